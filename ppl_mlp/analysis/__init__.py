@@ -1,0 +1,1 @@
+"""Judging a fit: diagnostics, scores and the export to ArviZ."""

@@ -1,0 +1,63 @@
+"""The only imports of ArviZ. They are slow, so each waits until it is needed.
+
+Statistics come from `arviz_stats`, whose array interface is the same beside ArviZ 0.23 and 1.x
+and loads in a tenth of the time.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ppl_mlp.data.encoding import Floats
+
+
+def r_hat_and_ess(traces: Floats) -> tuple[Floats, Floats]:
+    """Rank-normalised split R-hat and bulk ESS of each of ``(quantities, chains, draws)``."""
+    from arviz_stats.base import array_stats
+
+    halves = traces
+    if traces.shape[1] == 1:  # ArviZ wants two chains, so one is compared with itself.
+        middle = traces.shape[2] // 2
+        halves = np.concatenate([traces[..., :middle], traces[..., -middle:]], axis=1)
+    with np.errstate(all="ignore"):
+        return array_stats.rhat(halves), array_stats.ess(traces)
+
+
+def smoothed_log_weights(log_ratios: Floats) -> tuple[Floats, Floats]:
+    """Normalised Pareto-smoothed log weights for each of ``(rows, draws)``, and each row's k."""
+    from arviz_stats.base import array_stats
+
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        # It is written for log likelihoods, and negates its argument.
+        return array_stats.psislw(-log_ratios)
+
+
+def inference_data(
+    groups: Mapping[str, Mapping[str, Any]],
+    dims: Mapping[str, list[str]],
+    coords: Mapping[str, Any],
+    attrs: Mapping[str, str | int | float],
+) -> Any:
+    """An `InferenceData` from ArviZ 0.23, or a `DataTree` from 1.x."""
+    # 0.23 announces 1.x on import, and both question data with more chains than draws.
+    with warnings.catch_warnings(action="ignore"):
+        import arviz
+        import xarray
+
+        api: Any = arviz
+        old = api.__version__.startswith("0.")
+        unsampled: dict[str, Any] = {"default_dims" if old else "sample_dims": []}
+        datasets = {
+            name: api.dict_to_dataset(
+                dict(group),
+                dims=dims,
+                coords=coords,
+                attrs=dict(attrs),
+                skip_event_dims=name == "log_likelihood",
+                **(unsampled if name == "observed_data" else {}),
+            )
+            for name, group in groups.items()
+        }
+    return api.InferenceData(**datasets) if old else xarray.DataTree.from_dict(datasets)

@@ -1,0 +1,192 @@
+"""Whether to trust a fit, judged in function space."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from ppl_mlp.analysis import bridge
+from ppl_mlp.analysis.probes import LOG_LIKELIHOOD, Probes, probe
+from ppl_mlp.data.encoding import Labels
+from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.record import Record
+
+Verdict = Literal["good", "unchecked", "rough", "unreliable"]
+
+HEADLINES: dict[Verdict, str] = {
+    "good": "The chains agree: predictions and their uncertainty can be trusted.",
+    "unchecked": "No fault found, but only held-out rows or a sampler can vouch for this method.",
+    "rough": "Predictions are usable, but their uncertainty is rough.",
+    "unreliable": "Do not trust this fit.",
+}
+
+_GOOD_R_HAT, _GOOD_WORST_R_HAT, _GOOD_ESS = 1.1, 1.3, 50
+_USABLE_R_HAT = 2.0
+_USABLE_DIVERGENCES = 0.1
+_FEWEST_DRAWS = 8
+
+
+class FitWarning(UserWarning):
+    """A fit's predictions are usable, but its uncertainty is rough."""
+
+
+class UnreliableFitWarning(FitWarning):
+    """A fit should not be trusted."""
+
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosis:
+    """A verdict and its reasons. Figures that do not apply to the method are None.
+
+    Attributes:
+        verdict: ``"good"``, ``"rough"`` or ``"unreliable"``; or ``"unchecked"`` for a method
+            without chains in which no fault was found.
+        findings: What is wrong, each with a remedy.
+        notes: What to know about the method, whatever the verdict.
+        r_hat, ess: The median over predictions, the log likelihood and the noise.
+        r_hat_worst, ess_worst: The bound of the worst 5% of the same.
+        table: Those four figures for each kind of quantity.
+        divergences: Diverging transitions after warm-up.
+        depth_saturation: The share of NUTS's trajectories that were cut short.
+    """
+
+    verdict: Verdict
+    findings: tuple[str, ...]
+    notes: tuple[str, ...]
+    r_hat: float | None = None
+    r_hat_worst: float | None = None
+    ess: float | None = None
+    ess_worst: float | None = None
+    table: pd.DataFrame | None = None
+    divergences: int | None = None
+    depth_saturation: float | None = None
+
+    def __repr__(self) -> str:
+        lines = [HEADLINES[self.verdict], *(bullet(text) for text in self.findings), ""]
+        if self.table is None:
+            lines.append("R-hat and ESS: not applicable.")
+        else:
+            formats = {
+                name: ("{:.0f}" if "ess" in name else "{:.2f}").format for name in self.table
+            }
+            lines.append(self.table.to_string(formatters=formats))
+        if self.divergences is not None:
+            lines.append(f"Divergences: {self.divergences}")
+        if self.depth_saturation is not None:
+            lines.append(f"Trajectories at the depth limit: {self.depth_saturation:.0%}")
+        return "\n".join([*lines, *(textwrap.fill(note, 96) for note in self.notes)])
+
+
+def bullet(text: str) -> str:
+    return textwrap.fill(text, 96, initial_indent="- ", subsequent_indent="  ")
+
+
+def diagnose(record: Record) -> Diagnosis:
+    approximation, probes = record.approximation, probe(record)
+    findings = [Finding("unreliable", problem) for problem in approximation.problems]
+    findings += _check_predictions(probes)
+    chains = approximation.kind == "chains"
+    table = _mixing(probes) if chains else None
+    figures = {} if table is None else {str(k): float(v) for k, v in table.loc["all"].items()}
+    diverging = _stat(approximation, "diverging")
+    saturated = _stat(approximation, "reached_max_treedepth")
+    if chains:
+        findings += _check_mixing(**figures)
+        findings += _check_stuck(probes, isinstance(record.encoding.targets, Labels))
+    if diverging is not None:
+        findings += _check_divergences(diverging)
+    findings.sort(key=lambda finding: finding.verdict != "unreliable")
+    notes = approximation.notes
+    if approximation.kl_weight != 1:
+        notes += (f"The KL weight is {approximation.kl_weight:g}, so this posterior is tempered.",)
+    return Diagnosis(
+        verdict=findings[0].verdict if findings else "good" if chains else "unchecked",
+        findings=tuple(finding.text for finding in findings),
+        notes=notes,
+        table=table,
+        divergences=None if diverging is None else int(diverging.sum()),
+        depth_saturation=None if saturated is None else float(saturated.float().mean()),
+        **figures,
+    )
+
+
+def _stat(approximation: Approximation, name: str) -> Tensor | None:
+    return approximation.stats.get(name) if isinstance(approximation, Draws) else None
+
+
+def _mixing(probes: Probes) -> pd.DataFrame | None:
+    """None if there are too few draws, or they never vary."""
+    figures = {}
+    for kind, traces in probes.traces.items():
+        spread = traces.flatten(1).std(1, correction=0)
+        varying = traces[spread > 1e-12 * traces.flatten(1).abs().amax(1)]
+        if len(varying) and traces.shape[2] >= _FEWEST_DRAWS:
+            figures[kind] = np.nan_to_num(bridge.r_hat_and_ess(varying.numpy()), nan=99, posinf=99)
+    if not figures:
+        return None
+    figures["all"] = np.concatenate(list(figures.values()), axis=1)
+    rows = {
+        kind: [*np.quantile(r_hat, [0.5, 0.95]), *np.quantile(ess, [0.5, 0.05])]
+        for kind, (r_hat, ess) in figures.items()
+    }
+    return pd.DataFrame(rows, index=["r_hat", "r_hat_worst", "ess", "ess_worst"]).T
+
+
+def _check_predictions(probes: Probes) -> Iterator[Finding]:
+    if not all(traces.isfinite().all() for traces in probes.traces.values()):
+        yield Finding(
+            "unreliable",
+            "Some predictions are not finite. Lower the learning rate or check the data's scale.",
+        )
+    elif probes.explained < 0.005:
+        yield Finding(
+            "unreliable",
+            "The fit has collapsed to a near constant. Either the inputs say nothing about the "
+            "target, or the method missed it: compare with a sampler, or widen the prior.",
+        )
+
+
+def _check_mixing(
+    r_hat: float | None = None, r_hat_worst: float = 0, ess: float = 0, ess_worst: float = 0
+) -> Iterator[Finding]:
+    if r_hat is None:
+        yield Finding("unreliable", "The chains are too short to check, or never moved.")
+    elif r_hat > _GOOD_R_HAT or r_hat_worst > _GOOD_WORST_R_HAT or ess < _GOOD_ESS:
+        yield Finding(
+            "unreliable" if r_hat > _USABLE_R_HAT else "rough",
+            f"The chains have not mixed fully: R-hat {r_hat:.2f} (worst 5%: {r_hat_worst:.2f}), "
+            f"ESS {ess:.0f} (worst 5%: {ess_worst:.0f}). Run them for longer.",
+        )
+
+
+def _check_stuck(probes: Probes, classes: bool) -> Iterator[Finding]:
+    """Far below is twice the noise, or its like for classes, and well beyond the fluctuations."""
+    traces = probes.traces[LOG_LIKELIHOOD][0]
+    means = traces.mean(1)
+    gaps = means.quantile(0.5, interpolation="higher") - means
+    far = max(0.15 if classes else 0.7, 4 * float(traces.std(1, correction=0).median()))
+    for chain in (gaps > far).nonzero()[:, 0].tolist():
+        yield Finding(
+            "unreliable",
+            f"Chain {chain} is stuck: it fits the data {gaps[chain]:.2f} nats a row worse than the "
+            "others. Lengthen `warm_start` and `warmup`, or try another seed.",
+        )
+
+
+def _check_divergences(diverging: Tensor) -> Iterator[Finding]:
+    share = float(diverging.bool().float().mean())
+    if share > 0.01:
+        yield Finding(
+            "unreliable" if share > _USABLE_DIVERGENCES else "rough",
+            f"{share:.0%} of the draws met a divergence, so part of the posterior may be missed. "
+            "Take smaller steps: raise `target_accept`.",
+        )

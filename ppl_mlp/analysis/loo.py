@@ -1,0 +1,71 @@
+"""Leave-one-out cross-validation by Pareto-smoothed importance sampling, where it is valid."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.special
+import torch
+
+from ppl_mlp.analysis import bridge
+from ppl_mlp.batching import chunks
+from ppl_mlp.record import Record
+from ppl_mlp.target import Target
+
+HIGH_K = 0.7
+MOST_HIGH = 0.1
+"""With a larger share of rows above `HIGH_K`, the estimate says little."""
+
+_MOST_ROWS = 2000
+_FEWEST_DRAWS = 100
+
+
+class Loo(NamedTuple):
+    loo: float = np.nan
+    """The mean log predictive density of a left-out training row, in the user's units."""
+    pareto_k: float = np.nan
+    """The largest over the rows."""
+    high_k: float = np.nan
+    """The share of rows above `HIGH_K`."""
+
+
+def psis_loo(record: Record) -> Loo:
+    """After Vehtari, Gelman and Gabry 2017. NaN where it does not apply.
+
+    A too narrow approximation gets a flattering estimate with a clean k, so its weights carry
+    ``log p - log q`` (Magnusson et al. 2019), and its estimate is withheld if they fail.
+    """
+    approximation = record.approximation
+    chains, log_q = approximation.kind == "chains", approximation.log_q()
+    if (
+        approximation.kl_weight != 1
+        or record.draws < _FEWEST_DRAWS
+        or (not chains and log_q is None)
+    ):
+        return Loo()
+    pointwise = record.log_likelihoods(record.some_rows(_MOST_ROWS), linearize=False).T.numpy()
+    log_ratios = -pointwise
+    if log_q is not None and not chains:
+        log_ratios = log_ratios + (_log_joint(record) - log_q.flatten()).numpy()
+    if not np.isfinite(log_ratios).all():
+        return Loo()
+    # A row that every draw predicts alike needs no smoothing, and has no tail to fit.
+    tail = np.sort(log_ratios, axis=1)[:, -_FEWEST_DRAWS // 5 :]
+    varied = np.ptp(tail, axis=1) > 1e-9
+    log_weights = scipy.special.log_softmax(log_ratios, axis=1)
+    k = np.zeros(len(log_ratios))
+    if varied.any():
+        log_weights[varied], k[varied] = bridge.smoothed_log_weights(log_ratios[varied])
+    # Ratios that span hundreds of nats underflow in the fit of the tail, which then looks light.
+    k[np.isnan(k) | ~(np.ptp(tail, axis=1) < 100) | np.isnan(log_weights).any(1)] = np.inf
+    high = float((k > HIGH_K).mean())
+    loo = float(scipy.special.logsumexp(log_weights + pointwise, axis=1).mean())
+    return Loo(loo if chains or high <= MOST_HIGH else np.nan, float(k.max()), high)
+
+
+def _log_joint(record: Record) -> torch.Tensor:
+    """Up to a constant."""
+    rows = torch.arange(len(record.x))
+    total = Target(record.program, record.x, record.y).log_prior(record.positions)
+    for part in chunks(len(rows), record.draws):
+        total = total + record.log_likelihoods(rows[part], linearize=False).sum(1)
+    return total.detach()

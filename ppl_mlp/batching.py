@@ -1,0 +1,28 @@
+"""Running a function of one draw on many, in bounded memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CHUNK = 2**21
+"""The number of floats in a working array. Small enough to stay in a shared cache."""
+
+
+def chunks(count: int, floats_each: int, budget: int = CHUNK) -> list[slice]:
+    """Slices that cover `count` items, each within the `budget`. There is always at least one."""
+    size = max(1, budget // max(1, floats_each))
+    return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
+
+
+def over_draws(function: Callable[[Tensor], Any], draws: Tensor) -> Any:
+    """Stack ``function(draw)``, a tensor or a dict of them, over the first axis of `draws`."""
+    try:
+        return torch.vmap(function, chunk_size=1024)(draws)
+    except RuntimeError:
+        # vmap refuses .item(), in-place writes and the like. A real fault recurs in the loop.
+        results = [function(draw) for draw in draws]
+    if isinstance(results[0], dict):
+        return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+    return torch.stack(results)

@@ -1,0 +1,87 @@
+"""A comparison in plain sentences."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from ppl_mlp.analysis.diagnosis import HEADLINES
+from ppl_mlp.analysis.loo import MOST_HIGH
+from ppl_mlp.analysis.scores import LEVEL
+from ppl_mlp.comparison.scoring import Entry
+
+_SIGNIFICANCE = 0.01
+_NARROW = 0.5
+_FULL_REFERENCE = {"chains": 4, "warmup": 500, "draws": 500, "max_depth": 10}
+
+
+def judge(entry: Entry) -> tuple[str, list[str]]:
+    """The fit's own diagnosis, sharpened by the test rows and the reference, and the reasons."""
+    if entry.posterior is None:
+        return "failed", [f"It failed with {entry.error}"]
+    diagnosis, figures = entry.posterior.diagnose(), entry.figures
+    doubts = []
+    if figures["overconfidence_p"] < _SIGNIFICANCE:
+        doubts.append(
+            f"Its {LEVEL:.0%} intervals cover only {figures['coverage']:.0%} of the test rows."
+            if "coverage" in figures
+            else "It makes more mistakes than its probabilities allow."
+        )
+    if figures["draws"] == 1:
+        doubts.append("As a single point, it says nothing about uncertainty in the function.")
+    elif not entry.is_reference and figures.get("spread", 1) < _NARROW:
+        doubts.append(f"Its epistemic sd is only {figures['spread']:.2f} times the reference's.")
+    reasons = [HEADLINES[diagnosis.verdict], *diagnosis.findings] if diagnosis.findings else []
+    if doubts and diagnosis.verdict != "unreliable":
+        return "too narrow", doubts + reasons
+    return diagnosis.verdict, reasons + doubts
+
+
+def sentences(ranked: Sequence[Entry], test_rows: int) -> Iterator[str]:
+    """One paragraph on the ranking, then a bullet for each fit that needs a remark."""
+    finished = [entry for entry in ranked if not entry.error]
+    groups = [list(g) for _, g in itertools.groupby(finished, lambda e: e.figures["measure"])]
+    opening = [sentence for group in groups for sentence in _ranking(group)]
+    if len(groups) > 1:
+        opening.append("Densities and probability masses are ranked apart: they do not compare.")
+    scope = f"This is one split ({test_rows} test rows) and one seed."
+    yield " ".join([*opening, scope]) if finished else "No method finished."
+    for entry in ranked:
+        remarks = judge(entry)[1]
+        if entry.posterior is not None:
+            remarks += entry.posterior.diagnose().notes
+            if entry.figures["high_k"] > MOST_HIGH and entry.figures["r_hat"] is not None:
+                remarks.append("Too many rows have a high Pareto k to rely on its LOO.")
+        if entry.is_reference:
+            remarks = [*_as_reference(entry), *remarks]
+        if remarks:
+            yield f"- {entry.label}: {' '.join(remarks)}"
+
+
+def _ranking(group: Sequence[Entry]) -> Iterator[str]:
+    best, *rest = group
+    if not rest:
+        yield f"{best.label} has a held-out log density of {best.figures['lpd']:.3f}."
+        return
+    yield f"{best.label} did best on held-out log density."
+    close = [e.label for e in rest if -e.figures["lpd_diff"] <= 2 * e.figures["lpd_diff_se"]]
+    behind = [entry.label for entry in rest if entry.label not in close]
+    if behind:
+        yield f"Its lead over {_listed(behind)} is beyond noise (two paired standard errors)."
+    if close:
+        yield f"Its lead over {_listed(close)} is within noise."
+    if judge(best)[0] in ("too narrow", "unreliable"):
+        yield "Even so, do not trust its uncertainty: see below."
+
+
+def _as_reference(entry: Entry) -> Iterator[str]:
+    if entry.posterior is None:
+        yield "It was to be the reference, so there are no distances."
+        return
+    yield "It is the reference; its own distance, between its two halves, is the noise floor."
+    if entry.posterior.diagnose().verdict != "good":
+        yield "It did not pass its own diagnostics, so read the distances with care."
+    if any(getattr(entry.method, name, least) < least for name, least in _FULL_REFERENCE.items()):
+        yield "It ran for less than the 4 chains of 500 + 500 draws that a reference needs."
+
+
+def _listed(labels: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))

@@ -1,0 +1,1 @@
+"""Reading tables, checking and encoding their columns, and splitting their rows."""

@@ -1,0 +1,5 @@
+"""Public data sets for benchmarks."""
+
+from ppl_mlp.data.uci import UCI_NAMES, load_uci
+
+__all__ = ["UCI_NAMES", "load_uci"]

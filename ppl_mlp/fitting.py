@@ -1,0 +1,133 @@
+"""Running one method on one model."""
+
+import numbers
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from ppl_mlp.analysis.diagnosis import HEADLINES, FitWarning, UnreliableFitWarning, diagnose
+from ppl_mlp.fused.admission import admit
+from ppl_mlp.inference.method import Method
+from ppl_mlp.inference.names import METHODS
+from ppl_mlp.inference.pyro_methods import PyroMethod
+from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.problem import Problem, prepare
+from ppl_mlp.progress import Progress
+from ppl_mlp.record import Record
+from ppl_mlp.settings import unknown
+from ppl_mlp.target import Target
+from ppl_mlp.target.program import Model
+
+Gradient = Literal["auto", "fused", "pyro"]
+
+
+def fit(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    method: Method | str = "nuts",
+    seed: int = 0,
+    standardize: bool = True,
+    validation: float | tuple[Any, Any] = 0.1,
+    device: str = "cpu",
+    gradient: Gradient = "auto",
+    progress: bool = True,
+) -> Posterior:
+    """Approximate the posterior of `model` given inputs `X` and targets `y`.
+
+    Args:
+        model: An `MLP`, or a Pyro function ``model(x, y=None)`` of fixed structure, with
+            continuous latent sites and an observed site ``"y"``.
+        X, y: Arrays, tensors or DataFrames, with one row for each observation.
+        method: A method's settings, or its name for its defaults.
+        seed: The same seed gives the same fit. The global random state is left alone.
+        standardize: Give the inputs, and an `MLP`'s real-valued targets, zero mean and unit sd.
+            With False, the priors apply to raw units.
+        validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
+            held-out rows. Other methods train on every row.
+        device: Only ``"cpu"``.
+        gradient: ``"auto"`` takes the fused kernel where it applies, ``"fused"`` insists on it,
+            and ``"pyro"`` differentiates the Pyro model.
+        progress: Show a bar during long work.
+
+    Warns:
+        FitWarning: If the uncertainty is rough.
+        UnreliableFitWarning: If the fit should not be trusted.
+    """
+    chosen, options = METHODS.parse(method), RunOptions(seed, device, gradient, progress)
+    problem = prepare(model, X, y, standardize=standardize, validation=validation)
+    posterior = run(problem, chosen, options, METHODS.name_of(chosen))
+    diagnosis = posterior.diagnose()
+    if diagnosis.findings:
+        category = UnreliableFitWarning if diagnosis.verdict == "unreliable" else FitWarning
+        message = " ".join([HEADLINES[diagnosis.verdict], *diagnosis.findings])
+        warnings.warn(message, category, stacklevel=2)
+    return posterior
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Those of `fit`'s options that concern neither the model nor the data."""
+
+    seed: int
+    device: str
+    gradient: Gradient
+    progress: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seed, numbers.Integral) or not 0 <= self.seed < 2**32:
+            raise ValueError(
+                f"Got seed={self.seed!r}; expected a whole number from 0 to 2**32 - 1."
+            )
+        if str(self.device) != "cpu":
+            raise ValueError(unknown("device", self.device, ["cpu"]))
+        if self.gradient not in ("auto", "fused", "pyro"):
+            raise ValueError(unknown("gradient", self.gradient, ["auto", "fused", "pyro"]))
+
+
+def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Posterior:
+    """`fit`, after its checks and before its warnings."""
+    progress = Progress(options.progress, label)
+    target = _choose_path(problem.target(), method, options.gradient, progress)
+    generator = torch.Generator().manual_seed(int(options.seed))
+    started = time.perf_counter() - target.setup_seconds
+    approximation = _checked(method.run(target, generator=generator, progress=progress), target)
+    seconds = time.perf_counter() - target.setup_seconds - started
+    record = Record(problem.program, problem.encoding, approximation, problem.x, problem.y)
+    return Posterior(
+        problem.model,
+        method,
+        target.path,
+        target.gradient_evaluations,
+        seconds,
+        record,
+        diagnose(record),
+    )
+
+
+def _choose_path(target: Target, method: Method, gradient: Gradient, progress: Progress) -> Target:
+    if gradient == "fused" and isinstance(method, PyroMethod):
+        raise ValueError(f'{type(method).__name__} runs on Pyro\'s gradient; use gradient="auto".')
+    if gradient == "pyro" or isinstance(method, PyroMethod):
+        return target
+    return admit(target, required=gradient == "fused", progress=progress)
+
+
+def _checked(result: Any, target: Target) -> Approximation:
+    if isinstance(result, torch.Tensor):
+        result = Draws(result)
+    if not isinstance(result, Approximation):
+        raise ValueError(
+            f"The method returned {type(result).__name__}; expected Draws or a tensor."
+        )
+    if isinstance(result, Draws) and result.positions.shape[2:] != (target.dim,):
+        raise ValueError(
+            f"The method returned positions of shape {tuple(result.positions.shape)}; "
+            f"expected (chains, draws, {target.dim})."
+        )
+    return result

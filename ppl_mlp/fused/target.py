@@ -1,0 +1,135 @@
+"""A target whose gradient and inner loops are compiled."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_mlp.fused import hamiltonian_loops, optimizer_loops
+from ppl_mlp.fused.density import log_density
+from ppl_mlp.fused.plan import make_plan, pack
+from ppl_mlp.fused.simd import TILE
+from ppl_mlp.fused.team import Team
+from ppl_mlp.progress import Progress
+from ppl_mlp.target import NetworkProgram, State, Target
+
+_SHARD_TILES = 4096 // TILE
+"""A gradient is split over rows in fixed shards, whatever the number of threads."""
+
+_LARGEST_FOR_LOOPS = 2e7
+"""Rows times weights. Beyond it torch's overhead is small, and shards keep all threads busy."""
+
+
+class FusedTarget(Target):
+    path = "fused"
+
+    def __init__(self, target: Target, program: NetworkProgram, progress: Progress) -> None:
+        super().__init__(program, target.x, target.y, target.validation)
+        self._team = Team(make_plan(program), program.dim, progress)
+        self._data = pack(self.x, self.y)
+        if self.rows * self.dim <= _LARGEST_FOR_LOOPS:
+            twins = (adam_steps, elbo_steps, leapfrog, nuts_tree)
+            self.loops = {twin.__name__: twin for twin in twins}
+
+    def _evaluate(
+        self, position: Tensor, x: Tensor, y: Tensor, weight: float
+    ) -> tuple[Tensor, Tensor]:
+        data = self._data if x is self.x else pack(x, y)
+        positions, starts = _array(position.float()), range(0, len(data), _SHARD_TILES)
+        gradients = np.empty((len(positions), len(starts), self.dim), np.float32)
+        tasks = [
+            (data[start : start + _SHARD_TILES], at, gradient, float(start == 0), float(weight))
+            for at, shards in zip(positions, gradients, strict=True)
+            for start, gradient in zip(starts, shards, strict=True)
+        ]
+        values = self._run(log_density, tasks, len(positions) * len(x))
+        value = np.array(values).reshape(len(positions), -1).sum(1)
+        return torch.from_numpy(value), torch.from_numpy(gradients.sum(1)).to(position.dtype)
+
+    def _run(self, function: Any, tasks: list[Any], rows: int) -> list[Any]:
+        results = self._team.run(function, tasks, work=rows * self.dim)
+        self.setup_seconds = self._team.compile_seconds
+        return results
+
+    def each_chain(
+        self, function: Any, own: Iterable[Tensor], shared: Iterable[Any], gradients: int
+    ) -> None:
+        """Call a compiled loop on each chain's row of the tensors `own`, which it may write to.
+
+        `gradients` is about how many each chain will take.
+        """
+        common = [_array(value) if isinstance(value, Tensor) else value for value in shared]
+        tasks = [(self._data, *rows, *common) for rows in zip(*map(_array, own), strict=True)]
+        self._run(function, tasks, len(tasks) * gradients * self.rows)
+
+
+def _array(tensor: Tensor) -> Any:
+    return tensor.detach().contiguous().numpy()
+
+
+# The twins of `inference`'s inner loops, whose docstrings are their contract.
+
+
+def adam_steps(
+    target: FusedTarget, state: Tensor, moving: Tensor, rates: Tensor, decays: tuple[float, float]
+) -> tuple[Tensor, Tensor]:
+    state, values = state.clone(), rates.new_empty(len(state), len(rates))
+    own = (state, state.new_empty(len(state), target.dim), values)
+    target.each_chain(optimizer_loops.adam_steps, own, (moving, rates, decays), len(rates))
+    target.gradient_evaluations += values.numel()
+    return state, values
+
+
+def elbo_steps(
+    target: FusedTarget,
+    state: Tensor,
+    noise: Tensor,
+    rates: Tensor,
+    decays: tuple[float, float],
+    weight: float,
+) -> tuple[Tensor, Tensor]:
+    state, values = state.clone(), rates.new_empty(1, len(rates))
+    own = (state, state.new_zeros(1, 6, 2 * target.dim + TILE), values)
+    target.each_chain(optimizer_loops.elbo_steps, own, (noise, rates, decays, weight), len(rates))
+    target.gradient_evaluations += noise.shape[0] * noise.shape[1]
+    return state, values[0]
+
+
+def _point(state: State, momentum: Tensor) -> tuple[Tensor, Tensor]:
+    point = torch.stack([state.position, state.gradient, momentum], dim=1)
+    return point, state.log_density[:, None].clone()
+
+
+def _state(point: Tensor, value: Tensor) -> State:
+    return State(point[:, 0].clone(), value[:, 0], point[:, 1])
+
+
+def leapfrog(
+    target: FusedTarget, state: State, momentum: Tensor, stride: Tensor, steps: int
+) -> tuple[State, Tensor]:
+    point, value = _point(state, momentum)
+    target.each_chain(hamiltonian_loops.leapfrog, (point, value, stride), (steps,), steps)
+    target.gradient_evaluations += len(point) * steps
+    return _state(point, value), point[:, 2]
+
+
+def nuts_tree(
+    target: FusedTarget,
+    state: State,
+    momentum: Tensor,
+    stride: Tensor,
+    doublings: Tensor,
+    leaves: Tensor,
+    divergence: float,
+) -> tuple[State, Tensor]:
+    point, value = _point(state, momentum)
+    points = point[:, None].repeat(1, hamiltonian_loops.POINTS, 1, 1)
+    # Torch would wake its own threads to zero this, and they would spin against ours.
+    sums = np.zeros((len(point), doublings.shape[1] + 1, 2, target.dim), np.float32)
+    tally = value.new_empty(len(point), 6)
+    own = (points, value, torch.from_numpy(sums), tally, stride, doublings, leaves)
+    target.each_chain(hamiltonian_loops.nuts_tree, own, (divergence,), leaves.shape[1] // 4)
+    target.gradient_evaluations += int(tally[:, 0].sum())
+    return _state(points[:, 0], value), tally

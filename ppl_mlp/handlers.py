@@ -1,0 +1,32 @@
+"""Running Pyro code without disturbing the caller's, or another thread's."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyro
+import torch
+from torch.distributions import Distribution
+
+# Pyro keeps one stack of handlers for the whole process.
+_HANDLER_STACK = threading.RLock()
+
+
+@contextmanager
+def isolated(seed: int) -> Iterator[None]:
+    """Run Pyro code on its own parameter store and random state, and restore the caller's."""
+    with _HANDLER_STACK, torch.random.fork_rng(devices=[]), pyro.get_param_store().scope():
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """Turn off distributions' checks, which `vmap` cannot run and a diverging step would trip."""
+    with _HANDLER_STACK:
+        torch_validates = Distribution._validate_args
+        try:
+            with pyro.validation_enabled(False):
+                yield
+        finally:
+            Distribution.set_default_validate_args(torch_validates)

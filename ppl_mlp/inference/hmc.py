@@ -1,0 +1,41 @@
+"""Hamiltonian Monte Carlo with a fixed number of steps."""
+
+import torch
+from torch import Tensor
+
+from ppl_mlp.inference.hamiltonian import DIVERGENCE, Hamiltonian, draw_momentum, energy, leapfrog
+from ppl_mlp.settings import Count, settings
+from ppl_mlp.target import State, Target
+
+_JITTER = 0.3
+
+
+@settings
+class HMC(Hamiltonian):
+    """Leapfrog trajectories with a Metropolis correction (Neal 2011).
+
+    Each trajectory's step size is jittered by up to 30%, so that it cannot lock onto a period
+    of the posterior.
+
+    Args:
+        chains, warmup, draws, warm_start, target_accept: As in `NUTS`.
+        steps: Leapfrog steps in a trajectory. A network needs hundreds; a linear model, ten.
+    """
+
+    steps: Count = 256
+
+    def _transition(
+        self, target: Target, state: State, stride: Tensor, generator: torch.Generator
+    ) -> tuple[State, dict[str, Tensor]]:
+        momentum = draw_momentum(state, generator)
+        jitter, chance = torch.rand(2, len(stride), generator=generator, dtype=stride.dtype)
+        stride = stride * (1 + _JITTER * (2 * jitter[:, None] - 1))
+        proposal, final_momentum = leapfrog(target, state, momentum, stride, self.steps)
+        before, after = energy(state, momentum), energy(proposal, final_momentum)
+        acceptance = (before - after).exp().clamp(max=1.0)
+        accepted = chance < acceptance
+        return proposal.where(accepted, state), {
+            "acceptance_rate": acceptance,
+            "diverging": after - before > DIVERGENCE,
+            "energy": torch.where(accepted, after, before),
+        }

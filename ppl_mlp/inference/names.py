@@ -1,0 +1,21 @@
+"""The methods that have a name."""
+
+from ppl_mlp.inference.hmc import HMC
+from ppl_mlp.inference.laplace import Laplace
+from ppl_mlp.inference.map import MAP
+from ppl_mlp.inference.method import Method
+from ppl_mlp.inference.nuts import NUTS
+from ppl_mlp.inference.svi import SVI
+from ppl_mlp.settings import Catalogue
+
+METHODS: Catalogue[Method] = Catalogue(
+    "method",
+    Method,
+    {
+        "map": MAP,
+        "laplace": Laplace,
+        "svi": SVI,
+        "hmc": HMC,
+        "nuts": NUTS,
+    },
+)

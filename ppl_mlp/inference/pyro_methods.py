@@ -1,0 +1,142 @@
+"""Any of Pyro's own guides and kernels, as a method."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import field
+from typing import Any
+
+import pyro.infer
+import pyro.optim
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoLaplaceApproximation, init_to_value
+from torch import Tensor
+
+from ppl_mlp.handlers import isolated, unvalidated
+from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.progress import Progress
+from ppl_mlp.settings import Count, CountOrZero, Positive, settings
+from ppl_mlp.target import Target
+from ppl_mlp.target.program import Model
+
+
+class PyroMethod:
+    """A method that runs the model through Pyro itself, so the fused kernel cannot serve it."""
+
+
+def _counted(target: Target) -> Model:
+    """The model, counting each run that tracks gradients. Pyro's JIT replays are not seen."""
+
+    def model(x: Tensor, y: Tensor | None = None) -> Any:
+        target.gradient_evaluations += torch.is_grad_enabled()
+        return target.program.model(x, y)
+
+    return model
+
+
+@settings
+class PyroSVI(PyroMethod):
+    """Pyro's `SVI` with a guide of your choice: ``PyroSVI(AutoLowRankMultivariateNormal)``.
+
+    Args:
+        guide: Makes a guide from the model. If it takes an `init_loc_fn` that you have not
+            bound, it starts where the other methods do rather than at zero.
+        steps: Full-batch Adam steps.
+        learning_rate: The first rate; it falls a hundredfold.
+        samples: Draws of the weights in a step.
+        draws: The number of draws behind a prediction.
+    """
+
+    guide: Callable[..., Any] = field(kw_only=False)
+    steps: Count = 3000
+    learning_rate: Positive = 0.03
+    samples: Count = 1
+    draws: Count = 1000
+
+    def run(
+        self, target: Target, *, generator: torch.Generator, progress: Progress
+    ) -> Approximation:
+        program, data, model = target.program, (target.x, target.y), _counted(target)
+        start = program.named(target.initial(1, generator))
+        with isolated(draw_seed(generator)), torch.enable_grad():
+            guide = self._make_guide(model, {name: value[0] for name, value in start.items()})
+            decay = 0.01 ** (1 / self.steps)
+            optimizer = pyro.optim.ClippedAdam(
+                {"lr": self.learning_rate, "lrd": decay, "clip_norm": 1e6, "betas": (0.9, 0.99)}
+            )
+            svi = pyro.infer.SVI(model, guide, optimizer, pyro.infer.Trace_ELBO(self.samples))
+            history = [-svi.step(*data) for _ in progress(range(self.steps), "fitting")]
+            if isinstance(guide, AutoLaplaceApproximation):
+                guide = guide.laplace_approximation(*data)
+            with torch.no_grad():
+                drawn = [_draw(target, guide) for _ in progress(range(self.draws), "drawing")]
+        positions, log_q = (torch.stack(column)[None] for column in zip(*drawn, strict=True))
+        curve = torch.tensor(history)
+        if self.draws > 1 and (positions == positions[:, :1]).all():
+            return Draws(positions[:, :1], kind="points", scales="mode", history=curve)
+        stats = {"log_q": log_q}
+        return Draws(positions, kind="independent", scales="fitted", stats=stats, history=curve)
+
+    def _make_guide(self, model: Model, start: dict[str, Tensor]) -> Any:
+        bound = self.guide.keywords if isinstance(self.guide, functools.partial) else {}
+        if "init_loc_fn" in inspect.signature(self.guide).parameters.keys() - bound.keys():
+            return self.guide(model, init_loc_fn=init_to_value(values=start))
+        return self.guide(model)
+
+
+def _draw(target: Target, guide: Any) -> tuple[Tensor, Tensor]:
+    """A position from the guide, and the guide's density over unconstrained positions."""
+    program, x, y = target.program, target.x, target.y
+    guided: Any = poutine.trace(guide).get_trace(x, y)
+    missing = [name for name in program.sites if name not in guided.nodes]
+    if missing:
+        raise ValueError(f"The guide does not sample the latent sites {missing}.")
+    replayed = poutine.trace(poutine.replay(program.model, guided)).get_trace(x[:2], y[:2])
+    position = program.flatten(replayed)
+    return position, guided.log_prob_sum() + program.execute(position, x[:2]).log_jacobian()
+
+
+@settings
+class PyroMCMC(PyroMethod):
+    """Pyro's `MCMC` with a kernel of your choice: ``PyroMCMC(pyro.infer.NUTS)``.
+
+    Args:
+        kernel: Makes a kernel from the model. Use `functools.partial` to set its options.
+        chains, warmup, draws: As in `NUTS`. The chains run one after another.
+    """
+
+    kernel: Callable[..., Any] = field(kw_only=False)
+    chains: Count = 4
+    warmup: CountOrZero = 500
+    draws: Count = 500
+
+    def run(
+        self, target: Target, *, generator: torch.Generator, progress: Progress
+    ) -> Approximation:
+        chains = [
+            self._chain(target, start, draw_seed(generator), progress, f"chain {number}")
+            for number, start in enumerate(target.initial(self.chains, generator), start=1)
+        ]
+        positions, diverging = (torch.stack(column) for column in zip(*chains, strict=True))
+        return Draws(positions, stats={"diverging": diverging})
+
+    def _chain(
+        self, target: Target, start: Tensor, seed: int, progress: Progress, stage: str
+    ) -> tuple[Tensor, Tensor]:
+        # Driving the kernel directly keeps its draws unconstrained, as `Draws` wants them.
+        sites, kernel = target.program.sites, self.kernel(_counted(target))
+        params = {name: start[site.span].reshape(site.shape) for name, site in sites.items()}
+        kept = []
+        with isolated(seed), torch.enable_grad(), unvalidated():
+            kernel.initial_params = params
+            kernel.setup(self.warmup, target.x, target.y)
+            for _ in progress(range(self.warmup + self.draws), stage):
+                params = kernel.sample(params)
+                kept.append(torch.cat([params[name].detach().reshape(-1) for name in sites]))
+            divergences = kernel.diagnostics().get("divergences", [])
+            kernel.cleanup()
+        diverging = torch.zeros(self.draws, dtype=torch.bool)
+        diverging[divergences] = True
+        return torch.stack(kept[self.warmup :]), diverging

@@ -1,0 +1,125 @@
+"""Mean-field variational inference: Bayes by backprop."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from ppl_mlp.inference import adam
+from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.inference.results import Approximation, MeanField
+from ppl_mlp.progress import Progress
+from ppl_mlp.settings import Count, CountOrZero, Positive, settings
+from ppl_mlp.target import Target, inner_loop
+
+_LARGEST_FULL_BATCH = 4096
+_INITIAL_SD = 0.01
+_GAUSSIAN_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
+
+
+@settings
+class SVI:
+    """Independent Gaussians ``w = mu + softplus(rho) * eps`` (Blundell et al. 2015).
+
+    Adam maximises ``E[log likelihood] - kl_weight * KL(q, prior)``. Learned scales and noise get
+    Gaussians too, on their logarithms.
+
+    Args:
+        steps: Adam steps.
+        learning_rate: Adam's first rate; it falls to zero along a cosine.
+        batch_size: Rows in a step. ``"auto"`` takes up to 4,096, and None takes all.
+        samples: Draws of the weights in a step.
+        kl_weight: Below 1, the posterior is tempered: narrower than Bayes' rule gives.
+        warm_start: Adam steps towards the mode that set the first `mu`.
+        draws: The number of draws behind a prediction.
+    """
+
+    steps: Count = 20_000
+    learning_rate: Positive = 0.01
+    batch_size: Count | Literal["auto"] | None = "auto"
+    samples: Count = 1
+    kl_weight: Positive = 1.0
+    warm_start: CountOrZero = 1000
+    draws: Count = 1000
+
+    def run(
+        self, target: Target, *, generator: torch.Generator, progress: Progress
+    ) -> Approximation:
+        mu = adam.warm_starts(target, 1, self.warm_start, generator, progress)
+        rho = torch.full_like(mu, math.log(math.expm1(_INITIAL_SD)))
+        state, history = adam.start(torch.cat([mu, rho], dim=1)), []
+        size = _LARGEST_FULL_BATCH if self.batch_size == "auto" else self.batch_size or target.rows
+        batches = _batches(target.rows, size, generator)
+        for rates in progress(adam.schedule(self.steps, self.learning_rate), "fitting"):
+            noise = torch.randn(len(rates), self.samples, target.dim, generator=generator).to(mu)
+            arguments = (target, state, noise, rates, adam.DECAYS, 1 / self.kl_weight)
+            if size < target.rows:
+                state, values = _minibatch_steps(*arguments, batches)
+            else:
+                state, values = elbo_steps(*arguments)
+            history.append(self.kl_weight * values)
+        mean, rho = state[0, 0].chunk(2)
+        return MeanField(
+            mean=mean.clone(),
+            sd=softplus(rho),
+            draws=self.draws,
+            seed=draw_seed(generator),
+            scales="fitted",
+            kl_weight=self.kl_weight,
+            history=torch.cat(history),
+        )
+
+
+def elbo_and_gradient(
+    target: Target, parameters: Tensor, noise: Tensor, weight: float, rows: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """An unbiased estimate, for `parameters` ``(mu, rho)`` and `noise` ``(samples, dim)``.
+
+    The likelihood counts `weight` times, which is the KL weight's inverse.
+    """
+    mu, rho = parameters.chunk(2)
+    sd = softplus(rho)
+    value, gradient = target.value_and_grad(mu + sd * noise, rows=rows, weight=weight)
+    by_rho = ((gradient * noise).mean(0) + 1 / sd) * rho.sigmoid()
+    entropy = sd.log().sum() + len(sd) * _GAUSSIAN_ENTROPY
+    return value.mean() + entropy, torch.cat([gradient.mean(0), by_rho])
+
+
+def _minibatch_steps(
+    target: Target,
+    state: Tensor,
+    noise: Tensor,
+    rates: Tensor,
+    decays: tuple[float, float],
+    weight: float,
+    batches: Iterator[Tensor | None],
+) -> tuple[Tensor, Tensor]:
+    state, values = state.clone(), []
+    for eps, rate, rows in zip(noise, rates.tolist(), batches, strict=False):
+        value, gradient = elbo_and_gradient(target, state[0, 0], eps, weight, rows)
+        adam.update(state, gradient[None], rate, decays)
+        values.append(value)
+    return state, torch.stack(values)
+
+
+@inner_loop
+def elbo_steps(
+    target: Target,
+    state: Tensor,
+    noise: Tensor,
+    rates: Tensor,
+    decays: tuple[float, float],
+    weight: float,
+) -> tuple[Tensor, Tensor]:
+    """One full-batch Adam step for each rate. Returns the new state and each step's ELBO."""
+    return _minibatch_steps(target, state, noise, rates, decays, weight, itertools.repeat(None))
+
+
+def _batches(rows: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """Shuffled batches of one size. The few rows left over wait for another shuffle."""
+    while True:
+        yield from torch.randperm(rows, generator=generator)[: rows - rows % size].split(size)

@@ -1,0 +1,5 @@
+"""Likelihoods for `MLP(likelihood=...)`."""
+
+from ppl_mlp.models.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, StudentT
+
+__all__ = ["Bernoulli", "Categorical", "Gaussian", "Heteroscedastic", "StudentT"]

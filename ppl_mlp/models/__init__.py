@@ -1,0 +1,1 @@
+"""The Pyro model: its settings, layers, priors and likelihoods."""

@@ -1,0 +1,49 @@
+"""The rules that fill a model's ``"auto"`` fields from its training data."""
+
+import numpy as np
+import pandas as pd
+
+from ppl_mlp.data.encoding import Labels
+from ppl_mlp.models.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+
+MOST_NUMBERED_CLASSES = 20
+
+
+def hidden(inputs: pd.DataFrame) -> tuple[int, ...]:
+    return (50,)
+
+
+def likelihood(targets: pd.DataFrame, *, chose_layers: bool) -> Likelihood:
+    if targets.shape[1] == 1 and _holds_classes(targets.iloc[:, 0]):
+        return Bernoulli() if class_count(targets) == 2 else Categorical()
+    return Gaussian()
+
+
+def class_count(targets: pd.DataFrame) -> int:
+    return len(Labels.learn(targets).classes)
+
+
+def _holds_classes(column: pd.Series) -> bool:
+    if column.infer_objects().dtype.kind not in "iuf":
+        _refuse_stray_words(column)
+        return True
+    values = np.sort(column.unique())
+    if len(values) <= 2:
+        return True
+    return (
+        column.dtype.kind in "iu"
+        and len(values) <= MOST_NUMBERED_CLASSES
+        and values[0] in (0, 1)
+        and values[-1] - values[0] == len(values) - 1
+    )
+
+
+def _refuse_stray_words(column: pd.Series) -> None:
+    """One word among measurements must not turn every measurement into a class."""
+    values = pd.Series(column.unique(), dtype=object)
+    words = values[pd.to_numeric(values, errors="coerce").isna()]
+    if len(values) - len(words) > MOST_NUMBERED_CLASSES and len(words):
+        raise ValueError(
+            f"y is mostly numbers, but also holds {words.iloc[0]!r}. Drop or correct those rows, "
+            'or set likelihood="categorical" if the values are class labels.'
+        )

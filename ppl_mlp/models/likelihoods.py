@@ -1,0 +1,189 @@
+"""Likelihoods: how a network's outputs become the distribution of the targets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import field, replace
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import pydantic
+import pyro.distributions as dist
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ppl_mlp.models.scale_priors import LogNormal, ScalePrior, parse_scale_prior
+from ppl_mlp.settings import Catalogue, Positive, settings
+
+OUTPUT = "output"
+NOISE = "noise"
+NOISE_HEAD = "log_noise"
+EXCESS_DF = "excess_df"
+
+MIN_DF = 2.0
+"""Learned degrees of freedom are this plus the site `EXCESS_DF`, so that a variance exists."""
+
+
+def _numbers_or_prior(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        return value.tolist()
+    if value is None or isinstance(value, int | float | list | tuple):
+        return value
+    return parse_scale_prior(value)
+
+
+_OrPrior = pydantic.BeforeValidator(_numbers_or_prior)
+Noise = Annotated[Positive | tuple[Positive, ...] | ScalePrior, _OrPrior]
+DegreesOfFreedom = Annotated[Positive | ScalePrior, _OrPrior]
+
+
+class Likelihood(ABC):
+    """The distribution of `outputs` target columns, given the network's heads."""
+
+    def heads(self, outputs: int) -> dict[str, int]:
+        """The names and sizes of the linear layers that this likelihood reads."""
+        return {OUTPUT: outputs}
+
+    def priors(self) -> dict[str, ScalePrior]:
+        """The priors of its own positive parameters, of which each output has one, by site."""
+        return {}
+
+    @abstractmethod
+    def distribution(
+        self, heads: Tensor, parameters: Mapping[str, Tensor]
+    ) -> dist.TorchDistribution:
+        """From `heads` of shape ``(..., rows, units)``.
+
+        The batch shape is ``(..., rows)`` for one output and ``(..., rows, outputs)`` for more.
+        """
+
+
+@settings
+class LocationScale(Likelihood):
+    """A real-valued target with additive noise. `fit` standardises such targets."""
+
+    noise: Noise = field(default=LogNormal(-1.5, 1.5), kw_only=False)
+
+    @property
+    def tails(self) -> float | ScalePrior | None:
+        """Student-t degrees of freedom, their prior, or None for Gaussian noise."""
+        return None
+
+    def priors(self) -> dict[str, ScalePrior]:
+        options = {NOISE: self.noise, EXCESS_DF: self.tails}
+        return {site: prior for site, prior in options.items() if isinstance(prior, ScalePrior)}
+
+    def standardized(self, scale: NDArray[np.float64]) -> Self:
+        """The same likelihood for targets that were divided by `scale`."""
+        if isinstance(self.noise, ScalePrior):
+            return self
+        return replace(self, noise=tuple(np.asarray(self.noise) / scale.ravel()))
+
+    def distribution(
+        self, heads: Tensor, parameters: Mapping[str, Tensor]
+    ) -> dist.TorchDistribution:
+        noise = parameters[NOISE] if NOISE in parameters else heads.new_tensor(self.noise)
+        loc, scale = self._loc_and_scale(heads, noise)
+        if self.tails is None:
+            return dist.Normal(loc.squeeze(-1), scale.squeeze(-1))
+        df = MIN_DF + parameters[EXCESS_DF].squeeze(-1) if EXCESS_DF in parameters else self.tails
+        return dist.StudentT(df, loc.squeeze(-1), scale.squeeze(-1))
+
+    def _loc_and_scale(self, heads: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return heads, noise
+
+
+@settings
+class Gaussian(LocationScale):
+    """Gaussian noise of one sd for each output.
+
+    A number (or one for each output) fixes the sd, in the target's own units. A prior, which
+    applies to the standardised target, infers it.
+    """
+
+
+@settings
+class StudentT(LocationScale):
+    """Heavy-tailed noise, which outliers move little. `noise` is its scale, as in `Gaussian`.
+
+    A number fixes the degrees of freedom `df`. A prior infers them, and applies to ``df - 2``.
+    """
+
+    df: DegreesOfFreedom = LogNormal(2.0, 1.0)
+
+    @property
+    def tails(self) -> float | ScalePrior:
+        return self.df
+
+
+@settings
+class Heteroscedastic(LocationScale):
+    """Noise whose scale depends on the inputs: ``noise * exp(bound * tanh(g(x) / bound))``.
+
+    ``g`` is a second head of the network, and `bound` keeps the scale from collapsing onto a
+    few rows. The noise is Gaussian if `df` is None, and otherwise as in `StudentT`.
+    """
+
+    bound: Positive = 4.0
+    df: Annotated[Positive | ScalePrior | None, _OrPrior] = None
+
+    @property
+    def tails(self) -> float | ScalePrior | None:
+        return self.df
+
+    def heads(self, outputs: int) -> dict[str, int]:
+        return {OUTPUT: outputs, NOISE_HEAD: outputs}
+
+    def _loc_and_scale(self, heads: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        loc, shift = heads.chunk(2, dim=-1)
+        return loc, noise * torch.exp(self.bound * torch.tanh(shift / self.bound))
+
+
+@settings
+class Bernoulli(Likelihood):
+    """Two classes. The output is the logit of the one that sorts last."""
+
+    def distribution(
+        self, heads: Tensor, parameters: Mapping[str, Tensor]
+    ) -> dist.TorchDistribution:
+        return dist.Bernoulli(logits=heads.squeeze(-1))
+
+
+def _plain_labels(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@settings
+class Categorical(Likelihood):
+    """One of several classes, through a softmax.
+
+    `classes` is their number or their labels. Give it when the training rows may lack a class.
+    """
+
+    classes: Annotated[
+        Annotated[int, pydantic.Field(ge=2)]
+        | Annotated[tuple[str | bool | int | float, ...], pydantic.Field(min_length=2)]
+        | Literal["auto"],
+        pydantic.BeforeValidator(_plain_labels),
+    ] = field(default="auto", kw_only=False)
+
+    def heads(self, outputs: int) -> dict[str, int]:
+        return {OUTPUT: self.classes if isinstance(self.classes, int) else len(self.classes)}
+
+    def distribution(
+        self, heads: Tensor, parameters: Mapping[str, Tensor]
+    ) -> dist.TorchDistribution:
+        return dist.Categorical(logits=heads)
+
+
+LIKELIHOODS: Catalogue[Likelihood] = Catalogue(
+    "likelihood",
+    Likelihood,
+    {
+        "gaussian": Gaussian,
+        "heteroscedastic": Heteroscedastic,
+        "student_t": StudentT,
+        "bernoulli": Bernoulli,
+        "categorical": Categorical,
+    },
+)

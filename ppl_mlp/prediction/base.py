@@ -1,0 +1,103 @@
+"""What every prediction offers."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppl_mlp.batching import chunks
+from ppl_mlp.data.encoding import Floats, Labels, Numbers
+from ppl_mlp.handlers import isolated, unvalidated
+
+
+class Mixture(Protocol):
+    """Equally weighted distributions of the encoded targets, one for each posterior draw."""
+
+    @property
+    def draws(self) -> int: ...
+
+    @property
+    def columns(self) -> int:
+        """The numbers that describe one draw's distribution for one row."""
+
+    def components(self, x: Tensor, draws: Tensor | None = None) -> Distribution:
+        """Batch shape ``(draws, rows, ...)``, in float64, for all draws or the ones listed."""
+
+
+class Prediction(ABC):
+    """The posterior predictive distribution of some rows: a mixture over posterior draws.
+
+    Summaries are computed when asked for, a few rows at a time, so memory stays bounded.
+    """
+
+    def __init__(self, mixture: Mixture, x: Tensor, targets: Numbers | Labels) -> None:
+        self._mixture, self._x, self._targets = mixture, x, targets
+        self._parts = chunks(len(x), mixture.draws * mixture.columns, budget=2**22)
+
+    def __len__(self) -> int:
+        return len(self._x)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} rows from {self._mixture.draws} draws>"
+
+    def log_prob(self, y: Any) -> Floats:
+        """The log predictive density (or probability) of each row's target `y`."""
+        encoded = self._targets.encode(y)
+        if len(encoded) != len(self):
+            raise ValueError(f"y has {len(encoded)} rows, but {len(self)} were predicted.")
+        values = []
+        for rows, components in self._components():
+            with unvalidated():
+                by_draw = log_likelihoods(components, torch.from_numpy(encoded[rows]))
+            values.append(by_draw.logsumexp(0) - math.log(len(by_draw)))
+        return torch.cat(values).numpy() + self._targets.log_jacobian
+
+    @property
+    @abstractmethod
+    def function_draws(self) -> Floats:
+        """The mean or the class probabilities under each draw: ``(draws, rows, ...)``."""
+
+    def sample(self, n: int = 1, seed: int = 0) -> NDArray[Any]:
+        """`n` simulated sets of targets, noise included: ``(n, rows, ...)``.
+
+        Each set comes from one posterior draw, so it is one function across all the rows.
+        """
+        if n < 1:
+            raise ValueError(f"Got n={n}; expected at least one sample.")
+        with isolated(seed), unvalidated():
+            draws = torch.randperm(self._mixture.draws)[torch.arange(n) % self._mixture.draws]
+            parts = chunks(len(self), n * self._mixture.columns)
+            samples = [self._mixture.components(self._x[rows], draws).sample() for rows in parts]
+        return self._targets.decode(torch.cat(samples, dim=1).numpy())
+
+    def _components(self) -> Iterator[tuple[slice, Distribution]]:
+        for rows in self._parts:
+            yield (
+                rows,
+                self._whole if len(self._parts) == 1 else self._mixture.components(self._x[rows]),
+            )
+
+    @cached_property
+    def _whole(self) -> Distribution:
+        return self._mixture.components(self._x)
+
+    def _gather(self, summary: Callable[[Distribution], Tensor], rows_axis: int = 0) -> Floats:
+        """Join `summary` of each few rows' components, as a read-only array."""
+        with unvalidated():
+            parts = [summary(components) for _, components in self._components()]
+        joined = torch.cat(parts, dim=rows_axis).numpy()
+        joined.flags.writeable = False
+        return joined
+
+
+def log_likelihoods(components: Distribution, y: Tensor) -> Tensor:
+    """Of each row's whole target under each draw: ``(draws, rows)``."""
+    shape = components.batch_shape + components.event_shape
+    log_prob = components.log_prob(y.reshape(shape[1:]))
+    return log_prob.flatten(2).sum(-1) if log_prob.dim() > 2 else log_prob

@@ -1,0 +1,34 @@
+"""Progress of long work. A text bar on stderr serves terminals and notebooks alike."""
+
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Wraps a method's loops: ``for step in progress(range(1000), "sampling"): ...``."""
+
+    enabled: bool = True
+    label: str = ""
+
+    def __call__(self, items: Collection[T], stage: str) -> Iterator[T]:
+        yield from tqdm(
+            items,
+            desc=f"{self.label} {stage}".strip(),
+            disable=not self.enabled,
+            leave=False,
+            delay=0.5,
+            mininterval=0.5,
+            bar_format="{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}",
+        )
+
+    def say(self, message: str) -> None:
+        """Show one line that stays on screen."""
+        if self.enabled:
+            tqdm.write(message, file=sys.stderr)

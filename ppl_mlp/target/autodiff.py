@@ -1,0 +1,55 @@
+"""Values and gradients of a Pyro model, for a batch of chains."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ppl_mlp.batching import over_draws
+
+Evaluation = Callable[..., tuple[Tensor, Tensor]]
+
+CALLS_BEFORE_RECORDING = 200
+
+
+class BatchedGradient:
+    """Differentiates ``function(position, *data)`` at each row of a batch of positions.
+
+    On small tables Pyro's handlers and `vmap` cost far more than the arithmetic. So once
+    arguments of some shape keep coming, their tensor operations are recorded and replayed.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
+        self._calls: Counter[object] = Counter()
+        self._replays: dict[object, Evaluation] = {}
+
+    def __call__(self, positions: Tensor, *data: Tensor) -> tuple[Tensor, Tensor]:
+        shape = (positions.shape, positions.dtype, data[0].shape)
+        if shape not in self._replays:
+            self._calls[shape] += 1
+            if self._calls[shape] < CALLS_BEFORE_RECORDING:
+                return self._eager(positions, *data)
+            self._replays[shape] = self._record(positions, *data)
+        with torch.no_grad():
+            return self._replays[shape](positions.contiguous(), *data)
+
+    def _eager(self, positions: Tensor, *data: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            positions = positions.detach().requires_grad_()
+            values = over_draws(lambda position: self._function(position, *data), positions)
+            (gradient,) = torch.autograd.grad(values.sum(), positions)
+        return values.detach(), gradient
+
+    def _record(self, positions: Tensor, *data: Tensor) -> Evaluation:
+        from torch.fx.experimental.proxy_tensor import make_fx  # A second to import.
+
+        try:
+            # The recorder refuses a model that reads a tensor's value, so no branch is frozen.
+            graph = make_fx(lambda *args: self._eager(*args))(positions.contiguous(), *data)
+        except RuntimeError:
+            return self._eager
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        return graph.forward

@@ -1,0 +1,140 @@
+"""A program and its data, as a log density with a gradient."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from ppl_mlp.batching import chunks, over_draws
+from ppl_mlp.handlers import unvalidated
+from ppl_mlp.target.autodiff import BatchedGradient
+from ppl_mlp.target.program import Program
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class State(NamedTuple):
+    """Chains at one moment."""
+
+    position: Tensor
+    """``(chains, dim)``"""
+    log_density: Tensor
+    """``(chains,)``, in float64"""
+    gradient: Tensor
+    """``(chains, dim)``"""
+
+    def where(self, keep: Tensor, other: "State") -> "State":
+        """This state in the chains where `keep` holds, and `other` in the rest."""
+        return State(
+            torch.where(keep[:, None], self.position, other.position),
+            torch.where(keep, self.log_density, other.log_density),
+            torch.where(keep[:, None], self.gradient, other.gradient),
+        )
+
+
+class Target:
+    """The log posterior density, up to a constant, of unconstrained ``(chains, dim)`` positions.
+
+    Attributes:
+        program: The model without its data: sites, starting points, outputs and Jacobians.
+        x, y: The training rows, as the model sees them.
+        validation: Held-out ``(x, y)``, or the fraction of the training rows to hold out, for
+            methods that tune or stop on such rows.
+        gradient_evaluations: The count so far, summed over chains.
+        setup_seconds: Time spent compiling so far, which a fit's `seconds` leaves out.
+        loops: Compiled stand-ins for `inner_loop` functions, by name.
+    """
+
+    path = "pyro"
+
+    def __init__(
+        self,
+        program: Program,
+        x: Tensor,
+        y: Tensor,
+        validation: float | tuple[Tensor, Tensor] = 0.1,
+    ) -> None:
+        self.program = program
+        self.x, self.y = x, y
+        self.validation = validation
+        self.gradient_evaluations = 0
+        self.setup_seconds = 0.0
+        self.loops: Mapping[str, Callable[..., Any]] = {}
+        self._gradient = BatchedGradient(self._log_density)
+
+    @property
+    def dim(self) -> int:
+        return self.program.dim
+
+    @property
+    def rows(self) -> int:
+        return len(self.x)
+
+    def initial(self, chains: int, generator: torch.Generator) -> Tensor:
+        """Independent starting points."""
+        return self.program.initial(chains, generator)
+
+    def value_and_grad(
+        self, position: Tensor, *, rows: Tensor | None = None, weight: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """``log prior + weight * log likelihood`` and its gradient.
+
+        Given the indices `rows`, the likelihood is estimated from those, without bias.
+        """
+        self.gradient_evaluations += len(position)
+        x, y = (self.x, self.y) if rows is None else (self.x[rows], self.y[rows])
+        return self._evaluate(position, x, y, weight * self.rows / len(x))
+
+    def precise_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """Of one ``(dim,)`` position, through Pyro and in the position's own precision."""
+        self.gradient_evaluations += 1
+        x, y = self.x.to(position), self.y.to(position) if self.y.is_floating_point() else self.y
+        value, gradient = Target._evaluate(self, position[None], x, y, 1.0)
+        return value[0], gradient[0]
+
+    def state(self, position: Tensor) -> State:
+        return State(position, *self.value_and_grad(position))
+
+    def log_prior(self, position: Tensor) -> Tensor:
+        """Shape ``(chains,)``."""
+        return over_draws(self.program.log_prior, position.to(self.x))
+
+    def log_likelihood(self, position: Tensor) -> Tensor:
+        """Shape ``(chains, rows)``."""
+        outputs = self.program.outputs(position.to(self.x), self.x)
+        with unvalidated():
+            log_prob = self.program.distribution(outputs).log_prob(self.y)
+        return log_prob.reshape(*outputs.shape[:2], -1).sum(-1)
+
+    def _evaluate(
+        self, position: Tensor, x: Tensor, y: Tensor, weight: float
+    ) -> tuple[Tensor, Tensor]:
+        parts = chunks(len(x), len(position) * self.program.width, budget=2**24)
+        weights = torch.tensor([1 / len(parts), weight], dtype=torch.float64)
+        value, gradient = self._gradient(position, x[parts[0]], y[parts[0]], weights)
+        for part in parts[1:]:
+            more = self._gradient(position, x[part], y[part], weights)
+            value, gradient = value + more[0], gradient + more[1]
+        return value, gradient
+
+    def _log_density(self, position: Tensor, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        log_prior, by_row = self.program.densities(position, x, y)
+        return weights[0] * log_prior + weights[1] * by_row.sum(dtype=torch.float64)
+
+
+def inner_loop(
+    function: Callable[Concatenate[Target, P], R],
+) -> Callable[Concatenate[Target, P], R]:
+    """Mark a loop of steps that a target may replace with a compiled twin of the same name.
+
+    Such a loop makes no choices and draws no random numbers: it is handed both.
+    """
+
+    @functools.wraps(function)
+    def dispatch(target: Target, /, *args: P.args, **options: P.kwargs) -> R:
+        return target.loops.get(function.__name__, function)(target, *args, **options)
+
+    return dispatch

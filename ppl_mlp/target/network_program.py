@@ -1,0 +1,129 @@
+"""The program of an `MLP`, which knows its layers."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppl_mlp.batching import chunks, over_draws
+from ppl_mlp.handlers import unvalidated
+from ppl_mlp.models.layers import Link
+from ppl_mlp.models.likelihoods import NOISE_HEAD
+from ppl_mlp.models.mlp import MLP
+from ppl_mlp.target.program import Execution, Program
+
+Named = dict[str, Tensor]
+
+
+class NetworkProgram(Program):
+    """Its outputs are the network's heads, then the logs of the likelihood's own parameters.
+
+    Its `linear` coordinates are the weights'. The rest are scales, which MAP and Laplace set
+    by the evidence.
+    """
+
+    def __init__(self, model: MLP, x: Tensor) -> None:
+        super().__init__(model, x)
+        self.network = model._network(x.shape[1])
+        self.layers = self.network.layers
+        self.heads = sum(self.layers.heads.values())
+        # In single precision, a row's prediction would depend on its neighbours by rounding.
+        self.output_dtype = torch.float64
+
+    def span(self, link: Link) -> slice:
+        """The coordinates of the weights of `link`."""
+        return self.sites[self.network.prior.site(link)].span
+
+    @cached_property
+    def linear(self) -> Tensor:
+        return torch.cat([torch.arange(self.dim)[self.span(link)] for link in self.layers.links])
+
+    @cached_property
+    def scale_coordinates(self) -> Tensor:
+        """All but the weights': those of the prior's scales and of the likelihood's parameters."""
+        return torch.ones(self.dim).index_fill(0, self.linear, 0.0).nonzero()[:, 0]
+
+    @cached_property
+    def likelihood_coordinates(self) -> Tensor:
+        """These come last."""
+        count = self.network.outputs * len(self.network.likelihood.priors())
+        return torch.arange(self.dim - count, self.dim)
+
+    @cached_property
+    def fitted_coordinates(self) -> Tensor:
+        """All but those of the prior's scales."""
+        return torch.cat([self.linear, self.likelihood_coordinates])
+
+    def weights(self, position: Tensor) -> Named:
+        """The weights themselves, scales applied, by link."""
+        with unvalidated(), Execution(self.sites, position):
+            return self.network.sample_parameters(position)[0]
+
+    def multipliers(self, position: Tensor) -> Tensor:
+        """Each weight divided by its coordinate, in the order of `linear`."""
+        weights = self.weights(position.index_fill(0, self.linear, 1.0))
+        return torch.cat([block.reshape(-1) for block in weights.values()])
+
+    def named(self, positions: Tensor) -> Named:
+        return super().named(positions) | over_draws(self.weights, positions)
+
+    def initial(self, chains: int, generator: torch.Generator) -> Tensor:
+        """Weights at the scale of Glorot and Bengio (2010), small biases, and scales of 1."""
+        origin = torch.zeros(self.dim, dtype=self.dtype)
+        sd = origin.clone()
+        for link in self.layers.links:
+            glorot = (2 / (link.fan_in + link.units)) ** 0.5
+            # Biases, shortcuts and a noise head start nearly switched off.
+            main = link.name == f"{link.layer}_weight" and link.layer != NOISE_HEAD
+            sd[self.span(link)] = glorot if main else 0.1 * glorot
+        sd[self.linear] /= self.multipliers(origin)
+        return sd * torch.randn(chains, self.dim, generator=generator, dtype=self.dtype)
+
+    def outputs(self, positions: Tensor, x: Tensor) -> Tensor:
+        weights, own = over_draws(self.weights, positions), self.network.likelihood.priors()
+        heads = torch.cat(
+            [
+                self.layers.forward({name: w[part] for name, w in weights.items()}, x).outputs
+                for part in chunks(len(positions), len(x) * self.width, budget=2**19)
+            ]
+        )
+        logs = [positions[:, None, self.sites[site].span].expand(-1, len(x), -1) for site in own]
+        return torch.cat([heads, *logs], dim=-1)
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        likelihood = self.network.likelihood
+        logs = outputs[..., self.heads :].split(self.network.outputs, dim=-1)
+        parameters = {site: log.exp() for site, log in zip(likelihood.priors(), logs, strict=False)}
+        with unvalidated():
+            return likelihood.distribution(outputs[..., : self.heads], parameters)
+
+    def jacobian(self, position: Tensor, x: Tensor) -> Tensor:
+        # Rows are independent, so one backward pass per head unit serves every row.
+        with torch.enable_grad():
+            run = self.layers.forward(self.weights(position.detach().requires_grad_()), x)
+            passes = [
+                torch.autograd.grad(
+                    unit.sum(), list(run.sums.values()), retain_graph=True, materialize_grads=True
+                )
+                for unit in run.outputs.unbind(-1)
+            ]
+        deltas = {
+            layer: torch.stack([found[i] for found in passes], dim=1)
+            for i, layer in enumerate(run.sums)
+        }
+        blocks = []
+        for link in self.layers.links:
+            block = deltas[link.layer]
+            if link.source is not None:
+                block = block[..., None] * run.activations[link.source].detach()[:, None, None]
+            blocks.append(block.flatten(2))
+        return torch.cat(blocks, dim=-1).mul_(self.multipliers(position))
+
+    @property
+    def width(self) -> int:
+        return sum(self.layers.units.values())
+
+    @property
+    def jacobian_width(self) -> int:
+        return self.heads * len(self.linear)

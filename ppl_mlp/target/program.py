@@ -1,0 +1,237 @@
+"""A Pyro model as a function of one flat, unconstrained vector."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import Distribution, biject_to
+
+from ppl_mlp.batching import chunks, over_draws
+from ppl_mlp.handlers import isolated, unvalidated
+from ppl_mlp.target.family import Family
+
+Model = Callable[..., Any]
+
+OBSERVED = "y"
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a latent site's unconstrained value lies in the flat vector."""
+
+    start: int
+    shape: tuple[int, ...]
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+class Densities(NamedTuple):
+    log_prior: Tensor
+    """Of the unconstrained position, so it includes the Jacobians."""
+    log_likelihood: Tensor
+    """One value for each row."""
+
+
+class Execution(Messenger):
+    """A handler that sets a model's latent sites from `position`, and records what follows."""
+
+    def __init__(self, sites: Mapping[str, Site], position: Tensor) -> None:
+        super().__init__()
+        self._sites = sites
+        pieces = position.split([math.prod(site.shape) for site in sites.values()])
+        self._free = dict(zip(sites, pieces, strict=True))
+        self.messages: dict[str, Any] = {}
+        self._jacobians: list[Callable[[], Tensor]] = []
+
+    def _pyro_sample(self, msg: Any) -> None:
+        name, fn = msg["name"], msg["fn"]
+        if site_is_subsample(msg):
+            return
+        self.messages[name] = msg
+        if name == OBSERVED and msg["value"] is None:
+            msg["value"] = torch.zeros(()).expand(fn.batch_shape + fn.event_shape)
+        elif not msg["is_observed"]:
+            if name not in self._sites:
+                raise ValueError(
+                    f"Site {name!r} appears in some runs of the model only; "
+                    "the model needs a fixed structure."
+                )
+            free, transform = (
+                self._free[name].reshape(self._sites[name].shape),
+                biject_to(fn.support),
+            )
+            value = msg["value"] = transform(free)
+            self._jacobians.append(lambda: transform.log_abs_det_jacobian(free, value).sum())
+
+    def log_jacobian(self) -> Tensor:
+        return torch.stack([jacobian() for jacobian in self._jacobians]).sum()
+
+    def log_prior(self) -> Tensor:
+        terms = (self.log_prob(name) for name in self.messages if name != OBSERVED)
+        return sum((term.sum(dtype=torch.float64) for term in terms), self.log_jacobian())
+
+    def log_prob(self, name: str) -> Tensor:
+        msg = self.messages[name]
+        return scale_and_mask(msg["fn"].log_prob(msg["value"]), msg["scale"], msg["mask"])
+
+
+class Program:
+    """A model without data. One trace, on the example rows `x`, fixes its sites and their order.
+
+    A `position` is a ``(dim,)`` tensor and `positions` is ``(draws, dim)``.
+    """
+
+    output_dtype: torch.dtype
+    """The precision in which predictions are made."""
+
+    def __init__(self, model: Model, x: Tensor) -> None:
+        self.model = model
+        self.dtype = self.output_dtype = x.dtype
+        self._example = x[:2].clone()
+        trace = self._trace(x)
+        self.sites = _lay_out(trace, self._trace(torch.cat([x, x[:1]])))
+        self.dim = max(site.span.stop for site in self.sites.values())
+        self.family = Family.of(trace.nodes[OBSERVED]["fn"], rows=len(x))
+
+    def _trace(self, x: Tensor, seed: int = 0) -> Any:
+        with isolated(seed), unvalidated():
+            trace = poutine.trace(self.model).get_trace(x)
+        for name, node in trace.nodes.items():
+            if site_is_subsample(node) and len(node["value"]) != node["fn"].size:
+                raise ValueError(f"Plate {name!r} subsamples; use SVI(batch_size=...) instead.")
+        return poutine.util.prune_subsample_sites(trace)
+
+    def check(self, x: Tensor, y: Tensor) -> None:
+        """Refuse data that the model cannot have made, and a model that does not observe them."""
+        if not (x.isfinite().all() and y.isfinite().all()):
+            raise ValueError("The data overflow single precision. Rescale them, or standardize.")
+        position = self.flatten(self._trace(self._example))
+        for rows in chunks(len(x), self.width):
+            site = self.execute(position, x[rows], y[rows]).messages[OBSERVED]
+            if not site["is_observed"]:
+                raise ValueError("Site 'y' is not observed; pass obs=y to its pyro.sample.")
+            outside = ~site["fn"].support.check(site["value"])
+            if outside.any():
+                raise ValueError(
+                    f"y holds {site['value'][outside][0].tolist()}, which is outside the support "
+                    f"of its {self.family.cls.__name__} likelihood."
+                )
+
+    def execute(self, position: Tensor, x: Tensor, y: Tensor | None = None) -> Execution:
+        with unvalidated(), Execution(self.sites, position) as execution:
+            self.model(x, y)
+        return execution
+
+    def densities(self, position: Tensor, x: Tensor, y: Tensor) -> Densities:
+        with unvalidated():
+            execution = self.execute(position, x, y)
+            by_row = execution.log_prob(OBSERVED).reshape(len(x), -1).sum(-1)
+            return Densities(execution.log_prior(), by_row)
+
+    def log_prior(self, position: Tensor) -> Tensor:
+        with unvalidated():
+            return self.execute(position, self._example.to(position)).log_prior()
+
+    def named(self, positions: Tensor) -> dict[str, Tensor]:
+        """Each latent site's constrained values, of shape ``(draws, ...)``."""
+
+        def values(position: Tensor) -> dict[str, Tensor]:
+            messages = self.execute(position, self._example.to(position)).messages
+            return {name: messages[name]["value"] for name in self.sites}
+
+        return over_draws(values, positions)
+
+    def flatten(self, trace: Any) -> Tensor:
+        """The position of the values in a Pyro `trace` of the model."""
+        nodes = (trace.nodes[name] for name in self.sites)
+        return torch.cat([biject_to(n["fn"].support).inv(n["value"]).reshape(-1) for n in nodes])
+
+    def initial(self, chains: int, generator: torch.Generator) -> Tensor:
+        """Starting points: the prior's median, roughly, with a little noise to break symmetry."""
+        seed = int(torch.randint(2**31, (), generator=generator))
+        draws = [self.flatten(self._trace(self._example, seed + i)) for i in range(15)]
+        low, median, high = (
+            torch.stack(draws)
+            .detach()
+            .quantile(torch.tensor([0.25, 0.5, 0.75], dtype=self.dtype), dim=0)
+        )
+        # A vague prior says nothing about where to start, so begin near the origin.
+        spread = (high - low).clamp(max=1.0)
+        centre = torch.where(high - low > 2, 0.0, median)
+        return centre + 0.3 * spread * torch.randn(chains, self.dim, generator=generator).to(centre)
+
+    def outputs(self, positions: Tensor, x: Tensor) -> Tensor:
+        """The unconstrained parameters of y's distribution, as ``(draws, rows, columns)``."""
+        parts = chunks(len(positions), len(x) * self.width, budget=2**23)
+        return torch.cat([over_draws(lambda at: self._outputs(at, x), positions[p]) for p in parts])
+
+    def _outputs(self, position: Tensor, x: Tensor) -> Tensor:
+        with unvalidated():
+            return self.family.pack(self.execute(position, x).messages[OBSERVED]["fn"], len(x))
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        """The distribution of y that `outputs` stand for, with no `Independent` around it."""
+        with unvalidated():
+            return self.family.build(outputs)
+
+    @property
+    def linear(self) -> Tensor:
+        """The coordinates that `jacobian` covers, which a Laplace approximation varies."""
+        return torch.arange(self.dim)
+
+    def jacobian(self, position: Tensor, x: Tensor) -> Tensor:
+        """Of the leading columns of `outputs` by the `linear` coordinates: (rows, columns, n)."""
+
+        def along(tangent: Tensor) -> Tensor:
+            return torch.func.jvp(lambda at: self._outputs(at, x), (position,), (tangent,))[1]
+
+        return over_draws(along, torch.eye(self.dim, dtype=position.dtype)).permute(1, 2, 0)
+
+    @property
+    def width(self) -> int:
+        """Roughly the number of floats that one draw needs for one row; it sizes chunks."""
+        return min(self.dim, 256) + self.family.columns
+
+    @property
+    def jacobian_width(self) -> int:
+        """The same for one row of `jacobian`."""
+        return self.dim * self.width
+
+
+def _lay_out(trace: Any, longer_trace: Any) -> dict[str, Site]:
+    if OBSERVED not in trace.nodes:
+        raise ValueError(
+            f"The model has no site named {OBSERVED!r}. "
+            'Observe the targets with pyro.sample("y", distribution, obs=y).'
+        )
+    sites, start = {}, 0
+    for name, node in trace.nodes.items():
+        if node["type"] == "param":
+            raise ValueError(
+                f"Site {name!r} is a pyro.param. Give it a prior with pyro.sample, or fix its value."
+            )
+        if node["type"] != "sample" or node["is_observed"] or name == OBSERVED:
+            continue
+        if node["fn"].support.is_discrete:
+            raise ValueError(f"Latent site {name!r} is discrete; sum it out of the model.")
+        other = longer_trace.nodes.get(name)
+        if other is None or other["value"].shape != node["value"].shape:
+            raise ValueError(
+                f"Latent site {name!r} changes with the number of rows, so it cannot predict new "
+                "ones. Sum it out, or move it outside the plate of rows."
+            )
+        shape = biject_to(node["fn"].support).inverse_shape(node["value"].shape)
+        sites[name] = Site(start, tuple(shape))
+        start += math.prod(shape)
+    if not sites:
+        raise ValueError("The model has no latent site; declare its parameters with pyro.sample.")
+    return sites
