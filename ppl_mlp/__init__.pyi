@@ -9,9 +9,11 @@ from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .data.reading import read_table as read_table
 from .fitting import fit as fit
+from .inference.ensemble import Ensemble as Ensemble
 from .inference.hmc import HMC as HMC
 from .inference.laplace import Laplace as Laplace
 from .inference.map import MAP as MAP
+from .inference.mclmc import MCLMC as MCLMC
 from .inference.method import Method as Method
 from .inference.nuts import NUTS as NUTS
 from .inference.pyro_methods import PyroMCMC as PyroMCMC
@@ -20,3 +22,4 @@ from .inference.svi import SVI as SVI
 from .models.mlp import MLP as MLP
 from .posterior import Posterior as Posterior
 from .prediction import Prediction as Prediction
+from .until import Until as Until

@@ -14,6 +14,7 @@ from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.inference.pyro_methods import PyroMethod
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.inference.sampler import Sampler
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.problem import Problem, prepare
 from ppl_mlp.progress import Progress
@@ -21,6 +22,7 @@ from ppl_mlp.record import Record
 from ppl_mlp.settings import unknown
 from ppl_mlp.target import Target
 from ppl_mlp.target.program import Model
+from ppl_mlp.until import Until, sample_until
 
 Gradient = Literal["auto", "fused", "pyro"]
 
@@ -30,10 +32,11 @@ def fit(
     X: Any,
     y: Any,
     *,
-    method: Method | str = "nuts",
+    method: Method | str = "mclmc",
     seed: int = 0,
     standardize: bool = True,
-    validation: float | tuple[Any, Any] = 0.1,
+    validation: float | tuple[Any, Any] = 0.2,
+    until: Until | None = None,
     device: str = "cpu",
     gradient: Gradient = "auto",
     progress: bool = True,
@@ -50,6 +53,7 @@ def fit(
             With False, the priors apply to raw units.
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
             held-out rows. Other methods train on every row.
+        until: Keeps a sampler going until its diagnostics reach a goal or time is up.
         device: Only ``"cpu"``.
         gradient: ``"auto"`` takes the fused kernel where it applies, ``"fused"`` insists on it,
             and ``"pyro"`` differentiates the Pyro model.
@@ -59,7 +63,9 @@ def fit(
         FitWarning: If the uncertainty is rough.
         UnreliableFitWarning: If the fit should not be trusted.
     """
-    chosen, options = METHODS.parse(method), RunOptions(seed, device, gradient, progress)
+    chosen, options = METHODS.parse(method), RunOptions(seed, device, gradient, progress, until)
+    if until is not None and not isinstance(chosen, Sampler):
+        raise ValueError(f"`until` needs MCLMC, NUTS or HMC; {type(chosen).__name__} cannot go on.")
     problem = prepare(model, X, y, standardize=standardize, validation=validation)
     posterior = run(problem, chosen, options, METHODS.name_of(chosen))
     diagnosis = posterior.diagnose()
@@ -78,12 +84,15 @@ class RunOptions:
     device: str
     gradient: Gradient
     progress: bool
+    until: Until | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.seed, numbers.Integral) or not 0 <= self.seed < 2**32:
             raise ValueError(
                 f"Got seed={self.seed!r}; expected a whole number from 0 to 2**32 - 1."
             )
+        if not isinstance(self.until, Until | None):
+            raise ValueError(f"Got until={self.until!r}; expected Until(ess=..., seconds=...).")
         if str(self.device) != "cpu":
             raise ValueError(unknown("device", self.device, ["cpu"]))
         if self.gradient not in ("auto", "fused", "pyro"):
@@ -95,19 +104,26 @@ def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Po
     progress = Progress(options.progress, label)
     target = _choose_path(problem.target(), method, options.gradient, progress)
     generator = torch.Generator().manual_seed(int(options.seed))
-    started = time.perf_counter() - target.setup_seconds
-    approximation = _checked(method.run(target, generator=generator, progress=progress), target)
-    seconds = time.perf_counter() - target.setup_seconds - started
-    record = Record(problem.program, problem.encoding, approximation, problem.x, problem.y)
-    return Posterior(
-        problem.model,
-        method,
-        target.path,
-        target.gradient_evaluations,
-        seconds,
-        record,
-        diagnose(record),
-    )
+    started = time.perf_counter() - target.compile_seconds
+
+    def clock() -> float:
+        return time.perf_counter() - target.compile_seconds - started
+
+    def recorded(approximation: Approximation) -> Record:
+        return Record(problem.program, problem.encoding, approximation, problem.x, problem.y)
+
+    if options.until is not None and isinstance(method, Sampler):
+        segments = method._stream(target, generator, progress)
+        draws, diagnosis = sample_until(
+            options.until, segments, lambda d: diagnose(recorded(d)), clock
+        )
+        record, seconds = recorded(draws), clock()
+    else:
+        result = method.run(target, generator=generator, progress=progress)
+        record, seconds = recorded(_checked(result, target)), clock()
+        diagnosis = diagnose(record)
+    evaluations = target.gradient_evaluations
+    return Posterior(problem.model, method, target.path, evaluations, seconds, record, diagnosis)
 
 
 def _choose_path(target: Target, method: Method, gradient: Gradient, progress: Progress) -> Target:

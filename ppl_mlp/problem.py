@@ -26,14 +26,14 @@ class Problem:
     encoding: Encoding
     x: Tensor
     y: Tensor
-    validation: float | tuple[Tensor, Tensor] = 0.1
+    validation: float | tuple[Tensor, Tensor] = 0.2
 
     def target(self) -> Target:
         return Target(self.program, self.x, self.y, self.validation)
 
 
 def prepare(
-    model: Any, X: Any, y: Any, *, standardize: bool = True, validation: Any = 0.1
+    model: Any, X: Any, y: Any, *, standardize: bool = True, validation: Any = 0.2
 ) -> Problem:
     if isinstance(model, type) or not callable(model):
         raise ValueError(
@@ -97,4 +97,4 @@ def _validation(problem: Problem, given: Any) -> float | tuple[Tensor, Tensor]:
         return x, _encode_y(problem.program, problem.encoding, targets)
     if isinstance(given, float) and 0 < given < 1:
         return given
-    raise ValueError(f"Got validation={given!r}; expected a fraction such as 0.1, or (X, y).")
+    raise ValueError(f"Got validation={given!r}; expected a fraction such as 0.2, or (X, y).")

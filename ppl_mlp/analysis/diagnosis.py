@@ -2,8 +2,8 @@
 
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -55,8 +55,9 @@ class Diagnosis:
         r_hat, ess: The median over predictions, the log likelihood and the noise.
         r_hat_worst, ess_worst: The bound of the worst 5% of the same.
         table: Those four figures for each kind of quantity.
-        divergences: Diverging transitions after warm-up.
+        divergences: Diverging trajectories after warm-up; for MCLMC, steps undone.
         depth_saturation: The share of NUTS's trajectories that were cut short.
+        goal_reached: Whether the figures asked for through `Until` were met in time.
     """
 
     verdict: Verdict
@@ -69,16 +70,24 @@ class Diagnosis:
     table: pd.DataFrame | None = None
     divergences: int | None = None
     depth_saturation: float | None = None
+    goal_reached: bool | None = None
+
+    def _adding(self, *findings: Finding) -> Self:
+        """With more findings, and the gravest of the verdicts."""
+        verdicts = [self.verdict, *(finding.verdict for finding in findings)]
+        texts = (*self.findings, *(finding.text for finding in findings))
+        return replace(self, verdict=max(verdicts, key=list(HEADLINES).index), findings=texts)
 
     def __repr__(self) -> str:
         lines = [HEADLINES[self.verdict], *(bullet(text) for text in self.findings), ""]
         if self.table is None:
             lines.append("R-hat and ESS: not applicable.")
         else:
-            formats = {
-                name: ("{:.0f}" if "ess" in name else "{:.2f}").format for name in self.table
-            }
-            lines.append(self.table.to_string(formatters=formats))
+            lines.append(
+                self.table.round(2)
+                .round({"ess": 0, "ess_worst": 0})
+                .to_string(float_format="{:g}".format)
+            )
         if self.divergences is not None:
             lines.append(f"Divergences: {self.divergences}")
         if self.depth_saturation is not None:
@@ -96,8 +105,9 @@ def diagnose(record: Record) -> Diagnosis:
     findings += _check_predictions(probes)
     chains = approximation.kind == "chains"
     table = _mixing(probes) if chains else None
-    figures = {} if table is None else {str(k): float(v) for k, v in table.loc["all"].items()}
+    figures: Any = {} if table is None else table.T["all"].to_dict()
     diverging = _stat(approximation, "diverging")
+    undone = _stat(approximation, "steps_undone")
     saturated = _stat(approximation, "reached_max_treedepth")
     if chains:
         findings += _check_mixing(**figures)
@@ -109,14 +119,16 @@ def diagnose(record: Record) -> Diagnosis:
     if approximation.kl_weight != 1:
         notes += (f"The KL weight is {approximation.kl_weight:g}, so this posterior is tempered.",)
     return Diagnosis(
-        verdict=findings[0].verdict if findings else "good" if chains else "unchecked",
-        findings=tuple(finding.text for finding in findings),
+        verdict="good" if chains else "unchecked",
+        findings=(),
         notes=notes,
         table=table,
-        divergences=None if diverging is None else int(diverging.sum()),
+        divergences=None
+        if diverging is None
+        else int((diverging if undone is None else undone).sum()),
         depth_saturation=None if saturated is None else float(saturated.float().mean()),
         **figures,
-    )
+    )._adding(*findings)
 
 
 def _stat(approximation: Approximation, name: str) -> Tensor | None:
@@ -164,7 +176,8 @@ def _check_mixing(
         yield Finding(
             "unreliable" if r_hat > _USABLE_R_HAT else "rough",
             f"The chains have not mixed fully: R-hat {r_hat:.2f} (worst 5%: {r_hat_worst:.2f}), "
-            f"ESS {ess:.0f} (worst 5%: {ess_worst:.0f}). Run them for longer.",
+            f"ESS {ess:.0f} (worst 5%: {ess_worst:.0f}). To sample on, pass "
+            "until=Until(ess=200, seconds=60).",
         )
 
 
@@ -188,5 +201,5 @@ def _check_divergences(diverging: Tensor) -> Iterator[Finding]:
         yield Finding(
             "unreliable" if share > _USABLE_DIVERGENCES else "rough",
             f"{share:.0%} of the draws met a divergence, so part of the posterior may be missed. "
-            "Take smaller steps: raise `target_accept`.",
+            "Take smaller steps: raise `target_accept`, or lower MCLMC's `energy_variance`.",
         )

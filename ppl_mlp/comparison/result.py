@@ -79,8 +79,10 @@ class Comparison:
 
     def __repr__(self) -> str:
         shown = self.table.dropna(axis="columns", how="all")
-        cells = [[_cell(value, _COLUMNS[name][1]) for value in shown[name]] for name in shown]
-        names = [_COLUMNS[name][0] for name in shown]
+        cells = [
+            [_cell(value, _COLUMNS[name][1]) for value in shown[name]] for name in shown.columns
+        ]
+        names = [_COLUMNS[name][0] for name in shown.columns]
         table = pd.DataFrame(cells, index=names, columns=list(shown.index))
         wrapped = (
             textwrap.fill(line, 96, subsequent_indent="  " * line.startswith("- "))

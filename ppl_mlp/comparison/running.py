@@ -23,8 +23,9 @@ from ppl_mlp.inference.sampler import Sampler
 from ppl_mlp.problem import Problem, prepare
 from ppl_mlp.settings import unknown
 from ppl_mlp.target.program import Model
+from ppl_mlp.until import Until
 
-DEFAULT_METHODS = ("map", "laplace", "svi", "nuts")
+DEFAULT_METHODS = ("map", "laplace", "svi", "nuts", "mclmc")
 
 Examples = tuple[pd.DataFrame, pd.DataFrame]
 
@@ -41,7 +42,8 @@ def compare(
     reference: str | None = "auto",
     seed: int = 0,
     standardize: bool = True,
-    validation: float | tuple[Any, Any] = 0.1,
+    validation: float | tuple[Any, Any] = 0.2,
+    until: Until | None = None,
     device: str = "cpu",
     gradient: Gradient = "auto",
     progress: bool = True,
@@ -58,9 +60,9 @@ def compare(
             ``"auto"`` takes NUTS, else HMC, else another sampler.
         seed: Of the split and of every fit.
 
-    The other options are `fit`'s. A method that fails gets a row that says why.
+    The other options are `fit`'s; `until` applies to each sampler. A method that fails gets a row that says why.
     """
-    options = RunOptions(seed, device, gradient, progress)
+    options = RunOptions(seed, device, gradient, progress, until)
     labelled = _label_methods(methods)
     reference = _choose_reference(reference, labelled)
     models = dict(model) if isinstance(model, Mapping) else {"": model}
@@ -76,7 +78,7 @@ def compare(
         problem.encoding.inputs.encode(testing[0])
         problem.encoding.targets.encode(testing[1])
 
-    entries = []
+    entries: list[Entry] = []
     for name, problem in problems.items():
         found = {
             label: _attempt(problem, method, options, f"{name}/{label}" if name else label, testing)

@@ -6,6 +6,7 @@ import torch
 
 from ppl_mlp.fused import plan
 from ppl_mlp.fused.target import FusedTarget
+from ppl_mlp.fused.team import Team
 from ppl_mlp.progress import Progress
 from ppl_mlp.target import NetworkProgram, Target
 
@@ -23,7 +24,7 @@ def admit(target: Target, *, required: bool, progress: Progress) -> Target:
                 'Use gradient="auto" for this model.'
             )
         return target
-    fused = FusedTarget(target, program, progress)
+    fused = FusedTarget(target, Team(plan.make_plan(program), program.dim, progress))
     error = _disagreement(target, fused)
     target.gradient_evaluations = fused.gradient_evaluations = 0
     if error <= _TOLERANCE:

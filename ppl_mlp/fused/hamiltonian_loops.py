@@ -10,7 +10,7 @@ import numpy as np
 from ppl_mlp.fused.density import log_density
 from ppl_mlp.fused.jit import entry, vectorised
 from ppl_mlp.fused.plan import Doubles, Floats, Problem
-from ppl_mlp.fused.vectors import add_product, add_scaled, copy, squared_norm
+from ppl_mlp.fused.vectors import add_product, add_scaled, copy, copy_rows, squared_norm
 
 POINTS = 4
 """The points that `nuts_tree` needs: the chosen one, both ends of the tree, and a candidate."""
@@ -40,12 +40,6 @@ def _turned(first: Floats, last: Floats, total: Floats, before: Floats) -> bool:
         along_first += span * first[i]
         along_last += span * last[i]
     return bool(along_first <= 0 or along_last <= 0)
-
-
-@vectorised
-def _copy_point(into: Floats, point: Floats) -> None:
-    for row in range(3):
-        copy(into[row], point[row])
 
 
 @vectorised
@@ -86,7 +80,7 @@ def nuts_tree(
             accepted += math.exp(min(gain, 0.0))
             sub_weight = _log_add(sub_weight, gain)
             if leaves[(1 << level) + leaf] < math.exp(gain - sub_weight):
-                _copy_point(candidate, edge)
+                copy_rows(candidate, edge)
                 candidate_value = reached
             for k in range(level):
                 if leaf % (2 << k) == 0:
@@ -99,7 +93,7 @@ def nuts_tree(
             if not growing:
                 break
         if growing and doublings[level, 1] < math.exp(sub_weight - log_weight):
-            _copy_point(chosen, candidate)
+            copy_rows(chosen, candidate)
             value[0] = candidate_value
         log_weight = _log_add(log_weight, sub_weight)
         growing = growing and not _turned(left[2], right[2], total, zeros)

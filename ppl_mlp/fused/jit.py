@@ -33,7 +33,7 @@ def kernel(function: F) -> F:
 
 
 def vectorised(function: F) -> F:
-    """A function of plain loops, whose sums may be reordered. NaN and infinity keep their meaning."""
+    """Plain loops, whose sums may be reordered. NaN and infinity keep their meaning."""
     return numba.njit(
         function, fastmath={"contract", "reassoc"}, no_cpython_wrapper=True, **_OPTIONS
     )

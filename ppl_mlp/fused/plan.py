@@ -33,7 +33,7 @@ LOCATION_SCALE, BERNOULLI, CATEGORICAL = range(3)
 
 _ACTIVATIONS = {"tanh": TANH, "relu": RELU}
 _PRIORS = (priors.Normal, priors.Hierarchical)
-_SCALE_PRIORS = {
+_SCALE_PRIORS: dict[type, int] = {
     scale_priors.LogNormal: NORMAL,
     scale_priors.HalfNormal: LOG_HALF_NORMAL,
     scale_priors.HalfCauchy: LOG_HALF_CAUCHY,
@@ -141,7 +141,8 @@ def _passes(
     program: NetworkProgram, first: dict[str | None, int], deltas: int
 ) -> tuple[Table, Table]:
     layers = program.layers
-    rows, products = [], []
+    rows = []
+    products: list[tuple[int, ...]] = []
     for layer, units in list(layers.units.items())[1:]:
         incoming = len(products)
         for link in layers.links:

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp.fused import hamiltonian_loops, optimizer_loops
+from ppl_mlp.fused import hamiltonian_loops, isokinetic_loop, optimizer_loops
 from ppl_mlp.fused.density import log_density
-from ppl_mlp.fused.plan import make_plan, pack
+from ppl_mlp.fused.plan import pack
 from ppl_mlp.fused.simd import TILE
 from ppl_mlp.fused.team import Team
-from ppl_mlp.progress import Progress
-from ppl_mlp.target import NetworkProgram, State, Target
+from ppl_mlp.target import State, Target
 
 _SHARD_TILES = 4096 // TILE
 """A gradient is split over rows in fixed shards, whatever the number of threads."""
@@ -25,13 +24,20 @@ _LARGEST_FOR_LOOPS = 2e7
 class FusedTarget(Target):
     path = "fused"
 
-    def __init__(self, target: Target, program: NetworkProgram, progress: Progress) -> None:
-        super().__init__(program, target.x, target.y, target.validation)
-        self._team = Team(make_plan(program), program.dim, progress)
+    def __init__(self, target: Target, team: Team) -> None:
+        super().__init__(target.program, target.x, target.y, target.validation)
+        self._team = team
         self._data = pack(self.x, self.y)
         if self.rows * self.dim <= _LARGEST_FOR_LOOPS:
-            twins = (adam_steps, elbo_steps, leapfrog, nuts_tree)
+            twins = (adam_steps, elbo_steps, leapfrog, nuts_tree, isokinetic_steps)
             self.loops = {twin.__name__: twin for twin in twins}
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._team.compile_seconds
+
+    def _on(self, x: Tensor, y: Tensor) -> Target:
+        return FusedTarget(super()._on(x, y), self._team)
 
     def _evaluate(
         self, position: Tensor, x: Tensor, y: Tensor, weight: float
@@ -44,14 +50,9 @@ class FusedTarget(Target):
             for at, shards in zip(positions, gradients, strict=True)
             for start, gradient in zip(starts, shards, strict=True)
         ]
-        values = self._run(log_density, tasks, len(positions) * len(x))
+        values = self._team.run(log_density, tasks, len(positions) * len(x))
         value = np.array(values).reshape(len(positions), -1).sum(1)
         return torch.from_numpy(value), torch.from_numpy(gradients.sum(1)).to(position.dtype)
-
-    def _run(self, function: Any, tasks: list[Any], rows: int) -> list[Any]:
-        results = self._team.run(function, tasks, work=rows * self.dim)
-        self.setup_seconds = self._team.compile_seconds
-        return results
 
     def each_chain(
         self, function: Any, own: Iterable[Tensor], shared: Iterable[Any], gradients: int
@@ -62,7 +63,7 @@ class FusedTarget(Target):
         """
         common = [_array(value) if isinstance(value, Tensor) else value for value in shared]
         tasks = [(self._data, *rows, *common) for rows in zip(*map(_array, own), strict=True)]
-        self._run(function, tasks, len(tasks) * gradients * self.rows)
+        self._team.run(function, tasks, len(tasks) * gradients * self.rows)
 
 
 def _array(tensor: Tensor) -> Any:
@@ -133,3 +134,22 @@ def nuts_tree(
     target.each_chain(hamiltonian_loops.nuts_tree, own, (divergence,), leaves.shape[1] // 4)
     target.gradient_evaluations += int(tally[:, 0].sum())
     return _state(points[:, 0], value), tally
+
+
+def isokinetic_steps(
+    target: FusedTarget,
+    state: State,
+    velocity: Tensor,
+    scale: Tensor,
+    step_size: Tensor,
+    kicks: Tensor,
+    steps: int,
+    period: int,
+    divergence: float,
+) -> tuple[State, Tensor, Tensor]:
+    point, value = _point(state, velocity)
+    errors = value.new_empty(len(point), steps)
+    own = (point, torch.empty_like(point), value, errors, scale, step_size, kicks)
+    target.each_chain(isokinetic_loop.isokinetic_steps, own, (period, divergence), steps)
+    target.gradient_evaluations += errors.numel()
+    return _state(point, value), point[:, 2], errors

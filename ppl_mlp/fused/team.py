@@ -27,10 +27,11 @@ class Team:
         self._pool = ThreadPoolExecutor(max(1, self._helpers))
         self._local = threading.local()
 
-    def run(
-        self, function: Any, tasks: Sequence[tuple[Floats, *tuple[Any, ...]]], work: float
-    ) -> list[Any]:
-        """Call ``function(problem, *arguments)`` for each task ``(data, *arguments)``."""
+    def run(self, function: Any, tasks: Sequence[tuple[Any, ...]], rows: int) -> list[Any]:
+        """Call ``function(problem, *arguments)`` for each task ``(data, *arguments)``.
+
+        `rows` is about how many rows the tasks will differentiate in all.
+        """
         if not function.signatures:
             self._compile(function, tasks[0])
         results: list[Any] = [None] * len(tasks)
@@ -40,7 +41,7 @@ class Team:
             for index, (data, *arguments) in queue:
                 results[index] = function(self._problem(data), *arguments)
 
-        helpers = min(self._helpers, len(tasks) - 1) if work > _WORTH_A_THREAD else 0
+        helpers = min(self._helpers, len(tasks) - 1) if rows * self._dim > _WORTH_A_THREAD else 0
         helping = [self._pool.submit(drain) for _ in range(helpers)]
         drain()
         for future in helping:

@@ -30,3 +30,15 @@ def squared_norm(values: Floats) -> float:
     for i in range(len(values)):
         total += float(np.float64(values[i]) * np.float64(values[i]))
     return total
+
+
+@vectorised
+def copy_rows(into: Floats, rows: Floats) -> None:
+    for row in range(len(rows)):
+        copy(into[row], rows[row])
+
+
+@vectorised
+def rescale(values: Floats, factor: float) -> None:
+    for i in range(len(values)):
+        values[i] *= np.float32(factor)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.progress import Progress
-from ppl_mlp.target import NetworkProgram, Target, inner_loop
+from ppl_mlp.target import Target, inner_loop
 
 DECAYS = (0.9, 0.99)
 STEPS_PER_CALL = 100
@@ -65,19 +65,3 @@ def climb(
         state, values = adam_steps(target, state, mask, rates, DECAYS)
         history.append(values)
     return state[:, 0].clone(), torch.cat(history, dim=1)
-
-
-def warm_starts(
-    target: Target, chains: int, steps: int, generator: torch.Generator, progress: Progress
-) -> Tensor:
-    """Independent starting points, each optimised for `steps` steps.
-
-    A network's prior scales stay at 1, since their joint mode with the weights is degenerate.
-    """
-    position = target.initial(chains, generator)
-    if steps == 0:
-        return position
-    program, moving = target.program, torch.arange(target.dim)
-    if isinstance(program, NetworkProgram):
-        moving = program.fitted_coordinates
-    return climb(target, position, moving, steps, 0.03, progress)[0]

@@ -10,6 +10,7 @@ hyperpriors this is MacKay's fixed point: ``variance = sum(w^2) / gamma`` and
 import torch
 from torch import Tensor
 
+from ppl_mlp.batching import over_draws
 from ppl_mlp.inference.curvature import Curvature
 from ppl_mlp.inference.quasi_newton import maximize
 from ppl_mlp.target import NetworkProgram, Target
@@ -19,9 +20,10 @@ _LARGEST_LOG_CHANGE = 1.0
 
 
 def update_scales(
-    target: Target, program: NetworkProgram, position: Tensor, generator: torch.Generator
+    target: Target, program: NetworkProgram, positions: Tensor, generator: torch.Generator
 ) -> Tensor:
-    """`position` with the same weights and better scales."""
+    """`positions` with the same weights, all under better scales: those that suit the first."""
+    position = positions[0]
     rows = torch.randperm(target.rows, generator=generator)[:_MOST_ROWS]
     curvature = Curvature(target, position, rows)
     determined = (1 - curvature.prior_precision * curvature.variances()).to(position)
@@ -29,15 +31,12 @@ def update_scales(
     own = program.likelihood_coordinates
     if len(own):
         tangent[own] = -0.5 * curvature.slope_through_information()[own].to(position)
-    weights = position[program.linear] * program.multipliers(position)
-
-    def keeping_weights(scales: Tensor) -> tuple[Tensor, Tensor]:
-        multipliers = program.multipliers(scales)
-        return scales.index_copy(0, program.linear, weights / multipliers), multipliers
+    weights = positions[:, program.linear] * over_draws(program.multipliers, positions)
 
     def surrogate(scales: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            moved, multipliers = keeping_weights(scales.requires_grad_())
+            multipliers = program.multipliers(scales.requires_grad_())
+            moved = scales.index_copy(0, program.linear, weights[0] / multipliers)
             value, gradient = target.value_and_grad(moved.detach()[None])
             occam = (tangent * scales).sum() - (determined * multipliers.log()).sum(
                 dtype=value.dtype
@@ -46,4 +45,5 @@ def update_scales(
         return value[0] + occam.detach(), slope
 
     best = maximize(surrogate, position, program.scale_coordinates, 15, _LARGEST_LOG_CHANGE)
-    return keeping_weights(best)[0]
+    coordinates = weights / program.multipliers(best)
+    return best.repeat(len(positions), 1).index_copy(1, program.linear, coordinates)

@@ -58,14 +58,13 @@ class Hamiltonian(Sampler):
         state = self._start(target, generator, progress)
         state, step_size, scale = self._warm_up(target, state, generator, progress)
         stride = step_size[:, None].to(scale) * scale
-        while True:
-            positions, records = [], []
-            for _ in progress(range(self.draws), "sampling"):
-                state, stats = self._transition(target, state, stride, generator)
-                positions.append(state.position)
-                records.append({**stats, "lp": state.log_density, "step_size": step_size})
-            stats = {name: torch.stack([r[name] for r in records], dim=1) for name in records[0]}
-            yield Draws(torch.stack(positions, dim=1), stats=stats)
+
+        def advance() -> tuple[State, dict[str, Tensor]]:
+            nonlocal state
+            state, stats = self._transition(target, state, stride, generator)
+            return state, {**stats, "step_size": step_size}
+
+        return self._segments(advance, progress)
 
     def _warm_up(
         self, target: Target, state: State, generator: torch.Generator, progress: Progress

@@ -31,19 +31,19 @@ class Laplace(ModeSearch):
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
-        mode = self._find_mode(target, generator, progress)
-        curvature = Curvature(target, mode.position)
+        (mode,), scales, history = self._find_modes(target, 1, generator, progress)
+        curvature = Curvature(target, mode)
         varying = target.program.linear
         volume = 0.5 * (len(varying) * math.log(2 * math.pi) - curvature.log_determinant())
         blocks = len(curvature.roots)
         return Linearized(
-            mean=mode.position,
+            mean=mode,
             varying=varying,
             roots=curvature.roots,
-            log_evidence=float(target.precise_value_and_grad(mode.position)[0]) + volume,
+            log_evidence=float(target.precise_value_and_grad(mode)[0]) + volume,
             draws=self.draws,
             seed=draw_seed(generator),
-            scales=mode.scales,
-            history=mode.history,
+            scales=scales,
+            history=history,
             notes=(f"The curvature was cut into {blocks} independent blocks.",) * (blocks > 1),
         )

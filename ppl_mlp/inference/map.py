@@ -8,7 +8,7 @@ from torch import Tensor
 from ppl_mlp.inference import adam
 from ppl_mlp.inference.curvature import Curvature
 from ppl_mlp.inference.evidence import update_scales
-from ppl_mlp.inference.quasi_newton import maximize
+from ppl_mlp.inference.quasi_newton import maximize_density
 from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Count, Positive, settings
@@ -19,10 +19,11 @@ _FINAL_STEPS = 300
 _LARGEST_FOR_NEWTON = 200
 
 
-class Mode(NamedTuple):
-    position: Tensor
+class Modes(NamedTuple):
+    positions: Tensor
     scales: str
     history: Tensor
+    """The mean log density at each Adam step."""
 
 
 @settings
@@ -30,46 +31,50 @@ class ModeSearch:
     """Adam, in rounds between updates of the scales, and then second-order steps."""
 
     steps: Count = 5000
-    learning_rate: Positive = 0.03
+    learning_rate: Positive = 0.01
 
-    def _find_mode(self, target: Target, generator: torch.Generator, progress: Progress) -> Mode:
-        program = target.program
-        network = program if isinstance(program, NetworkProgram) else None
-        position = target.initial(1, generator)
-        if network is None or len(network.scale_coordinates) == 0:
-            position, history = adam.climb(
-                target, position, program.linear, self.steps, self.learning_rate, progress
+    def _find_modes(
+        self, target: Target, count: int, generator: torch.Generator, progress: Progress
+    ) -> Modes:
+        program, positions = target.program, target.initial(count, generator)
+        if isinstance(program, NetworkProgram) and len(program.scale_coordinates):
+            positions, history = self._by_evidence(target, program, positions, generator, progress)
+            scales = "evidence"
+        else:
+            positions, history = adam.climb(
+                target, positions, program.linear, self.steps, self.learning_rate, progress
             )
-            return Mode(_settle(target, position[0]), "mode", history[0])
+            scales = "mode"
+        settled = [_settle(target, position) for position in progress(positions, "settling")]
+        return Modes(torch.stack(settled), scales, history.mean(0))
 
-        steps, histories = max(1, self.steps // (_EVIDENCE_ROUNDS + 2)), []
-        for stage in progress(range(_EVIDENCE_ROUNDS + 1), "optimising"):
-            # The first round fits the noise too, so the evidence starts from a close fit and
-            # prunes it. From a loose one it would explain the signal away as noise.
-            moving = network.fitted_coordinates if stage == 0 else network.linear
-            if stage > 0:
-                position = update_scales(target, network, position[0], generator)[None]
-            position, history = adam.climb(
-                target,
-                position,
-                moving,
-                2 * steps if stage == 0 else steps,
-                self.learning_rate,
-                Progress(enabled=False),
+    def _by_evidence(
+        self,
+        target: Target,
+        program: NetworkProgram,
+        positions: Tensor,
+        generator: torch.Generator,
+        progress: Progress,
+    ) -> tuple[Tensor, Tensor]:
+        steps, quiet = max(1, self.steps // (_EVIDENCE_ROUNDS + 2)), Progress(enabled=False)
+        # The first round fits the noise too, so the evidence starts from a close fit and prunes
+        # it. From a loose one it would explain the signal away as noise.
+        positions, history = adam.climb(
+            target, positions, program.fitted_coordinates, 2 * steps, self.learning_rate, progress
+        )
+        for _ in progress(range(_EVIDENCE_ROUNDS), "setting scales"):
+            positions = update_scales(target, program, positions, generator)
+            positions, more = adam.climb(
+                target, positions, program.linear, steps, self.learning_rate, quiet
             )
-            histories.append(history[0])
-        return Mode(_settle(target, position[0]), "evidence", torch.cat(histories))
+            history = torch.cat([history, more], dim=1)
+        return positions, history
 
 
 def _settle(target: Target, position: Tensor) -> Tensor:
     """L-BFGS, and for a small model Gauss-Newton steps, which ill conditioning cannot stall."""
     program = target.program
-
-    def value_and_grad(at: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = target.value_and_grad(at[None])
-        return value[0], gradient[0]
-
-    position = maximize(value_and_grad, position, program.linear, _FINAL_STEPS)
+    position = maximize_density(target, position, program.linear, _FINAL_STEPS)
     position = position.to(program.output_dtype)
     if len(program.linear) > _LARGEST_FOR_NEWTON:
         return position
@@ -100,7 +105,5 @@ class MAP(ModeSearch):
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
-        mode = self._find_mode(target, generator, progress)
-        return Draws(
-            mode.position[None, None], kind="points", scales=mode.scales, history=mode.history
-        )
+        mode = self._find_modes(target, 1, generator, progress)
+        return Draws(mode.positions[None], kind="points", scales=mode.scales, history=mode.history)

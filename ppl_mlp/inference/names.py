@@ -1,8 +1,10 @@
 """The methods that have a name."""
 
+from ppl_mlp.inference.ensemble import Ensemble
 from ppl_mlp.inference.hmc import HMC
 from ppl_mlp.inference.laplace import Laplace
 from ppl_mlp.inference.map import MAP
+from ppl_mlp.inference.mclmc import MCLMC
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.nuts import NUTS
 from ppl_mlp.inference.svi import SVI
@@ -17,5 +19,7 @@ METHODS: Catalogue[Method] = Catalogue(
         "svi": SVI,
         "hmc": HMC,
         "nuts": NUTS,
+        "mclmc": MCLMC,
+        "ensemble": Ensemble,
     },
 )

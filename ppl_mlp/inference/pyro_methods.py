@@ -16,6 +16,7 @@ from torch import Tensor
 from ppl_mlp.handlers import isolated, unvalidated
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.inference.starts import warm_starts
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Count, CountOrZero, Positive, settings
 from ppl_mlp.target import Target
@@ -46,20 +47,22 @@ class PyroSVI(PyroMethod):
         steps: Full-batch Adam steps.
         learning_rate: The first rate; it falls a hundredfold.
         samples: Draws of the weights in a step.
+        warm_start: Adam steps towards the mode that set that start.
         draws: The number of draws behind a prediction.
     """
 
     guide: Callable[..., Any] = field(kw_only=False)
     steps: Count = 3000
-    learning_rate: Positive = 0.03
+    learning_rate: Positive = 0.02
     samples: Count = 1
+    warm_start: CountOrZero = 500
     draws: Count = 1000
 
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
         program, data, model = target.program, (target.x, target.y), _counted(target)
-        start = program.named(target.initial(1, generator))
+        start = program.named(warm_starts(target, 1, self.warm_start, generator, progress))
         with isolated(draw_seed(generator)), torch.enable_grad():
             guide = self._make_guide(model, {name: value[0] for name, value in start.items()})
             decay = 0.01 ** (1 / self.steps)

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ppl_mlp.target import Target
+
 
 def maximize(
     value_and_grad: Callable[[Tensor], tuple[Tensor, Tensor]],
@@ -38,3 +40,11 @@ def maximize(
             loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
     return placed(found.x)
+
+
+def maximize_density(target: Target, position: Tensor, moving: Tensor, steps: int) -> Tensor:
+    def value_and_grad(at: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = target.value_and_grad(at[None])
+        return value[0], gradient[0]
+
+    return maximize(value_and_grad, position, moving, steps)

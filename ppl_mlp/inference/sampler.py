@@ -1,12 +1,14 @@
 """What the Markov chain samplers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import ClassVar
 
 import torch
+from torch import Tensor
 
-from ppl_mlp.inference import adam
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.inference.starts import warm_starts
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Count, CountOrZero, settings
 from ppl_mlp.target import State, Target
@@ -21,6 +23,8 @@ class Sampler(ABC):
     draws: Count = 500
     warm_start: CountOrZero = 1000
 
+    _notes: ClassVar[tuple[str, ...]] = ()
+
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
@@ -33,7 +37,7 @@ class Sampler(ABC):
         """Warm up, then yield the next `draws` draws of every chain, without end."""
 
     def _start(self, target: Target, generator: torch.Generator, progress: Progress) -> State:
-        starts = adam.warm_starts(target, self.chains, self.warm_start, generator, progress)
+        starts = warm_starts(target, self.chains, self.warm_start, generator, progress)
         state = target.state(starts)
         if not (state.log_density.isfinite().all() and state.gradient.isfinite().all()):
             raise RuntimeError(
@@ -41,3 +45,16 @@ class Sampler(ABC):
                 "every target lies in the likelihood's support, and the scale of the data."
             )
         return state
+
+    def _segments(
+        self, advance: Callable[[], tuple[State, dict[str, Tensor]]], progress: Progress
+    ) -> Iterator[Draws]:
+        """Collect the states and statistics that `advance` returns, `draws` at a time."""
+        while True:
+            positions, records = [], []
+            for _ in progress(range(self.draws), "sampling"):
+                state, stats = advance()
+                positions.append(state.position)
+                records.append({**stats, "lp": state.log_density})
+            stats = {name: torch.stack([r[name] for r in records], dim=1) for name in records[0]}
+            yield Draws(torch.stack(positions, dim=1), stats=stats, notes=self._notes)

@@ -12,11 +12,15 @@ from torch.nn.functional import softplus
 from ppl_mlp.inference import adam
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.results import Approximation, MeanField
+from ppl_mlp.inference.starts import warm_starts
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Count, CountOrZero, Positive, settings
-from ppl_mlp.target import Target, inner_loop
+from ppl_mlp.target import NetworkProgram, Target, inner_loop
 
 _LARGEST_FULL_BATCH = 4096
+_KL_WEIGHTS = (1.0, 0.3, 0.1, 0.03)
+_FEWEST_TO_VALIDATE = 20
+_CLEARLY_WORSE = 0.3
 _INITIAL_SD = 0.01
 _GAUSSIAN_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 
@@ -34,34 +38,65 @@ class SVI:
         batch_size: Rows in a step. ``"auto"`` takes up to 4,096, and None takes all.
         samples: Draws of the weights in a step.
         kl_weight: Below 1, the posterior is tempered: narrower than Bayes' rule gives.
+            ``"auto"`` is 1, unless validation rows show that a network then underfits. With
+            more weights than rows, the ELBO's best mean-field fit can be a constant.
         warm_start: Adam steps towards the mode that set the first `mu`.
         draws: The number of draws behind a prediction.
     """
 
     steps: Count = 20_000
-    learning_rate: Positive = 0.01
+    learning_rate: Positive = 0.003
     batch_size: Count | Literal["auto"] | None = "auto"
     samples: Count = 1
-    kl_weight: Positive = 1.0
+    kl_weight: Positive | Literal["auto"] = "auto"
     warm_start: CountOrZero = 1000
     draws: Count = 1000
 
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
-        mu = adam.warm_starts(target, 1, self.warm_start, generator, progress)
+        kl_weight = self.kl_weight
+        if kl_weight == "auto":
+            kl_weight = self._choose_kl_weight(target, generator, progress)
+        return self._fit(target, kl_weight, generator, progress)
+
+    def _choose_kl_weight(
+        self, target: Target, generator: torch.Generator, progress: Progress
+    ) -> float:
+        """The best on validation rows of the weights that beat 1 by two standard errors."""
+        program = target.program
+        deep = isinstance(program, NetworkProgram) and program.layers.hidden
+        if not deep or not _FEWEST_TO_VALIDATE <= target.rows < 2 * target.dim:
+            return 1.0
+        with target.validating(generator) as (training, validation):
+            scores = {}
+            for weight in _KL_WEIGHTS:
+                draws = self._fit(training, weight, generator, progress).sample()[0]
+                scores[weight] = validation.log_likelihood(draws).logsumexp(0)
+                gain = scores[weight] - scores[1.0]
+                noise = 2 * gain.std() / len(gain) ** 0.5
+                if weight < 1 and not gain.mean() > noise:
+                    del scores[weight]
+                if gain.mean() < -_CLEARLY_WORSE:
+                    break
+        return max(scores, key=lambda weight: scores[weight].mean())
+
+    def _fit(
+        self, target: Target, kl_weight: float, generator: torch.Generator, progress: Progress
+    ) -> MeanField:
+        mu = warm_starts(target, 1, self.warm_start, generator, progress)
         rho = torch.full_like(mu, math.log(math.expm1(_INITIAL_SD)))
         state, history = adam.start(torch.cat([mu, rho], dim=1)), []
         size = _LARGEST_FULL_BATCH if self.batch_size == "auto" else self.batch_size or target.rows
         batches = _batches(target.rows, size, generator)
         for rates in progress(adam.schedule(self.steps, self.learning_rate), "fitting"):
             noise = torch.randn(len(rates), self.samples, target.dim, generator=generator).to(mu)
-            arguments = (target, state, noise, rates, adam.DECAYS, 1 / self.kl_weight)
+            arguments = (target, state, noise, rates, adam.DECAYS, 1 / kl_weight)
             if size < target.rows:
                 state, values = _minibatch_steps(*arguments, batches)
             else:
                 state, values = elbo_steps(*arguments)
-            history.append(self.kl_weight * values)
+            history.append(kl_weight * values)
         mean, rho = state[0, 0].chunk(2)
         return MeanField(
             mean=mean.clone(),
@@ -69,7 +104,7 @@ class SVI:
             draws=self.draws,
             seed=draw_seed(generator),
             scales="fitted",
-            kl_weight=self.kl_weight,
+            kl_weight=kl_weight,
             history=torch.cat(history),
         )
 

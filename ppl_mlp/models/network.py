@@ -8,6 +8,7 @@ from torch import Tensor
 from ppl_mlp.models.layers import Layers
 from ppl_mlp.models.likelihoods import Likelihood
 from ppl_mlp.models.priors import Prior
+from ppl_mlp.models.sites import latent
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,6 @@ class Network:
 
     def __call__(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         weights, parameters = self.sample_parameters(x)
-        for link in self.layers.links:
-            # Pyro's vectorised particles and draws leave a slot of size 1 for the plate of rows.
-            if weights[link.name].dim() > len(link.shape):
-                weights[link.name] = weights[link.name].squeeze(-len(link.shape) - 1)
         heads = self.layers.forward(weights, x).outputs
         likelihood = self.likelihood.distribution(heads, parameters).to_event(int(self.outputs > 1))
         if y is not None:
@@ -33,10 +30,13 @@ class Network:
             return pyro.sample("y", likelihood, obs=y)
 
     def sample_parameters(self, like: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Run the priors' statements. Returns the weights and the likelihood's parameters."""
+        """Run the priors' statements.
+
+        Returns the weights, and the likelihood's parameters as ``(..., 1, outputs)``.
+        """
         weights = self.prior.sample(self.layers.links, like)
         parameters = {
-            site: pyro.sample(site, prior.distribution(like).expand([self.outputs]).to_event(1))
+            site: latent(site, prior.distribution(like).expand([self.outputs])).unsqueeze(-2)
             for site, prior in self.likelihood.priors().items()
         }
         return weights, parameters

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import field
 
-import pyro
 import pyro.distributions as dist
 from torch import Tensor
 
 from ppl_mlp.models.layers import INPUT, Link
+from ppl_mlp.models.sites import latent
 from ppl_mlp.settings import Catalogue, Positive, settings
 
 INPUT_SCALE = "input_scale"
@@ -68,10 +68,10 @@ class Hierarchical(Prior):
     def sample(self, links: Sequence[Link], like: Tensor) -> dict[str, Tensor]:
         log_normal = dist.LogNormal(like.new_zeros(()), like.new_ones(()))
         if self.ard:
-            relevance = pyro.sample(INPUT_SCALE, log_normal.expand([links[0].fan_in]).to_event(1))
+            relevance = latent(INPUT_SCALE, log_normal.expand([links[0].fan_in]))
         weights = {}
         for link in links:
-            scale = pyro.sample(self.scale_site(link), log_normal) * link.fan_in**-0.5
+            scale = latent(self.scale_site(link), log_normal) * link.fan_in**-0.5
             scale = scale.reshape(scale.shape + (1,) * len(link.shape))
             if self.ard and link.source == INPUT:
                 scale = scale * relevance.unsqueeze(-2)
@@ -80,7 +80,7 @@ class Hierarchical(Prior):
 
 
 def _normal(site: str, link: Link, sd: float, like: Tensor) -> Tensor:
-    return pyro.sample(site, dist.Normal(like.new_zeros(link.shape), sd).to_event(len(link.shape)))
+    return latent(site, dist.Normal(like.new_zeros(link.shape), sd))
 
 
 PRIORS: Catalogue[Prior] = Catalogue(

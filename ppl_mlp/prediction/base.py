@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -38,7 +38,7 @@ class Prediction(ABC):
 
     def __init__(self, mixture: Mixture, x: Tensor, targets: Numbers | Labels) -> None:
         self._mixture, self._x, self._targets = mixture, x, targets
-        self._parts = chunks(len(x), mixture.draws * mixture.columns, budget=2**22)
+        self._parts = chunks(len(x), mixture.draws * mixture.columns)
 
     def __len__(self) -> int:
         return len(self._x)
@@ -51,12 +51,12 @@ class Prediction(ABC):
         encoded = self._targets.encode(y)
         if len(encoded) != len(self):
             raise ValueError(f"y has {len(encoded)} rows, but {len(self)} were predicted.")
-        values = []
-        for rows, components in self._components():
-            with unvalidated():
-                by_draw = log_likelihoods(components, torch.from_numpy(encoded[rows]))
-            values.append(by_draw.logsumexp(0) - math.log(len(by_draw)))
-        return torch.cat(values).numpy() + self._targets.log_jacobian
+
+        def log_mean(rows: slice, components: Distribution) -> Tensor:
+            by_draw = log_likelihoods(components, torch.from_numpy(encoded[rows]))
+            return by_draw.logsumexp(0) - math.log(len(by_draw))
+
+        return self._join(log_mean, rows_axis=0) + self._targets.log_jacobian
 
     @property
     @abstractmethod
@@ -76,24 +76,28 @@ class Prediction(ABC):
             samples = [self._mixture.components(self._x[rows], draws).sample() for rows in parts]
         return self._targets.decode(torch.cat(samples, dim=1).numpy())
 
-    def _components(self) -> Iterator[tuple[slice, Distribution]]:
-        for rows in self._parts:
-            yield (
-                rows,
-                self._whole if len(self._parts) == 1 else self._mixture.components(self._x[rows]),
-            )
-
     @cached_property
     def _whole(self) -> Distribution:
         return self._mixture.components(self._x)
 
     def _gather(self, summary: Callable[[Distribution], Tensor], rows_axis: int = 0) -> Floats:
-        """Join `summary` of each few rows' components, as a read-only array."""
-        with unvalidated():
-            parts = [summary(components) for _, components in self._components()]
-        joined = torch.cat(parts, dim=rows_axis).numpy()
-        joined.flags.writeable = False
-        return joined
+        """`summary` of each few rows' components, as one read-only array."""
+        return self._join(lambda _, components: summary(components), rows_axis)
+
+    def _join(self, summary: Callable[[slice, Distribution], Tensor], rows_axis: int) -> Floats:
+        joined = torch.empty(0)
+        for rows in self._parts:
+            whole = len(self._parts) == 1
+            components = self._whole if whole else self._mixture.components(self._x[rows])
+            with unvalidated():
+                part = summary(rows, components).movedim(rows_axis, 0)
+            # Small results kept between large working arrays would fragment the heap.
+            if rows.start == 0:
+                joined = part.new_empty(len(self), *part.shape[1:])
+            joined[rows] = part
+        array = joined.movedim(0, rows_axis).numpy()
+        array.flags.writeable = False
+        return array
 
 
 def log_likelihoods(components: Distribution, y: Tensor) -> Tensor:

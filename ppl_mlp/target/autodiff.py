@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.batching import over_draws
+from ppl_mlp.handlers import unvalidated
 
 Evaluation = Callable[..., tuple[Tensor, Tensor]]
 
@@ -47,7 +48,8 @@ class BatchedGradient:
 
         try:
             # The recorder refuses a model that reads a tensor's value, so no branch is frozen.
-            graph = make_fx(lambda *args: self._eager(*args))(positions.contiguous(), *data)
+            with unvalidated():
+                graph = make_fx(lambda *args: self._eager(*args))(positions.contiguous(), *data)
         except RuntimeError:
             return self._eager
         graph.graph.eliminate_dead_code()

@@ -1,7 +1,8 @@
 """A program and its data, as a log density with a gradient."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -44,7 +45,6 @@ class Target:
         validation: Held-out ``(x, y)``, or the fraction of the training rows to hold out, for
             methods that tune or stop on such rows.
         gradient_evaluations: The count so far, summed over chains.
-        setup_seconds: Time spent compiling so far, which a fit's `seconds` leaves out.
         loops: Compiled stand-ins for `inner_loop` functions, by name.
     """
 
@@ -55,13 +55,12 @@ class Target:
         program: Program,
         x: Tensor,
         y: Tensor,
-        validation: float | tuple[Tensor, Tensor] = 0.1,
+        validation: float | tuple[Tensor, Tensor] = 0.2,
     ) -> None:
         self.program = program
         self.x, self.y = x, y
         self.validation = validation
         self.gradient_evaluations = 0
-        self.setup_seconds = 0.0
         self.loops: Mapping[str, Callable[..., Any]] = {}
         self._gradient = BatchedGradient(self._log_density)
 
@@ -72,6 +71,11 @@ class Target:
     @property
     def rows(self) -> int:
         return len(self.x)
+
+    @property
+    def compile_seconds(self) -> float:
+        """The time spent compiling so far, which a fit's `seconds` leaves out."""
+        return 0.0
 
     def initial(self, chains: int, generator: torch.Generator) -> Tensor:
         """Independent starting points."""
@@ -97,6 +101,23 @@ class Target:
 
     def state(self, position: Tensor) -> State:
         return State(position, *self.value_and_grad(position))
+
+    @contextmanager
+    def validating(self, generator: torch.Generator) -> Iterator[tuple["Target", "Target"]]:
+        """Targets of the rows to train on and to validate on. Their work counts as this one's."""
+        if isinstance(self.validation, tuple):
+            parts = [(self.x, self.y), self.validation]
+        else:
+            held = min(max(2, round(self.validation * self.rows)), self.rows - 1)
+            order = torch.randperm(self.rows, generator=generator)
+            parts = [(self.x[rows], self.y[rows]) for rows in (order[held:], order[:held])]
+        training, validation = (self._on(x, y) for x, y in parts)
+        yield training, validation
+        self.gradient_evaluations += training.gradient_evaluations
+
+    def _on(self, x: Tensor, y: Tensor) -> "Target":
+        """The same kind of target, on other rows."""
+        return Target(self.program, x, y)
 
     def log_prior(self, position: Tensor) -> Tensor:
         """Shape ``(chains,)``."""

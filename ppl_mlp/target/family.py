@@ -80,7 +80,7 @@ class Family:
             name: self.transforms[name](piece.reshape(packed.shape[:-1] + shape))
             for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
         }
-        return self.cls(**parameters, validate_args=validate_args)  # type: ignore[arg-type]
+        return self.cls(**parameters, validate_args=validate_args)
 
 
 def _unwrap(distribution: Distribution) -> Distribution:

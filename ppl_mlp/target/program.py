@@ -104,7 +104,7 @@ class Program:
 
     def _trace(self, x: Tensor, seed: int = 0) -> Any:
         with isolated(seed), unvalidated():
-            trace = poutine.trace(self.model).get_trace(x)
+            trace: Any = poutine.trace(self.model).get_trace(x)
         for name, node in trace.nodes.items():
             if site_is_subsample(node) and len(node["value"]) != node["fn"].size:
                 raise ValueError(f"Plate {name!r} subsamples; use SVI(batch_size=...) instead.")
@@ -194,7 +194,11 @@ class Program:
         def along(tangent: Tensor) -> Tensor:
             return torch.func.jvp(lambda at: self._outputs(at, x), (position,), (tangent,))[1]
 
-        return over_draws(along, torch.eye(self.dim, dtype=position.dtype)).permute(1, 2, 0)
+        return (
+            over_draws(along, torch.eye(self.dim, dtype=position.dtype))
+            .permute(1, 2, 0)
+            .to(position)
+        )
 
     @property
     def width(self) -> int:
@@ -216,9 +220,7 @@ def _lay_out(trace: Any, longer_trace: Any) -> dict[str, Site]:
     sites, start = {}, 0
     for name, node in trace.nodes.items():
         if node["type"] == "param":
-            raise ValueError(
-                f"Site {name!r} is a pyro.param. Give it a prior with pyro.sample, or fix its value."
-            )
+            raise ValueError(f"Site {name!r} is a pyro.param. Give it a prior, or fix its value.")
         if node["type"] != "sample" or node["is_observed"] or name == OBSERVED:
             continue
         if node["fn"].support.is_discrete:

@@ -1,0 +1,32 @@
+"""Deep ensembles."""
+
+import torch
+
+from ppl_mlp.inference.map import ModeSearch
+from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.progress import Progress
+from ppl_mlp.settings import Count, settings
+from ppl_mlp.target import Target
+
+
+@settings
+class Ensemble(ModeSearch):
+    """Modes found from independent starts, trained as one batch (Lakshminarayanan et al. 2017).
+
+    The members share the scales and noise that the first one's evidence sets. They are no draws
+    from the posterior: where it has a single mode, they coincide.
+
+    Args:
+        members: The number of networks.
+        steps, learning_rate: As in `MAP`.
+    """
+
+    members: Count = 10
+
+    def run(
+        self, target: Target, *, generator: torch.Generator, progress: Progress
+    ) -> Approximation:
+        modes = self._find_modes(target, self.members, generator, progress)
+        return Draws(
+            modes.positions[None], kind="points", scales=modes.scales, history=modes.history
+        )

@@ -1,0 +1,105 @@
+"""Every method against its own right answer on conjugate linear regression."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+from cases import exact_linear_posterior, linear, quiet_fit, with_ones
+from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
+
+from ppl_mlp import HMC, MAP, MCLMC, MLP, NUTS, SVI, Ensemble, Laplace, PyroMCMC, PyroSVI
+from ppl_mlp.analysis.bridge import r_hat_and_ess
+from ppl_mlp.likelihoods import Gaussian
+from ppl_mlp.priors import Normal
+
+PRIOR_SD, NOISE = 0.7, 0.5
+X, Y = linear(rows=30)
+MEAN, PRECISION, LOG_EVIDENCE = exact_linear_posterior(with_ones(X), Y, PRIOR_SD, NOISE)
+EXACT_SD = np.sqrt(np.diag(np.linalg.inv(PRECISION)))
+RIGHT_SD = {"mode": 0 * EXACT_SD, "exact": EXACT_SD, "mean-field": np.diag(PRECISION) ** -0.5}
+
+STANDARD_ERRORS = 4
+
+
+class Case(NamedTuple):
+    method: object
+    answer: str
+    allowance: float
+    """For optimisation noise or a sampler's bias, in posterior sds, beside Monte Carlo error."""
+    monte_carlo: bool = False
+
+
+CASES = {
+    "map": Case(MAP(steps=1000), "mode", 1e-3),
+    "laplace": Case(Laplace(steps=1000), "exact", 1e-3),
+    "svi": Case(SVI(), "mean-field", 0.05),
+    "svi-minibatch": Case(SVI(steps=10_000, batch_size=10, samples=2), "mean-field", 0.08),
+    "hmc": Case(HMC(steps=8, warmup=200), "exact", 0, monte_carlo=True),
+    "nuts": Case(NUTS(warmup=200), "exact", 0, monte_carlo=True),
+    "mclmc": Case(MCLMC(steps=10, draws=500), "exact", 0.03, monte_carlo=True),
+    "ensemble": Case(Ensemble(members=3, steps=1000), "mode", 1e-3),
+    "pyro-delta": Case(PyroSVI(AutoDelta, steps=600, draws=2), "mode", 0.01),
+    "pyro-normal": Case(PyroSVI(AutoNormal, steps=2000), "mean-field", 0.1, monte_carlo=True),
+    "pyro-full": Case(PyroSVI(AutoMultivariateNormal, steps=2000), "exact", 0.1, monte_carlo=True),
+    "pyro-nuts": Case(PyroMCMC(pyro.infer.NUTS, chains=2, warmup=100, draws=200), "exact", 0, True),
+}
+
+
+def network(noise=NOISE):
+    return MLP((), prior=Normal(PRIOR_SD, fan_in=False), likelihood=Gaussian(noise=noise))
+
+
+def function(x, y=None):
+    weight = pyro.sample("output_weight", dist.Normal(0.0, PRIOR_SD).expand([3]).to_event(1))
+    bias = pyro.sample("output_bias", dist.Normal(0.0, PRIOR_SD))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(x @ weight + bias, NOISE), obs=y)
+
+
+def check(posterior, case):
+    sites = [posterior.draws[name] for name in ("output_weight", "output_bias")]
+    draws = np.concatenate([s.reshape(*s.shape[:2], -1) for s in sites], axis=2).transpose(2, 0, 1)
+    mean, sd = draws.mean((1, 2), dtype=float), draws.std((1, 2), dtype=float)
+    mean_error = sd_error = 0
+    if case.monte_carlo:
+        mean_error = r_hat_and_ess(draws)[1] ** -0.5
+        sd_error = (2 * r_hat_and_ess((draws - mean[:, None, None]) ** 2)[1]) ** -0.5
+    for found, right, error in [(mean, MEAN, mean_error), (sd, RIGHT_SD[case.answer], sd_error)]:
+        np.testing.assert_array_less(
+            abs(found - right) / EXACT_SD, case.allowance + STANDARD_ERRORS * error
+        )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_mlp(name):
+    posterior = quiet_fit(network(), X, Y, CASES[name].method, standardize=False)
+    assert posterior.gradient_path == ("pyro" if name.startswith("pyro") else "fused")
+    assert posterior.gradient_evaluations > 0
+    check(posterior, CASES[name])
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "-" not in name] + ["pyro-delta"])
+def test_users_function(name):
+    posterior = quiet_fit(function, X, Y, CASES[name].method, standardize=False)
+    assert posterior.gradient_path == "pyro"
+    check(posterior, CASES[name])
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "-" not in name])
+def test_the_check_fails_on_the_wrong_target(name):
+    posterior = quiet_fit(network(1.5 * NOISE), X, Y, CASES[name].method, standardize=False)
+    with pytest.raises(AssertionError):
+        check(posterior, CASES[name])
+
+
+@pytest.mark.parametrize("model", [network(), function], ids=["mlp", "function"])
+def test_laplace_gives_the_exact_evidence_and_predictions(model):
+    posterior = quiet_fit(model, X, Y, Laplace(steps=500), standardize=False)
+    assert posterior.log_evidence == pytest.approx(LOG_EVIDENCE, abs=1e-3)
+    new = with_ones(3 * X[:5])
+    prediction = posterior.predict(3 * X[:5])
+    variance = np.einsum("ri,ij,rj->r", new, np.linalg.inv(PRECISION), new)
+    np.testing.assert_allclose(prediction.mean, new @ MEAN, atol=1e-3)
+    np.testing.assert_allclose(prediction.std**2, variance + NOISE**2, rtol=1e-3)

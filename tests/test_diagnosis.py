@@ -1,0 +1,136 @@
+"""Function-space diagnostics, LOO, and the export to ArviZ."""
+
+import dataclasses
+
+import arviz
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats
+import torch
+from cases import QUICK, exact_linear_posterior, linear, quiet_fit, sine, with_ones
+from pyro.infer.autoguide import AutoMultivariateNormal
+
+from ppl_mlp import HMC, MLP, NUTS, SVI, PyroSVI, UnreliableFitWarning
+from ppl_mlp.analysis.diagnosis import diagnose
+from ppl_mlp.analysis.loo import psis_loo
+from ppl_mlp.inference import Draws
+from ppl_mlp.likelihoods import Gaussian
+from ppl_mlp.priors import Normal
+
+
+@pytest.fixture(scope="module")
+def sampled():
+    return quiet_fit(MLP((4,), prior="normal"), *sine(40), NUTS(target_accept=0.9))
+
+
+def altered(posterior, change):
+    record = posterior._record
+    positions = record.chains.clone()
+    change({name: positions[0, :, site.span] for name, site in record.program.sites.items()})
+    return diagnose(dataclasses.replace(record, approximation=Draws(positions)))
+
+
+def test_permuting_one_chains_units_leaves_the_verdict_alone(sampled):
+    def permute(chain):
+        for name in ("hidden1_weight", "hidden1_bias", "output_weight"):
+            chain[name].copy_(-chain[name].roll(1, dims=1))
+
+    found = altered(sampled, permute)
+    assert found.verdict == sampled.diagnose().verdict == "good"
+    assert found.r_hat == pytest.approx(sampled.diagnose().r_hat)
+
+
+def test_a_shifted_chain_is_flagged(sampled):
+    assert altered(sampled, lambda chain: chain["output_bias"].add_(0.2)).verdict == "rough"
+    far = altered(sampled, lambda chain: chain["output_bias"].add_(2))
+    assert far.verdict == "unreliable"
+    assert "Chain 0 is stuck" in far.findings[0]
+
+
+def test_the_summary_fits_on_one_screen(sampled):
+    lines = str(sampled.diagnose()).splitlines()
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 100
+
+
+@pytest.mark.parametrize("method", ["map", "laplace", "svi"])
+def test_r_hat_does_not_apply_without_chains(method):
+    diagnosis = quiet_fit(MLP((4,)), *sine(40), QUICK[method]).diagnose()
+    assert (diagnosis.verdict, diagnosis.r_hat, diagnosis.ess) == ("unchecked", None, None)
+    assert "not applicable" in str(diagnosis)
+
+
+def test_divergences_and_depth_saturation_are_recorded():
+    shallow = quiet_fit(MLP((4,)), *sine(40), NUTS(max_depth=2, warmup=50, draws=50))
+    assert shallow.diagnose().depth_saturation > 0.9
+    with pytest.warns(UnreliableFitWarning, match="divergence"):
+        reckless = quiet_fit(MLP((4,)), *sine(40), HMC(target_accept=0.05, steps=30, draws=50))
+    assert (
+        reckless.diagnose().divergences == reckless.to_arviz().sample_stats["diverging"].sum() > 20
+    )
+
+
+def test_too_few_draws_are_not_trusted():
+    with pytest.warns(UnreliableFitWarning, match="too short"):
+        quiet_fit(MLP((4,)), *sine(40), NUTS(chains=1, warmup=0, draws=3))
+
+
+@pytest.mark.parametrize("method", ["nuts", "laplace", PyroSVI(AutoMultivariateNormal, steps=1500)])
+def test_loo_matches_refitting_without_each_row(method):
+    X, y = linear(rows=30)
+    design, exact = with_ones(X), []
+    for row in range(30):
+        others = np.arange(30) != row
+        mean, precision, _ = exact_linear_posterior(design[others], y[others], 1.0, 0.5)
+        variance = 0.25 + design[row] @ np.linalg.solve(precision, design[row])
+        exact.append(scipy.stats.norm(design[row] @ mean, variance**0.5).logpdf(y[row]))
+    model = MLP((), prior=Normal(1.0, fan_in=False), likelihood=Gaussian(0.5))
+    posterior = quiet_fit(model, X, y, method, standardize=False)
+    assert posterior.predict(X).log_prob(y).mean() > np.mean(exact) + 0.08
+    assert psis_loo(posterior._record).loo == pytest.approx(np.mean(exact), abs=0.02)
+
+
+@pytest.mark.parametrize("method", ["map", "laplace", SVI(kl_weight=0.5), SVI(kl_weight=1)])
+def test_loo_is_withheld_where_it_is_not_valid(method):
+    assert np.isnan(psis_loo(quiet_fit(MLP((20,)), *sine(200), method)._record).loo)
+
+
+@pytest.mark.parametrize("method", QUICK)
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_every_method_exports_its_pointwise_log_likelihood(method, outputs, tmp_path):
+    x, y = sine(30)
+    y = pd.DataFrame({"a/b": 5 * y + 9, "c": y**2}).iloc[:, :outputs]
+    posterior = quiet_fit(MLP((4,)), x, y, QUICK[method])
+    posterior.to_arviz().to_netcdf(str(tmp_path / "fit.nc"), engine="h5netcdf")
+    data = arviz.from_netcdf(str(tmp_path / "fit.nc"))
+
+    functions = posterior.predict(x).function_draws.reshape(-1, 30, outputs)
+    noise = posterior.draws["noise"].reshape(-1, 1, outputs) * y.to_numpy().std(0)
+    direct = scipy.stats.norm(functions, noise).logpdf(y).sum(2)
+    exported = data.log_likelihood["y"]
+    assert exported.dims == ("chain", "draw", "row")
+    np.testing.assert_allclose(exported.values.reshape(-1, 30), direct, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(data.observed_data["y"].values.reshape(30, -1), y, atol=1e-5)
+    assert data.posterior_predictive["y"].shape[2:] == data.observed_data["y"].shape
+    assert data.posterior["hidden1_weight"].shape[2:] == (4, 1)
+
+
+def test_arviz_works_on_the_export(sampled):
+    data = sampled.to_arviz()
+    loo = arviz.loo(data)
+    total = loo.elpd_loo if arviz.__version__.startswith("0.") else loo.elpd
+    assert total / 40 == pytest.approx(psis_loo(sampled._record).loo, abs=0.01)
+    assert float(arviz.rhat(data, var_names=["prediction"])["prediction"].max()) < 1.05
+
+
+def test_classes_export_as_codes():
+    X, y = linear()
+    labels = np.array(["a", "b", "c"])[np.digitize(y, [0, 2])]
+    data = quiet_fit(MLP(()), X, labels, QUICK["laplace"]).to_arviz()
+    names = data.posterior["prediction"]["class"].values
+    np.testing.assert_array_equal(names[data.observed_data["y"].values], labels)
+    picked = torch.tensor(data.posterior["prediction"].values)[
+        0, :, range(60), np.digitize(y, [0, 2])
+    ]
+    np.testing.assert_allclose(data.log_likelihood["y"][0], picked.log(), atol=1e-5)

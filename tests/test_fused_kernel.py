@@ -1,0 +1,149 @@
+"""The fused kernel against Pyro, and the check that admits it."""
+
+import os
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pyro.poutine
+import pytest
+import torch
+from cases import QUICK, ROOT, SILENT, quiet_fit, regression_function, seeded, sine, target_of
+
+from ppl_mlp import MLP, likelihoods, priors
+from ppl_mlp.fused import elementary
+from ppl_mlp.fused.admission import admit
+from ppl_mlp.fused.simd import TILE, load, store
+from ppl_mlp.models.layers import ACTIVATIONS
+
+
+def random_problem(seed):
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    rows, inputs, outputs = pick(7, 64, 65, 300, 1100, 4500), pick(1, 2, 5, 13), pick(1, 1, 2, 5)
+    noise = pick(
+        0.7,
+        tuple(rng.uniform(0.5, 2, outputs)),
+        priors.LogNormal(-1, 2),
+        priors.HalfNormal(0.5),
+        priors.HalfCauchy(2.5),
+    )
+    df = pick(4.0, 0.9, priors.LogNormal(1, 1), priors.HalfCauchy(5))
+    real, order = rng.normal(size=(rows, outputs)), rng.permutation(rows)
+    choices = [
+        (likelihoods.Gaussian(noise), real),
+        (likelihoods.StudentT(noise, df=df), real),
+        (likelihoods.Heteroscedastic(noise, bound=pick(1.0, 4.0), df=pick(None, df)), real),
+        (likelihoods.Bernoulli(), order % 2),
+        (likelihoods.Categorical(), order % pick(2, 3, 7)),
+    ]
+    likelihood, y = choices[seed % len(choices)]
+    model = MLP(
+        tuple(rng.integers(1, 20, size=rng.integers(4))),
+        activation=pick(*ACTIVATIONS),
+        prior=pick(
+            priors.Normal(0.6),
+            priors.Normal(2.0, fan_in=False),
+            priors.Hierarchical(),
+            priors.Hierarchical(ard=False),
+        ),
+        likelihood=likelihood,
+        bias=pick(True, True, False),
+        skip=pick(True, False),
+    )
+    return target_of(model, rng.normal(size=(rows, inputs)), y)
+
+
+def assert_matches_pyro(seed):
+    target = random_problem(seed)
+    fused = admit(target, required=True, progress=SILENT)
+    position = target.initial(3, seeded(seed)) + 0.3 * torch.randn(
+        3, target.dim, generator=seeded()
+    )
+    for options in ({}, {"rows": torch.arange(5), "weight": 0.3}):
+        value, gradient = target.value_and_grad(position, **options)
+        fused_value, fused_gradient = fused.value_and_grad(position, **options)
+        torch.testing.assert_close(fused_value, value, rtol=1e-5, atol=1e-3)
+        torch.testing.assert_close(
+            fused_gradient, gradient, rtol=0, atol=1e-4 * gradient.abs().max()
+        )
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_value_and_gradient_match_pyro(seed):
+    assert_matches_pyro(seed)
+
+
+@pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"], ids=["128-bit", "256-bit"])
+def test_narrower_registers_match_pyro(features):
+    if features and TILE != 64:
+        pytest.skip("needs a processor with AVX-512, on which the other tests miss this width")
+    code = "import test_fused_kernel as t; assert t.TILE == 16\n"
+    code += "for seed in range(15): t.assert_matches_pyro(seed)"
+    settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | settings, cwd=ROOT / "tests", check=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "x"),
+    [
+        ("tanh", np.linspace(-30, 30, 4096)),
+        ("exp", np.linspace(-20, 20, 4096)),
+        ("log", np.geomspace(1e-30, 1e30, 4096)),
+        ("log1p", np.geomspace(1e-12, 1e12, 4096)),
+    ],
+)
+def test_elementary_functions(name, x):
+    function = getattr(elementary, name)
+
+    @numba.njit
+    def apply(values):
+        for at in range(0, len(values), TILE):
+            store(values, at, function(load(values, at)))
+
+    values = x.astype(np.float32)
+    values[0] = np.nan
+    expected = getattr(np, name)(values.astype(float))
+    apply(values)
+    np.testing.assert_allclose(values, expected, rtol=2e-6, equal_nan=True)
+
+
+def test_a_subclass_takes_the_pyro_path():
+    class Wider(priors.Normal):
+        def sd(self, link):
+            return 10.0
+
+    model = MLP((3,), prior=Wider())
+    assert quiet_fit(model, *sine(30), QUICK["map"]).gradient_path == "pyro"
+    for unknown in (model, regression_function):
+        with pytest.raises(ValueError, match="fused kernel knows only"):
+            quiet_fit(unknown, *sine(30), QUICK["map"], gradient="fused")
+
+
+def test_an_enclosing_handler_is_caught_by_the_check():
+    with pyro.poutine.scale(scale=0.5):
+        with pytest.warns(UserWarning, match="disagrees with Pyro"):
+            assert quiet_fit(MLP((3,)), *sine(30), QUICK["svi"]).gradient_path == "pyro"
+        with pytest.raises(RuntimeError, match="disagrees with Pyro"):
+            quiet_fit(MLP((3,)), *sine(30), QUICK["svi"], gradient="fused")
+
+
+@pytest.mark.parametrize("rows", [500, 40_000], ids=["over-chains", "over-rows"])
+def test_draws_do_not_depend_on_the_number_of_threads(rows):
+    target = target_of(MLP((24, 24)), *sine(rows))
+    method = type(QUICK["hmc"])(chains=3, warmup=3, draws=3, steps=8, warm_start=5)
+    threads, found = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            fused = admit(target, required=True, progress=SILENT)
+            found.append(method.run(fused, generator=seeded(), progress=SILENT).positions)
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*found)

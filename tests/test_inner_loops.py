@@ -1,0 +1,105 @@
+"""The integrators' exact properties, and each compiled loop against its torch original."""
+
+import pytest
+import torch
+from cases import SILENT, seeded, sine, target_of
+
+from ppl_mlp import MLP
+from ppl_mlp.fused.admission import admit
+from ppl_mlp.inference import adam
+from ppl_mlp.inference.hamiltonian import energy, leapfrog
+from ppl_mlp.inference.nuts import nuts_tree
+from ppl_mlp.inference.starts import warm_starts
+from ppl_mlp.inference.svi import elbo_steps
+
+CHAINS = 6
+
+
+@pytest.fixture(scope="module")
+def target():
+    return target_of(MLP((5,)), *sine(40))
+
+
+@pytest.fixture(scope="module")
+def fused(target):
+    return admit(target, required=True, progress=SILENT)
+
+
+@pytest.fixture
+def state(target):
+    return target.state(target.initial(CHAINS, seeded()))
+
+
+@pytest.fixture
+def momentum(state):
+    return torch.randn(state.position.shape, generator=seeded(1))
+
+
+def assert_twins_agree(loop, target, fused, *arguments):
+    assert loop.__name__ in fused.loops
+    assert not target.loops
+    found = loop(fused, *arguments)
+    torch.testing.assert_close(
+        found, loop(target, *arguments), rtol=2e-3, atol=2e-3, equal_nan=True
+    )
+    return found
+
+
+def test_leapfrog_is_reversible(target, state, momentum):
+    stride = torch.full_like(momentum, 0.02)
+    there, arriving = leapfrog(target, state, momentum, stride, 20)
+    back, returning = leapfrog(target, there, -arriving, stride, 20)
+    assert (there.position - state.position).abs().max() > 0.1
+    torch.testing.assert_close(
+        (back.position, -returning), (state.position, momentum), atol=1e-4, rtol=0
+    )
+
+
+def test_leapfrog_is_second_order(target, state, momentum):
+    errors = [
+        energy(*leapfrog(target, state, momentum, torch.full_like(momentum, 0.2 / n), n))
+        - energy(state, momentum)
+        for n in (10, 20)
+    ]
+    assert (errors[0] / errors[1]).median() == pytest.approx(4, rel=0.1)
+
+
+def test_leapfrog_twin(target, fused, state, momentum):
+    stride = 0.03 * torch.rand(momentum.shape, generator=seeded(2))
+    assert_twins_agree(leapfrog, target, fused, state, momentum, stride, 15)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nuts_twin(target, fused, momentum, seed):
+    state = target.state(warm_starts(fused, CHAINS, 100, seeded(), SILENT))
+    stride = torch.tensor([1e-3, 0.02, 0.03, 0.04, 0.05, 3.0])[:, None].expand_as(momentum)
+    doublings = torch.rand(CHAINS, 6, 2, generator=seeded(seed)).double()
+    leaves = torch.rand(CHAINS, 2**6, generator=seeded(seed + 10)).double()
+    arguments = (state, momentum, stride, doublings, leaves, 1000.0)
+    _, tally = assert_twins_agree(nuts_tree, target, fused, *arguments)
+    assert tally[0, [0, 4]].tolist() == [63, 1], "tiny steps run out of depth"
+    assert tally[-1, 3] == 1, "huge steps diverge"
+
+
+def test_adam_twin_and_torchs_adam(target, fused, state):
+    moving = (torch.arange(target.dim) % 3 > 0).float()
+    (rates,) = adam.schedule(30, 0.02)
+    arguments = (adam.start(state.position), moving, rates, adam.DECAYS)
+    ours, _ = assert_twins_agree(adam.adam_steps, target, fused, *arguments)
+
+    position = state.position.clone()
+    optimizer = torch.optim.Adam([position], 0.02, adam.DECAYS, maximize=True)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+    for _ in rates:
+        position.grad = target.value_and_grad(position)[1] * moving
+        optimizer.step()
+        cosine.step()
+    torch.testing.assert_close(ours[:, 0], position, rtol=0, atol=1e-3)
+
+
+def test_elbo_twin(target, fused, state):
+    rho = torch.linspace(-6, 0.5, target.dim)[None]
+    start = adam.start(torch.cat([state.position[:1], rho], dim=1))
+    noise = torch.randn(20, 2, target.dim, generator=seeded(3))
+    (rates,) = adam.schedule(20, 0.02)
+    assert_twins_agree(elbo_steps, target, fused, start, noise, rates, adam.DECAYS, 2.0)

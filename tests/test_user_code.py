@@ -1,0 +1,217 @@
+"""Users' own Pyro functions and methods, and leaving their process as it was."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import scipy.stats
+import torch
+from cases import QUICK, linear, quiet_fit, regression_function, seeded, sine, target_of
+from pyro.infer.autoguide import AutoLowRankMultivariateNormal
+
+from ppl_mlp import MLP, PyroMCMC, PyroSVI, compare
+from ppl_mlp.target.autodiff import CALLS_BEFORE_RECORDING
+
+X, Y = linear()
+WITH_PYROS = QUICK | {
+    "pyro-svi": PyroSVI(AutoLowRankMultivariateNormal, steps=300, draws=50),
+    "pyro-mcmc": PyroMCMC(
+        lambda m: pyro.infer.NUTS(m, max_tree_depth=3), chains=1, warmup=40, draws=20
+    ),
+}
+
+
+def glm(likelihood, outputs=()):
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([x.shape[1], *outputs]).to_event())
+        pyro.sample("y", likelihood(x @ w), obs=y)
+
+    return model
+
+
+@pytest.mark.parametrize("method", WITH_PYROS)
+def test_a_function_with_a_constrained_site(method):
+    posterior = quiet_fit(regression_function, X, Y, WITH_PYROS[method])
+    assert posterior.draws["noise"].mean() == pytest.approx(0.5, rel=0.35), "y is never rescaled"
+    assert np.sqrt(np.mean((posterior.predict(X).mean - Y) ** 2)) < 0.6
+    assert posterior.predict(X[:1]).interval()[0].shape == (1,)
+    assert posterior.to_arviz().log_likelihood["y"].shape[2] == len(X)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "frozen"),
+    [
+        (lambda f: dist.StudentT(3.0, f, 1.0), lambda m: scipy.stats.t(3, m)),
+        (lambda f: dist.Laplace(f, 1.0), scipy.stats.laplace),
+        (lambda f: dist.Poisson(f.exp()), scipy.stats.poisson),
+        (
+            lambda f: dist.NegativeBinomial(2.0, logits=f),
+            lambda m: scipy.stats.nbinom(2, 2 / (2 + m)),
+        ),
+        (lambda f: dist.Gamma(2.0, 2 / f.exp()), lambda m: scipy.stats.gamma(2, scale=m / 2)),
+    ],
+    ids=["student-t", "laplace", "poisson", "negative-binomial", "gamma"],
+)
+def test_other_families_have_the_right_quantiles(likelihood, frozen):
+    prediction = quiet_fit(glm(likelihood), X, 1 + abs(Y).round(), QUICK["map"]).predict(X)
+    for level in (0.05, 0.8):
+        np.testing.assert_allclose(
+            prediction.quantile(level), frozen(prediction.mean).ppf(level), atol=1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    ("model", "classes"),
+    [
+        (glm(lambda f: dist.Bernoulli(logits=f)), 2),
+        (glm(lambda f: dist.Categorical(logits=f), [3]), 3),
+    ],
+)
+def test_a_function_can_classify(model, classes):
+    labels = np.array(list("abc"))[X[:, :classes].argmax(1)]
+    assert np.mean(quiet_fit(model, X, labels, QUICK["laplace"]).predict(X).labels == labels) > 0.85
+
+
+@pytest.mark.parametrize("method", ["svi", "nuts"])
+def test_a_centred_hierarchy_in_raw_units_is_found(method):
+    def model(x, y=None):
+        spread = pyro.sample("spread", dist.HalfNormal(1.0))
+        w = pyro.sample("w", dist.Normal(0.0, spread).expand([3]).to_event(1))
+        level = pyro.sample("level", dist.Normal(0.0, 1000.0))
+        pyro.sample("y", dist.Normal(level + x @ w, 10.0), obs=y)
+
+    draws = quiet_fit(model, X, 700 + Y, QUICK[method]).draws
+    assert draws["level"].mean() == pytest.approx(700 + Y.mean(), abs=1)
+    assert draws["spread"].mean() > 0.1, "the start did not slide into the funnel's neck"
+
+
+def test_a_function_that_vmap_cannot_run_is_looped_and_never_frozen():
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(x[:, 0] * (w if w.item() > 0 else 3 * w), 1.0), obs=y)
+
+    target, position = target_of(model, X, Y), torch.tensor([[0.5], [-0.5]])
+    expected = target.value_and_grad(-position)
+    for _ in range(CALLS_BEFORE_RECORDING + 1):
+        target.value_and_grad(position)
+    torch.testing.assert_close(target.value_and_grad(-position), expected)
+    assert quiet_fit(model, X, Y, QUICK["laplace"]).predict(X).std.min() >= 1
+
+
+def test_a_replayed_gradient_matches_the_eager_one():
+    target = target_of(MLP((3,)), X, Y)
+    first, second = target.initial(4, seeded()).chunk(2)
+    options = {"rows": torch.arange(10, 20), "weight": 0.5}
+    expected = target.value_and_grad(second, **options)
+    for _ in range(CALLS_BEFORE_RECORDING + 1):
+        target.value_and_grad(first, rows=torch.arange(10))
+    assert target._gradient._eager not in target._gradient._replays.values()
+    torch.testing.assert_close(target.value_and_grad(second, **options), expected)
+
+
+def discrete(x, y=None):
+    pyro.sample("y", dist.Normal(x[:, 0] * pyro.sample("switch", dist.Bernoulli(0.5)), 1), obs=y)
+
+
+def per_row(x, y=None):
+    pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(x[:, 0], 1)), 1), obs=y)
+
+
+def with_param(x, y=None):
+    regression_function(x * pyro.param("gain", torch.ones(())), y)
+
+
+def misnamed(x, y=None):
+    pyro.sample("obs", dist.Normal(x[:, 0] * pyro.sample("w", dist.Normal(0, 1)), 1), obs=y)
+
+
+def broadcasting(x, y=None):
+    w = pyro.sample("w", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(x[:, :1] * w, 1), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (discrete, "'switch' is discrete"),
+        (per_row, "'effect' changes with the number of rows"),
+        (with_param, "'gain' is a pyro.param"),
+        (misnamed, "no site named 'y'"),
+        (broadcasting, "broadcasting"),
+        (lambda x, y=None: regression_function(x), "not observed"),
+        (glm(lambda f: dist.Poisson(f.exp())), "outside the support"),
+    ],
+)
+def test_an_unsupported_function_is_refused_by_site(model, message):
+    with pytest.raises(ValueError, match=message):
+        quiet_fit(model, X, Y, "map")
+
+
+@dataclass(frozen=True)
+class RandomWalk:
+    def run(self, target, *, generator, progress):
+        state, kept = target.state(target.initial(4, generator)), []
+        for _ in progress(range(3000), "walking"):
+            step = 0.04 * torch.randn(state.position.shape, generator=generator)
+            proposal = target.state(state.position + step)
+            odds = (proposal.log_density - state.log_density).exp()
+            state = proposal.where(torch.rand(4, generator=generator) < odds, state)
+            kept.append(state.position)
+        return torch.stack(kept[1000::4], dim=1)
+
+
+def test_a_users_method_joins_a_comparison():
+    study = compare(MLP((), prior="normal"), X, Y, methods=[RandomWalk(), "nuts"], progress=False)
+    assert study.table.loc["RandomWalk", "spread"] == pytest.approx(1, abs=0.15)
+    assert study.table.loc["RandomWalk", "gradient"] == "fused"
+
+
+def global_state():
+    return (
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+        random.getstate(),
+        sorted(pyro.get_param_store().keys()),
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        torch.distributions.Distribution._validate_args,
+        pyro.poutine.is_validation_enabled(),
+    )
+
+
+@pytest.mark.parametrize("method", WITH_PYROS)
+def test_fits_are_repeatable_and_leave_no_trace(method):
+    x, y = sine(20)
+    before = global_state()
+    fits = [quiet_fit(MLP((3,)), x, y, WITH_PYROS[method], seed=seed) for seed in (0, 1, 0)]
+    fits[0].predict(x).sample(2)
+    fits[0].to_arviz()
+    assert global_state() == before
+    first, other, again = (posterior.draws["hidden1_weight"] for posterior in fits)
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+@pytest.mark.parametrize("model", [MLP((3,)), regression_function], ids=["mlp", "function"])
+@pytest.mark.parametrize("method", QUICK)
+def test_fits_work_under_double_precision_and_no_grad(model, method):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.no_grad():
+            mean = quiet_fit(model, X, Y, QUICK[method]).predict(X).mean
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert np.corrcoef(mean, Y)[0, 1] > 0.9
+
+
+def test_fits_in_two_threads_match_fits_in_turn():
+    def mean(seed):
+        return quiet_fit(regression_function, X, Y, QUICK["laplace"], seed=seed).predict(X).mean
+
+    with ThreadPoolExecutor(2) as pool:
+        np.testing.assert_allclose(list(pool.map(mean, [0, 1])), [mean(0), mean(1)], atol=1e-4)
