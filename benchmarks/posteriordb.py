@@ -40,10 +40,12 @@ if __name__ == "__main__":
             mean, sd = draws.mean((1, 2)), draws.std((1, 2))
             ess = [r_hat_and_ess(d)[1] for d in (draws, (draws - mean[:, None, None]) ** 2)]
             errors = [sd * np.sqrt(1 / each + 1 / REFERENCE_DRAWS) for each in ess]
+            mean_off = abs(mean - reference["mean"]) / errors[0]
+            sd_off = abs(sd - reference["sd"]) / errors[1] * 2**0.5
             rows[f"{name}, {label}"] = {
                 "Parameters": len(mean),
-                "Largest error of a mean, in s.e.": f"{(abs(mean - reference['mean']) / errors[0]).max():.1f}",
-                "Of an sd, in s.e.": f"{(abs(sd - reference['sd']) / errors[1] * 2**0.5).max():.1f}",
+                "Largest error of a mean, in s.e.": f"{mean_off.max():.1f}",
+                "Of an sd, in s.e.": f"{sd_off.max():.1f}",
                 "Of an sd": f"{abs(sd / reference['sd'] - 1).max():.1%}",
             }
     publish("posteriordb", pd.DataFrame(rows).T)

@@ -80,7 +80,7 @@ def hamiltonian_and_svi(jax: Peer, pyros: list[Peer]) -> None:
     model = recipe("classic")
     problem = share(jax, model, "concrete")
     path = str(ROOT / "models" / "classic.toml")
-    compiling = [pyro("load", recipe=path, x=problem.x, y=problem.y) for pyro in pyros][0]
+    compiling, _ = [pyro("load", recipe=path, x=problem.x, y=problem.y) for pyro in pyros]
 
     def pyro_hmc() -> Timing:
         with ThreadPoolExecutor() as pool:

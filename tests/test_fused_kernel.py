@@ -35,7 +35,7 @@ def random_problem(seed):
     df = pick(4.0, 0.9, priors.LogNormal(1, 1), priors.HalfCauchy(5))
     real, order = rng.normal(size=(rows, outputs)), rng.permutation(rows)
     choices = [
-        (likelihoods.Gaussian(noise), real),
+        (likelihoods.Gaussian(noise, rounding=pick(0, 1.5)), real),
         (likelihoods.StudentT(noise, df=df), real),
         (likelihoods.Heteroscedastic(noise, bound=pick(1.0, 4.0), df=pick(None, df)), real),
         (likelihoods.Bernoulli(), order % 2),

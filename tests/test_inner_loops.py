@@ -3,11 +3,13 @@
 import pytest
 import torch
 from cases import SILENT, seeded, sine, target_of
+from torch.nn.functional import normalize
 
 from ppl_mlp import MLP
 from ppl_mlp.fused.admission import admit
-from ppl_mlp.inference import adam
+from ppl_mlp.inference import Target, adam
 from ppl_mlp.inference.hamiltonian import energy, leapfrog
+from ppl_mlp.inference.isokinetic import isokinetic_steps, turn
 from ppl_mlp.inference.nuts import nuts_tree
 from ppl_mlp.inference.starts import warm_starts
 from ppl_mlp.inference.svi import elbo_steps
@@ -103,3 +105,52 @@ def test_elbo_twin(target, fused, state):
     noise = torch.randn(20, 2, target.dim, generator=seeded(3))
     (rates,) = adam.schedule(20, 0.02)
     assert_twins_agree(elbo_steps, target, fused, start, noise, rates, adam.DECAYS, 2.0)
+
+
+def test_a_turn_solves_the_isokinetic_equation():
+    force, start = torch.randn(2, 1, 7, generator=seeded(), dtype=torch.float64)
+    velocity, kinetic = normalize(start), 0
+    for _ in range(5000):
+        along = (force * velocity).sum()
+        velocity, kinetic = velocity + 4e-4 * (force - along * velocity) / 6, kinetic + 4e-4 * along
+    found = turn(normalize(start), force, torch.tensor([2.0]))
+    torch.testing.assert_close(found, (velocity, kinetic[None]), rtol=0, atol=1e-3)
+
+
+def test_isokinetic_steps_without_kicks_are_reversible(target, state, momentum):
+    settings = (
+        torch.ones_like(momentum),
+        torch.full((CHAINS,), 0.02).double(),
+        0 * momentum[:, None],
+        20,
+        20,
+        1e3,
+    )
+    there, arriving, _ = isokinetic_steps(target, state, normalize(momentum), *settings)
+    back, _, _ = isokinetic_steps(target, there, -arriving, *settings)
+    assert (there.position - state.position).abs().max() > 0.1
+    torch.testing.assert_close(back.position, state.position, rtol=0, atol=1e-4)
+
+
+def test_an_isokinetic_steps_energy_error_is_third_order(target, state, momentum):
+    target, momentum = (
+        Target(target.program, target.x.double(), target.y.double()),
+        momentum.double(),
+    )
+    state = target.state(state.position.double())
+
+    def error(size):
+        settings = (torch.full((CHAINS,), size).double(), 0 * momentum[:, None], 1, 1, 1e3)
+        return isokinetic_steps(target, state, normalize(momentum), 1 + 0 * momentum, *settings)[2]
+
+    assert (error(2e-4) / error(1e-4)).median() == pytest.approx(8, rel=0.02)
+
+
+def test_isokinetic_twin(target, fused, state, momentum):
+    scale = 0.5 + torch.rand(momentum.shape, generator=seeded(2))
+    step_size = torch.tensor([0.01, 0.02, 0.05, 0.1, 0.1, 500.0]).double()
+    kicks = 0.1 * torch.randn(CHAINS, 4, target.dim, generator=seeded(3))
+    arguments = (state, normalize(momentum), scale, step_size, kicks, 10, 3, 50.0)
+    moved, _, errors = assert_twins_agree(isokinetic_steps, target, fused, *arguments)
+    assert errors.isnan().sum(1).tolist() == [0, 0, 0, 0, 0, 10]
+    assert torch.equal(moved.position[-1], state.position[-1])

@@ -46,6 +46,7 @@ def test_a_function_with_a_constrained_site(method):
     ("likelihood", "frozen"),
     [
         (lambda f: dist.StudentT(3.0, f, 1.0), lambda m: scipy.stats.t(3, m)),
+        (lambda f: dist.StudentT(6.0, f, 2.0), lambda m: scipy.stats.t(6, m, 2)),
         (lambda f: dist.Laplace(f, 1.0), scipy.stats.laplace),
         (lambda f: dist.Poisson(f.exp()), scipy.stats.poisson),
         (
@@ -54,7 +55,7 @@ def test_a_function_with_a_constrained_site(method):
         ),
         (lambda f: dist.Gamma(2.0, 2 / f.exp()), lambda m: scipy.stats.gamma(2, scale=m / 2)),
     ],
-    ids=["student-t", "laplace", "poisson", "negative-binomial", "gamma"],
+    ids=["student-t", "even-student-t", "laplace", "poisson", "negative-binomial", "gamma"],
 )
 def test_other_families_have_the_right_quantiles(likelihood, frozen):
     prediction = quiet_fit(glm(likelihood), X, 1 + abs(Y).round(), QUICK["map"]).predict(X)

@@ -82,7 +82,7 @@ def _potential(position: Any) -> Any:
 
 
 def numpyro_speed(sampler: str, draws: int) -> dict[str, float]:
-    """With short fixed steps and no adaptation, so that all the time goes into long trajectories."""
+    """With short fixed steps and no adaptation, so all the time goes into long trajectories."""
     options = {"potential_fn": _potential, "step_size": 1e-4, "adapt_step_size": False}
     if sampler == "hmc":
         kernel = HMC(**options, num_steps=256, trajectory_length=None)

@@ -1,7 +1,7 @@
 """The only imports of ArviZ. They are slow, so each waits until it is needed.
 
 Statistics come from `arviz_stats`, whose array interface is the same beside ArviZ 0.23 and 1.x
-and loads in a tenth of the time.
+and loads faster.
 """
 
 import warnings

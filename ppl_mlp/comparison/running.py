@@ -60,7 +60,8 @@ def compare(
             ``"auto"`` takes NUTS, else HMC, else another sampler.
         seed: Of the split and of every fit.
 
-    The other options are `fit`'s; `until` applies to each sampler. A method that fails gets a row that says why.
+    The other options are `fit`'s; `until` applies to each sampler.
+    A method that fails gets a row that says why.
     """
     options = RunOptions(seed, device, gradient, progress, until)
     labelled = _label_methods(methods)

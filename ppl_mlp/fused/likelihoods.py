@@ -67,7 +67,8 @@ def _categorical(term: Any, stack: Floats, starts: range, present: int, deltas: 
 @inline
 def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, heavy, varying = scratch.stack, term.df != ABSENT, term.shift != ABSENT
-    log_noise = float(scratch.weights[term.noise])
+    variance = math.exp(2.0 * float(scratch.weights[term.noise]))
+    log_noise = 0.5 * math.log(variance + term.min_variance)
     excess = math.exp(scratch.weights[term.df]) if heavy else 1.0
     df, precision = term.min_df + excess, math.exp(-log_noise)
     value = 0.0
@@ -94,7 +95,7 @@ def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, de
         by_noise += by_log_scale
         rows += mask
     count = total(rows)
-    scratch.slopes[term.noise] += total(by_noise)
+    scratch.slopes[term.noise] += total(by_noise) * variance / (variance + term.min_variance)
     if not heavy:
         return value - count * (log_noise + 0.5 * math.log(2 * math.pi))
     slope = (_t_constant(df * 1.0001) - _t_constant(df / 1.0001)) / (df * 1.0001 - df / 1.0001)

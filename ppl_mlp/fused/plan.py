@@ -63,7 +63,7 @@ PRODUCT = _record("offset per_unit per_term source terms")
 LINK = _record("offset delta units source fan_in scale relevance", "multiplier")
 PRIOR = _record("kind start stop", "loc scale")
 # One target column. `noise` and `df` locate logs: of the scale, and of df less `min_df`.
-TERM = _record("kind target head units shift noise df", "bound min_df")
+TERM = _record("kind target head units shift noise df", "bound min_df min_variance")
 
 
 class Plan(NamedTuple):
@@ -202,6 +202,7 @@ def _terms(program: NetworkProgram, first: dict[str | None, int]) -> tuple[Table
     likelihood, outputs = program.network.likelihood, program.network.outputs
     each = np.arange(outputs)
     terms = np.full(outputs, ABSENT, TERM)
+    terms["min_variance"] = np.square(getattr(likelihood, "rounding", 0.0)) / 12
     terms["kind"] = _LIKELIHOODS[type(likelihood)]
     terms["target"] = 1 + program.layers.inputs + each
     terms["head"] = first[likelihoods.OUTPUT] + each

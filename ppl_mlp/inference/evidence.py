@@ -5,45 +5,98 @@ weights' mode, less half the log determinant of the curvature. Each update repla
 determinant by its tangent and maximises the sum with the weights held fixed. With flat
 hyperpriors this is MacKay's fixed point: ``variance = sum(w^2) / gamma`` and
 ``noise^2 = sum(residual^2) / (rows - gamma)``, for gamma well-determined weights.
+
+The updates stay near the kind of fit they began with, and can drift downhill, since they ignore
+how the mode moves. So the search begins from several kinds and keeps the best evidence it sees.
 """
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppl_mlp.batching import over_draws
+from ppl_mlp.inference import adam
 from ppl_mlp.inference.curvature import Curvature
 from ppl_mlp.inference.quasi_newton import maximize
+from ppl_mlp.inference.starts import CLOSE, LOOSE, STIFF
+from ppl_mlp.progress import Progress
 from ppl_mlp.target import NetworkProgram, Target
 
+_MOST_ROUNDS = 12
+_SMALLEST_GAIN = 0.01
 _MOST_ROWS = 3000
 _LARGEST_LOG_CHANGE = 1.0
+_SILENT = Progress(enabled=False)
 
 
-def update_scales(
-    target: Target, program: NetworkProgram, positions: Tensor, generator: torch.Generator
-) -> Tensor:
-    """`positions` with the same weights, all under better scales: those that suit the first."""
-    position = positions[0]
-    rows = torch.randperm(target.rows, generator=generator)[:_MOST_ROWS]
-    curvature = Curvature(target, position, rows)
-    determined = (1 - curvature.prior_precision * curvature.variances()).to(position)
-    tangent = torch.zeros_like(position)
-    own = program.likelihood_coordinates
-    if len(own):
-        tangent[own] = -0.5 * curvature.slope_through_information()[own].to(position)
-    weights = positions[:, program.linear] * over_draws(program.multipliers, positions)
+class _Fit(NamedTuple):
+    log_evidence: float
+    positions: Tensor
+    history: Tensor
 
-    def surrogate(scales: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            multipliers = program.multipliers(scales.requires_grad_())
-            moved = scales.index_copy(0, program.linear, weights[0] / multipliers)
-            value, gradient = target.value_and_grad(moved.detach()[None])
-            occam = (tangent * scales).sum() - (determined * multipliers.log()).sum(
-                dtype=value.dtype
+
+class EvidenceSearch:
+    """Alternates Adam on a batch of networks with updates of the scales, which they share."""
+
+    def __init__(
+        self,
+        target: Target,
+        program: NetworkProgram,
+        steps: int,
+        learning_rate: float,
+        generator: torch.Generator,
+    ) -> None:
+        self._target, self._program = target, program
+        self._steps, self._learning_rate = steps, learning_rate
+        self._rows = torch.randperm(target.rows, generator=generator)[:_MOST_ROWS]
+
+    def run(self, positions: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+        """The best positions, judged by the first of the batch, and the history that led there."""
+        fits = [
+            self._follow(self._program.with_scales(positions, self._target.y, *start), progress)
+            for start in (STIFF, LOOSE, CLOSE)
+        ]
+        return max(fits, key=lambda fit: fit.log_evidence)[1:]
+
+    def _follow(self, positions: Tensor, progress: Progress) -> _Fit:
+        target, program = self._target, self._program
+        fits: list[_Fit] = []
+        history = torch.empty(len(positions), 0)
+        for _ in progress(range(_MOST_ROUNDS), "setting scales"):
+            steps = math.ceil(self._steps / 2) if fits else self._steps
+            positions, more = adam.climb(
+                target, positions, program.linear, steps, self._learning_rate, _SILENT
             )
-            (slope,) = torch.autograd.grad(occam + (moved * gradient[0]).sum(), scales)
-        return value[0] + occam.detach(), slope
+            history = torch.cat([history, more], dim=1)
+            curvature = Curvature(target, positions[0], self._rows)
+            fits.append(
+                _Fit(float(more[0, -1]) - 0.5 * curvature.log_determinant(), positions, history)
+            )
+            evidences = [fit.log_evidence for fit in fits]
+            if len(fits) > 2 and max(evidences[-2:]) < max(evidences[:-2]) + _SMALLEST_GAIN:
+                break
+            positions = self._update(positions, curvature)
+        return max(fits, key=lambda fit: fit.log_evidence)
 
-    best = maximize(surrogate, position, program.scale_coordinates, 15, _LARGEST_LOG_CHANGE)
-    coordinates = weights / program.multipliers(best)
-    return best.repeat(len(positions), 1).index_copy(1, program.linear, coordinates)
+    def _update(self, positions: Tensor, curvature: Curvature) -> Tensor:
+        """The same weights under better scales."""
+        target, program, first = self._target, self._program, positions[0]
+        determined = (1 - curvature.prior_precision * curvature.variances()).to(first)
+        tangent = torch.zeros_like(first)
+        own = program.likelihood_coordinates
+        if len(own):
+            tangent[own] = -0.5 * curvature.slope_through_information()[own].to(first)
+        weights = positions[0, program.linear] * program.multipliers(first)
+
+        def surrogate(scales: Tensor) -> tuple[Tensor, Tensor]:
+            with torch.enable_grad():
+                multipliers = program.multipliers(scales.requires_grad_())
+                moved = scales.index_copy(0, program.linear, weights / multipliers)
+                value, gradient = target.value_and_grad(moved.detach()[None])
+                occam = (tangent * scales).sum() - (determined * multipliers.log()).double().sum()
+                (slope,) = torch.autograd.grad(occam + (moved * gradient[0]).sum(), scales)
+            return value[0] + occam.detach(), slope
+
+        best = maximize(surrogate, first, program.scale_coordinates, 8, _LARGEST_LOG_CHANGE)
+        return program.rescaled(positions, best)

@@ -35,7 +35,6 @@ def information(program: Program, outputs: Tensor, columns: int) -> Tensor:
 def _divergence(p: Distribution, q: Distribution) -> Tensor:
     """KL(p, q), or a quadratic that agrees with it to second order."""
     if isinstance(p, distributions.StudentT) and isinstance(q, distributions.StudentT):
-        # Lange, Little and Taylor 1989, appendix B.
         df, moved = p.df, q.df - p.df
         shift, stretch = (q.loc - p.loc) / p.scale, (q.scale / p.scale).log()
         trigammas = torch.polygamma(1, df / 2) - torch.polygamma(1, (df + 1) / 2)

@@ -7,15 +7,14 @@ from torch import Tensor
 
 from ppl_mlp.inference import adam
 from ppl_mlp.inference.curvature import Curvature
-from ppl_mlp.inference.evidence import update_scales
+from ppl_mlp.inference.evidence import EvidenceSearch
 from ppl_mlp.inference.quasi_newton import maximize_density
 from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Count, Positive, settings
 from ppl_mlp.target import NetworkProgram, Target
 
-_EVIDENCE_ROUNDS = 8
-_FINAL_STEPS = 300
+_FINAL_STEPS = 1000
 _LARGEST_FOR_NEWTON = 200
 
 
@@ -30,7 +29,7 @@ class Modes(NamedTuple):
 class ModeSearch:
     """Adam, in rounds between updates of the scales, and then second-order steps."""
 
-    steps: Count = 5000
+    steps: Count = 1000
     learning_rate: Positive = 0.01
 
     def _find_modes(
@@ -38,7 +37,8 @@ class ModeSearch:
     ) -> Modes:
         program, positions = target.program, target.initial(count, generator)
         if isinstance(program, NetworkProgram) and len(program.scale_coordinates):
-            positions, history = self._by_evidence(target, program, positions, generator, progress)
+            search = EvidenceSearch(target, program, self.steps, self.learning_rate, generator)
+            positions, history = search.run(positions, progress)
             scales = "evidence"
         else:
             positions, history = adam.climb(
@@ -47,28 +47,6 @@ class ModeSearch:
             scales = "mode"
         settled = [_settle(target, position) for position in progress(positions, "settling")]
         return Modes(torch.stack(settled), scales, history.mean(0))
-
-    def _by_evidence(
-        self,
-        target: Target,
-        program: NetworkProgram,
-        positions: Tensor,
-        generator: torch.Generator,
-        progress: Progress,
-    ) -> tuple[Tensor, Tensor]:
-        steps, quiet = max(1, self.steps // (_EVIDENCE_ROUNDS + 2)), Progress(enabled=False)
-        # The first round fits the noise too, so the evidence starts from a close fit and prunes
-        # it. From a loose one it would explain the signal away as noise.
-        positions, history = adam.climb(
-            target, positions, program.fitted_coordinates, 2 * steps, self.learning_rate, progress
-        )
-        for _ in progress(range(_EVIDENCE_ROUNDS), "setting scales"):
-            positions = update_scales(target, program, positions, generator)
-            positions, more = adam.climb(
-                target, positions, program.linear, steps, self.learning_rate, quiet
-            )
-            history = torch.cat([history, more], dim=1)
-        return positions, history
 
 
 def _settle(target: Target, position: Tensor) -> Tensor:
@@ -81,11 +59,14 @@ def _settle(target: Target, position: Tensor) -> Tensor:
     value, gradient = target.precise_value_and_grad(position)
     for _ in range(10):
         step = Curvature(target, position).solve(gradient[program.linear])
-        trial = position.index_add(0, program.linear, step.to(position))
-        reached, gradient = target.precise_value_and_grad(trial)
-        if not reached > value + 1e-9:
+        for length in (1.0, 0.25, 0.05):
+            trial = position.index_add(0, program.linear, length * step.to(position))
+            reached, slope = target.precise_value_and_grad(trial)
+            if reached > value + 1e-6:
+                position, value, gradient = trial, reached, slope
+                break
+        else:
             break
-        position, value = trial, reached
     return position
 
 
@@ -98,7 +79,7 @@ class MAP(ModeSearch):
     included, which is also the centre of `Laplace`.
 
     Args:
-        steps: Full-batch Adam steps, in all.
+        steps: Full-batch Adam steps, and half as many after each update of the scales.
         learning_rate: Adam's largest rate.
     """
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ from ppl_mlp.inference.results import Draws
 from ppl_mlp.inference.sampler import Sampler
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Count, CountOrZero, Positive, settings
-from ppl_mlp.target import State, Target
+from ppl_mlp.target import NetworkProgram, State, Target
 
-_LENGTHS_PER_RADIUS = 2.0
+_LENGTHS_PER_RADIUS = 4.0
 _HOT_START = 10.0
 """Warm-up begins with this many times the energy variance, to leave the starting point sooner."""
 
@@ -34,15 +34,17 @@ class MCLMC(Sampler):
         warmup: Iterations that tune the chains, and are dropped.
         draws: Iterations kept from each chain.
         warm_start: Adam steps that move each chain towards a mode first.
-        steps: Steps in an iteration. Each costs one gradient.
+        steps: Steps in an iteration. Each costs one gradient. ``"auto"`` is 80 for an `MLP`,
+            falling to 20 as rows times weights grow, and 20 for a function.
         energy_variance: The variance of a step's energy error, per dimension, that sets the
             step size. Lower means less bias and slower mixing.
     """
 
+    chains: Count = 8
     warmup: CountOrZero = 150
     draws: Count = 250
-    steps: Count = 50
-    energy_variance: Positive = 0.01
+    steps: Count | Literal["auto"] = "auto"
+    energy_variance: Positive = 0.003
 
     _notes: ClassVar[tuple[str, ...]] = (
         "MCLMC has no Metropolis correction, so its draws carry some bias.",
@@ -57,11 +59,15 @@ class MCLMC(Sampler):
                 'has one. Use method="nuts".'
             )
         chains = _Chains(target, self._start(target, generator, progress), generator)
-        self._warm_up(chains, progress)
+        steps = _auto_steps(target) if self.steps == "auto" else self.steps
+        self._warm_up(chains, steps, progress)
+        tuned = chains.step_size
 
         def advance() -> tuple[State, dict[str, Tensor]]:
-            errors = chains.advance(self.steps)
+            errors = chains.advance(steps)
             undone = errors.isnan().sum(1)
+            # A chain in a region too stiff for its step would turn back for ever.
+            chains.step_size = tuned.minimum(chains.step_size * torch.where(undone > 0, 0.8, 1.02))
             return chains.state, {
                 "diverging": undone > 0,
                 "steps_undone": undone,
@@ -71,18 +77,24 @@ class MCLMC(Sampler):
 
         return self._segments(advance, progress)
 
-    def _warm_up(self, chains: "_Chains", progress: Progress) -> None:
+    def _warm_up(self, chains: "_Chains", steps: int, progress: Progress) -> None:
         pending, spread, updates = windows(self.warmup), Spread(), 0
         for iteration in progress(range(self.warmup), "warming up"):
             heat = _HOT_START ** max(0.0, 1 - iteration / (0.7 * self.warmup))
             updates += 1
-            errors = chains.advance(self.steps)
+            errors = chains.advance(steps)
             chains.steer(errors, heat * self.energy_variance, gain=max(0.2, updates**-0.5))
             if pending and iteration in pending[0]:
                 spread.add(chains.state.position[:, None], chains.state.gradient[:, None])
                 if iteration == pending[0][-1]:
                     chains.precondition(spread)
                     spread, pending, updates = Spread(), pending[1:], 0
+
+
+def _auto_steps(target: Target) -> int:
+    if not isinstance(target.program, NetworkProgram):
+        return 20
+    return round(min(80, max(20, 80 * math.sqrt(1e6 / (target.rows * target.dim)))))
 
 
 class _Chains:

@@ -1,5 +1,7 @@
 """Where samplers and variational fits begin."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,23 +10,40 @@ from ppl_mlp.inference.quasi_newton import maximize_density
 from ppl_mlp.progress import Progress
 from ppl_mlp.target import NetworkProgram, Target
 
-_LEARNING_RATE = 0.03
+
+class Closeness(NamedTuple):
+    """How closely a network starts to fit, through the scales that it is held at."""
+
+    log_scale: float
+    log_noise: float
+    """Relative to the target's sd."""
+
+
+STIFF, LOOSE, CLOSE = Closeness(-1.0, 0.0), Closeness(0.0, -1.0), Closeness(0.5, -2.5)
+
+_LEARNING_RATE = 0.02
 _QUASI_NEWTON_STEPS = 100
 
 
 def warm_starts(
-    target: Target, chains: int, steps: int, generator: torch.Generator, progress: Progress
+    target: Target,
+    chains: int,
+    steps: int,
+    generator: torch.Generator,
+    progress: Progress,
+    closeness: Closeness = LOOSE,
 ) -> Tensor:
     """Independent starting points, each optimised for `steps` steps.
 
     The prior's own scales stay where they began, since their joint mode with the weights is
-    degenerate.
+    degenerate. So does a network's noise: optimised, it would shrink onto the training rows.
     """
     position = target.initial(chains, generator)
     if steps == 0:
         return position
     if isinstance(target.program, NetworkProgram):
-        moving = target.program.fitted_coordinates
+        position = target.program.with_scales(position, target.y, *closeness)
+        moving = target.program.linear
         return adam.climb(target, position, moving, steps, _LEARNING_RATE, progress)[0]
     moving = _in_likelihood(target, position)
     position = adam.climb(target, position, moving, steps, _LEARNING_RATE, progress)[0]

@@ -12,15 +12,16 @@ from torch.nn.functional import softplus
 from ppl_mlp.inference import adam
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.results import Approximation, MeanField
-from ppl_mlp.inference.starts import warm_starts
+from ppl_mlp.inference.starts import CLOSE, LOOSE, warm_starts
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Count, CountOrZero, Positive, settings
 from ppl_mlp.target import NetworkProgram, Target, inner_loop
 
 _LARGEST_FULL_BATCH = 4096
-_KL_WEIGHTS = (1.0, 0.3, 0.1, 0.03)
+_TEMPERED_TRIALS = ((0.3, LOOSE), (0.3, CLOSE), (0.1, CLOSE))
 _FEWEST_TO_VALIDATE = 20
-_CLEARLY_WORSE = 0.3
+_CLEAR_GAIN = 0.15
+"""In nats a validation row."""
 _INITIAL_SD = 0.01
 _GAUSSIAN_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 
@@ -55,36 +56,39 @@ class SVI:
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
-        kl_weight = self.kl_weight
-        if kl_weight == "auto":
-            kl_weight = self._choose_kl_weight(target, generator, progress)
-        return self._fit(target, kl_weight, generator, progress)
+        if self.kl_weight == "auto" and (trial := self._try_tempering(target, generator, progress)):
+            # Going on from the validated fit keeps to its optimum; a new start may find another.
+            return self._fit(target, trial.kl_weight, trial.mean[None], generator, progress)
+        start = warm_starts(target, 1, self.warm_start, generator, progress)
+        kl_weight = 1.0 if self.kl_weight == "auto" else self.kl_weight
+        return self._fit(target, kl_weight, start, generator, progress)
 
-    def _choose_kl_weight(
+    def _try_tempering(
         self, target: Target, generator: torch.Generator, progress: Progress
-    ) -> float:
-        """The best on validation rows of the weights that beat 1 by two standard errors."""
+    ) -> MeanField | None:
+        """The tempered fit that does best on validation rows, if it clearly beats the plain one."""
         program = target.program
         deep = isinstance(program, NetworkProgram) and program.layers.hidden
-        if not deep or not _FEWEST_TO_VALIDATE <= target.rows < 2 * target.dim:
-            return 1.0
+        if not deep or not _FEWEST_TO_VALIDATE <= target.rows < 4 * target.dim:
+            return None
+        fits, scores = [], []
         with target.validating(generator) as (training, validation):
-            scores = {}
-            for weight in _KL_WEIGHTS:
-                draws = self._fit(training, weight, generator, progress).sample()[0]
-                scores[weight] = validation.log_likelihood(draws).logsumexp(0)
-                gain = scores[weight] - scores[1.0]
-                noise = 2 * gain.std() / len(gain) ** 0.5
-                if weight < 1 and not gain.mean() > noise:
-                    del scores[weight]
-                if gain.mean() < -_CLEARLY_WORSE:
-                    break
-        return max(scores, key=lambda weight: scores[weight].mean())
+            for weight, closeness in ((1.0, LOOSE), *_TEMPERED_TRIALS):
+                start = warm_starts(training, 1, self.warm_start, generator, progress, closeness)
+                fits.append(self._fit(training, weight, start, generator, progress))
+                scores.append(validation.log_likelihood(fits[-1].sample()[0]).logsumexp(0))
+        best = int(torch.stack(scores).mean(1).nan_to_num(-torch.inf).argmax())
+        gain = scores[best] - scores[0]
+        return fits[best] if gain.mean() > max(_CLEAR_GAIN, gain.std() / len(gain) ** 0.5) else None
 
     def _fit(
-        self, target: Target, kl_weight: float, generator: torch.Generator, progress: Progress
+        self,
+        target: Target,
+        kl_weight: float,
+        mu: Tensor,
+        generator: torch.Generator,
+        progress: Progress,
     ) -> MeanField:
-        mu = warm_starts(target, 1, self.warm_start, generator, progress)
         rho = torch.full_like(mu, math.log(math.expm1(_INITIAL_SD)))
         state, history = adam.start(torch.cat([mu, rho], dim=1)), []
         size = _LARGEST_FULL_BATCH if self.batch_size == "auto" else self.batch_size or target.rows

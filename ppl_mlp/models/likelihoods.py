@@ -24,14 +24,20 @@ MIN_DF = 2.0
 """Learned degrees of freedom are this plus the site `EXCESS_DF`, so that a variance exists."""
 
 
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and Series as Python's own numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _numbers_or_prior(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic | Tensor):
-        return value.tolist()
+    value = _plain(value)
     if value is None or isinstance(value, int | float | list | tuple):
         return value
     return parse_scale_prior(value)
 
 
+_NonNegative = Annotated[float, pydantic.Field(ge=0)]
+_Plain = pydantic.BeforeValidator(_plain)
 _OrPrior = pydantic.BeforeValidator(_numbers_or_prior)
 Noise = Annotated[Positive | tuple[Positive, ...] | ScalePrior, _OrPrior]
 DegreesOfFreedom = Annotated[Positive | ScalePrior, _OrPrior]
@@ -77,7 +83,7 @@ class LocationScale(Likelihood):
         """The same likelihood for targets that were divided by `scale`."""
         if isinstance(self.noise, ScalePrior):
             return self
-        return replace(self, noise=tuple(np.asarray(self.noise) / scale.ravel()))
+        return replace(self, noise=tuple(np.asarray(self.noise) / scale))
 
     def distribution(
         self, heads: Tensor, parameters: Mapping[str, Tensor]
@@ -99,7 +105,21 @@ class Gaussian(LocationScale):
 
     A number (or one for each output) fixes the sd, in the target's own units. A prior, which
     applies to the standardised target, infers it.
+
+    `rounding` is the step to which targets were rounded, such as 1 for integer grades. It adds
+    ``rounding**2 / 12`` to the variance, so the noise cannot collapse onto those few values.
     """
+
+    rounding: Annotated[_NonNegative | tuple[_NonNegative, ...], _Plain] = 0.0
+
+    def standardized(self, scale: NDArray[np.float64]) -> Self:
+        rounding = tuple(np.asarray(self.rounding) / scale)
+        return replace(LocationScale.standardized(self, scale), rounding=rounding)
+
+    def _loc_and_scale(self, heads: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        if np.any(self.rounding):
+            noise = torch.hypot(noise, heads.new_tensor(self.rounding) / 12**0.5)
+        return heads, noise
 
 
 @settings
@@ -149,10 +169,6 @@ class Bernoulli(Likelihood):
         return dist.Bernoulli(logits=heads.squeeze(-1))
 
 
-def _plain_labels(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 @settings
 class Categorical(Likelihood):
     """One of several classes, through a softmax.
@@ -164,7 +180,7 @@ class Categorical(Likelihood):
         Annotated[int, pydantic.Field(ge=2)]
         | Annotated[tuple[str | bool | int | float, ...], pydantic.Field(min_length=2)]
         | Literal["auto"],
-        pydantic.BeforeValidator(_plain_labels),
+        _Plain,
     ] = field(default="auto", kw_only=False)
 
     def heads(self, outputs: int) -> dict[str, int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ppl_mlp.data.checks import as_examples
 from ppl_mlp.models import defaults
 from ppl_mlp.models.layers import ACTIVATIONS, INPUT, Layers
-from ppl_mlp.models.likelihoods import LIKELIHOODS, Categorical, Likelihood, LocationScale
+from ppl_mlp.models.likelihoods import LIKELIHOODS, Categorical, Likelihood
 from ppl_mlp.models.network import Network
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.settings import Catalogue, Count, settings, unknown
@@ -84,9 +84,10 @@ class MLP:
             likelihood = defaults.likelihood(targets, chose_layers=self.hidden == "auto")
         if isinstance(likelihood, Categorical) and likelihood.classes == "auto":
             likelihood = replace(likelihood, classes=defaults.class_count(targets))
-        noise = likelihood.noise if isinstance(likelihood, LocationScale) else None
-        if isinstance(noise, tuple) and len(noise) != outputs:
-            raise ValueError(f"Got {len(noise)} noise levels for {outputs} target columns.")
+        for option in ("noise", "rounding"):
+            values = getattr(likelihood, option, None)
+            if isinstance(values, tuple) and len(values) != outputs:
+                raise ValueError(f"Got {len(values)} {option} levels for {outputs} target columns.")
         skip = self.hidden == "auto" if self.skip == "auto" else self.skip
         return replace(self, hidden=hidden, likelihood=likelihood, outputs=outputs, skip=skip)
 

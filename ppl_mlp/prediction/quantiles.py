@@ -1,5 +1,6 @@
 """Quantiles of an equally weighted mixture, by inverting its distribution function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,9 @@ def _cdf(components: Distribution) -> tuple[Cdf, list[Tensor]]:
         case distributions.Normal() | distributions.MultivariateNormal():
             return _normal, [components.mean, components.stddev]
         case distributions.StudentT(df=df, loc=loc, scale=scale):
+            only = float(df.max())
+            if only == df.min() and only in range(2, 31, 2):
+                return functools.partial(_even_student_t, int(only)), [loc, scale]
             return _student_t, [df, loc, scale]
         case distributions.Poisson(rate=rate):
             return _poisson, [rate]
@@ -80,6 +84,16 @@ def _normal(value: Floats, loc: Floats, scale: Floats) -> Floats:
 
 def _student_t(value: Floats, df: Floats, loc: Floats, scale: Floats) -> Floats:
     return scipy.special.stdtr(df, (value - loc) / scale)
+
+
+def _even_student_t(df: int, value: Floats, loc: Floats, scale: Floats) -> Floats:
+    """For even `df` it is a finite series, many times faster than SciPy's general function."""
+    z = (value - loc) / scale
+    cos_squared = df / (df + z * z)
+    series: Any = 1.0
+    for k in range(df // 2 - 1, 0, -1):
+        series = 1 + (2 * k - 1) / (2 * k) * cos_squared * series
+    return 0.5 + 0.5 * z * np.sqrt(cos_squared / df) * series
 
 
 def _poisson(value: Floats, rate: Floats) -> Floats:

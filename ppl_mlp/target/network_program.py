@@ -9,8 +9,9 @@ from torch.distributions import Distribution
 from ppl_mlp.batching import chunks, over_draws
 from ppl_mlp.handlers import unvalidated
 from ppl_mlp.models.layers import Link
-from ppl_mlp.models.likelihoods import NOISE_HEAD
+from ppl_mlp.models.likelihoods import EXCESS_DF, NOISE, NOISE_HEAD
 from ppl_mlp.models.mlp import MLP
+from ppl_mlp.models.priors import INPUT_SCALE
 from ppl_mlp.target.program import Execution, Program
 
 Named = dict[str, Tensor]
@@ -50,11 +51,6 @@ class NetworkProgram(Program):
         count = self.network.outputs * len(self.network.likelihood.priors())
         return torch.arange(self.dim - count, self.dim)
 
-    @cached_property
-    def fitted_coordinates(self) -> Tensor:
-        """All but those of the prior's scales."""
-        return torch.cat([self.linear, self.likelihood_coordinates])
-
     def weights(self, position: Tensor) -> Named:
         """The weights themselves, scales applied, by link."""
         with unvalidated(), Execution(self.sites, position):
@@ -64,6 +60,27 @@ class NetworkProgram(Program):
         """Each weight divided by its coordinate, in the order of `linear`."""
         weights = self.weights(position.index_fill(0, self.linear, 1.0))
         return torch.cat([block.reshape(-1) for block in weights.values()])
+
+    def rescaled(self, positions: Tensor, scales: Tensor) -> Tensor:
+        """The weights of `positions`, under the scales and noise of the position `scales`."""
+        weights = positions[:, self.linear] * over_draws(self.multipliers, positions)
+        coordinates = weights / self.multipliers(scales)
+        return scales.repeat(len(positions), 1).index_copy(1, self.linear, coordinates)
+
+    def with_scales(
+        self, positions: Tensor, y: Tensor, log_scale: float, log_noise: float
+    ) -> Tensor:
+        """The same weights, with the prior's scales and the noise (relative to `y`'s sd) set."""
+        scales = torch.zeros_like(positions[0])
+        for name, site in self.sites.items():
+            if name == NOISE:
+                scales[site.span] = log_noise + y.std(0, correction=0).clamp(min=1e-6).log()
+            elif name == EXCESS_DF:
+                scales[site.span] = 2.0
+            elif name != INPUT_SCALE:
+                # A noise head that starts free would fit the quirks of a few rows.
+                scales[site.span] = log_scale - 1.5 * name.startswith(NOISE_HEAD)
+        return self.rescaled(positions, scales)
 
     def named(self, positions: Tensor) -> Named:
         return super().named(positions) | over_draws(self.weights, positions)

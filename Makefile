@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint peers
+
+demo: .venv/.installed
+	$(BIN)/ppl-mlp compare --model models/small.toml --out results
+
+test: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The other libraries that the benchmarks run, each in an environment of its own.
+peers:
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/pip install jax==0.10.2 numpyro==0.22.0 blackjax==1.7.1
+	$(PYTHON) -m venv .venv-bde
+	.venv-bde/bin/pip install sklearn-contrib-bde==1.0.2
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
