@@ -68,8 +68,8 @@ def mclmc(length: int, seed: int) -> dict[str, float]:
 
 
 def race() -> None:
-    found = {"NumPyro NUTS, 500 + 500": [stored(f"race/numpyro-{s}", numpyro, s) for s in SEEDS]}
-    for length in (1, 2, 4, 8):
+    found = {"NumPyro NUTS, 500 + 500": [stored("race/numpyro-0", numpyro, 0)]}
+    for length in (1, 2, 4):
         runs = [stored(f"race/mclmc-{length}-{seed}", mclmc, length, seed) for seed in SEEDS]
         found[f"MCLMC, {length} x default"] = runs
     medians = pd.DataFrame({label: pd.DataFrame(runs).median() for label, runs in found.items()}).T

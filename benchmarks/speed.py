@@ -63,11 +63,12 @@ def sgemm() -> Timing:
 
 
 def cold_compile_seconds() -> float:
-    """Of the gradient, Adam and NUTS, with an empty cache."""
+    """Of all that the default fit needs, with an empty cache."""
     code = (
-        "import time, ppl_mlp as p; x = list(range(30)); p.fit(p.MLP(()), x, x, method='map', "
-        "gradient='pyro'); t = time.time(); f = p.fit(p.MLP(()), x, x, method=p.NUTS(draws=9, "
-        "warmup=9), progress=False); print(time.time() - t - f.seconds)"
+        "import ppl_mlp as p, ppl_mlp.fitting as f, ppl_mlp.problem as d; x = list(range(30)); "
+        "t = f.admit(d.prepare(p.MLP(), x, x).target(), required=True, progress=f.Progress(False)); "
+        "p.MCLMC().run(t, generator=f.torch.Generator(), progress=f.Progress(False)); "
+        "print(t.compile_seconds)"
     )
     with tempfile.TemporaryDirectory() as cache:
         settings = os.environ | {"NUMBA_CACHE_DIR": cache}
@@ -133,7 +134,8 @@ def mclmc(jax: Peer) -> None:
     for name, hidden in MCLMC_CASES:
         model = dataclasses.replace(recipe("classic"), hidden=hidden)
         steps = 5_000_000 // len(share(jax, model, name).x)
-        method = MCLMC(chains=4, warmup=steps // 50, draws=steps // 25, steps=50, warm_start=0)
+        # An iteration holds as many gradients as one of the default's 8 chains of 80 steps.
+        method = MCLMC(chains=4, warmup=steps // 160, draws=steps // 80, steps=160, warm_start=0)
         contenders = {
             "Ours, µs": partial(ours, model, name, method),
             "BlackJAX, µs": partial(jax, "blackjax_speed", steps=steps // 2),

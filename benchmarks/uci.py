@@ -14,13 +14,19 @@ from sklearn.linear_model import BayesianRidge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ppl_mlp import fit
+from ppl_mlp import HMC, NUTS, Method, fit
 from ppl_mlp.datasets import UCI_NAMES, load_uci
 from ppl_mlp.inference.names import METHODS
 
 SMALL = ("boston", "concrete", "energy", "wine", "yacht")
 FEW_SPLITS = range(5)
-GAIN_SPLITS = dict.fromkeys(("map", "laplace", "svi", "mclmc"), FEW_SPLITS) | {"nuts": range(2)}
+GAIN_SPLITS = range(3)
+
+# A quarter of their default work, which would take an hour for these tables.
+SHORTENED: dict[str, Method] = {
+    "hmc": HMC(chains=2, warmup=250, draws=250),
+    "nuts": NUTS(chains=2, warmup=250, draws=250),
+}
 
 # The best of Hernandez-Lobato and Adams 2015, Gal's dropout repository and Bui et al. 2016;
 # and the best found in any paper, whose splits are not confirmed.
@@ -31,7 +37,7 @@ ANY_PAPER = (-2.17, -2.71, -0.53, 1.35, 7.31, -2.60, -2.63, -0.71, -0.16)
 def score(model: str, method: str, name: str, split: int) -> dict[str, float | str]:
     X, y, X_test, y_test = load_uci(name, split=split)
     started = time.perf_counter()
-    posterior = fit(recipe(model), X, y, method=method, progress=False)
+    posterior = fit(recipe(model), X, y, method=SHORTENED.get(method, method), progress=False)
     prediction = posterior.predict(X_test)
     lpd = prediction.log_prob(y_test).mean()
     whole = time.perf_counter() - started
@@ -90,11 +96,11 @@ def methods() -> None:
     gains = {
         method: {
             name: mean_and_error(
-                (runs("default", method, name, splits)["lpd"] - old["lpd"]).dropna()
+                (runs("default", method, name, GAIN_SPLITS)["lpd"] - old["lpd"]).dropna()
             )
             for name, old in classic[method].items()
         }
-        for method, splits in GAIN_SPLITS.items()
+        for method in ("map", "laplace", "svi", "mclmc", "nuts")
     }
     publish("default-gain", pd.DataFrame(gains).T)
 

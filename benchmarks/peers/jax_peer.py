@@ -4,21 +4,29 @@ Each chain has its own XLA device, activations are stored units by rows, the pos
 vector, and there is no progress bar.
 """
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any
+
+# This must come first, since importing BlackJAX fixes the number of devices. The last two flags
+# were the fastest of those tried.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=4 "
+    "--xla_cpu_enable_concurrency_optimized_scheduler=false "
+    "--xla_cpu_experimental_ynn_fusion_type="
+)
 
 import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jax.scipy import stats
 from numpyro.infer import HMC, NUTS
 from serving import serve
 
 CHAINS = 4
-numpyro.set_host_device_count(CHAINS)
+assert jax.device_count() == CHAINS
 
 loaded: dict[str, Any] = {}
 
@@ -55,11 +63,26 @@ def load(x: list, y: list, sites: dict, links: list, bound: float | None, starts
     return np.asarray(jax.vmap(log_density)(loaded["starts"]))
 
 
+def _on_each_device(chain: Callable[..., Any]) -> Any:
+    """What `pmap` does, in a form that can be compiled ahead of the timing."""
+
+    def one(keys: Any, starts: Any) -> Any:
+        return jax.tree.map(lambda value: value[None], chain(keys[0], starts[0]))
+
+    mesh, split = jax.sharding.Mesh(jax.devices(), "chain"), jax.P("chain")
+    return jax.jit(jax.shard_map(one, mesh=mesh, in_specs=split, out_specs=split, check_vma=False))
+
+
 def _timed(name: str, chain: Callable[..., Any], seed: int = 0) -> tuple[Any, dict[str, float]]:
-    arguments = (jax.random.split(jax.random.PRNGKey(seed), CHAINS), loaded["starts"])
+    arguments = jax.device_get(
+        (jax.random.split(jax.random.PRNGKey(seed), CHAINS), loaded["starts"])
+    )
     if name not in loaded:
         started = time.perf_counter()
-        loaded[name] = jax.pmap(chain).lower(*arguments).compile(), time.perf_counter() - started
+        loaded[name] = (
+            _on_each_device(chain).lower(*arguments).compile(),
+            time.perf_counter() - started,
+        )
     compiled, compile_seconds = loaded[name]
     started = time.perf_counter()
     result = jax.block_until_ready(compiled(*arguments))

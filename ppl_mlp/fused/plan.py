@@ -46,7 +46,7 @@ _LIKELIHOODS = {
     likelihoods.Categorical: CATEGORICAL,
 }
 
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**19
 
 
 def _record(whole: str, real: str = "") -> np.dtype[Any]:
