@@ -17,6 +17,7 @@ def load_into(jax: Peer, problem: Problem, starts: torch.Tensor) -> None:
         sites={name: (s.span.start, s.span.stop, s.shape) for name, s in program.sites.items()},
         links=[(link.name, link.layer, link.source, link.fan_in) for link in program.layers.links],
         bound=getattr(problem.model.likelihood, "bound", None),
+        df=getattr(problem.model.likelihood, "df", None),
         starts=starts,
     )
     np.testing.assert_allclose(

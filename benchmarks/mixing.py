@@ -88,14 +88,14 @@ def race() -> None:
 
 
 def against_long_nuts(name: str) -> dict[str, str]:
-    ours, nuts = fitted(name, MCLMC()), fitted(name, NUTS(warmup=1000, draws=2000))
+    ours, nuts = fitted(name, MCLMC()), fitted(name, NUTS(draws=1250))
     a, b = summary(name, ours), summary(name, nuts)
     spread = distances(*(posterior.predict(data(name)[2]) for posterior in (ours, nuts)))["spread"]
     return {
         "Ratio of epistemic sd": f"{spread:.2f}",
         "Log density, MCLMC / NUTS": f"{a['lpd']:.2f} / {b['lpd']:.2f}",
         "NUTS's R-hat": f"{b['r_hat']:.2f} / {b['r_hat_worst']:.2f}",
-        "NUTS's divergences": f"{nuts.diagnose().divergences / 8000:.0%}",
+        "NUTS's divergences": f"{nuts.diagnose().divergences / 5000:.0%}",
     }
 
 

@@ -22,10 +22,10 @@ SMALL = ("boston", "concrete", "energy", "wine", "yacht")
 FEW_SPLITS = range(5)
 GAIN_SPLITS = range(3)
 
-# A quarter of their default work, which would take an hour for these tables.
+# At their default lengths, these tables would take over an hour.
 SHORTENED: dict[str, Method] = {
-    "hmc": HMC(chains=2, warmup=250, draws=250),
-    "nuts": NUTS(chains=2, warmup=250, draws=250),
+    "hmc": HMC(chains=2, warmup=150, draws=150),
+    "nuts": NUTS(chains=2, warmup=150, draws=150),
 }
 
 # The best of Hernandez-Lobato and Adams 2015, Gal's dropout repository and Bui et al. 2016;

@@ -31,13 +31,13 @@ assert jax.device_count() == CHAINS
 loaded: dict[str, Any] = {}
 
 
-def load(x: list, y: list, sites: dict, links: list, bound: float | None, starts: list) -> Any:
+def load(
+    x: list, y: list, sites: dict, links: list, bound: float | None, df: float | None, starts: list
+) -> Any:
     """Define a tanh network with the hierarchical prior. Returns its log density at `starts`."""
     inputs, targets = jnp.asarray(x).T, jnp.asarray(y)
     shift, width = np.zeros(len(starts[0]), np.float32), np.ones(len(starts[0]), np.float32)
-    for site, law in {"noise": (-1.5, 1.5), "excess_df": (2.0, 1.0)}.items():
-        if site in sites:
-            shift[sites[site][0]], width[sites[site][0]] = law
+    shift[sites["noise"][0]], width[sites["noise"][0]] = -1.5, 1.5
 
     def log_density(position: Any) -> Any:
         at = {name: position[a:b].reshape(shape) for name, (a, b, shape) in sites.items()}
@@ -54,8 +54,7 @@ def load(x: list, y: list, sites: dict, links: list, bound: float | None, starts
         if bound is not None:
             log_scale += bound * jnp.tanh(sums["log_noise"][0] / bound)
         z = (targets - sums["output"][0]) * jnp.exp(-log_scale)
-        heavy = "excess_df" in at
-        fit = stats.t.logpdf(z, 2 + jnp.exp(at["excess_df"])) if heavy else stats.norm.logpdf(z)
+        fit = stats.norm.logpdf(z) if df is None else stats.t.logpdf(z, df)
         return (fit - log_scale).sum() + stats.norm.logpdf(position, shift, width).sum()
 
     loaded.clear()
