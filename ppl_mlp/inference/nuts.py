@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.inference.hamiltonian import DIVERGENCE, Hamiltonian, draw_momentum, energy, leapfrog
-from ppl_mlp.settings import settings
+from ppl_mlp.settings import Fraction, settings
 from ppl_mlp.target import State, Target, inner_loop
 
 
@@ -26,6 +26,7 @@ class NUTS(Hamiltonian):
         max_depth: A trajectory has fewer than ``2 ** max_depth`` steps.
     """
 
+    target_accept: Fraction = 0.9
     max_depth: Annotated[int, pydantic.Field(ge=1, le=16)] = 10
 
     def _transition(
