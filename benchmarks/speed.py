@@ -64,12 +64,14 @@ def sgemm() -> Timing:
 
 def cold_compile_seconds() -> float:
     """Of all that the default fit needs, with an empty cache."""
-    code = (
-        "import ppl_mlp as p, ppl_mlp.fitting as f, ppl_mlp.problem as d; x = list(range(30)); "
-        "t = f.admit(d.prepare(p.MLP(), x, x).target(), required=True, progress=f.Progress(False)); "
-        "p.MCLMC().run(t, generator=f.torch.Generator(), progress=f.Progress(False)); "
-        "print(t.compile_seconds)"
-    )
+    code = """
+import torch, ppl_mlp
+from ppl_mlp import fitting
+x, quiet = list(range(30)), fitting.Progress(False)
+target = fitting.admit(fitting.prepare(ppl_mlp.MLP(), x, x).target(), required=True, progress=quiet)
+ppl_mlp.MCLMC().run(target, generator=torch.Generator(), progress=quiet)
+print(target.compile_seconds)
+"""
     with tempfile.TemporaryDirectory() as cache:
         settings = os.environ | {"NUMBA_CACHE_DIR": cache}
         return float(
