@@ -14,11 +14,11 @@ from sklearn.linear_model import BayesianRidge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ppl_mlp import HMC, NUTS, Method, fit
+from ppl_mlp import HMC, NUTS, Ensemble, Method, fit
 from ppl_mlp.datasets import UCI_NAMES, load_uci
-from ppl_mlp.inference.names import METHODS
 
 SMALL = ("boston", "concrete", "energy", "wine", "yacht")
+METHODS = ("map", "laplace", "svi", "mclmc", "nuts", "hmc", "ensemble")
 FEW_SPLITS = range(5)
 GAIN_SPLITS = range(3)
 
@@ -26,6 +26,7 @@ GAIN_SPLITS = range(3)
 SHORTENED: dict[str, Method] = {
     "hmc": HMC(chains=2, warmup=150, draws=150),
     "nuts": NUTS(chains=2, warmup=150, draws=150),
+    "ensemble": Ensemble(members=5),
 }
 
 # The best of Hernandez-Lobato and Adams 2015, Gal's dropout repository and Bui et al. 2016;
@@ -36,17 +37,18 @@ ANY_PAPER = (-2.17, -2.71, -0.53, 1.35, 7.31, -2.60, -2.63, -0.71, -0.16)
 
 def score(model: str, method: str, name: str, split: int) -> dict[str, float | str]:
     X, y, X_test, y_test = load_uci(name, split=split)
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     posterior = fit(recipe(model), X, y, method=SHORTENED.get(method, method), progress=False)
     prediction = posterior.predict(X_test)
     lpd = prediction.log_prob(y_test).mean()
-    whole = time.perf_counter() - started
+    whole, used = time.perf_counter() - started, time.process_time() - used
     low, high = prediction.interval(0.9)
     return {
         "lpd": lpd,
         "rmse": np.sqrt(np.mean((prediction.mean - y_test) ** 2)),
         "coverage": np.mean((low <= y_test) & (y_test <= high)),
         "seconds": whole,
+        "cpu": used,
         "verdict": posterior.diagnose().verdict,
     }
 
@@ -68,7 +70,7 @@ def default() -> None:
             "Any paper": f"{best:.2f}",
             "RMSE": f"{found['rmse'].mean():.3g}",
             "90% coverage": f"{found['coverage'].mean():.1%}",
-            "Seconds": f"{found['seconds'].median():.1f}",
+            "CPU seconds": f"{found['cpu'].median():.0f}",
             "Verdicts": ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()),
         }
     publish("uci", pd.DataFrame(rows).T)
@@ -82,10 +84,10 @@ def bayesian_ridge(name: str, split: int) -> float:
 
 def methods() -> None:
     """Every method on the classic network, and then how far the default model moves each."""
-    classic = {m: {n: runs("classic", m, n, FEW_SPLITS) for n in SMALL} for m in METHODS.classes}
+    classic = {m: {n: runs("classic", m, n, FEW_SPLITS) for n in SMALL} for m in METHODS}
     rows = {
         method: {name: mean_and_error(each["lpd"]) for name, each in found.items()}
-        | {"Seconds": f"{pd.concat(found)['seconds'].median():.1f}"}
+        | {"CPU seconds": f"{pd.concat(found)['cpu'].median():.0f}"}
         for method, found in classic.items()
     }
     rows["Bayesian linear regression"] = {

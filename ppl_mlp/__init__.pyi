@@ -16,10 +16,13 @@ from .inference.map import MAP as MAP
 from .inference.mclmc import MCLMC as MCLMC
 from .inference.method import Method as Method
 from .inference.nuts import NUTS as NUTS
+from .inference.prior_predictive import PriorPredictive as PriorPredictive
 from .inference.pyro_methods import PyroMCMC as PyroMCMC
 from .inference.pyro_methods import PyroSVI as PyroSVI
 from .inference.svi import SVI as SVI
 from .models.mlp import MLP as MLP
 from .posterior import Posterior as Posterior
 from .prediction import Prediction as Prediction
+from .tuning import Grow as Grow
+from .tuning import Search as Search
 from .until import Until as Until

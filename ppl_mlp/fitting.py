@@ -1,30 +1,18 @@
-"""Running one method on one model."""
+"""Fitting one model to a user's data."""
 
-import numbers
-import time
 import warnings
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import torch
-
-from ppl_mlp.analysis.diagnosis import HEADLINES, FitWarning, UnreliableFitWarning, diagnose
-from ppl_mlp.fused.admission import admit
+from ppl_mlp.analysis.diagnosis import HEADLINES, FitWarning, UnreliableFitWarning
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
-from ppl_mlp.inference.pyro_methods import PyroMethod
-from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.inference.sampler import Sampler
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.problem import Problem, prepare
-from ppl_mlp.progress import Progress
-from ppl_mlp.record import Record
-from ppl_mlp.settings import unknown
-from ppl_mlp.target import Target
+from ppl_mlp.problem import prepare
+from ppl_mlp.running import Gradient, RunOptions, run
 from ppl_mlp.target.program import Model
-from ppl_mlp.until import Until, sample_until
-
-Gradient = Literal["auto", "fused", "pyro"]
+from ppl_mlp.tuning import Grow, Search, tuned
+from ppl_mlp.until import Until
 
 
 def fit(
@@ -35,7 +23,10 @@ def fit(
     method: Method | str = "mclmc",
     seed: int = 0,
     standardize: bool = True,
+    whiten: bool = False,
+    squash: bool = False,
     validation: float | tuple[Any, Any] = 0.2,
+    tune: Search | Grow | None = None,
     until: Until | None = None,
     device: str = "cpu",
     gradient: Gradient = "auto",
@@ -51,8 +42,11 @@ def fit(
         seed: The same seed gives the same fit. The global random state is left alone.
         standardize: Give the inputs, and an `MLP`'s real-valued targets, zero mean and unit sd.
             With False, the priors apply to raw units.
+        whiten: Also remove the correlations between inputs.
+        squash: First pull in inputs beyond 3 robust sds from their median, logarithmically.
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
             held-out rows. Other methods train on every row.
+        tune: Chooses an `MLP`'s width or prior first, from the training rows alone.
         until: Keeps a sampler going until its diagnostics reach a goal or time is up.
         device: Only ``"cpu"``.
         gradient: ``"auto"`` takes the fused kernel where it applies, ``"fused"`` insists on it,
@@ -66,7 +60,10 @@ def fit(
     chosen, options = METHODS.parse(method), RunOptions(seed, device, gradient, progress, until)
     if until is not None and not isinstance(chosen, Sampler):
         raise ValueError(f"`until` needs MCLMC, NUTS or HMC; {type(chosen).__name__} cannot go on.")
-    problem = prepare(model, X, y, standardize=standardize, validation=validation)
+    problem = prepare(
+        model, X, y, standardize=standardize, whiten=whiten, squash=squash, validation=validation
+    )
+    problem = tuned(problem, tune, chosen, options)
     posterior = run(problem, chosen, options, METHODS.name_of(chosen))
     diagnosis = posterior.diagnose()
     if diagnosis.findings:
@@ -74,76 +71,3 @@ def fit(
         message = " ".join([HEADLINES[diagnosis.verdict], *diagnosis.findings])
         warnings.warn(message, category, stacklevel=2)
     return posterior
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """Those of `fit`'s options that concern neither the model nor the data."""
-
-    seed: int
-    device: str
-    gradient: Gradient
-    progress: bool
-    until: Until | None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.seed, numbers.Integral) or not 0 <= self.seed < 2**32:
-            raise ValueError(
-                f"Got seed={self.seed!r}; expected a whole number from 0 to 2**32 - 1."
-            )
-        if not isinstance(self.until, Until | None):
-            raise ValueError(f"Got until={self.until!r}; expected Until(ess=..., seconds=...).")
-        if str(self.device) != "cpu":
-            raise ValueError(unknown("device", self.device, ["cpu"]))
-        if self.gradient not in ("auto", "fused", "pyro"):
-            raise ValueError(unknown("gradient", self.gradient, ["auto", "fused", "pyro"]))
-
-
-def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Posterior:
-    """`fit`, after its checks and before its warnings."""
-    progress = Progress(options.progress, label)
-    target = _choose_path(problem.target(), method, options.gradient, progress)
-    generator = torch.Generator().manual_seed(int(options.seed))
-    started = time.perf_counter() - target.compile_seconds
-
-    def clock() -> float:
-        return time.perf_counter() - target.compile_seconds - started
-
-    def recorded(approximation: Approximation) -> Record:
-        return Record(problem.program, problem.encoding, approximation, problem.x, problem.y)
-
-    if options.until is not None and isinstance(method, Sampler):
-        segments = method._stream(target, generator, progress)
-        draws, diagnosis = sample_until(
-            options.until, segments, lambda d: diagnose(recorded(d)), clock
-        )
-        record, seconds = recorded(draws), clock()
-    else:
-        result = method.run(target, generator=generator, progress=progress)
-        record, seconds = recorded(_checked(result, target)), clock()
-        diagnosis = diagnose(record)
-    evaluations = target.gradient_evaluations
-    return Posterior(problem.model, method, target.path, evaluations, seconds, record, diagnosis)
-
-
-def _choose_path(target: Target, method: Method, gradient: Gradient, progress: Progress) -> Target:
-    if gradient == "fused" and isinstance(method, PyroMethod):
-        raise ValueError(f'{type(method).__name__} runs on Pyro\'s gradient; use gradient="auto".')
-    if gradient == "pyro" or isinstance(method, PyroMethod):
-        return target
-    return admit(target, required=gradient == "fused", progress=progress)
-
-
-def _checked(result: Any, target: Target) -> Approximation:
-    if isinstance(result, torch.Tensor):
-        result = Draws(result)
-    if not isinstance(result, Approximation):
-        raise ValueError(
-            f"The method returned {type(result).__name__}; expected Draws or a tensor."
-        )
-    if isinstance(result, Draws) and result.positions.shape[2:] != (target.dim,):
-        raise ValueError(
-            f"The method returned positions of shape {tuple(result.positions.shape)}; "
-            f"expected (chains, draws, {target.dim})."
-        )
-    return result

@@ -1,5 +1,25 @@
 """Likelihoods for `MLP(likelihood=...)`."""
 
-from ppl_mlp.models.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, StudentT
+from ppl_mlp.models.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    Heteroscedastic,
+    Hinge,
+    Laplace,
+    NegativeBinomial,
+    Poisson,
+    StudentT,
+)
 
-__all__ = ["Bernoulli", "Categorical", "Gaussian", "Heteroscedastic", "StudentT"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "Heteroscedastic",
+    "Hinge",
+    "Laplace",
+    "NegativeBinomial",
+    "Poisson",
+    "StudentT",
+]

@@ -6,12 +6,17 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_mlp.analysis import export
 from ppl_mlp.analysis.diagnosis import Diagnosis
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Linearized
+from ppl_mlp.models.layers import INPUT
+from ppl_mlp.models.mlp import MLP
+from ppl_mlp.models.priors import scale_site
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.record import Record
 from ppl_mlp.target.program import Model
@@ -27,6 +32,7 @@ class Posterior:
         gradient_path: ``"fused"`` or ``"pyro"``.
         gradient_evaluations: Summed over chains.
         seconds: The time that inference took, compilation left out.
+        tuning: Each candidate that `tune` tried and its score, or None.
     """
 
     model: Model
@@ -34,6 +40,7 @@ class Posterior:
     gradient_path: str
     gradient_evaluations: int
     seconds: float
+    tuning: pd.DataFrame | None
     _record: Record = field(repr=False)
     _diagnosis: Diagnosis = field(repr=False)
 
@@ -62,8 +69,39 @@ class Posterior:
         record = self._record
         if not isinstance(record.approximation, Linearized):
             return None
-        units = len(record.x) * record.encoding.targets.log_jacobian
+        units = float(record.encoding.targets.log_jacobian(record.y.numpy()).sum())
         return record.approximation.log_evidence + units
+
+    @property
+    def history(self) -> pd.DataFrame | None:
+        """An optimiser's ``objective`` at each step, and any mean ``validation`` log likelihood."""
+        objective, checks = (
+            self._record.approximation.history,
+            self._record.approximation.validation_history,
+        )
+        if objective is None:
+            return None
+        curves = {"objective": pd.Series(objective.numpy(), index=range(1, len(objective) + 1))}
+        if checks is not None:
+            curves["validation"] = pd.Series(checks[:, 1].numpy(), checks[:, 0].long().numpy())
+        return pd.DataFrame(curves).rename_axis("step")
+
+    def relevance(self) -> pd.Series:
+        """The posterior median of each input's own prior scale, relative to the largest.
+
+        An input that the network has learned to ignore is near 0. Correlated inputs share their
+        relevance, and one with a curved effect gets more than one with a linear effect.
+        """
+        record = self._record
+        site = record.program.sites.get(scale_site(INPUT))
+        if site is None or not isinstance(self.model, MLP):
+            raise ValueError(
+                "This model has no scale for each input. Fit an MLP whose prior is "
+                '"hierarchical" or "horseshoe".'
+            )
+        scales = np.exp(np.median(record.positions[:, site.span].numpy(), axis=0))
+        names = list(record.encoding.inputs.columns)
+        return pd.Series(scales / scales.max(), index=names, name="relevance")
 
     def to_arviz(self) -> Any:
         """An `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.

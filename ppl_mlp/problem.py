@@ -1,17 +1,29 @@
 """A user's model and data, checked and encoded, ready for any method."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 import torch
 from torch import Tensor, distributions
 
 from ppl_mlp.data.checks import as_examples
-from ppl_mlp.data.encoding import Encoding, Labels, Numbers
+from ppl_mlp.data.encoding import Encoding, Inputs
+from ppl_mlp.data.targets import (
+    Counts,
+    Indicators,
+    Labels,
+    Numbers,
+    ScoredLabels,
+    SoftLabels,
+    Targets,
+    TaskColumns,
+)
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.target import NetworkProgram, Program, Target
+from ppl_mlp.target.density import Rows
+from ppl_mlp.target.network_program import Named
 from ppl_mlp.target.program import Model
 
 # An odd number of rows, so that no other axis of a user's model is mistaken for theirs.
@@ -26,31 +38,50 @@ class Problem:
     encoding: Encoding
     x: Tensor
     y: Tensor
-    validation: float | tuple[Tensor, Tensor] = 0.2
+    validation: float | Rows = 0.2
+    start: Named | None = None
+    tuning: pd.DataFrame | None = None
+    """The candidates that `model` was chosen from."""
 
     def target(self) -> Target:
-        return Target(self.program, self.x, self.y, self.validation)
+        return Target(self.program, self.x, self.y, self.validation, self.start)
+
+    def changed(self, **fields: Any) -> Self:
+        """The same data, under an `MLP` with other `fields`."""
+        assert isinstance(self.model, MLP) and isinstance(self.program.model, MLP)
+        program = NetworkProgram(replace(self.program.model, **fields), _example(self.x))
+        return replace(self, model=replace(self.model, **fields), program=program)
+
+
+def examples_for(model: Any, X: Any, y: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
+    return as_examples(X, y, gaps=isinstance(getattr(model, "likelihood", None), likelihoods.Tasks))
 
 
 def prepare(
-    model: Any, X: Any, y: Any, *, standardize: bool = True, validation: Any = 0.2
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    standardize: bool = True,
+    whiten: bool = False,
+    squash: bool = False,
+    validation: Any = 0.2,
 ) -> Problem:
     if isinstance(model, type) or not callable(model):
         raise ValueError(
             f"Got {model!r} as the model; expected MLP(...) or a function model(x, y=None)."
         )
-    inputs, targets = as_examples(X, y)
-    input_code = Numbers.learn(inputs, "X", standardize=standardize)
+    inputs, targets = examples_for(model, X, y)
+    input_code = Inputs.learn(inputs, standardize=standardize, whiten=whiten, squash=squash)
     dtype = torch.float32 if isinstance(model, MLP) else torch.get_default_dtype()
-    x = torch.from_numpy(input_code.encode(inputs)).to(dtype).contiguous()
-    example = x[torch.arange(_EXAMPLE_ROWS) % len(x)]
+    x = _tensor(input_code.encode(inputs), dtype)
     program: Program
     if isinstance(model, MLP):
         model = model.resolve(inputs, targets)
-        inner, target_code = _encode_for_network(model, targets, standardize)
-        program = NetworkProgram(inner, example)
+        likelihood, target_code = _encode_for_network(model.likelihood, targets, standardize)
+        program = NetworkProgram(replace(model, likelihood=likelihood), _example(x))
     else:
-        program = Program(model, example)
+        program = Program(model, _example(x))
         target_code = _encode_for_function(program, targets)
     encoding = Encoding(input_code, target_code)
     problem = Problem(model, program, encoding, x, _encode_y(program, encoding, targets))
@@ -58,18 +89,47 @@ def prepare(
     return replace(problem, validation=_validation(problem, validation))
 
 
-def _encode_for_network(
-    model: MLP, targets: pd.DataFrame, standardize: bool
-) -> tuple[MLP, Numbers | Labels]:
-    likelihood = model.likelihood
-    if isinstance(likelihood, likelihoods.LocationScale):
-        code = Numbers.learn(targets, "y", standardize=standardize)
-        return replace(model, likelihood=likelihood.standardized(code.scale)), code
-    classes = likelihood.classes if isinstance(likelihood, likelihoods.Categorical) else 2
-    return model, Labels.learn(targets, classes)
+def _example(x: Tensor) -> Tensor:
+    return x[torch.arange(_EXAMPLE_ROWS) % len(x)]
 
 
-def _encode_for_function(program: Program, targets: pd.DataFrame) -> Numbers | Labels:
+def _tensor(values: Any, dtype: torch.dtype) -> Tensor:
+    tensor = torch.from_numpy(values).to(dtype).contiguous()
+    if tensor.isinf().any():
+        raise ValueError("The data overflow single precision. Rescale them, or standardize them.")
+    return tensor
+
+
+def _encode_for_network(given: Any, targets: pd.DataFrame, standardize: bool) -> tuple[Any, Any]:
+    """The likelihood of the encoded targets, and their encoding."""
+    match given:
+        case likelihoods.Tasks(columns=columns):
+            each = [
+                _encode_for_network(given[c], targets[[c]].dropna(), standardize) for c in columns
+            ]
+            inner, parts = zip(*each, strict=True)
+            return replace(given, likelihoods=inner), TaskColumns(columns, parts)
+        case likelihoods.LocationScale():
+            code = Numbers.learn(targets, standardize=standardize)
+            return given.standardized(code.scale), code
+        case likelihoods.Counting():
+            code = Counts.learn(targets)
+            means = code.encode(targets).mean(0).clip(min=0.5 / len(targets))
+            open_baseline = standardize and given.baseline is None
+            return replace(given, baseline=tuple(means)) if open_baseline else given, code
+        case likelihoods.Hinge():
+            return given, ScoredLabels.learn(targets, given.classes)
+        case likelihoods.Categorical():
+            kind = SoftLabels if targets.shape[1] > 1 else Labels
+            return given, kind.learn(targets, given.classes)
+    if targets.shape[1] > 1:
+        return given, Indicators.learn(targets)
+    column = targets.iloc[:, 0]
+    soft = column.dtype.kind == "f" and column.between(0, 1).all() and not column.isin([0, 1]).all()
+    return given, (SoftLabels if soft else Labels).learn(targets, 2)
+
+
+def _encode_for_function(program: Program, targets: pd.DataFrame) -> Targets:
     family = program.family
     if family.row_size != targets.shape[1]:
         raise ValueError(
@@ -79,21 +139,17 @@ def _encode_for_function(program: Program, targets: pd.DataFrame) -> Numbers | L
         return Labels.learn(targets, 2)
     if issubclass(family.cls, distributions.Categorical):
         return Labels.learn(targets, family.shapes["logits"][-1])
-    return Numbers.learn(targets, "y", standardize=False)
+    return Numbers.learn(targets)
 
 
 def _encode_y(program: Program, encoding: Encoding, y: Any) -> Tensor:
-    indices = issubclass(program.family.cls, distributions.Categorical)
-    values = torch.from_numpy(encoding.targets.encode(y)).to(
-        torch.long if indices else program.dtype
-    )
-    return values.reshape(-1, *program.family.row_shape).contiguous()
+    return _tensor(encoding.targets.encode(y), program.y_dtype).reshape(-1, *program.row_shape)
 
 
-def _validation(problem: Problem, given: Any) -> float | tuple[Tensor, Tensor]:
+def _validation(problem: Problem, given: Any) -> float | Rows:
     if isinstance(given, tuple | list) and len(given) == 2:
-        inputs, targets = as_examples(*given)
-        x = torch.from_numpy(problem.encoding.inputs.encode(inputs)).to(problem.x)
+        inputs, targets = examples_for(problem.model, *given)
+        x = _tensor(problem.encoding.inputs.encode(inputs), problem.x.dtype)
         return x, _encode_y(problem.program, problem.encoding, targets)
     if isinstance(given, float) and 0 < given < 1:
         return given

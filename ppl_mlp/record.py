@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp.batching import chunks
-from ppl_mlp.data.encoding import Encoding, Labels
+from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.handlers import unvalidated
 from ppl_mlp.inference.results import Approximation, Linearized
-from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction
+from ppl_mlp.prediction import Prediction, prediction_of
 from ppl_mlp.prediction.base import log_likelihoods
 from ppl_mlp.target import Program
 
@@ -42,7 +42,7 @@ class Record:
 
     @property
     def columns(self) -> int:
-        return self.program.family.columns
+        return self.program.columns
 
     def predict(self, X: Any) -> Prediction:
         x = torch.from_numpy(self.encoding.inputs.encode(X))
@@ -51,10 +51,7 @@ class Record:
         return self.predict_encoded(x)
 
     def predict_encoded(self, x: Tensor) -> Prediction:
-        targets = self.encoding.targets
-        if isinstance(targets, Labels):
-            return ClassPrediction(self, x, targets)
-        return RegressionPrediction(self, x, targets)
+        return prediction_of(self, x, self.encoding.targets)
 
     def components(
         self, x: Tensor, draws: Tensor | None = None, *, linearize: bool = True
@@ -76,7 +73,8 @@ class Record:
             components = self.components(self.x[rows[part]], linearize=linearize)
             with unvalidated():
                 parts.append(log_likelihoods(components, self.y[rows[part]].double()))
-        return torch.cat(parts, dim=1) + self.encoding.targets.log_jacobian
+        gains = self.encoding.targets.log_jacobian(self.y[rows].numpy())
+        return torch.cat(parts, dim=1) + torch.from_numpy(gains)
 
     def some_rows(self, most: int) -> Tensor:
         """The indices of a fixed random choice of training rows."""

@@ -34,26 +34,50 @@ def random_problem(seed):
     )
     df = pick(4.0, 0.9, priors.LogNormal(1, 1), priors.HalfCauchy(5))
     real, order = rng.normal(size=(rows, outputs)), rng.permutation(rows)
+    counts = rng.negative_binomial(2, 2 / (2 + pick(0.5, 8, 3000)), size=(rows, outputs))
+    gapped = np.column_stack([real[:, 0], order % 3, counts[:, 0], order % 2, real[:, 0]])
+    gapped[6:][rng.random(gapped[6:].shape) < 0.3] = np.nan
+    tasks = [
+        "heteroscedastic",
+        "categorical",
+        "negative_binomial",
+        pick("hinge", "bernoulli"),
+        "laplace",
+    ]
     choices = [
         (likelihoods.Gaussian(noise, rounding=pick(0, 1.5)), real),
         (likelihoods.StudentT(noise, df=df), real),
         (likelihoods.Heteroscedastic(noise, bound=pick(1.0, 4.0), df=pick(None, df)), real),
         (likelihoods.Bernoulli(), order % 2),
         (likelihoods.Categorical(), order % pick(2, 3, 7)),
+        (likelihoods.Laplace(noise), real),
+        (likelihoods.Bernoulli(), pick(rng.random((rows, outputs)), rng.random((rows, 3)) < 0.4)),
+        (likelihoods.Categorical(), rng.dirichlet(np.ones(4), rows)),
+        (likelihoods.Hinge(penalty=pick(1.0, 2.5)), order % pick(2, 4)),
+        (likelihoods.Poisson(), counts),
+        (likelihoods.NegativeBinomial(pick(3.0, priors.LogNormal(1, 1))), counts),
+        (dict(enumerate(tasks)), gapped),
     ]
     likelihood, y = choices[seed % len(choices)]
+    weight_priors = (
+        priors.Normal(0.6),
+        priors.Normal(2.0, fan_in=False),
+        priors.Hierarchical(),
+        priors.Hierarchical(ard=False),
+        priors.Laplace(0.5),
+        priors.StudentT(0.7, df=3),
+        priors.ScaleMixture(0.25, 1.0, 0.05),
+        priors.Horseshoe(0.3, slab=1.5),
+        priors.Flat(),
+    )
     model = MLP(
         tuple(rng.integers(1, 20, size=rng.integers(4))),
         activation=pick(*ACTIVATIONS),
-        prior=pick(
-            priors.Normal(0.6),
-            priors.Normal(2.0, fan_in=False),
-            priors.Hierarchical(),
-            priors.Hierarchical(ard=False),
-        ),
+        prior=pick(*weight_priors),
+        bias_prior=pick(None, pick(*weight_priors)),
         likelihood=likelihood,
         bias=pick(True, True, False),
-        skip=pick(True, False),
+        skip=pick(True, False, "all"),
     )
     return target_of(model, rng.normal(size=(rows, inputs)), y)
 
@@ -73,7 +97,7 @@ def assert_matches_pyro(seed):
         )
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(144))
 def test_value_and_gradient_match_pyro(seed):
     assert_matches_pyro(seed)
 
@@ -83,7 +107,7 @@ def test_narrower_registers_match_pyro(features):
     if features and TILE != 64:
         pytest.skip("needs a processor with AVX-512, on which the other tests miss this width")
     code = "import test_fused_kernel as t; assert t.TILE == 16\n"
-    code += "for seed in range(15): t.assert_matches_pyro(seed)"
+    code += "for seed in range(24): t.assert_matches_pyro(seed)"
     settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | settings, cwd=ROOT / "tests", check=True
@@ -116,7 +140,7 @@ def test_elementary_functions(name, x):
 
 def test_a_subclass_takes_the_pyro_path():
     class Wider(priors.Normal):
-        def sd(self, link):
+        def scale_of(self, link):
             return 10.0
 
     model = MLP((3,), prior=Wider())

@@ -85,7 +85,7 @@ def test_nuts_twin(target, fused, momentum, seed):
 
 def test_adam_twin_and_torchs_adam(target, fused, state):
     moving = (torch.arange(target.dim) % 3 > 0).float()
-    (rates,) = adam.schedule(30, 0.02)
+    rates = adam.schedule(30, 0.02)
     arguments = (adam.start(state.position), moving, rates, adam.DECAYS)
     ours, _ = assert_twins_agree(adam.adam_steps, target, fused, *arguments)
 
@@ -103,7 +103,7 @@ def test_elbo_twin(target, fused, state):
     rho = torch.linspace(-6, 0.5, target.dim)[None]
     start = adam.start(torch.cat([state.position[:1], rho], dim=1))
     noise = torch.randn(20, 2, target.dim, generator=seeded(3))
-    (rates,) = adam.schedule(20, 0.02)
+    rates = adam.schedule(20, 0.02)
     assert_twins_agree(elbo_steps, target, fused, start, noise, rates, adam.DECAYS, 2.0)
 
 

@@ -19,7 +19,7 @@ SMALL = MLP((6,))
 
 
 def test_every_named_method_is_in_the_shared_tests():
-    assert set(QUICK) == set(METHODS.classes)
+    assert set(QUICK) == set(METHODS.classes) - {"prior_predictive"}
 
 
 @pytest.mark.parametrize("method", QUICK)

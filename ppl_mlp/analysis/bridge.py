@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl_mlp.data.encoding import Floats
+from ppl_mlp.data.checks import Floats
 
 
 def r_hat_and_ess(traces: Floats) -> tuple[Floats, Floats]:

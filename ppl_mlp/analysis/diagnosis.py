@@ -1,8 +1,9 @@
 """Whether to trust a fit, judged in function space."""
 
 import textwrap
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -10,8 +11,9 @@ import pandas as pd
 from torch import Tensor
 
 from ppl_mlp.analysis import bridge
-from ppl_mlp.analysis.probes import LOG_LIKELIHOOD, Probes, probe
-from ppl_mlp.data.encoding import Labels
+from ppl_mlp.analysis.health import Health, bullet, training_health
+from ppl_mlp.analysis.probes import LOG_LIKELIHOOD, NOISE, Probes, probe
+from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.record import Record
 
@@ -71,6 +73,12 @@ class Diagnosis:
     divergences: int | None = None
     depth_saturation: float | None = None
     goal_reached: bool | None = None
+    _health: Callable[[], Health | None] = field(default=lambda: None, repr=False)
+
+    @property
+    def health(self) -> Health | None:
+        """The state of an `MLP`'s layers and curvature. It is measured when first asked for."""
+        return self._health()
 
     def _adding(self, *findings: Finding) -> Self:
         """With more findings, and the gravest of the verdicts."""
@@ -92,17 +100,17 @@ class Diagnosis:
             lines.append(f"Divergences: {self.divergences}")
         if self.depth_saturation is not None:
             lines.append(f"Trajectories at the depth limit: {self.depth_saturation:.0%}")
-        return "\n".join([*lines, *(textwrap.fill(note, 96) for note in self.notes)])
-
-
-def bullet(text: str) -> str:
-    return textwrap.fill(text, 96, initial_indent="- ", subsequent_indent="  ")
+        lines += [textwrap.fill(note, 96) for note in self.notes]
+        if self.health is not None:
+            lines += ["", repr(self.health)]
+        return "\n".join(lines)
 
 
 def diagnose(record: Record) -> Diagnosis:
     approximation, probes = record.approximation, probe(record)
     findings = [Finding("unreliable", problem) for problem in approximation.problems]
-    findings += _check_predictions(probes)
+    if approximation.kind != "prior":
+        findings += _check_predictions(probes)
     chains = approximation.kind == "chains"
     table = _mixing(probes) if chains else None
     figures: Any = {} if table is None else table.T["all"].to_dict()
@@ -111,13 +119,15 @@ def diagnose(record: Record) -> Diagnosis:
     saturated = _stat(approximation, "reached_max_treedepth")
     if chains:
         findings += _check_mixing(**figures)
-        findings += _check_stuck(probes, isinstance(record.encoding.targets, Labels))
+        findings += _check_stuck(probes)
     if diverging is not None:
         findings += _check_divergences(diverging)
     findings.sort(key=lambda finding: finding.verdict != "unreliable")
     notes = approximation.notes
     if approximation.kl_weight != 1:
         notes += (f"The KL weight is {approximation.kl_weight:g}, so this posterior is tempered.",)
+    if is_pseudo(record.encoding.targets):
+        notes += ("The hinge is a pseudo-likelihood: its scores are not probabilities.",)
     return Diagnosis(
         verdict="good" if chains else "unchecked",
         findings=(),
@@ -127,6 +137,7 @@ def diagnose(record: Record) -> Diagnosis:
         if diverging is None
         else int((diverging if undone is None else undone).sum()),
         depth_saturation=None if saturated is None else float(saturated.float().mean()),
+        _health=cache(partial(training_health, record)),
         **figures,
     )._adding(*findings)
 
@@ -181,12 +192,14 @@ def _check_mixing(
         )
 
 
-def _check_stuck(probes: Probes, classes: bool) -> Iterator[Finding]:
+def _check_stuck(probes: Probes) -> Iterator[Finding]:
     """Far below is twice the noise, or its like for classes, and well beyond the fluctuations."""
     traces = probes.traces[LOG_LIKELIHOOD][0]
     means = traces.mean(1)
     gaps = means.quantile(0.5, interpolation="higher") - means
-    far = max(0.15 if classes else 0.7, 4 * float(traces.std(1, correction=0).median()))
+    far = max(
+        0.7 if NOISE in probes.traces else 0.15, 4 * float(traces.std(1, correction=0).median())
+    )
     for chain in (gaps > far).nonzero()[:, 0].tolist():
         yield Finding(
             "unreliable",

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ppl_mlp.analysis import bridge
-from ppl_mlp.data.encoding import Numbers
+from ppl_mlp.data.targets import Labels, Numbers, SoftLabels, Targets, TaskColumns
 from ppl_mlp.handlers import isolated, unvalidated
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.record import Record
@@ -32,34 +31,55 @@ def to_arviz(record: Record, attrs: Mapping[str, str | int | float]) -> Any:
     targets, leading = record.encoding.targets, tuple(record.chains.shape[:2])
     rows = record.some_rows(max(1, MOST_VALUES // (record.draws * record.columns))).sort().values
 
-    def in_units(values: torch.Tensor) -> NDArray[Any]:
-        if isinstance(targets, Numbers):
-            return targets.decode(values.numpy())
-        return values.reshape(values.shape[:2]).long().numpy()
-
     def by_chain(values: NDArray[Any]) -> NDArray[Any]:
         return values.reshape(leading + values.shape[1:])
 
     with isolated(0), unvalidated():
-        simulated = in_units(record.components(record.x[rows]).sample())
+        simulated = _in_units(targets, record.components(record.x[rows]).sample().numpy())
+    dims = {"y": ["row", "output"][: simulated.ndim - 1]}
+    coords = {"row": rows.numpy(), "output": [str(column) for column in targets.columns]}
     functions = record.predict_encoded(record.x[rows]).function_draws
-    # netCDF keeps "/" for its own groups.
-    posterior = {name.replace("/", "_"): draws for name, draws in named_draws(record).items()}
+    tasks: Any = [("", targets, functions)]
+    if isinstance(targets, TaskColumns):
+        prefixes = [_safe(f"{column}.") for column in targets.columns]
+        tasks = zip(prefixes, targets.parts, functions.values(), strict=True)
+    posterior = {}
+    for prefix, part, values in tasks:
+        last = f"{prefix}class" if isinstance(part, Labels) else "output"
+        if isinstance(part, Labels):
+            coords[last] = [str(label) for label in part.classes]
+        posterior[f"{prefix}prediction"] = by_chain(values.astype(np.float32))
+        dims[f"{prefix}prediction"] = ["row", last][: values.ndim - 1]
     groups: dict[str, dict[str, Any]] = {
-        "posterior": {"prediction": by_chain(functions.astype(np.float32)), **posterior},
+        "posterior": posterior | {_safe(name): v for name, v in named_draws(record).items()},
         "posterior_predictive": {"y": by_chain(simulated)},
         "log_likelihood": {"y": by_chain(record.log_likelihoods(rows).numpy())},
-        "observed_data": {"y": in_units(record.y[rows][None].double())[0]},
+        "observed_data": {"y": _in_units(targets, record.y[rows][None].double().numpy())[0]},
     }
     if isinstance(record.approximation, Draws) and record.approximation.stats:
         stats = record.approximation.stats
         groups["sample_stats"] = {name: values.numpy().copy() for name, values in stats.items()}
-
-    last = "output" if isinstance(targets, Numbers) else "class"
-    labels = targets.columns if isinstance(targets, Numbers) else targets.classes
-    dims = {
-        "prediction": ["row", last][: functions.ndim - 1],
-        "y": ["row", last][: simulated.ndim - 1],
-    }
-    coords = {"row": rows.numpy(), last: [str(label) for label in labels]}
+    if record.approximation.kind == "prior":
+        groups["prior"], groups["prior_predictive"] = map(groups.pop, list(groups)[:2])
+        del groups["log_likelihood"]
     return bridge.inference_data(groups, dims, coords, attrs)
+
+
+def _safe(name: str) -> str:
+    """netCDF keeps "/" for its own groups."""
+    return name.replace("/", "_")
+
+
+def _in_units(targets: Targets, values: NDArray[Any]) -> NDArray[Any]:
+    match targets:
+        case TaskColumns(parts=parts):
+            each = [
+                part.decode(column) if isinstance(part, Numbers) else column
+                for part, column in zip(parts, np.moveaxis(values, -1, 0), strict=True)
+            ]
+            return np.stack(each, axis=-1)
+        case Numbers():
+            return targets.decode(values)
+        case SoftLabels():
+            return values
+    return values.reshape(values.shape[:2]).astype(int)

@@ -8,6 +8,7 @@ import torch
 
 from ppl_mlp.analysis import bridge
 from ppl_mlp.batching import chunks
+from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.record import Record
 from ppl_mlp.target import Target
 
@@ -38,6 +39,7 @@ def psis_loo(record: Record) -> Loo:
     chains, log_q = approximation.kind == "chains", approximation.log_q()
     if (
         approximation.kl_weight != 1
+        or is_pseudo(record.encoding.targets)
         or record.draws < _FEWEST_DRAWS
         or (not chains and log_q is None)
     ):

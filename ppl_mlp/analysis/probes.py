@@ -4,15 +4,15 @@ Hidden units can be permuted and sign-flipped, so chains that agree perfectly ma
 What they must agree on is the function: its values, its fit to the data, and its noise.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, OneHotCategorical
 
-from ppl_mlp.data.encoding import Labels
 from ppl_mlp.handlers import unvalidated
+from ppl_mlp.models.distributions import Margins
 from ppl_mlp.prediction.base import log_likelihoods
-from ppl_mlp.prediction.classification import class_probabilities
 from ppl_mlp.prediction.regression import centre
 from ppl_mlp.record import Record
 from ppl_mlp.target import NetworkProgram
@@ -21,6 +21,7 @@ AT_DATA, AWAY, LOG_LIKELIHOOD, NOISE = "at the data", "away from it", "log likel
 
 _ROWS, _AT_DATA, _AWAY = 200, 40, 20
 _STRETCH = 1.5
+_OF_CLASSES = (Bernoulli, Categorical, OneHotCategorical, Margins)
 
 
 class Probes(NamedTuple):
@@ -33,25 +34,39 @@ class Probes(NamedTuple):
 def probe(record: Record) -> Probes:
     rows = record.some_rows(_ROWS)
     x, y = record.x[rows], record.y[rows].double()
-    classes = isinstance(record.encoding.targets, Labels)
     near, far = record.components(x), record.components(_unfamiliar(record, x))
+    tasks = getattr(near, "parts", [near])
     with unvalidated():
-        values = [
-            class_probabilities(c) if classes else centre(c).reshape(*c.batch_shape[:2], -1)
-            for c in (near, far)
-        ]
+        values = [_function(task) for task in tasks]
+        away = [_function(task) for task in getattr(far, "parts", [far])]
         traces = {
-            AT_DATA: _one_for_each_row(values[0][:, :_AT_DATA]),
-            AWAY: _one_for_each_row(values[1]),
+            AT_DATA: _one_for_each_row(torch.cat(values, dim=2)[:, :_AT_DATA]),
+            AWAY: _one_for_each_row(torch.cat(away, dim=2)),
             LOG_LIKELIHOOD: log_likelihoods(near, y).mean(1, keepdim=True),
         }
-        if not classes:
-            traces[NOISE] = near.variance.log().mean(1).reshape(record.draws, -1).nan_to_num(0, 0)
-    if classes:
-        y = y.reshape(-1, 1).eq(torch.arange(values[0].shape[-1])).double()
-    explained = values[0].mean(0).var(0, correction=0).sum() / y.var(0, correction=0).sum()
+        if noisy := [task for task in tasks if not isinstance(task, _OF_CLASSES)]:
+            logs = [task.variance.log().mean(1).reshape(record.draws, -1) for task in noisy]
+            traces[NOISE] = torch.cat(logs, dim=1).nan_to_num(0, 0)
+    explained = max(map(_explained, values, y.reshape(len(y), -1).chunk(len(tasks), dim=1)))
     shape = record.chains.shape[:2]
-    return Probes({kind: t.T.unflatten(1, shape) for kind, t in traces.items()}, float(explained))
+    return Probes({kind: t.T.unflatten(1, shape) for kind, t in traces.items()}, explained)
+
+
+def _function(components: Any) -> Tensor:
+    """Means, class probabilities or scores: ``(draws, rows, outputs)``."""
+    if isinstance(components, Margins):
+        return components.scores
+    values = components.probs if isinstance(components, Categorical) else centre(components)
+    return values.reshape(*components.batch_shape[:2], -1)
+
+
+def _explained(values: Tensor, y: Tensor) -> float:
+    y = y[~y.isnan().any(1)]
+    if len(y) < 2:
+        return 1.0
+    if y.shape[1] < values.shape[2]:
+        y = y.eq(torch.arange(values.shape[2])).double()
+    return float(values.mean(0).var(0, correction=0).sum() / y.var(0, correction=0).sum())
 
 
 def _unfamiliar(record: Record, x: Tensor) -> Tensor:

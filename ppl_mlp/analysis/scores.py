@@ -6,8 +6,14 @@ import numpy as np
 import pandas as pd
 import scipy.stats
 
-from ppl_mlp.data.encoding import Floats
-from ppl_mlp.prediction import ClassPrediction, RegressionPrediction
+from ppl_mlp.data.checks import Floats, select
+from ppl_mlp.prediction import (
+    ClassPrediction,
+    MarginPrediction,
+    MultiLabelPrediction,
+    RegressionPrediction,
+    TaskPrediction,
+)
 
 LEVEL = 0.9
 """Of the intervals whose coverage is reported."""
@@ -18,6 +24,35 @@ _BINS = 10
 
 def standard_error(values: Floats) -> float:
     return float(values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else np.nan
+
+
+def held_out_scores(prediction: Any, y: pd.DataFrame) -> dict[str, float]:
+    """Those that suit the prediction. A task's are named like ``rmse[COLUMN]``."""
+    match prediction:
+        case TaskPrediction():
+            y = select(y, list(prediction), "y")
+            found: dict[str, float] = {}
+            for i, column in enumerate(prediction):
+                if (present := y.iloc[:, i].notna().to_numpy()).any():
+                    task = prediction[column]._of_rows(present)
+                    found |= _of_task(column, held_out_scores(task, y.iloc[present, [i]]))
+            return found
+        case MarginPrediction():
+            return {"accuracy": float((prediction.labels == y.iloc[:, 0].to_numpy()).mean())}
+        case ClassPrediction():
+            return class_scores(prediction.probs, prediction._targets.shares(y))
+        case MultiLabelPrediction():
+            return class_scores(*map(_pairs, (prediction.probs, prediction._targets.encode(y))))
+    return regression_scores(prediction, select(y, prediction._targets.columns, "y"))
+
+
+def _of_task(column: Any, figures: dict[str, float]) -> dict[str, float]:
+    return {f"{name}[{column}]": value for name, value in figures.items()}
+
+
+def _pairs(probs: Floats) -> Floats:
+    """Each label of each row, as a choice between two classes."""
+    return np.stack([1 - probs.ravel(), probs.ravel()], axis=1)
 
 
 def regression_scores(prediction: RegressionPrediction, y: pd.DataFrame) -> dict[str, float]:
@@ -44,21 +79,19 @@ def crps(samples: Floats, truth: Floats) -> float:
     return float(np.mean(np.abs(samples - truth).mean(0) - pairs))
 
 
-def class_scores(prediction: ClassPrediction, y: pd.DataFrame) -> dict[str, float]:
+def class_scores(probs: Floats, truth: Floats) -> dict[str, float]:
     """Accuracy, the Brier score summed over classes, and the top label's calibration error.
 
     ``overconfidence_p`` is the chance of so many mistakes if the probabilities were right.
     """
-    probs = prediction.probs
-    truth = y.to_numpy(object) == prediction.classes.astype(object)
-    confidence, right = probs.max(1), truth[np.arange(len(y)), probs.argmax(1)]
+    confidence, right = probs.max(1), truth[np.arange(len(truth)), probs.argmax(1)]
     bins = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
     return {
-        "accuracy": float(right.mean()),
+        "accuracy": float((probs.argmax(1) == truth.argmax(1)).mean()),
         "brier": float(((probs - truth) ** 2).sum(1).mean()),
-        "ece": float(np.abs(np.bincount(bins, confidence - right)).sum() / len(y)),
+        "ece": float(np.abs(np.bincount(bins, confidence - right)).sum() / len(truth)),
         "overconfidence_p": float(
-            scipy.stats.poisson.sf((~right).sum() - 1, (1 - confidence).sum() + 1e-12)
+            scipy.stats.poisson.sf((1 - right).sum() - 1, (1 - confidence).sum() + 1e-12)
         ),
     }
 
@@ -69,12 +102,16 @@ def distances(prediction: Any, reference: Any) -> dict[str, float]:
     ``distance`` is the 1-Wasserstein distance, in the target's units, or the total variation.
     ``spread`` is the median ratio of epistemic sds.
     """
-    if isinstance(prediction, ClassPrediction):
+    if isinstance(prediction, TaskPrediction):
+        each = (_of_task(c, distances(prediction[c], reference[c])) for c in prediction)
+        return {name: value for figures in each for name, value in figures.items()}
+    if not isinstance(prediction, RegressionPrediction):
         ours, theirs = (np.sqrt(p.function_draws.var(0).sum(-1)) for p in (prediction, reference))
-        found = {
-            "distance": float(0.5 * np.abs(prediction.probs - reference.probs).sum(1).mean()),
-            "agreement": float((prediction.labels == reference.labels).mean()),
-        }
+        found = {"agreement": float((prediction.labels == reference.labels).mean())}
+        if not isinstance(prediction, MarginPrediction):
+            gaps = np.abs(prediction.probs - reference.probs)
+            exclusive = isinstance(prediction, ClassPrediction)
+            found["distance"] = float(0.5 * gaps.sum(1).mean() if exclusive else gaps.mean())
     else:
         ours, theirs = prediction.epistemic_std, reference.epistemic_std
         a, b = (

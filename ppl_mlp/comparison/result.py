@@ -20,6 +20,7 @@ _COLUMNS = {
     "lpd_se": ("  standard error", ".3f"),
     "lpd_diff": ("  difference from the best", ".3f"),
     "lpd_diff_se": ("  its paired standard error", ".3f"),
+    "measure": ("  scored as", ""),
     "rmse": ("RMSE", ".4g"),
     "crps": ("CRPS", ".4g"),
     "coverage": (f"coverage of {LEVEL:.0%} intervals", ".0%"),
@@ -66,8 +67,9 @@ class Comparison:
         ranked = _rank(entries)
         rows = {e.label: {**e.figures, "verdict": verdict.judge(e)[0]} for e in ranked}
         table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("label")
-        columns = [name for name in _COLUMNS if name in table or name == "lpd"]
-        table = table.reindex(columns=columns).astype({c: float for c in columns if _COLUMNS[c][1]})
+        found = dict.fromkeys(["lpd", *table])
+        columns = [name for kind in _COLUMNS for name in found if name.partition("[")[0] == kind]
+        table = table.reindex(columns=columns).astype({c: float for c in columns if _style(c)[1]})
         about = [(e.label, repr(e.method), seed, train_rows, test_rows, e.error) for e in entries]
         names = ["label", "method", "seed", "train_rows", "test_rows", "error"]
         return cls(
@@ -79,10 +81,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         shown = self.table.dropna(axis="columns", how="all")
-        cells = [
-            [_cell(value, _COLUMNS[name][1]) for value in shown[name]] for name in shown.columns
-        ]
-        names = [_COLUMNS[name][0] for name in shown.columns]
+        cells = [[_cell(value, _style(name)[1]) for value in shown[name]] for name in shown.columns]
+        names = [_style(name)[0] for name in shown.columns]
         table = pd.DataFrame(cells, index=names, columns=list(shown.index))
         wrapped = (
             textwrap.fill(line, 96, subsequent_indent="  " * line.startswith("- "))
@@ -92,9 +92,9 @@ class Comparison:
 
 
 def _rank(entries: Sequence[Entry]) -> list[Entry]:
-    """Best first, adding differences from the best. Densities and masses are ranked apart."""
+    """Best first, adding differences from the best. Each measure is ranked apart."""
     ranked = []
-    for measure in ("density", "mass"):
+    for measure in sorted({entry.figures["measure"] for entry in entries if not entry.error}):
         group = [entry for entry in entries if entry.figures.get("measure") == measure]
         group.sort(key=lambda entry: -entry.figures["lpd"])
         for entry in group:
@@ -103,6 +103,12 @@ def _rank(entries: Sequence[Entry]) -> list[Entry]:
                 entry.figures |= {"lpd_diff": paired.mean(), "lpd_diff_se": standard_error(paired)}
         ranked += group
     return ranked + [entry for entry in entries if entry.error]
+
+
+def _style(column: str) -> tuple[str, str]:
+    kind, bracket, task = column.partition("[")
+    name, spec = _COLUMNS[kind]
+    return f"{name} {bracket}{task}".rstrip(), spec
 
 
 def _cell(value: Any, spec: str) -> str:

@@ -10,19 +10,19 @@ from ppl_mlp.analysis.diagnosis import UnreliableFitWarning
 from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.result import Comparison
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.data.checks import as_examples
-from ppl_mlp.data.encoding import Labels
 from ppl_mlp.data.splits import holdout
-from ppl_mlp.fitting import Gradient, RunOptions, run
+from ppl_mlp.data.targets import Labels, SoftLabels
 from ppl_mlp.inference.hmc import HMC
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.inference.nuts import NUTS
 from ppl_mlp.inference.pyro_methods import PyroMCMC
 from ppl_mlp.inference.sampler import Sampler
-from ppl_mlp.problem import Problem, prepare
+from ppl_mlp.problem import Problem, examples_for, prepare
+from ppl_mlp.running import Gradient, RunOptions, run
 from ppl_mlp.settings import unknown
 from ppl_mlp.target.program import Model
+from ppl_mlp.tuning import Grow, Search, tuned
 from ppl_mlp.until import Until
 
 DEFAULT_METHODS = ("map", "laplace", "svi", "nuts", "mclmc")
@@ -42,7 +42,10 @@ def compare(
     reference: str | None = "auto",
     seed: int = 0,
     standardize: bool = True,
+    whiten: bool = False,
+    squash: bool = False,
     validation: float | tuple[Any, Any] = 0.2,
+    tune: Search | Grow | None = None,
     until: Until | None = None,
     device: str = "cpu",
     gradient: Gradient = "auto",
@@ -60,7 +63,8 @@ def compare(
             ``"auto"`` takes NUTS, else HMC, else another sampler.
         seed: Of the split and of every fit.
 
-    The other options are `fit`'s; `until` applies to each sampler.
+    The other options are `fit`'s; `until` applies to each sampler, and `tune` chooses one
+    model for all the methods.
     A method that fails gets a row that says why.
     """
     options = RunOptions(seed, device, gradient, progress, until)
@@ -69,10 +73,19 @@ def compare(
     models = dict(model) if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("Got no models; give at least one.")
-    examples = as_examples(X, y)
-    training, testing = _split(next(iter(models.values())), examples, test, groups, shuffle, seed)
+    first = next(iter(models.values()))
+    training, testing = _split(first, examples_for(first, X, y), test, groups, shuffle, seed)
+    scored = testing[1].notna().any(axis="columns").to_numpy()
+    testing = testing[0][scored], testing[1][scored]
     problems = {
-        name: prepare(each, *training, standardize=standardize, validation=validation)
+        name: prepare(
+            each,
+            *training,
+            standardize=standardize,
+            whiten=whiten,
+            squash=squash,
+            validation=validation,
+        )
         for name, each in models.items()
     }
     for problem in problems.values():
@@ -81,6 +94,7 @@ def compare(
 
     entries: list[Entry] = []
     for name, problem in problems.items():
+        problem = tuned(problem, tune, next(iter(labelled.values())), options)
         found = {
             label: _attempt(problem, method, options, f"{name}/{label}" if name else label, testing)
             for label, method in labelled.items()
@@ -137,12 +151,13 @@ def _split(
     if isinstance(test, tuple | list) and len(test) == 2:
         if groups is not None:
             raise ValueError("Got both groups and test rows; groups apply to a test fraction only.")
-        return examples, as_examples(*test)
+        return examples, examples_for(model, *test)
     if not (isinstance(test, float) and 0 < test < 1):
         raise ValueError(
             f"Got test={test!r}; expected a fraction such as 0.2, or (X_test, y_test)."
         )
-    classify = isinstance(prepare(model, *examples).encoding.targets, Labels)
+    code = prepare(model, *examples).encoding.targets
+    classify = isinstance(code, Labels) and not isinstance(code, SoftLabels)
     classes = targets.iloc[:, 0] if classify else None
     train, held = holdout(len(inputs), test, seed, shuffle=shuffle, groups=groups, classes=classes)
     return (inputs.iloc[train], targets.iloc[train]), (inputs.iloc[held], targets.iloc[held])

@@ -9,11 +9,11 @@ import pandas as pd
 
 from ppl_mlp.analysis import scores
 from ppl_mlp.analysis.loo import psis_loo
-from ppl_mlp.data.encoding import Floats
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Draws
+from ppl_mlp.models.distributions import Joint, Margins
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction
 
 _MOST_DISTANCE_ROWS = 1000
 
@@ -36,12 +36,11 @@ def score(label: str, posterior: Posterior, X: pd.DataFrame, y: pd.DataFrame) ->
     log_probs = prediction.log_prob(y)
     if np.isnan(log_probs).any():
         raise RuntimeError("The predictions are not numbers. " + " ".join(diagnosis.findings))
-    support = record.components(record.x[:1]).support
     figures = {
         "lpd": float(log_probs.mean()),
         "lpd_se": scores.standard_error(log_probs),
-        "measure": "mass" if support is not None and support.is_discrete else "density",
-        **_held_out_scores(prediction, y, record.encoding.targets.columns),
+        "measure": _measure(record.components(record.x[:1])),
+        **scores.held_out_scores(prediction, y),
         **psis_loo(record)._asdict(),
         **{name: getattr(diagnosis, name) for name in ("r_hat", "r_hat_worst", "ess", "ess_worst")},
         "seconds": posterior.seconds,
@@ -53,11 +52,15 @@ def score(label: str, posterior: Posterior, X: pd.DataFrame, y: pd.DataFrame) ->
     return Entry(label, posterior.method, posterior, log_probs=log_probs, figures=figures)
 
 
-def _held_out_scores(prediction: Prediction, y: pd.DataFrame, columns: Any) -> dict[str, float]:
-    if isinstance(prediction, ClassPrediction):
-        return scores.class_scores(prediction, y)
-    assert isinstance(prediction, RegressionPrediction)
-    return scores.regression_scores(prediction, y[list(columns)] if set(columns) <= set(y) else y)
+def _measure(components: Any) -> str:
+    """What kind of number `lpd` is. Only those of one kind compare."""
+    if isinstance(components, Joint):
+        return ", ".join(map(_measure, components.parts))
+    if isinstance(components, Margins):
+        return f"hinge {components.penalty:g}"
+    return (
+        "mass" if components.support is not None and components.support.is_discrete else "density"
+    )
 
 
 def add_distances(entries: Iterable[Entry], reference: Entry, X: pd.DataFrame) -> None:

@@ -1,7 +1,8 @@
 """A comparison in plain sentences."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from ppl_mlp.analysis.diagnosis import HEADLINES
 from ppl_mlp.analysis.loo import MOST_HIGH
@@ -19,20 +20,30 @@ def judge(entry: Entry) -> tuple[str, list[str]]:
         return "failed", [f"It failed with {entry.error}"]
     diagnosis, figures = entry.posterior.diagnose(), entry.figures
     doubts = []
-    if figures["overconfidence_p"] < _SIGNIFICANCE:
-        doubts.append(
-            f"Its {LEVEL:.0%} intervals cover only {figures['coverage']:.0%} of the test rows."
-            if "coverage" in figures
-            else "It makes more mistakes than its probabilities allow."
-        )
+    for task, chance in _by_task(figures, "overconfidence_p"):
+        if chance < _SIGNIFICANCE and (coverage := figures.get(f"coverage{task}")) is not None:
+            doubts.append(
+                f"Its {LEVEL:.0%} intervals{task} cover only {coverage:.0%} of the test rows."
+            )
+        elif chance < _SIGNIFICANCE:
+            doubts.append(f"It makes more mistakes than its probabilities{task} allow.")
     if figures["draws"] == 1:
         doubts.append("As a single point, it says nothing about uncertainty in the function.")
-    elif not entry.is_reference and figures.get("spread", 1) < _NARROW:
-        doubts.append(f"Its epistemic sd is only {figures['spread']:.2f} times the reference's.")
+    elif not entry.is_reference:
+        doubts += [
+            f"Its epistemic sd{task} is only {spread:.2f} times the reference's."
+            for task, spread in _by_task(figures, "spread")
+            if spread < _NARROW
+        ]
     reasons = [HEADLINES[diagnosis.verdict], *diagnosis.findings] if diagnosis.findings else []
     if doubts and diagnosis.verdict != "unreliable":
         return "too narrow", doubts + reasons
     return diagnosis.verdict, reasons + doubts
+
+
+def _by_task(figures: Mapping[str, Any], name: str) -> list[tuple[str, float]]:
+    """The figure `name` of each task, after its suffix."""
+    return [(key.removeprefix(name), figures[key]) for key in figures if key.startswith(name)]
 
 
 def sentences(ranked: Sequence[Entry], test_rows: int) -> Iterator[str]:
@@ -41,7 +52,7 @@ def sentences(ranked: Sequence[Entry], test_rows: int) -> Iterator[str]:
     groups = [list(g) for _, g in itertools.groupby(finished, lambda e: e.figures["measure"])]
     opening = [sentence for group in groups for sentence in _ranking(group)]
     if len(groups) > 1:
-        opening.append("Densities and probability masses are ranked apart: they do not compare.")
+        opening.append("Densities, probability masses and pseudo-likelihoods are ranked apart.")
     scope = f"This is one split ({test_rows} test rows) and one seed."
     yield " ".join([*opening, scope]) if finished else "No method finished."
     for entry in ranked:
@@ -58,10 +69,11 @@ def sentences(ranked: Sequence[Entry], test_rows: int) -> Iterator[str]:
 
 def _ranking(group: Sequence[Entry]) -> Iterator[str]:
     best, *rest = group
+    score = "pseudo-likelihood" if "hinge" in best.figures["measure"] else "density"
     if not rest:
-        yield f"{best.label} has a held-out log density of {best.figures['lpd']:.3f}."
+        yield f"{best.label} has a held-out log {score} of {best.figures['lpd']:.3f}."
         return
-    yield f"{best.label} did best on held-out log density."
+    yield f"{best.label} did best on held-out log {score}."
     close = [e.label for e in rest if -e.figures["lpd_diff"] <= 2 * e.figures["lpd_diff_se"]]
     behind = [entry.label for entry in rest if entry.label not in close]
     if behind:

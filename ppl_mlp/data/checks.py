@@ -1,11 +1,14 @@
 """Users' arrays, tensors and frames as checked DataFrames."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
 
 
 def as_frame(values: Any, role: str) -> pd.DataFrame:
@@ -24,8 +27,8 @@ def as_frame(values: Any, role: str) -> pd.DataFrame:
     return pd.DataFrame(array, copy=False).infer_objects()
 
 
-def as_examples(X: Any, y: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Inputs and targets as tables of equal, non-zero length, with no missing target."""
+def as_examples(X: Any, y: Any, *, gaps: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Inputs and targets as tables of equal, non-zero length. `gaps` allows missing targets."""
     inputs, targets = as_frame(X, "X"), as_frame(y, "y")
     if len(inputs) != len(targets):
         raise ValueError(
@@ -36,16 +39,40 @@ def as_examples(X: Any, y: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
             f"The data are empty: X has shape {inputs.shape} and y has shape {targets.shape}. "
             "Give at least one row, one input and one target."
         )
-    _refuse_cells(
-        (targets.isna() | targets.isin([np.inf, -np.inf])).to_numpy(),
-        targets,
-        "y",
-        "Drop those rows",
-    )
+    bad = targets.isin([np.inf, -np.inf]) | (targets.isna() & (not gaps))
+    as_tasks = ", or give each column its own likelihood" * (targets.shape[1] > 1 and not gaps)
+    _refuse_cells(bad.to_numpy(bool), targets, "y", f"Drop those rows{as_tasks}")
     return inputs, targets
 
 
-def as_numbers(frame: pd.DataFrame, role: str) -> NDArray[np.float64]:
+def distinct_columns(frame: pd.DataFrame, role: str) -> tuple[Hashable, ...]:
+    if frame.columns.has_duplicates:
+        name = frame.columns[frame.columns.duplicated()][0]
+        raise ValueError(f"{role} has two columns named {name!r}; rename one.")
+    return tuple(frame.columns)
+
+
+def select(values: Any, columns: Sequence[Hashable], role: str) -> pd.DataFrame:
+    """The `columns` that a fit used. Named columns match by name, others by position."""
+    frame = as_frame(values, role)
+    if isinstance(values, pd.DataFrame) and _named(columns) and _named(frame.columns):
+        missing = [name for name in columns if name not in frame.columns]
+        if missing:
+            raise ValueError(f"{role} lacks the columns {missing}, which the fit used.")
+        frame = frame[list(columns)]
+    if frame.shape[1] != len(columns):
+        raise ValueError(
+            f"{role} has {frame.shape[1]} columns, but the fit used {len(columns)}. "
+            f"Pass a table of shape (rows, {len(columns)})."
+        )
+    return frame
+
+
+def _named(columns: Sequence[Hashable] | pd.Index) -> bool:
+    return any(isinstance(name, str) for name in columns)
+
+
+def as_numbers(frame: pd.DataFrame, role: str) -> Floats:
     """The finite numbers in `frame`."""
     for name, column in frame.items():
         if len(column) and column.infer_objects().dtype.kind not in "biuf":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pooch
 
-from ppl_mlp.data.encoding import Floats
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.settings import unknown
 
 _URL = (

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from ppl_mlp.fused import plan
+from ppl_mlp.fused import planner
 from ppl_mlp.fused.target import FusedTarget
 from ppl_mlp.fused.team import Team
 from ppl_mlp.progress import Progress
@@ -17,14 +17,14 @@ _TOLERANCE = 1e-3
 def admit(target: Target, *, required: bool, progress: Progress) -> Target:
     """The fused twin of `target` if there is one and it agrees with Pyro; else `target` itself."""
     program = target.program
-    if not (isinstance(program, NetworkProgram) and plan.supports(program)):
+    if not (isinstance(program, NetworkProgram) and planner.supports(program)):
         if required:
             raise ValueError(
                 "The fused kernel knows only MLP itself with the built-in priors and likelihoods. "
                 'Use gradient="auto" for this model.'
             )
         return target
-    fused = FusedTarget(target, Team(plan.make_plan(program), program.dim, progress))
+    fused = FusedTarget(target, Team(planner.make_plan(program), program.dim, progress))
     error = _disagreement(target, fused)
     target.gradient_evaluations = fused.gradient_evaluations = 0
     if error <= _TOLERANCE:

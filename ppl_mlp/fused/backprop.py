@@ -8,6 +8,7 @@ from typing import Any
 
 from numba import uint64
 
+from ppl_mlp.fused.activations import activate, apply_slopes
 from ppl_mlp.fused.elementary import maximum, tanh
 from ppl_mlp.fused.jit import inline, kernel
 from ppl_mlp.fused.plan import RELU, TANH, Floats, Plan, Table
@@ -34,7 +35,7 @@ def _finish(stack: Floats, at: int, value: Tile, activation: int, deltas: int) -
             value = tanh(value)
         elif activation == RELU:
             value = maximum(value, fill(0.0))
-    else:
+    elif activation <= RELU:
         unit = load(stack, at)
         value = (
             value * (1.0 - unit * unit) if activation == TANH else if_less(0.0, unit, value, 0.0)
@@ -82,6 +83,8 @@ def forward(layers: Table, products: Table, stack: Floats, tile: int, weights: F
     for index in range(len(layers)):
         layer = layers[index]
         _sweep(stack, tile, weights, layer, products[layer.incoming : layer.outgoing], 0)
+        if layer.activation > RELU:
+            activate(stack, tile, layer)
 
 
 @kernel
@@ -93,6 +96,8 @@ def backward(
         layer = layers[index]
         if layer.end > layer.outgoing and deltas > 0:
             _sweep(stack, tile, weights, layer, products[layer.outgoing : layer.end], deltas)
+            if layer.activation > RELU:
+                apply_slopes(stack, tile, layer, deltas)
 
 
 @inline

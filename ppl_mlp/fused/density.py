@@ -2,9 +2,10 @@
 
 from ppl_mlp.fused.backprop import add_weight_slopes, backward, forward
 from ppl_mlp.fused.jit import entry
+from ppl_mlp.fused.laws import log_prior
 from ppl_mlp.fused.likelihoods import log_likelihood
 from ppl_mlp.fused.plan import Floats, Problem
-from ppl_mlp.fused.priors import add_slopes, log_prior, scale_weights
+from ppl_mlp.fused.scales import add_slopes, scale_weights
 from ppl_mlp.fused.simd import TILE, load, store
 
 

@@ -55,3 +55,19 @@ def log1p(x: Tile) -> Tile:
     """The second term restores what rounding ``1 + x`` lost."""
     rounded = 1.0 + x
     return log(rounded) + if_less(x, 1.0, x - (rounded - 1.0), 0.0)
+
+
+@inline
+def absolute(x: Tile) -> Tile:
+    return if_less(x, 0.0, 0.0 - x, x)
+
+
+@inline
+def sigmoid(x: Tile) -> Tile:
+    odds = exp(0.0 - absolute(x))
+    return if_less(x, 0.0, odds, 1.0) / (1.0 + odds)
+
+
+@inline
+def softplus(x: Tile) -> Tile:
+    return if_less(x, 0.0, 0.0, x) + log1p(exp(0.0 - absolute(x)))

@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
-from ppl_mlp.fused.elementary import exp, log, log1p, maximum, tanh
+from ppl_mlp.fused import plan as kinds
+from ppl_mlp.fused.counts import log_count_likelihood
+from ppl_mlp.fused.elementary import absolute, exp, log, log1p, maximum, sigmoid, softplus, tanh
 from ppl_mlp.fused.jit import inline, kernel
-from ppl_mlp.fused.plan import ABSENT, BERNOULLI, CATEGORICAL, Floats, Plan, Scratch
-from ppl_mlp.fused.simd import TILE, fill, if_less, load, store, total
+from ppl_mlp.fused.plan import ABSENT, Floats, Plan, Scratch
+from ppl_mlp.fused.simd import TILE, Tile, fill, if_less, load, store, total
+from ppl_mlp.fused.special import digamma, log_t_centre
 
 
 @kernel
@@ -17,35 +20,50 @@ def log_likelihood(plan: Plan, scratch: Scratch, tiles: int) -> float:
     for index in range(len(plan.terms)):
         term = plan.terms[index]
         starts = range(0, tiles * plan.stride, plan.stride)
-        if term.kind == BERNOULLI:
+        if term.kind == kinds.LOCATION_SCALE:
+            value += _location_scale(term, scratch, starts, present, deltas)
+        elif term.kind == kinds.MEDIAN:
+            value += _laplace(term, scratch, starts, present, deltas)
+        elif term.kind == kinds.BERNOULLI:
             value += _bernoulli(term, scratch.stack, starts, present, deltas)
-        elif term.kind == CATEGORICAL:
+        elif term.kind == kinds.HINGE:
+            value += _hinge(term, scratch.stack, starts, present, deltas)
+        elif term.kind in (kinds.CATEGORICAL, kinds.SHARES):
             value += _categorical(term, scratch.stack, starts, present, deltas)
         else:
-            value += _location_scale(term, scratch, starts, present, deltas)
+            value += log_count_likelihood(term, scratch, starts, present, deltas)
     return value
 
 
 @inline
+def _target(term: Any, stack: Floats, tile: int, present: int) -> tuple[Tile, Tile]:
+    """The targets, and a mask that is 0 where one is missing or pads the tile."""
+    y, mask = load(stack, tile + term.target * TILE), load(stack, tile + present)
+    return if_less(y, math.inf, y, 0.0), if_less(y, math.inf, mask, 0.0)
+
+
+@inline
+def _if_class(y: Tile, index: int, then: Any, otherwise: Any) -> Tile:
+    return if_less((y - index) * (y - index), 0.25, then, otherwise)
+
+
+@kernel
 def _bernoulli(term: Any, stack: Floats, starts: range, present: int, deltas: int) -> float:
     value = 0.0
     for tile in starts:
-        head = tile + term.head * TILE
-        logit, y = load(stack, head), load(stack, tile + term.target * TILE)
-        mask = load(stack, tile + present)
-        odds = exp(if_less(logit, 0.0, logit, 0.0 - logit))
-        chance = if_less(logit, 0.0, odds, 1.0) / (1.0 + odds)
-        store(stack, head + deltas, mask * (y - chance))
-        value += total(mask * (y * logit - maximum(logit, fill(0.0)) - log1p(odds)))
+        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        logit = load(stack, head)
+        gradient, log_probs = y - sigmoid(logit), y * logit - softplus(logit)
+        store(stack, head + deltas, mask * gradient)
+        value += total(mask * log_probs)
     return value
 
 
-@inline
+@kernel
 def _categorical(term: Any, stack: Floats, starts: range, present: int, deltas: int) -> float:
     value = 0.0
     for tile in starts:
-        head = tile + term.head * TILE
-        y, mask = load(stack, tile + term.target * TILE), load(stack, tile + present)
+        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
         top = load(stack, head)
         for k in range(1, term.units):
             top = maximum(top, load(stack, head + k * TILE))
@@ -55,16 +73,52 @@ def _categorical(term: Any, stack: Floats, starts: range, present: int, deltas: 
             weight = exp(logit)
             store(stack, head + k * TILE + deltas, weight)
             mass += weight
-            observed += if_less((y - k) * (y - k), 0.25, logit, 0.0)
-        share = mask / mass
+            observed += _share(term, stack, tile, y, k) * logit
+        inverse = 1.0 / mass
         for k in range(term.units):
             at = head + k * TILE + deltas
-            store(stack, at, if_less((y - k) * (y - k), 0.25, mask, 0.0) - load(stack, at) * share)
+            store(stack, at, mask * (_share(term, stack, tile, y, k) - load(stack, at) * inverse))
         value += total(mask * (observed - log(mass)))
     return value
 
 
 @inline
+def _share(term: Any, stack: Floats, tile: int, y: Tile, index: int) -> Tile:
+    """How much of each row's target is the class `index`."""
+    if term.kind == kinds.SHARES:
+        return load(stack, tile + (term.target + index) * TILE)
+    return _if_class(y, index, 1.0, 0.0)
+
+
+@kernel
+def _hinge(term: Any, stack: Floats, starts: range, present: int, deltas: int) -> float:
+    value, penalty = 0.0, math.exp(term.log_factor)
+    for tile in starts:
+        y, mask = _target(term, stack, tile, present)
+        for k in range(term.units):
+            head = tile + (term.head + k) * TILE
+            sign = _if_class(y, k + (term.units == 1), 1.0, -1.0)
+            shortfall = mask * maximum(1.0 - sign * load(stack, head), fill(0.0))
+            store(stack, head + deltas, if_less(0.0, shortfall, sign * penalty, 0.0))
+            value -= penalty * total(shortfall)
+    return value
+
+
+@kernel
+def _laplace(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+    stack, log_noise = scratch.stack, float(scratch.weights[term.noise])
+    misfit, count, rate = 0.0, 0.0, math.exp(-log_noise)
+    for tile in starts:
+        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        error = mask * (y - load(stack, head))
+        store(stack, head + deltas, if_less(error, 0.0, -rate, if_less(0.0, error, rate, 0.0)))
+        misfit += rate * total(absolute(error))
+        count += total(mask)
+    scratch.slopes[term.noise] += misfit - count
+    return -misfit - count * (log_noise + math.log(2))
+
+
+@kernel
 def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, heavy, varying = scratch.stack, term.df != ABSENT, term.shift != ABSENT
     variance = math.exp(2.0 * float(scratch.weights[term.noise]))
@@ -74,12 +128,12 @@ def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, de
     value = 0.0
     rows = by_noise = by_df = fill(0.0)
     for tile in starts:
-        head, mask = tile + term.head * TILE, load(stack, tile + present)
+        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
         inverse_scale, bent = mask * precision, fill(0.0)
         if varying:
             bent = tanh(load(stack, tile + term.shift * TILE) * (1 / term.bound))
             inverse_scale *= exp(bent * -term.bound)
-        z = (load(stack, tile + term.target * TILE) - load(stack, head)) * inverse_scale
+        z = (y - load(stack, head)) * inverse_scale
         if heavy:
             spread = log1p(z * z * (1 / df))
             pull, misfit = z * (df + 1) / (df + z * z), spread * (0.5 * (df + 1))
@@ -98,12 +152,6 @@ def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, de
     scratch.slopes[term.noise] += total(by_noise) * variance / (variance + term.min_variance)
     if not heavy:
         return value - count * (log_noise + 0.5 * math.log(2 * math.pi))
-    slope = (_t_constant(df * 1.0001) - _t_constant(df / 1.0001)) / (df * 1.0001 - df / 1.0001)
+    slope = 0.5 * (digamma((df + 1) / 2) - digamma(df / 2) - 1 / df)
     scratch.slopes[term.df] += excess * (total(by_df) + count * slope)
-    return value + count * (_t_constant(df) - log_noise)
-
-
-@inline
-def _t_constant(df: float) -> float:
-    """The log of the Student-t density at its centre. Numba has no digamma for its slope."""
-    return math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - 0.5 * math.log(df * math.pi)
+    return value + count * (log_t_centre(df) - log_noise)

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from ppl_mlp.fused.density import log_density
-from ppl_mlp.fused.elementary import exp, log, log1p, maximum
+from ppl_mlp.fused.elementary import log, sigmoid, softplus
 from ppl_mlp.fused.jit import entry, vectorised
 from ppl_mlp.fused.plan import Doubles, Floats, Problem
-from ppl_mlp.fused.simd import TILE, fill, if_less, load, store
+from ppl_mlp.fused.simd import TILE, load, store
 
 
 @vectorised
@@ -53,16 +53,16 @@ def elbo_steps(
     """`work` has six rows, each with room for twice the dimension and a tile to spare."""
     samples, dim = noise.shape[1], noise.shape[2]
     mu, rho, share = state[0][:dim], state[0][dim:], np.float32(1 / samples)
-    sd, log_sd, sigmoid = work[0], work[1], work[2]
+    sd, log_sd, rising = work[0], work[1], work[2]
     position, gradient, slopes = work[3][:dim], work[4][:dim], work[5][: 2 * dim]
     by_mu, by_rho = slopes[:dim], slopes[dim:]
     for step in range(len(rates)):
         for i in range(dim):
             sd[i] = rho[i]
-        _softplus(sd, log_sd, sigmoid, dim)
+        _softplus(sd, log_sd, rising, dim)
         value = _sum(log_sd[:dim]) + 0.5 * dim * math.log(2 * math.pi * math.e)
         for i in range(dim):
-            by_mu[i], by_rho[i] = 0.0, sigmoid[i] / sd[i]
+            by_mu[i], by_rho[i] = 0.0, rising[i] / sd[i]
         for sample in range(samples):
             eps = noise[step, sample]
             for i in range(dim):
@@ -70,7 +70,7 @@ def elbo_steps(
             value += log_density(problem, position, gradient, 1.0, weight) / samples
             for i in range(dim):
                 by_mu[i] += share * gradient[i]
-                by_rho[i] += share * gradient[i] * eps[i] * sigmoid[i]
+                by_rho[i] += share * gradient[i] * eps[i] * rising[i]
         values[step] = value
         _adam(state, slopes, rates[step], decays)
 
@@ -80,11 +80,10 @@ def _softplus(values: Floats, logs: Floats, slopes: Floats, count: int) -> None:
     """Replace `values` by their softplus, and give its logarithm and its slope."""
     for at in range(0, count, TILE):
         x = load(values, at)
-        small = exp(if_less(x, 0.0, x, 0.0 - x))
-        result = maximum(x, fill(0.0)) + log1p(small)
+        result = softplus(x)
         store(values, at, result)
         store(logs, at, log(result))
-        store(slopes, at, if_less(x, 0.0, small, 1.0) / (1.0 + small))
+        store(slopes, at, sigmoid(x))
 
 
 @vectorised

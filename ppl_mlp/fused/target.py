@@ -25,7 +25,7 @@ class FusedTarget(Target):
     path = "fused"
 
     def __init__(self, target: Target, team: Team) -> None:
-        super().__init__(target.program, target.x, target.y, target.validation)
+        super().__init__(target.program, target.x, target.y, target.validation, target.start)
         self._team = team
         self._data = pack(self.x, self.y)
         if self.rows * self.dim <= _LARGEST_FOR_LOOPS:

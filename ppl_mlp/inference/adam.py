@@ -1,15 +1,17 @@
 """Adam (Kingma and Ba 2015), climbing a batch of chains at once."""
 
+import itertools
 import math
 
 import torch
 from torch import Tensor
 
-from ppl_mlp.progress import Progress
+from ppl_mlp.inference.batches import Batches
+from ppl_mlp.inference.climbing import Climb, Climbed
 from ppl_mlp.target import Target, inner_loop
 
 DECAYS = (0.9, 0.99)
-STEPS_PER_CALL = 100
+_LEARNING_RATE = 0.01
 
 
 def start(parameters: Tensor) -> Tensor:
@@ -17,12 +19,12 @@ def start(parameters: Tensor) -> Tensor:
     return torch.stack([parameters, *torch.zeros(2, *parameters.shape).to(parameters)], dim=1)
 
 
-def schedule(steps: int, learning_rate: float) -> tuple[Tensor, ...]:
-    """Rates that fall to zero along a cosine, bias correction included, in blocks."""
+def schedule(steps: int, learning_rate: float) -> Tensor:
+    """Rates that fall to zero along a cosine, bias correction included."""
     step = torch.arange(1, steps + 1, dtype=torch.float64)
     correction = (1 - DECAYS[1] ** step).sqrt() / (1 - DECAYS[0] ** step)
     cosine = torch.cos(0.5 * math.pi * (step - 1) / steps) ** 2
-    return (learning_rate * cosine * correction).split(STEPS_PER_CALL)
+    return learning_rate * cosine * correction
 
 
 def update(state: Tensor, gradient: Tensor, rate: float, decays: tuple[float, float]) -> None:
@@ -42,26 +44,36 @@ def adam_steps(
 
     Returns the new state and the log density before each step, as ``(chains, steps)``.
     """
+    return _minibatch_steps(target, state, moving, rates, decays, itertools.repeat(None))
+
+
+def _minibatch_steps(
+    target: Target,
+    state: Tensor,
+    moving: Tensor,
+    rates: Tensor,
+    decays: tuple[float, float],
+    stream: Batches,
+) -> tuple[Tensor, Tensor]:
     state, values = state.clone(), []
-    for rate in rates.tolist():
-        value, gradient = target.value_and_grad(state[:, 0])
-        update(state, gradient * moving, rate, decays)
+    for rate, rows in zip(rates.tolist(), stream, strict=False):
+        value, gradient = target.value_and_grad(state[:, 0], rows=rows)
+        update(state, gradient.mul_(moving), rate, decays)
         values.append(value)
     return state, torch.stack(values, dim=1)
 
 
-def climb(
-    target: Target,
-    position: Tensor,
-    moving: Tensor,
-    steps: int,
-    learning_rate: float,
-    progress: Progress,
-) -> tuple[Tensor, Tensor]:
-    """Optimise the coordinates listed in `moving`. Returns the positions and their history."""
-    mask = position.new_zeros(target.dim).index_fill(0, moving, 1.0)
-    state, history = start(position), []
-    for rates in progress(schedule(steps, learning_rate), "optimising"):
-        state, values = adam_steps(target, state, mask, rates, DECAYS)
-        history.append(values)
-    return state[:, 0].clone(), torch.cat(history, dim=1)
+def adam(climb: Climb, positions: Tensor) -> Climbed:
+    state, mask, stream = start(positions), climb.mask(positions), climb.batches()
+    history, steps = [], 0
+    blocks = schedule(climb.steps, climb.learning_rate or _LEARNING_RATE).split(climb.stride)
+    for rates in climb.progress(blocks, "optimising"):
+        arguments = (climb.target, state, mask, rates, DECAYS)
+        state, values = (
+            adam_steps(*arguments) if climb.full_batch else _minibatch_steps(*arguments, stream)
+        )
+        history.append(values[0])
+        steps += len(rates)
+        if climb.stops(state[:, 0], steps):
+            break
+    return Climbed(state[:, 0].clone(), torch.cat(history))

@@ -22,13 +22,17 @@ _BLOCK = 500
 class Curvature:
     """The precision of the program's `linear` coordinates at `position`, in float64.
 
-    Given the indices `rows`, the likelihood's part is estimated from those.
+    Given the indices `rows`, the likelihood's part is estimated from those. `damping` is added to
+    the diagonal.
     """
 
-    def __init__(self, target: Target, position: Tensor, rows: Tensor | None = None) -> None:
+    def __init__(
+        self, target: Target, position: Tensor, rows: Tensor | None = None, damping: float = 0.0
+    ) -> None:
         self.program = program = target.program
         self.position = position.to(program.output_dtype)
         self._x = (target.x if rows is None else target.x[rows]).to(self.position)
+        self._observed = program.observed(target.y if rows is None else target.y[rows])
         self._weight = target.rows / len(self._x)
         size = len(program.linear)
         self._block = size if size <= LARGEST_FULL else _BLOCK
@@ -40,7 +44,7 @@ class Curvature:
                 blocks, self._split(jacobian), self._split(weighted), strict=True
             ):
                 block.addmm_(left.T, right)
-        self.roots = tuple(_cholesky(block) for block in blocks)
+        self.roots = tuple(_cholesky(block, damping) for block in blocks)
 
     def log_determinant(self) -> float:
         return sum(2 * float(root.diagonal().log().sum()) for root in self.roots)
@@ -74,7 +78,8 @@ class Curvature:
 
     def _jacobians(self) -> Iterator[tuple[Tensor, Tensor]]:
         for rows in chunks(len(self._x), self.program.jacobian_width, budget=2**23):
-            yield self._x[rows], self.program.jacobian(self.position, self._x[rows]).double()
+            jacobian = self.program.jacobian(self.position, self._x[rows]).double()
+            yield self._x[rows], jacobian.mul_(self._observed[rows, :, None])
 
     def _information(self, position: Tensor, x: Tensor, columns: int) -> Tensor:
         outputs = self.program.outputs(position[None], x)[0].double()
@@ -83,16 +88,14 @@ class Curvature:
     def _prior_blocks(self) -> list[Tensor]:
         program, position = self.program, self.position
         if isinstance(program, NetworkProgram):
-            # Weights are independent a priori, so the Hessian's row sums are its diagonal.
-            ones = torch.zeros_like(position).index_fill(0, program.linear, 1.0)
-            diagonal = -torch.autograd.functional.vhp(program.log_prior, position, ones)[1]
-            return [torch.diag(part) for part in diagonal[program.linear].split(self._block)]
+            return [part.diag() for part in program.prior_precision(position).split(self._block)]
         hessian = torch.autograd.functional.hessian(program.log_prior, position)
         parts = torch.arange(program.dim).split(self._block)
         return [-hessian[part][:, part].double() for part in parts]
 
 
-def _cholesky(matrix: Tensor) -> Tensor:
+def _cholesky(matrix: Tensor, damping: float) -> Tensor:
+    matrix.diagonal().add_(damping)
     if not matrix.isfinite().all():
         raise RuntimeError(
             "The curvature at the mode is not finite. Check that the model has a mode: a joint "

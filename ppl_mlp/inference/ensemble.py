@@ -2,15 +2,15 @@
 
 import torch
 
-from ppl_mlp.inference.map import ModeSearch
-from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.inference.map import PointEstimate
+from ppl_mlp.inference.results import Approximation
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Count, settings
 from ppl_mlp.target import Target
 
 
 @settings
-class Ensemble(ModeSearch):
+class Ensemble(PointEstimate):
     """Modes found from independent starts, trained as one batch (Lakshminarayanan et al. 2017).
 
     The members share the scales and noise that the first one's evidence sets. They are no draws
@@ -18,7 +18,8 @@ class Ensemble(ModeSearch):
 
     Args:
         members: The number of networks.
-        steps, learning_rate: As in `MAP`.
+
+    The other options are `MAP`'s.
     """
 
     members: Count = 10
@@ -26,7 +27,4 @@ class Ensemble(ModeSearch):
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
-        modes = self._find_modes(target, self.members, generator, progress)
-        return Draws(
-            modes.positions[None], kind="points", scales=modes.scales, history=modes.history
-        )
+        return self._points(target, self.members, generator, progress)

@@ -11,17 +11,18 @@ how the mode moves. So the search begins from several kinds and keeps the best e
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppl_mlp.inference import adam
+from ppl_mlp.inference.climbing import Climb, Climbed, Optimizer
 from ppl_mlp.inference.curvature import Curvature
 from ppl_mlp.inference.quasi_newton import maximize
 from ppl_mlp.inference.starts import CLOSE, LOOSE, STIFF
 from ppl_mlp.progress import Progress
-from ppl_mlp.target import NetworkProgram, Target
+from ppl_mlp.target import NetworkProgram
 
 _MOST_ROUNDS = 12
 _SMALLEST_GAIN = 0.01
@@ -37,42 +38,32 @@ class _Fit(NamedTuple):
 
 
 class EvidenceSearch:
-    """Alternates Adam on a batch of networks with updates of the scales, which they share."""
+    """Alternates an optimiser of a batch of networks with updates of their shared scales."""
 
-    def __init__(
-        self,
-        target: Target,
-        program: NetworkProgram,
-        steps: int,
-        learning_rate: float,
-        generator: torch.Generator,
-    ) -> None:
-        self._target, self._program = target, program
-        self._steps, self._learning_rate = steps, learning_rate
-        self._rows = torch.randperm(target.rows, generator=generator)[:_MOST_ROWS]
+    def __init__(self, program: NetworkProgram, optimizer: Optimizer, climb: Climb) -> None:
+        self._target, self._program = climb.target, program
+        self._optimizer, self._climb = optimizer, replace(climb, progress=_SILENT)
+        self._rows = torch.randperm(climb.target.rows, generator=climb.generator)[:_MOST_ROWS]
 
-    def run(self, positions: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+    def run(self, positions: Tensor, progress: Progress) -> Climbed:
         """The best positions, judged by the first of the batch, and the history that led there."""
         fits = [
             self._follow(self._program.with_scales(positions, self._target.y, *start), progress)
             for start in (STIFF, LOOSE, CLOSE)
         ]
-        return max(fits, key=lambda fit: fit.log_evidence)[1:]
+        return Climbed(*max(fits, key=lambda fit: fit.log_evidence)[1:])
 
     def _follow(self, positions: Tensor, progress: Progress) -> _Fit:
-        target, program = self._target, self._program
+        target, climb = self._target, self._climb
         fits: list[_Fit] = []
-        history = torch.empty(len(positions), 0)
+        history = torch.empty(0)
         for _ in progress(range(_MOST_ROUNDS), "setting scales"):
-            steps = math.ceil(self._steps / 2) if fits else self._steps
-            positions, more = adam.climb(
-                target, positions, program.linear, steps, self._learning_rate, _SILENT
-            )
-            history = torch.cat([history, more], dim=1)
+            steps = math.ceil(climb.steps / 2) if fits else climb.steps
+            positions, more = self._optimizer(replace(climb, steps=steps), positions)
+            positions, history = positions.to(target.x), torch.cat([history, more])
+            value = float(target.one_value_and_grad(positions[0])[0])
             curvature = Curvature(target, positions[0], self._rows)
-            fits.append(
-                _Fit(float(more[0, -1]) - 0.5 * curvature.log_determinant(), positions, history)
-            )
+            fits.append(_Fit(value - 0.5 * curvature.log_determinant(), positions, history))
             evidences = [fit.log_evidence for fit in fits]
             if len(fits) > 2 and max(evidences[-2:]) < max(evidences[:-2]) + _SMALLEST_GAIN:
                 break
@@ -98,5 +89,7 @@ class EvidenceSearch:
                 (slope,) = torch.autograd.grad(occam + (moved * gradient[0]).sum(), scales)
             return value[0] + occam.detach(), slope
 
-        best = maximize(surrogate, first, program.scale_coordinates, 8, _LARGEST_LOG_CHANGE)
+        now = first[program.scale_coordinates].double().numpy()
+        bounds = (now - _LARGEST_LOG_CHANGE, now + _LARGEST_LOG_CHANGE)
+        best = maximize(surrogate, first, program.scale_coordinates, 8, bounds=bounds)
         return program.rescaled(positions, best)

@@ -5,6 +5,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from ppl_mlp.handlers import isolated, unvalidated
+from ppl_mlp.models.distributions import Joint, Margins, PreciseNegativeBinomial
 from ppl_mlp.target.program import Program
 
 _SAMPLES = 256
@@ -43,6 +44,15 @@ def _divergence(p: Distribution, q: Distribution) -> Tensor:
         return 0.5 * (mixed / (df + 3) + by_df * moved**2)
     if isinstance(p, distributions.Laplace) and isinstance(q, distributions.Laplace):
         return 0.5 * (((q.loc - p.loc) / p.scale) ** 2 + (q.scale / p.scale).log() ** 2)
+    if isinstance(p, PreciseNegativeBinomial) and isinstance(q, PreciseNegativeBinomial):
+        # The mean is orthogonal to the concentration, which a network's curvature leaves out.
+        return 0.5 * p.total_count * p.logits.sigmoid() * (q.mean / p.mean).log() ** 2
+    if isinstance(p, Margins) and isinstance(q, Margins):
+        # The hinge has no curvature. The logistic loss of the same slope stands in.
+        p, q = (distributions.Bernoulli(logits=2 * d.penalty * d.margins) for d in (p, q))
+        return distributions.kl_divergence(p, q).sum(-1)
+    if isinstance(p, Joint) and isinstance(q, Joint):
+        return torch.stack(list(map(_divergence, p.parts, q.parts))).sum(0)
     return distributions.kl_divergence(p, q)
 
 

@@ -22,7 +22,7 @@ class Laplace(ModeSearch):
     learned scales and noise are set by the evidence while the mode is sought, and then held.
 
     Args:
-        steps, learning_rate: As in `MAP`.
+        optimizer, steps, learning_rate, batch_size, tau: As in `MAP`.
         draws: The number of draws behind a prediction.
     """
 

@@ -1,77 +1,163 @@
 """The posterior's mode."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppl_mlp.inference import adam
-from ppl_mlp.inference.curvature import Curvature
+from ppl_mlp.inference.adam import adam
+from ppl_mlp.inference.climbing import Climb, Optimizer
+from ppl_mlp.inference.curvature import LARGEST_FULL
+from ppl_mlp.inference.descent import descend
 from ppl_mlp.inference.evidence import EvidenceSearch
-from ppl_mlp.inference.quasi_newton import maximize_density
+from ppl_mlp.inference.newton import newton
+from ppl_mlp.inference.quasi_newton import conjugate_gradients, lbfgs, precise_lbfgs
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.inference.starts import LOOSE
+from ppl_mlp.inference.stopping import EarlyStopping
 from ppl_mlp.progress import Progress
-from ppl_mlp.settings import Count, Positive, settings
+from ppl_mlp.settings import Auto, Count, Positive, settings
 from ppl_mlp.target import NetworkProgram, Target
 
+
+class _Choice(NamedTuple):
+    optimizer: Optimizer
+    steps: int
+    options: tuple[str, ...] = ()
+    reaches_zero: bool = False
+    """Whether it leaves weights at exactly 0 under a Laplace prior."""
+
+
+_OPTIMIZERS = {
+    "auto": _Choice(adam, 1000, ("learning_rate", "batch_size"), reaches_zero=True),
+    "adam": _Choice(adam, 1000, ("learning_rate", "batch_size")),
+    "sgd": _Choice(descend, 5000, ("learning_rate", "batch_size", "tau")),
+    "gradient_descent": _Choice(descend, 3000, ("learning_rate",), reaches_zero=True),
+    "cg": _Choice(conjugate_gradients, 500),
+    "lbfgs": _Choice(lbfgs, 500, reaches_zero=True),
+    "newton": _Choice(newton, 50),
+}
+_SGD_BATCH = 32
 _FINAL_STEPS = 1000
-_LARGEST_FOR_NEWTON = 200
+_LARGEST_TO_POLISH = 200
 
 
 class Modes(NamedTuple):
     positions: Tensor
     scales: str
     history: Tensor
-    """The mean log density at each Adam step."""
 
 
 @settings
 class ModeSearch:
-    """Adam, in rounds between updates of the scales, and then second-order steps."""
+    """An optimiser, in rounds between updates of the scales. `MAP` describes the options."""
 
-    steps: Count = 1000
-    learning_rate: Positive = 0.01
+    optimizer: Literal["auto", "adam", "sgd", "gradient_descent", "cg", "lbfgs", "newton"] = "auto"
+    steps: Count | Auto = "auto"
+    learning_rate: Positive | Auto = "auto"
+    batch_size: Count | Auto | None = "auto"
+    tau: Positive | Auto = "auto"
+
+    def __post_init__(self) -> None:
+        for option in ("learning_rate", "batch_size", "tau"):
+            unused = option not in _OPTIMIZERS[self.optimizer].options
+            if unused and getattr(self, option) not in ("auto", None):
+                users = [name for name, choice in _OPTIMIZERS.items() if option in choice.options]
+                raise ValueError(
+                    f"optimizer={self.optimizer!r} has no {option}; it is for {', '.join(users)}."
+                )
+
+    def _plan(
+        self, target: Target, generator: torch.Generator, progress: Progress
+    ) -> tuple[Optimizer, Climb]:
+        choice, program, sgd = _OPTIMIZERS[self.optimizer], target.program, self.optimizer == "sgd"
+        if program.lasso_rates().any() and not choice.reaches_zero:
+            raise ValueError(
+                f"optimizer={self.optimizer!r} would jitter around the Laplace prior's kink, and "
+                'leave no weight at 0. Use "auto", "lbfgs" or "gradient_descent".'
+            )
+        if self.optimizer == "newton" and len(program.linear) > LARGEST_FULL:
+            raise ValueError(
+                f"Newton's method factorises the curvature, and takes up to {LARGEST_FULL} "
+                f'weights; this model has {len(program.linear)}. Use "lbfgs" or "adam".'
+            )
+        steps = choice.steps if self.steps == "auto" else self.steps
+        return choice.optimizer, Climb(
+            target,
+            program.linear,
+            steps,
+            generator,
+            progress,
+            learning_rate=None if self.learning_rate == "auto" else self.learning_rate,
+            batch_size=(_SGD_BATCH if sgd else None)
+            if self.batch_size == "auto"
+            else self.batch_size,
+            tau=(steps / 10 if sgd else torch.inf) if self.tau == "auto" else self.tau,
+        )
 
     def _find_modes(
         self, target: Target, count: int, generator: torch.Generator, progress: Progress
     ) -> Modes:
+        optimizer, climb = self._plan(target, generator, progress)
         program, positions = target.program, target.initial(count, generator)
         if isinstance(program, NetworkProgram) and len(program.scale_coordinates):
-            search = EvidenceSearch(target, program, self.steps, self.learning_rate, generator)
-            positions, history = search.run(positions, progress)
+            positions, history = EvidenceSearch(program, optimizer, climb).run(positions, progress)
             scales = "evidence"
         else:
-            positions, history = adam.climb(
-                target, positions, program.linear, self.steps, self.learning_rate, progress
-            )
-            scales = "mode"
-        settled = [_settle(target, position) for position in progress(positions, "settling")]
-        return Modes(torch.stack(settled), scales, history.mean(0))
+            (positions, history), scales = optimizer(climb, positions), "mode"
+        if self.optimizer == "auto":
+            positions = _settle(climb, positions)
+        return Modes(positions.to(program.output_dtype), scales, history)
 
 
-def _settle(target: Target, position: Tensor) -> Tensor:
-    """L-BFGS, and for a small model Gauss-Newton steps, which ill conditioning cannot stall."""
-    program = target.program
-    position = maximize_density(target, position, program.linear, _FINAL_STEPS)
-    position = position.to(program.output_dtype)
-    if len(program.linear) > _LARGEST_FOR_NEWTON:
-        return position
-    value, gradient = target.precise_value_and_grad(position)
-    for _ in range(10):
-        step = Curvature(target, position).solve(gradient[program.linear])
-        for length in (1.0, 0.25, 0.05):
-            trial = position.index_add(0, program.linear, length * step.to(position))
-            reached, slope = target.precise_value_and_grad(trial)
-            if reached > value + 1e-6:
-                position, value, gradient = trial, reached, slope
-                break
-        else:
-            break
-    return position
+def _settle(climb: Climb, positions: Tensor) -> Tensor:
+    """L-BFGS and then, for a small model, a few steps in double precision."""
+    positions = lbfgs(replace(climb, steps=_FINAL_STEPS), positions).positions
+    if len(climb.moving) > _LARGEST_TO_POLISH:
+        return positions
+    if climb.target.program.lasso_rates().any():
+        return precise_lbfgs(replace(climb, steps=100), positions).positions
+    return newton(replace(climb, steps=10), positions).positions
 
 
 @settings
-class MAP(ModeSearch):
+class PointEstimate(ModeSearch):
+    """Optimised points, which may stop short of the mode."""
+
+    early_stopping: bool = False
+    patience: Count = 20
+
+    def _points(
+        self, target: Target, count: int, generator: torch.Generator, progress: Progress
+    ) -> Draws:
+        if not self.early_stopping:
+            positions, scales, history = self._find_modes(target, count, generator, progress)
+            return Draws(positions[None], kind="points", scales=scales, history=history)
+        with target.validating(generator) as (training, validation):
+            optimizer, climb = self._plan(training, generator, progress)
+            if self.optimizer == "auto" and target.program.lasso_rates().any():
+                optimizer = lbfgs
+            starts = training.initial(count, generator)
+            if isinstance(target.program, NetworkProgram):
+                starts = target.program.with_scales(starts, training.y, *LOOSE)
+            watchers = [EarlyStopping(validation, start, self.patience) for start in starts]
+            histories = [
+                optimizer(replace(climb, watcher=watcher), start[None]).history
+                for watcher, start in zip(watchers, starts, strict=True)
+            ]
+        return Draws(
+            torch.stack([watcher.best() for watcher in watchers])[None],
+            kind="points",
+            scales="validation",
+            history=histories[0],
+            validation_history=torch.tensor(watchers[0].history, dtype=torch.float64),
+            notes=("Training stopped early, at the weights that did best on validation rows.",),
+        )
+
+
+@settings
+class MAP(PointEstimate):
     """The maximum a posteriori point: one network, with no uncertainty about its weights.
 
     For an `MLP`, learned scales and noise are set by the evidence, and the weights are the mode
@@ -79,12 +165,20 @@ class MAP(ModeSearch):
     included, which is also the centre of `Laplace`.
 
     Args:
-        steps: Full-batch Adam steps, and half as many after each update of the scales.
-        learning_rate: Adam's largest rate.
+        optimizer: ``"auto"`` is Adam, finished by second-order steps. The rest run alone.
+        steps: Of the optimiser, and half as many after each update of the scales.
+        learning_rate: Adam's largest rate, 0.01 if ``"auto"``. For ``"sgd"`` and
+            ``"gradient_descent"`` it multiplies the gradient for one row, and ``"auto"`` is
+            1 / lambda_max.
+        batch_size: Rows in a step of Adam or SGD. None takes all.
+        tau: SGD's rate at step t is ``learning_rate * tau / (t + tau)``.
+        early_stopping: Train on all but `fit`'s validation rows, and return the weights that do
+            best on those. The prior's scales are then held at 1.
+        patience: The checks without improvement that end training. A check follows each epoch
+            or 10 steps, whichever is longer, or each step of a second-order optimiser.
     """
 
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
-        mode = self._find_modes(target, 1, generator, progress)
-        return Draws(mode.positions[None], kind="points", scales=mode.scales, history=mode.history)
+        return self._points(target, 1, generator, progress)

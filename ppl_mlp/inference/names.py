@@ -7,6 +7,7 @@ from ppl_mlp.inference.map import MAP
 from ppl_mlp.inference.mclmc import MCLMC
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.nuts import NUTS
+from ppl_mlp.inference.prior_predictive import PriorPredictive
 from ppl_mlp.inference.svi import SVI
 from ppl_mlp.settings import Catalogue
 
@@ -21,5 +22,6 @@ METHODS: Catalogue[Method] = Catalogue(
         "nuts": NUTS,
         "mclmc": MCLMC,
         "ensemble": Ensemble,
+        "prior_predictive": PriorPredictive,
     },
 )

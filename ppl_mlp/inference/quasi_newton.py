@@ -1,50 +1,108 @@
-"""SciPy's L-BFGS, climbing a function of some coordinates of a torch vector."""
+"""SciPy's L-BFGS and conjugate gradients, climbing some coordinates of a torch vector."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.optimize
 import threadpoolctl
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ppl_mlp.target import Target
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.inference.climbing import Climb, one_at_a_time
+
+Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""Gives the value and the gradient."""
 
 
 def maximize(
-    value_and_grad: Callable[[Tensor], tuple[Tensor, Tensor]],
+    objective: Objective,
     position: Tensor,
     moving: Tensor,
     steps: int,
-    reach: float | None = None,
+    *,
+    bounds: tuple[Any, Any] | None = None,
+    method: str = "L-BFGS-B",
+    stops: Callable[[Tensor, float], bool] | None = None,
 ) -> Tensor:
-    """`position` with the coordinates in `moving` optimised, each moved by at most `reach`."""
+    """`position` with the coordinates in `moving` optimised. `stops` is shown each step's end."""
 
-    def placed(values: NDArray[np.float64]) -> Tensor:
+    def placed(values: Floats) -> Tensor:
         return position.index_copy(0, moving, torch.from_numpy(values).to(position))
 
-    def loss(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-        value, gradient = value_and_grad(placed(values))
+    def loss(values: Floats) -> tuple[float, Floats]:
+        value, gradient = objective(placed(values))
         slope = gradient[moving].double().numpy()
         if not (np.isfinite(value.item()) and np.isfinite(slope).all()):
             return 1e30, np.zeros_like(slope)
         return -value.item(), -slope
 
-    start = position[moving].double().numpy()
-    bounds = None if reach is None else scipy.optimize.Bounds(start - reach, start + reach)
-    options = {"maxiter": steps, "maxfun": 2 * steps, "ftol": 0, "gtol": 1e-6}
+    def callback(intermediate_result: Any) -> None:
+        if stops and stops(placed(intermediate_result.x), -intermediate_result.fun):
+            raise StopIteration
+
+    options = {"maxiter": steps, "gtol": 1e-6}
+    if method == "L-BFGS-B":
+        options |= {"maxfun": 2 * steps, "ftol": 0}
     # SciPy's idle BLAS threads would spin against those that compute the gradient.
     with threadpoolctl.threadpool_limits(1, "blas"):
         found = scipy.optimize.minimize(
-            loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+            loss,
+            position[moving].double().numpy(),
+            jac=True,
+            method=method,
+            bounds=bounds and scipy.optimize.Bounds(*bounds),
+            options=options,
+            callback=callback,
         )
     return placed(found.x)
 
 
-def maximize_density(target: Target, position: Tensor, moving: Tensor, steps: int) -> Tensor:
-    def value_and_grad(at: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = target.value_and_grad(at[None])
-        return value[0], gradient[0]
+def _climb(
+    climb: Climb, position: Tensor, method: str = "L-BFGS-B", precise: bool = False
+) -> tuple[Tensor, list[float]]:
+    """A weight under a Laplace prior is split into a positive part and a negative one.
 
-    return maximize(value_and_grad, position, moving, steps)
+    The density is smooth in those, and their bounds at 0 make the weight exactly 0.
+    """
+    target, dim = climb.target, len(position)
+    density = target.precise_value_and_grad if precise else target.one_value_and_grad
+    position = position.to(target.program.output_dtype if precise else target.x.dtype)
+    history = [float(density(position)[0])]
+    rates = target.program.lasso_rates().to(position)
+    kinked = rates.nonzero()[:, 0]
+    rates = rates[kinked]
+
+    def joined(parts: Tensor) -> Tensor:
+        return parts[:dim].index_add(0, kinked, parts[dim:], alpha=-1)
+
+    def split_density(parts: Tensor) -> tuple[Tensor, Tensor]:
+        at = joined(parts)
+        value, gradient = density(at)
+        smooth = gradient[kinked] + rates * at[kinked].sign()
+        overlap = 2 * (rates * parts[kinked].minimum(parts[dim:])).sum()
+        return value - overlap, torch.cat(
+            [gradient.index_copy(0, kinked, smooth - rates), -smooth - rates]
+        )
+
+    def stops(parts: Tensor, value: float) -> bool:
+        history.append(value)
+        return climb.stops(joined(parts)[None], len(history) - 1)
+
+    if not len(kinked):
+        return maximize(
+            density, position, climb.moving, climb.steps, method=method, stops=stops
+        ), history
+    weights = position[kinked]
+    parts = torch.cat([position.index_copy(0, kinked, weights.relu()), (-weights).relu()])
+    moving = torch.cat([climb.moving, dim + torch.arange(len(kinked))])
+    lower = torch.where(torch.isin(moving, kinked) | (moving >= dim), 0.0, -torch.inf).numpy()
+    parts = maximize(split_density, parts, moving, climb.steps, bounds=(lower, np.inf), stops=stops)
+    return joined(parts), history
+
+
+lbfgs = one_at_a_time(_climb)
+precise_lbfgs = one_at_a_time(partial(_climb, precise=True))
+conjugate_gradients = one_at_a_time(partial(_climb, method="CG"))

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Kind = Literal["chains", "independent", "points"]
+Kind = Literal["chains", "independent", "points", "prior"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -17,7 +17,7 @@ class Approximation(ABC):
     """An approximate posterior over a target's flat, unconstrained positions."""
 
     kind: Kind = "chains"
-    """Markov chains, independent draws from an approximation, or optimised points."""
+    """Markov chains, independent draws from an approximation, optimised points, or the prior."""
     scales: str = "sampled"
     """How learned scales and noise were treated, in a word."""
     kl_weight: float = 1.0
@@ -28,10 +28,16 @@ class Approximation(ABC):
     """Reasons not to trust this fit."""
     history: Tensor | None = None
     """The objective at each optimisation step."""
+    validation_history: Tensor | None = None
+    """Rows of a step and the validation rows' mean log likelihood after it."""
 
     @abstractmethod
     def sample(self) -> Tensor:
         """The positions, as ``(chains, draws, dim)``. Every call gives the same ones."""
+
+    @abstractmethod
+    def typical(self) -> Tensor:
+        """A few positions that stand for the whole, as ``(count, dim)``."""
 
     def log_q(self) -> Tensor | None:
         """The approximation's own log density at each position, if it has one."""
@@ -54,6 +60,9 @@ class Draws(Approximation):
     def sample(self) -> Tensor:
         return self.positions
 
+    def typical(self) -> Tensor:
+        return self.positions[0] if self.kind == "points" else self.positions[:, -1]
+
     def log_q(self) -> Tensor | None:
         return self.stats.get("log_q")
 
@@ -64,6 +73,9 @@ class _Gaussian(Approximation):
     mean: Tensor
     draws: int
     seed: int
+
+    def typical(self) -> Tensor:
+        return self.mean[None]
 
     def _noise(self, size: int) -> Tensor:
         """Standard normals in mirrored pairs, whitened if there are enough of them.

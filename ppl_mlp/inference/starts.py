@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_mlp.inference import adam
-from ppl_mlp.inference.quasi_newton import maximize_density
+from ppl_mlp.inference.adam import adam
+from ppl_mlp.inference.climbing import Climb
+from ppl_mlp.inference.quasi_newton import lbfgs
 from ppl_mlp.progress import Progress
 from ppl_mlp.target import NetworkProgram, Target
 
@@ -44,13 +45,11 @@ def warm_starts(
     if isinstance(target.program, NetworkProgram):
         position = target.program.with_scales(position, target.y, *closeness)
         moving = target.program.linear
-        return adam.climb(target, position, moving, steps, _LEARNING_RATE, progress)[0]
+        return adam(Climb(target, moving, steps, generator, progress, _LEARNING_RATE), position)[0]
     moving = _in_likelihood(target, position)
-    position = adam.climb(target, position, moving, steps, _LEARNING_RATE, progress)[0]
+    position = adam(Climb(target, moving, steps, generator, progress, _LEARNING_RATE), position)[0]
     # A function's parameters may be in raw units, much farther away than Adam can walk.
-    return torch.stack(
-        [maximize_density(target, at, moving, _QUASI_NEWTON_STEPS) for at in position]
-    )
+    return lbfgs(Climb(target, moving, _QUASI_NEWTON_STEPS, generator), position)[0]
 
 
 def _in_likelihood(target: Target, position: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Literal
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ppl_mlp.inference import adam
+from ppl_mlp.inference.batches import Batches, batches
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.results import Approximation, MeanField
 from ppl_mlp.inference.starts import CLOSE, LOOSE, warm_starts
@@ -92,12 +92,12 @@ class SVI:
         rho = torch.full_like(mu, math.log(math.expm1(_INITIAL_SD)))
         state, history = adam.start(torch.cat([mu, rho], dim=1)), []
         size = _LARGEST_FULL_BATCH if self.batch_size == "auto" else self.batch_size or target.rows
-        batches = _batches(target.rows, size, generator)
-        for rates in progress(adam.schedule(self.steps, self.learning_rate), "fitting"):
+        rows = batches(target.rows, size, generator)
+        for rates in progress(adam.schedule(self.steps, self.learning_rate).split(100), "fitting"):
             noise = torch.randn(len(rates), self.samples, target.dim, generator=generator).to(mu)
             arguments = (target, state, noise, rates, adam.DECAYS, 1 / kl_weight)
             if size < target.rows:
-                state, values = _minibatch_steps(*arguments, batches)
+                state, values = _minibatch_steps(*arguments, rows)
             else:
                 state, values = elbo_steps(*arguments)
             history.append(kl_weight * values)
@@ -135,10 +135,10 @@ def _minibatch_steps(
     rates: Tensor,
     decays: tuple[float, float],
     weight: float,
-    batches: Iterator[Tensor | None],
+    stream: Batches,
 ) -> tuple[Tensor, Tensor]:
     state, values = state.clone(), []
-    for eps, rate, rows in zip(noise, rates.tolist(), batches, strict=False):
+    for eps, rate, rows in zip(noise, rates.tolist(), stream, strict=False):
         value, gradient = elbo_and_gradient(target, state[0, 0], eps, weight, rows)
         adam.update(state, gradient[None], rate, decays)
         values.append(value)
@@ -156,9 +156,3 @@ def elbo_steps(
 ) -> tuple[Tensor, Tensor]:
     """One full-batch Adam step for each rate. Returns the new state and each step's ELBO."""
     return _minibatch_steps(target, state, noise, rates, decays, weight, itertools.repeat(None))
-
-
-def _batches(rows: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    """Shuffled batches of one size. The few rows left over wait for another shuffle."""
-    while True:
-        yield from torch.randperm(rows, generator=generator)[: rows - rows % size].split(size)

@@ -1,11 +1,22 @@
 """The rules that fill a model's ``"auto"`` fields from its training data."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from ppl_mlp.data.checks import as_numbers
-from ppl_mlp.data.encoding import Labels
-from ppl_mlp.models.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
+from ppl_mlp.data.targets import Labels
+from ppl_mlp.models.likelihoods import (
+    AmongClasses,
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    Heteroscedastic,
+    Likelihood,
+    Tasks,
+)
 
 MOST_NUMBERED_CLASSES = 20
 
@@ -18,10 +29,46 @@ def hidden(inputs: pd.DataFrame) -> tuple[int, ...]:
     return (16, 16) if len(inputs) < _MANY_ROWS else (32, 32)
 
 
-def likelihood(targets: pd.DataFrame, *, chose_layers: bool) -> Likelihood:
+def likelihood(given: Any, targets: pd.DataFrame, *, chose_layers: bool) -> Likelihood:
+    """The likelihood that was `given`, or ``"auto"``, with nothing left open."""
+    if given == "auto":
+        given = _choose(targets, chose_layers)
+    if isinstance(given, Tasks):
+        _check_tasks(given, targets)
+        each = [
+            likelihood(given[column], targets[[column]].dropna(), chose_layers=chose_layers)
+            for column in given.columns
+        ]
+        return replace(given, likelihoods=tuple(each))
+    outputs = targets.shape[1]
+    if isinstance(given, AmongClasses) and given.classes == "auto":
+        return replace(given, classes=outputs if outputs > 1 else _class_count(targets))
+    for option in ("noise", "rounding", "baseline", "concentration"):
+        values = getattr(given, option, None)
+        if isinstance(values, tuple) and len(values) != outputs:
+            raise ValueError(f"Got {len(values)} {option} levels for {outputs} target columns.")
+    return given
+
+
+def _check_tasks(tasks: Tasks, targets: pd.DataFrame) -> None:
+    if len(tasks.columns) != targets.shape[1] or set(tasks.columns) != set(targets.columns):
+        raise ValueError(
+            f"The likelihoods are for the columns {list(tasks.columns)}, but y has "
+            f'{targets.columns.tolist()}. Give each column one; "auto" will do.'
+        )
+    for column in targets.columns[targets.isna().all()]:
+        raise ValueError(f"The task {column!r} has no target in any training row; leave it out.")
+
+
+def _choose(targets: pd.DataFrame, chose_layers: bool) -> Likelihood:
     """A user who names the layers gets the plain Gaussian likelihood that goes with them."""
-    if targets.shape[1] == 1 and _holds_classes(targets.iloc[:, 0]):
-        return Bernoulli() if class_count(targets) == 2 else Categorical()
+    if targets.shape[1] == 1:
+        if _holds_classes(targets.iloc[:, 0]):
+            return Bernoulli() if _class_count(targets) == 2 else Categorical()
+    elif targets.isin([0, 1]).all(axis=None):
+        return Bernoulli()
+    elif any(dtype.kind not in "iuf" for dtype in targets.infer_objects().dtypes):
+        return Tasks(columns=tuple(targets.columns), likelihoods=("auto",) * targets.shape[1])
     if not chose_layers:
         return Gaussian()
     columns = [np.unique(column, return_counts=True) for column in as_numbers(targets, "y").T]
@@ -37,7 +84,7 @@ def likelihood(targets: pd.DataFrame, *, chose_layers: bool) -> Likelihood:
     return Gaussian(rounding=steps[0] if len(steps) == 1 else tuple(steps))
 
 
-def class_count(targets: pd.DataFrame) -> int:
+def _class_count(targets: pd.DataFrame) -> int:
     return len(Labels.learn(targets).classes)
 
 

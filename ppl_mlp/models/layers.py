@@ -8,9 +8,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-INPUT = "input"
+INPUT, OUTPUT = "input", "output"
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "softplus": torch.nn.functional.softplus,
+}
+
+Skips = tuple[tuple[str, str], ...]
+"""Pairs of a lower and a higher layer, by name. `OUTPUT` stands for every head."""
+
+
+def layer_names(depth: int) -> list[str]:
+    return [INPUT, *(f"hidden{number}" for number in range(1, depth + 1)), OUTPUT]
+
+
+def possible_skips(depth: int) -> Skips:
+    names = layer_names(depth)
+    return tuple((low, high) for i, low in enumerate(names) for high in names[i + 2 :])
 
 
 @dataclass(frozen=True)
@@ -48,13 +65,13 @@ class Layers:
     heads: Mapping[str, int]
     activation: str
     bias: bool
-    skip: bool
+    skips: Skips
 
     @cached_property
     def units(self) -> dict[str, int]:
         """The size of every layer, from the inputs to the heads."""
-        hidden = {f"hidden{depth}": units for depth, units in enumerate(self.hidden, start=1)}
-        return {INPUT: self.inputs, **hidden, **self.heads}
+        names = layer_names(len(self.hidden))[:-1]
+        return {**dict(zip(names, [self.inputs, *self.hidden], strict=True)), **self.heads}
 
     @cached_property
     def links(self) -> tuple[Link, ...]:
@@ -63,8 +80,9 @@ class Layers:
         below = INPUT
         for layer, units in list(self.units.items())[1:]:
             links.append(Link(f"{layer}_weight", layer, below, units, self.units[below]))
-            if self.skip and layer in self.heads and below != INPUT:
-                links.append(Link(f"{layer}_from_input", layer, INPUT, units, self.inputs))
+            for low, high in self.skips:
+                if high == (OUTPUT if layer in self.heads else layer):
+                    links.append(Link(f"{layer}_from_{low}", layer, low, units, self.units[low]))
             if self.bias:
                 links.append(Link(f"{layer}_bias", layer, None, units, 1))
             if layer not in self.heads:

@@ -1,5 +1,6 @@
 """The multilayer perceptron that users describe."""
 
+from collections.abc import Mapping
 from dataclasses import field, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -9,16 +10,22 @@ from torch import Tensor
 
 from ppl_mlp.data.checks import as_examples
 from ppl_mlp.models import defaults
-from ppl_mlp.models.layers import ACTIVATIONS, INPUT, Layers
-from ppl_mlp.models.likelihoods import LIKELIHOODS, Categorical, Likelihood
+from ppl_mlp.models.layers import (
+    ACTIVATIONS,
+    INPUT,
+    OUTPUT,
+    Layers,
+    Skips,
+    layer_names,
+    possible_skips,
+)
+from ppl_mlp.models.likelihoods import Categorical, Likelihood, Shares, Tasks, parse_likelihood
 from ppl_mlp.models.network import Network
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
-from ppl_mlp.settings import Catalogue, Count, settings, unknown
-
-Auto = Literal["auto"]
+from ppl_mlp.settings import Auto, Catalogue, Count, settings, unknown
 
 
-def _widths(value: Any) -> Any:
+def widths(value: Any) -> Any:
     return (value,) if isinstance(value, int | np.integer) else value
 
 
@@ -28,8 +35,8 @@ def _activation(name: str) -> str:
     return name
 
 
-def _likelihood(value: Any) -> Any:
-    return value if value == "auto" else LIKELIHOODS.parse(value)
+def _prior_or_none(value: Any) -> Prior | None:
+    return None if value is None else PRIORS.parse(value)
 
 
 @settings
@@ -40,23 +47,32 @@ class MLP:
         hidden: The width of each hidden layer. ``()`` is linear or logistic regression.
         activation: The name of the hidden layers' activation.
         prior: Settings from `ppl_mlp.priors`, or their name.
-        likelihood: Settings from `ppl_mlp.likelihoods`, or their name.
+        bias_prior: Another prior for the biases alone. ``"flat"`` is none at all.
+        likelihood: Settings from `ppl_mlp.likelihoods`, or their name. ``{column: likelihood}``
+            makes each target column a task of its own, whose targets may be missing.
         outputs: The number of target columns.
         bias: Whether layers have biases.
-        skip: Whether the inputs also feed the output layer directly.
+        skip: True links the inputs to the output directly, and ``"all"`` every layer to every
+            higher one. Or list the links, as in ``[("input", "hidden2"), ("hidden1", "output")]``.
+        init: With ``"linear"``, the network starts as the least-squares fit, held in its
+            input-to-output link.
 
     `resolve` fills each field that is left ``"auto"``.
     """
 
-    hidden: Annotated[tuple[Count, ...] | Auto, pydantic.BeforeValidator(_widths)] = field(
+    hidden: Annotated[tuple[Count, ...] | Auto, pydantic.BeforeValidator(widths)] = field(
         default="auto", kw_only=False
     )
     activation: Annotated[str, pydantic.AfterValidator(_activation)] = "tanh"
     prior: Annotated[Prior | str, pydantic.BeforeValidator(PRIORS.parse)] = Hierarchical()
-    likelihood: Annotated[Likelihood | str, pydantic.BeforeValidator(_likelihood)] = "auto"
+    bias_prior: Annotated[Prior | str | None, pydantic.BeforeValidator(_prior_or_none)] = None
+    likelihood: Annotated[
+        Likelihood | str | Mapping[Any, Any], pydantic.BeforeValidator(parse_likelihood)
+    ] = "auto"
     outputs: Count | Auto = "auto"
     bias: bool = True
-    skip: bool | Auto = "auto"
+    skip: bool | Literal["auto", "all"] | Skips = "auto"
+    init: Literal["glorot", "linear"] = "glorot"
 
     def __call__(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """Run as a Pyro model on rows `x`. The observed site is ``"y"``; classes are 0, 1, ..."""
@@ -71,51 +87,76 @@ class MLP:
         for some K up to 20. Anything else is regression. Set `likelihood` to overrule that.
         The docs on models give the remaining rules.
         """
-        inputs, targets = as_examples(X, y)
+        inputs, targets = as_examples(X, y, gaps=isinstance(self.likelihood, Tasks))
         outputs = targets.shape[1]
         if self.outputs not in ("auto", outputs):
             raise ValueError(
                 f"The model has outputs={self.outputs}, but y has {outputs} columns. "
                 "`outputs` counts target columns, not classes; leave it out to follow the data."
             )
-        hidden = defaults.hidden(inputs) if self.hidden == "auto" else self.hidden
-        likelihood = self.likelihood
-        if not isinstance(likelihood, Likelihood):
-            likelihood = defaults.likelihood(targets, chose_layers=self.hidden == "auto")
-        if isinstance(likelihood, Categorical) and likelihood.classes == "auto":
-            likelihood = replace(likelihood, classes=defaults.class_count(targets))
-        for option in ("noise", "rounding"):
-            values = getattr(likelihood, option, None)
-            if isinstance(values, tuple) and len(values) != outputs:
-                raise ValueError(f"Got {len(values)} {option} levels for {outputs} target columns.")
-        skip = self.hidden == "auto" if self.skip == "auto" else self.skip
-        return replace(self, hidden=hidden, likelihood=likelihood, outputs=outputs, skip=skip)
+        chose_layers = self.hidden == "auto"
+        resolved = replace(
+            self,
+            hidden=defaults.hidden(inputs) if chose_layers else self.hidden,
+            likelihood=defaults.likelihood(self.likelihood, targets, chose_layers=chose_layers),
+            outputs=outputs,
+            skip=(chose_layers or self.init == "linear") if self.skip == "auto" else self.skip,
+        )
+        resolved._network(inputs.shape[1])
+        return resolved
 
     def _network(self, inputs: int) -> Network:
         """The network for rows of `inputs` columns."""
         likelihood = self.likelihood
-        if (
-            self.hidden == "auto"
-            or not isinstance(likelihood, Likelihood)
-            or likelihood == Categorical("auto")
-        ):
+        if self.hidden == "auto" or not isinstance(likelihood, Likelihood) or _open(likelihood):
             raise ValueError(
                 "This MLP still has fields that depend on the data. "
                 "Call model.resolve(X, y) before running it as a Pyro model."
             )
         outputs = 1 if self.outputs == "auto" else self.outputs
+        if isinstance(likelihood, Tasks):
+            outputs = len(likelihood.columns)
+        elif isinstance(likelihood, Categorical) and outputs > 1:
+            likelihood = Shares(outputs)
+        skips = self._skips(len(self.hidden))
+        if self.init == "linear" and self.hidden and (INPUT, OUTPUT) not in skips:
+            raise ValueError('init="linear" starts the input-to-output link; set skip=True.')
         heads = likelihood.heads(outputs)
-        layers = Layers(inputs, self.hidden, heads, self.activation, self.bias, self.skip is True)
-        return Network(layers, PRIORS.parse(self.prior), likelihood, outputs)
+        layers = Layers(inputs, self.hidden, heads, self.activation, self.bias, skips)
+        bias_prior = None if self.bias_prior is None else PRIORS.parse(self.bias_prior)
+        return Network(layers, PRIORS.parse(self.prior), bias_prior, likelihood, outputs)
+
+    def _skips(self, depth: int) -> Skips:
+        possible = possible_skips(depth)
+        if isinstance(self.skip, tuple):
+            for pair in set(self.skip) - set(possible):
+                raise ValueError(
+                    f"Got the skip {pair}; a skip leads from a layer to one at least two above it, "
+                    f"and the layers are {', '.join(layer_names(depth))}."
+                )
+            return tuple(pair for pair in possible if pair in self.skip)
+        direct = [(INPUT, OUTPUT)] * (self.skip is True)
+        return tuple(pair for pair in possible if self.skip == "all" or pair in direct)
 
     def __str__(self) -> str:
         widths = ["auto"] if self.hidden == "auto" else self.hidden
-        path = [INPUT, *(f"{width} {self.activation}" for width in widths), "output"]
-        notes = ", plus input -> output" * (self.skip is True) + ", no biases" * (not self.bias)
-        return (
-            f"MLP\n  layers:     {' -> '.join(path)}{notes}\n"
-            f"  prior:      {self.prior}\n  likelihood: {self.likelihood}"
-        )
+        path = " -> ".join([INPUT, *(f"{width} {self.activation}" for width in widths), OUTPUT])
+        skips = self.skip if isinstance(self.skip, tuple) else self._skips(len(widths))
+        notes = [f"plus {low} -> {high}" for low, high in skips] + ["no biases"] * (not self.bias)
+        lines = {
+            "layers": ", ".join([path, *notes]),
+            "prior": self.prior,
+            "bias prior": self.bias_prior,
+            "likelihood": self.likelihood,
+        }
+        return "\n".join(["MLP", *(f"  {k + ':':12}{v}" for k, v in lines.items() if v)])
+
+
+def _open(likelihood: Any) -> bool:
+    """Whether some of it is still ``"auto"``."""
+    if isinstance(likelihood, Tasks):
+        return any(map(_open, likelihood.likelihoods))
+    return getattr(likelihood, "classes", likelihood) == "auto"
 
 
 MODELS: Catalogue[MLP] = Catalogue("model", MLP, {"mlp": MLP})

@@ -1,12 +1,13 @@
 """A fully specified network, and its Pyro statements."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyro
 from torch import Tensor
 
-from ppl_mlp.models.layers import Layers
-from ppl_mlp.models.likelihoods import Likelihood
+from ppl_mlp.models.layers import Layers, Link
+from ppl_mlp.models.likelihoods import Likelihood, Task
 from ppl_mlp.models.priors import Prior
 from ppl_mlp.models.sites import latent
 
@@ -17,13 +18,30 @@ class Network:
 
     layers: Layers
     prior: Prior
+    bias_prior: Prior | None
     likelihood: Likelihood
     outputs: int
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return self.likelihood.tasks(self.outputs)
+
+    def prior_of(self, link: Link) -> Prior:
+        return self.bias_prior if self.bias_prior and link.source is None else self.prior
+
+    @cached_property
+    def priors(self) -> dict[Prior, list[Link]]:
+        """The links under each prior."""
+        groups: dict[Prior, list[Link]] = {}
+        for link in self.layers.links:
+            groups.setdefault(self.prior_of(link), []).append(link)
+        return groups
 
     def __call__(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         weights, parameters = self.sample_parameters(x)
         heads = self.layers.forward(weights, x).outputs
-        likelihood = self.likelihood.distribution(heads, parameters).to_event(int(self.outputs > 1))
+        likelihood = self.likelihood.distribution(heads, parameters)
+        likelihood = likelihood.to_event(len(likelihood.batch_shape) + 1 - heads.dim())
         if y is not None:
             y = y.to(x.dtype).reshape(len(x), *likelihood.event_shape)
         with pyro.plate("rows", len(x)):
@@ -32,11 +50,18 @@ class Network:
     def sample_parameters(self, like: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Run the priors' statements.
 
-        Returns the weights, and the likelihood's parameters as ``(..., 1, outputs)``.
+        Returns the weights in the links' order, and the likelihood's parameters as
+        ``(..., 1, columns)``.
         """
-        weights = self.prior.sample(self.layers.links, like)
+        weights: dict[str, Tensor] = {}
+        for prior, links in self.priors.items():
+            weights |= prior.sample(links, like)
         parameters = {
-            site: latent(site, prior.distribution(like).expand([self.outputs])).unsqueeze(-2)
-            for site, prior in self.likelihood.priors().items()
+            prefix + site: latent(prefix + site, own.distribution(like).expand([len(columns)]))
+            for likelihood, columns, prefix in self.tasks
+            for site, own in likelihood.priors().items()
         }
-        return weights, parameters
+        return (
+            {link.name: weights[link.name] for link in self.layers.links},
+            {site: value.unsqueeze(-2) for site, value in parameters.items()},
+        )

@@ -1,17 +1,20 @@
 """Priors over a network's weights."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import field
+from typing import ClassVar
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 
+from ppl_mlp.models.distributions import TwoGaussians
 from ppl_mlp.models.layers import INPUT, Link
+from ppl_mlp.models.scale_priors import HalfCauchy, LogNormal, ScalePrior
 from ppl_mlp.models.sites import latent
-from ppl_mlp.settings import Catalogue, Positive, settings
-
-INPUT_SCALE = "input_scale"
+from ppl_mlp.settings import Catalogue, Fraction, Positive, settings
 
 
 class Prior(ABC):
@@ -25,31 +28,175 @@ class Prior(ABC):
     def sample(self, links: Sequence[Link], like: Tensor) -> dict[str, Tensor]:
         """Run the Pyro statements and return each link's weights, in the dtype of `like`."""
 
+    @abstractmethod
+    def precision(self, link: Link, coordinates: Tensor) -> Tensor:
+        """Of the Gaussians that stand for the prior near `coordinates`. Always positive."""
+
     def site(self, link: Link) -> str:
         """The name of the site that holds the coordinates of `link`."""
         return link.name
 
 
+class Elementwise(Prior):
+    """Independent weights, with nothing learned about their scale."""
+
+    @abstractmethod
+    def distribution(self, link: Link, zeros: Tensor) -> dist.TorchDistribution:
+        """Of the weights of `link`, in the shape and dtype of `zeros`."""
+
+    def sample(self, links: Sequence[Link], like: Tensor) -> dict[str, Tensor]:
+        return {
+            link.name: latent(link.name, self.distribution(link, like.new_zeros(link.shape)))
+            for link in links
+        }
+
+
 @settings
-class Normal(Prior):
-    """Independent zero-mean Gaussians of a fixed scale.
+class OneScale(Elementwise):
+    scale: Positive = field(default=1.0, kw_only=False)
+    fan_in: bool = True
+
+    def scale_of(self, link: Link) -> float:
+        return self.scale * link.fan_in**-0.5 if self.fan_in else self.scale
+
+
+@settings
+class Normal(OneScale):
+    """Independent zero-mean Gaussians of a fixed scale. Under `MAP` this is weight decay.
 
     Weights have sd ``scale / sqrt(fan_in)`` and biases have sd `scale`. With ``fan_in=False``,
     every weight and bias has sd `scale`.
     """
 
-    scale: Positive = field(default=1.0, kw_only=False)
-    fan_in: bool = True
+    def distribution(self, link: Link, zeros: Tensor) -> dist.TorchDistribution:
+        return dist.Normal(zeros, self.scale_of(link))
 
-    def sd(self, link: Link) -> float:
-        return self.scale * link.fan_in**-0.5 if self.fan_in else self.scale
-
-    def sample(self, links: Sequence[Link], like: Tensor) -> dict[str, Tensor]:
-        return {link.name: _normal(link.name, link, self.sd(link), like) for link in links}
+    def precision(self, link: Link, coordinates: Tensor) -> Tensor:
+        return torch.full_like(coordinates, self.scale_of(link) ** -2)
 
 
 @settings
-class Hierarchical(Prior):
+class Laplace(OneScale):
+    """Densities ``exp(-abs(w) / scale)``, with `fan_in` as in `Normal`.
+
+    Under `MAP` this is the lasso's penalty, and weights that the data do not need are exactly 0.
+    """
+
+    def distribution(self, link: Link, zeros: Tensor) -> dist.TorchDistribution:
+        return dist.Laplace(zeros, self.scale_of(link))
+
+    def precision(self, link: Link, coordinates: Tensor) -> Tensor:
+        # It has a kink and no curvature, so the Gaussian of the same variance stands in.
+        return torch.full_like(coordinates, 0.5 * self.scale_of(link) ** -2)
+
+
+@settings
+class StudentT(OneScale):
+    """Heavy tails of `df` degrees of freedom, which let a few weights be large.
+
+    `scale` and `fan_in` are as in `Normal`.
+    """
+
+    df: Positive = 4.0
+
+    def distribution(self, link: Link, zeros: Tensor) -> dist.TorchDistribution:
+        return dist.StudentT(self.df, zeros, self.scale_of(link))
+
+    def precision(self, link: Link, coordinates: Tensor) -> Tensor:
+        # As a scale mixture of Gaussians: the expected precision, given the weight.
+        return (self.df + 1) / (self.df * self.scale_of(link) ** 2 + coordinates**2)
+
+
+@settings
+class ScaleMixture(Elementwise):
+    """``pi * N(0, scale1) + (1 - pi) * N(0, scale2)``: a slab and a spike (Blundell et al. 2015).
+
+    It is meant for `SVI`. The narrow spike forces a sampler to take tiny steps.
+    """
+
+    pi: Fraction = field(default=0.5, kw_only=False)
+    scale1: Positive = field(default=1.0, kw_only=False)
+    scale2: Positive = field(default=math.exp(-6), kw_only=False)
+
+    def distribution(self, link: Link, zeros: Tensor) -> TwoGaussians:
+        return TwoGaussians(self.pi, (self.scale1, self.scale2), zeros)
+
+    def precision(self, link: Link, coordinates: Tensor) -> Tensor:
+        first, second = self.distribution(link, coordinates).log_joint(coordinates)
+        share = (first - second).sigmoid()
+        return share / self.scale1**2 + (1 - share) / self.scale2**2
+
+
+@settings
+class Flat(Elementwise):
+    """No prior: maximum likelihood or, as `bias_prior`, weight decay on the weights alone.
+
+    The posterior may then be improper, so only `MAP` and `Ensemble` take it.
+    """
+
+    def distribution(self, link: Link, zeros: Tensor) -> dist.TorchDistribution:
+        return dist.Normal(zeros, 1.0).mask(False)
+
+    def precision(self, link: Link, coordinates: Tensor) -> Tensor:
+        return torch.full_like(coordinates, 1e-6)
+
+
+class LearnedScales(Prior):
+    """Gaussian weights whose sd is ``layer scale * unit scale / sqrt(fan_in)``, under a slab.
+
+    Each link has a layer scale. A unit scale belongs to one input or hidden unit, and is shared
+    by every weight that leaves it. The coordinates are standard normal.
+    """
+
+    unit_prior: ClassVar[ScalePrior]
+
+    @abstractmethod
+    def layer_prior(self, link: Link) -> ScalePrior | None:
+        """None if the link's sd is fixed."""
+
+    @abstractmethod
+    def has_unit_scales(self, source: str) -> bool: ...
+
+    @property
+    def widest(self) -> float:
+        """The sd that no weight's exceeds."""
+        return math.inf
+
+    def site(self, link: Link) -> str:
+        return f"{link.name}_z"
+
+    def precision(self, link: Link, coordinates: Tensor) -> Tensor:
+        return torch.ones_like(coordinates)
+
+    def sample(self, links: Sequence[Link], like: Tensor) -> dict[str, Tensor]:
+        sources = {link.source: link.fan_in for link in links if link.source is not None}
+        units = {
+            source: latent(scale_site(source), self.unit_prior.distribution(like).expand([count]))
+            for source, count in sources.items()
+            if self.has_unit_scales(source)
+        }
+        weights = {}
+        for link in links:
+            sd = like.new_tensor(link.fan_in**-0.5)
+            if prior := self.layer_prior(link):
+                sd = sd * latent(scale_site(link.name), prior.distribution(like))
+            sd = sd.reshape(sd.shape + (1,) * len(link.shape))
+            if link.source in units:
+                sd = sd * units[link.source].unsqueeze(-2)
+                if self.widest < math.inf:
+                    sd = sd * (1 + (sd / self.widest) ** 2).rsqrt()
+            z = latent(self.site(link), dist.Normal(like.new_zeros(link.shape), 1.0))
+            weights[link.name] = sd * z
+        return weights
+
+
+def scale_site(name: str) -> str:
+    """The site of a link's layer scale, or of a layer's unit scales."""
+    return f"{name}_scale"
+
+
+@settings
+class Hierarchical(LearnedScales):
     """Gaussian weights whose scales are learned from the data.
 
     ``weight = z * layer_scale * input_scale / sqrt(fan_in)``, with standard normal ``z`` and
@@ -59,30 +206,50 @@ class Hierarchical(Prior):
 
     ard: bool = True
 
-    def site(self, link: Link) -> str:
-        return f"{link.name}_z"
+    unit_prior: ClassVar[ScalePrior] = LogNormal()
 
-    def scale_site(self, link: Link) -> str:
-        return f"{link.name}_scale"
+    def layer_prior(self, link: Link) -> ScalePrior:
+        return self.unit_prior
 
-    def sample(self, links: Sequence[Link], like: Tensor) -> dict[str, Tensor]:
-        log_normal = dist.LogNormal(like.new_zeros(()), like.new_ones(()))
-        if self.ard:
-            relevance = latent(INPUT_SCALE, log_normal.expand([links[0].fan_in]))
-        weights = {}
-        for link in links:
-            scale = latent(self.scale_site(link), log_normal) * link.fan_in**-0.5
-            scale = scale.reshape(scale.shape + (1,) * len(link.shape))
-            if self.ard and link.source == INPUT:
-                scale = scale * relevance.unsqueeze(-2)
-            weights[link.name] = scale * _normal(self.site(link), link, 1.0, like)
-        return weights
+    def has_unit_scales(self, source: str) -> bool:
+        return self.ard and source == INPUT
 
 
-def _normal(site: str, link: Link, sd: float, like: Tensor) -> Tensor:
-    return latent(site, dist.Normal(like.new_zeros(link.shape), sd))
+@settings
+class Horseshoe(LearnedScales):
+    """The regularised horseshoe (Piironen and Vehtari 2017), which switches inputs and units off.
+
+    A weight's variance is ``1 / (fan_in / (tau * lam)**2 + 1 / slab**2)``. Each matrix has a
+    ``tau ~ HalfCauchy(scale)``, and each input and hidden unit a ``lam ~ HalfCauchy(1)`` for all
+    the weights that leave it. Biases are standard normal.
+    """
+
+    scale: Positive = field(default=0.1, kw_only=False)
+    slab: Positive = 2.0
+
+    unit_prior: ClassVar[ScalePrior] = HalfCauchy()
+
+    def layer_prior(self, link: Link) -> ScalePrior | None:
+        return None if link.source is None else HalfCauchy(self.scale)
+
+    def has_unit_scales(self, source: str) -> bool:
+        return True
+
+    @property
+    def widest(self) -> float:
+        return self.slab
 
 
 PRIORS: Catalogue[Prior] = Catalogue(
-    "prior", Prior, {"normal": Normal, "hierarchical": Hierarchical}
+    "prior",
+    Prior,
+    {
+        "normal": Normal,
+        "hierarchical": Hierarchical,
+        "laplace": Laplace,
+        "student_t": StudentT,
+        "scale_mixture": ScaleMixture,
+        "horseshoe": Horseshoe,
+        "flat": Flat,
+    },
 )

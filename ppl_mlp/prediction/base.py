@@ -4,15 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp.batching import chunks
-from ppl_mlp.data.encoding import Floats, Labels, Numbers
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.handlers import isolated, unvalidated
 
 
@@ -36,7 +36,7 @@ class Prediction(ABC):
     Summaries are computed when asked for, a few rows at a time, so memory stays bounded.
     """
 
-    def __init__(self, mixture: Mixture, x: Tensor, targets: Numbers | Labels) -> None:
+    def __init__(self, mixture: Mixture, x: Tensor, targets: Targets) -> None:
         self._mixture, self._x, self._targets = mixture, x, targets
         self._parts = chunks(len(x), mixture.draws * mixture.columns)
 
@@ -56,14 +56,14 @@ class Prediction(ABC):
             by_draw = log_likelihoods(components, torch.from_numpy(encoded[rows]))
             return by_draw.logsumexp(0) - math.log(len(by_draw))
 
-        return self._join(log_mean, rows_axis=0) + self._targets.log_jacobian
+        return self._join(log_mean, rows_axis=0) + self._targets.log_jacobian(encoded)
 
     @property
     @abstractmethod
-    def function_draws(self) -> Floats:
+    def function_draws(self) -> Any:
         """The mean or the class probabilities under each draw: ``(draws, rows, ...)``."""
 
-    def sample(self, n: int = 1, seed: int = 0) -> NDArray[Any]:
+    def sample(self, n: int = 1, seed: int = 0) -> Any:
         """`n` simulated sets of targets, noise included: ``(n, rows, ...)``.
 
         Each set comes from one posterior draw, so it is one function across all the rows.
@@ -75,6 +75,9 @@ class Prediction(ABC):
             parts = chunks(len(self), n * self._mixture.columns)
             samples = [self._mixture.components(self._x[rows], draws).sample() for rows in parts]
         return self._targets.decode(torch.cat(samples, dim=1).numpy())
+
+    def _of_rows(self, rows: Any) -> Self:
+        return type(self)(self._mixture, self._x[torch.tensor(rows)], self._targets)
 
     @cached_property
     def _whole(self) -> Distribution:

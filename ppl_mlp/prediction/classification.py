@@ -3,12 +3,14 @@
 from functools import cached_property
 from typing import Any
 
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributions import Bernoulli
 
-from ppl_mlp.data.encoding import Floats, Labels
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.targets import Indicators, Labels
 from ppl_mlp.prediction.base import Prediction
 
 
@@ -58,3 +60,78 @@ class ClassPrediction(Prediction):
     @property
     def function_draws(self) -> Floats:
         return self._gather(class_probabilities, rows_axis=1)
+
+
+class MultiLabelPrediction(Prediction):
+    """Labels that may occur together. Each summary is ``(rows, labels)``; entropies are in nats."""
+
+    _targets: Indicators
+
+    @property
+    def classes(self) -> NDArray[Any]:
+        """The name of each label's column."""
+        return pd.Index(self._targets.columns).to_numpy()
+
+    @cached_property
+    def probs(self) -> Floats:
+        """That a row has each label."""
+        return self._gather(lambda components: components.mean.mean(0))
+
+    @property
+    def labels(self) -> NDArray[Any]:
+        """1 where a label is more likely than not."""
+        return (self.probs > 0.5).astype(int)
+
+    @property
+    def entropy(self) -> Floats:
+        probs = torch.tensor(self.probs)
+        return _entropy(torch.stack([probs, 1 - probs], dim=-1)).numpy()
+
+    @property
+    def mutual_information(self) -> Floats:
+        """The part of `entropy` that comes from disagreement between draws."""
+        within = self._gather(lambda components: components.entropy().mean(0))
+        return (self.entropy - within).clip(min=0)
+
+    @property
+    def function_draws(self) -> Floats:
+        return self._gather(lambda components: components.mean, rows_axis=1)
+
+
+def _scores(margins: Any) -> Tensor:
+    return margins.scores
+
+
+class MarginPrediction(Prediction):
+    """Of the hinge pseudo-likelihood. Its scores rank the classes, and are not probabilities.
+
+    `log_prob` is the log of the mean pseudo-likelihood, and compares with nothing else.
+    """
+
+    _targets: Labels
+
+    @property
+    def classes(self) -> NDArray[Any]:
+        """The label of each column of `scores`."""
+        return self._targets.classes.copy()
+
+    @cached_property
+    def scores(self) -> Floats:
+        """Each class's mean margin: ``(rows, classes)``."""
+        return self._gather(lambda components: _scores(components).mean(0))
+
+    @property
+    def labels(self) -> NDArray[Any]:
+        """The label with the highest score in each row."""
+        return self.classes[self.scores.argmax(-1)]
+
+    @property
+    def function_draws(self) -> Floats:
+        return self._gather(_scores, rows_axis=1)
+
+    @property
+    def probs(self) -> Floats:
+        raise AttributeError(
+            "The hinge is a pseudo-likelihood, and gives no probabilities. Read `scores` and "
+            '`labels`, or fit with likelihood="categorical".'
+        )

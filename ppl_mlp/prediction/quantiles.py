@@ -11,7 +11,7 @@ from scipy.optimize import elementwise
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from ppl_mlp.data.encoding import Floats
+from ppl_mlp.data.checks import Floats
 
 Cdf = Callable[..., Floats]
 """Takes values and the parameters of their distributions."""

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_mlp.data.encoding import Floats, Numbers
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.targets import Numbers
 from ppl_mlp.prediction.base import Prediction
 from ppl_mlp.prediction.quantiles import mixture_quantile
 

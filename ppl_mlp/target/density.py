@@ -11,10 +11,14 @@ from torch import Tensor
 from ppl_mlp.batching import chunks, over_draws
 from ppl_mlp.handlers import unvalidated
 from ppl_mlp.target.autodiff import BatchedGradient
+from ppl_mlp.target.network_program import Named, NetworkProgram
 from ppl_mlp.target.program import Program
+from ppl_mlp.target.transplant import linear_fit, transplant
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Rows = tuple[Tensor, Tensor]
+"""Inputs and targets."""
 
 
 class State(NamedTuple):
@@ -44,6 +48,7 @@ class Target:
         x, y: The training rows, as the model sees them.
         validation: Held-out ``(x, y)``, or the fraction of the training rows to hold out, for
             methods that tune or stop on such rows.
+        start: Weights for a network to start from, by link, as ``(copies, ...)``.
         gradient_evaluations: The count so far, summed over chains.
         loops: Compiled stand-ins for `inner_loop` functions, by name.
     """
@@ -55,11 +60,12 @@ class Target:
         program: Program,
         x: Tensor,
         y: Tensor,
-        validation: float | tuple[Tensor, Tensor] = 0.2,
+        validation: float | Rows = 0.2,
+        start: Named | None = None,
     ) -> None:
         self.program = program
         self.x, self.y = x, y
-        self.validation = validation
+        self.validation, self.start = validation, start
         self.gradient_evaluations = 0
         self.loops: Mapping[str, Callable[..., Any]] = {}
         self._gradient = BatchedGradient(self._log_density)
@@ -79,7 +85,13 @@ class Target:
 
     def initial(self, chains: int, generator: torch.Generator) -> Tensor:
         """Independent starting points."""
-        return self.program.initial(chains, generator)
+        program, start = self.program, self.start
+        positions = program.initial(chains, generator)
+        if not isinstance(program, NetworkProgram):
+            return positions
+        if start is None and program.starts_linear:
+            start = linear_fit(program, self.x, self.y)
+        return positions if start is None else transplant(program, positions, start)
 
     def value_and_grad(
         self, position: Tensor, *, rows: Tensor | None = None, weight: float = 1.0
@@ -99,25 +111,25 @@ class Target:
         value, gradient = Target._evaluate(self, position[None], x, y, 1.0)
         return value[0], gradient[0]
 
+    def one_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """Of one ``(dim,)`` position."""
+        value, gradient = self.value_and_grad(position[None])
+        return value[0], gradient[0]
+
     def state(self, position: Tensor) -> State:
         return State(position, *self.value_and_grad(position))
 
     @contextmanager
     def validating(self, generator: torch.Generator) -> Iterator[tuple["Target", "Target"]]:
         """Targets of the rows to train on and to validate on. Their work counts as this one's."""
-        if isinstance(self.validation, tuple):
-            parts = [(self.x, self.y), self.validation]
-        else:
-            held = min(max(2, round(self.validation * self.rows)), self.rows - 1)
-            order = torch.randperm(self.rows, generator=generator)
-            parts = [(self.x[rows], self.y[rows]) for rows in (order[held:], order[:held])]
+        parts = validation_split(self.x, self.y, self.validation, generator)
         training, validation = (self._on(x, y) for x, y in parts)
         yield training, validation
         self.gradient_evaluations += training.gradient_evaluations
 
     def _on(self, x: Tensor, y: Tensor) -> "Target":
         """The same kind of target, on other rows."""
-        return Target(self.program, x, y)
+        return Target(self.program, x, y, start=self.start)
 
     def log_prior(self, position: Tensor) -> Tensor:
         """Shape ``(chains,)``."""
@@ -144,6 +156,19 @@ class Target:
     def _log_density(self, position: Tensor, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
         log_prior, by_row = self.program.densities(position, x, y)
         return weights[0] * log_prior + weights[1] * by_row.sum(dtype=torch.float64)
+
+
+def validation_split(
+    x: Tensor, y: Tensor, validation: float | Rows, generator: torch.Generator
+) -> tuple[Rows, Rows]:
+    """The rows to train on, and those to validate on."""
+    if isinstance(validation, tuple):
+        return (x, y), validation
+    if len(x) < 2:
+        raise ValueError("A single row cannot be split for validation; pass validation=(X, y).")
+    held = min(max(2, round(validation * len(x))), len(x) - 1)
+    order = torch.randperm(len(x), generator=generator)
+    return (x[order[held:]], y[order[held:]]), (x[order[:held]], y[order[:held]])
 
 
 def inner_loop(

@@ -9,12 +9,15 @@ from torch.distributions import Distribution
 from ppl_mlp.batching import chunks, over_draws
 from ppl_mlp.handlers import unvalidated
 from ppl_mlp.models.layers import Link
-from ppl_mlp.models.likelihoods import EXCESS_DF, NOISE, NOISE_HEAD
+from ppl_mlp.models.likelihoods import NOISE, NOISE_HEAD, role
 from ppl_mlp.models.mlp import MLP
-from ppl_mlp.models.priors import INPUT_SCALE
+from ppl_mlp.models.priors import Laplace, scale_site
 from ppl_mlp.target.program import Execution, Program
 
 Named = dict[str, Tensor]
+
+_LOG_SHAPE = 2.0
+"""Where degrees of freedom and concentrations start."""
 
 
 class NetworkProgram(Program):
@@ -25,16 +28,24 @@ class NetworkProgram(Program):
     """
 
     def __init__(self, model: MLP, x: Tensor) -> None:
-        super().__init__(model, x)
         self.network = model._network(x.shape[1])
         self.layers = self.network.layers
         self.heads = sum(self.layers.heads.values())
+        self.starts_linear = model.init == "linear"
+        super().__init__(model, x)
         # In single precision, a row's prediction would depend on its neighbours by rounding.
         self.output_dtype = torch.float64
 
+    def _describe(self, observed: Distribution, rows: int) -> None:
+        outputs = self.network.outputs
+        self.row_shape, self.columns = (outputs,) * (outputs > 1), 2 * self.heads
+
+    def check(self, x: Tensor, y: Tensor) -> None:
+        """The encoding of its targets has done that."""
+
     def span(self, link: Link) -> slice:
         """The coordinates of the weights of `link`."""
-        return self.sites[self.network.prior.site(link)].span
+        return self.sites[self.network.prior_of(link).site(link)].span
 
     @cached_property
     def linear(self) -> Tensor:
@@ -48,8 +59,34 @@ class NetworkProgram(Program):
     @cached_property
     def likelihood_coordinates(self) -> Tensor:
         """These come last."""
-        count = self.network.outputs * len(self.network.likelihood.priors())
-        return torch.arange(self.dim - count, self.dim)
+        return torch.arange(self.dim - sum(self._own_sizes.values()), self.dim)
+
+    @cached_property
+    def _own_sizes(self) -> dict[str, int]:
+        return {site: self.sites[site].shape[0] for site in self.network.likelihood.priors()}
+
+    def lasso_rates(self) -> Tensor:
+        rates = super().lasso_rates()
+        for link in self.layers.links:
+            if isinstance(prior := self.network.prior_of(link), Laplace):
+                rates[self.span(link)] = 1 / prior.scale_of(link)
+        return rates
+
+    def prior_precision(self, position: Tensor) -> Tensor:
+        """Of each of the `linear` coordinates, which are independent a priori."""
+        return torch.cat(
+            [
+                self.network.prior_of(link).precision(link, position[self.span(link)])
+                for link in self.layers.links
+            ]
+        )
+
+    def observed(self, y: Tensor) -> Tensor:
+        tasks = self.network.tasks
+        if len(tasks) == 1:
+            return super().observed(y)
+        units = torch.tensor([sum(task.likelihood.heads(1).values()) for task in tasks])
+        return (~y.isnan()).repeat_interleave(units, dim=1).float()
 
     def weights(self, position: Tensor) -> Named:
         """The weights themselves, scales applied, by link."""
@@ -72,14 +109,16 @@ class NetworkProgram(Program):
     ) -> Tensor:
         """The same weights, with the prior's scales and the noise (relative to `y`'s sd) set."""
         scales = torch.zeros_like(positions[0])
-        for name, site in self.sites.items():
-            if name == NOISE:
-                scales[site.span] = log_noise + y.std(0, correction=0).clamp(min=1e-6).log()
-            elif name == EXCESS_DF:
-                scales[site.span] = 2.0
-            elif name != INPUT_SCALE:
+        for link in self.layers.links:
+            if site := self.sites.get(scale_site(link.name)):
                 # A noise head that starts free would fit the quirks of a few rows.
-                scales[site.span] = log_scale - 1.5 * name.startswith(NOISE_HEAD)
+                scales[site.span] = log_scale - 1.5 * (role(link.layer) == NOISE_HEAD)
+        y = y.reshape(len(y), -1)
+        log_sd = (y - y.nanmean(0)).square().nanmean(0).nan_to_num(1.0).clamp(min=1e-12).log() / 2
+        for likelihood, columns, prefix in self.network.tasks:
+            for name in likelihood.priors():
+                start = log_noise + log_sd[columns] if name == NOISE else _LOG_SHAPE
+                scales[self.sites[prefix + name].span] = start
         return self.rescaled(positions, scales)
 
     def named(self, positions: Tensor) -> Named:
@@ -92,7 +131,7 @@ class NetworkProgram(Program):
         for link in self.layers.links:
             glorot = (2 / (link.fan_in + link.units)) ** 0.5
             # Biases, shortcuts and a noise head start nearly switched off.
-            main = link.name == f"{link.layer}_weight" and link.layer != NOISE_HEAD
+            main = link.name == f"{link.layer}_weight" and role(link.layer) != NOISE_HEAD
             sd[self.span(link)] = glorot if main else 0.1 * glorot
         sd[self.linear] /= self.multipliers(origin)
         return sd * torch.randn(chains, self.dim, generator=generator, dtype=self.dtype)
@@ -110,10 +149,10 @@ class NetworkProgram(Program):
 
     def distribution(self, outputs: Tensor) -> Distribution:
         likelihood = self.network.likelihood
-        logs = outputs[..., self.heads :].split(self.network.outputs, dim=-1)
-        parameters = {site: log.exp() for site, log in zip(likelihood.priors(), logs, strict=False)}
+        heads, *logs = outputs.split([self.heads, *self._own_sizes.values()], dim=-1)
+        parameters = {site: log.exp() for site, log in zip(self._own_sizes, logs, strict=True)}
         with unvalidated():
-            return likelihood.distribution(outputs[..., : self.heads], parameters)
+            return likelihood.distribution(heads, parameters)
 
     def jacobian(self, position: Tensor, x: Tensor) -> Tensor:
         # Rows are independent, so one backward pass per head unit serves every row.

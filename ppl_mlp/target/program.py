@@ -11,7 +11,7 @@ from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, biject_to
+from torch.distributions import Categorical, Distribution, biject_to
 
 from ppl_mlp.batching import chunks, over_draws
 from ppl_mlp.handlers import isolated, unvalidated
@@ -92,15 +92,25 @@ class Program:
 
     output_dtype: torch.dtype
     """The precision in which predictions are made."""
+    row_shape: tuple[int, ...]
+    """Of one row's target."""
+    columns: int
+    """About how many numbers describe one row's distribution."""
 
     def __init__(self, model: Model, x: Tensor) -> None:
         self.model = model
-        self.dtype = self.output_dtype = x.dtype
+        self.dtype = self.output_dtype = self.y_dtype = x.dtype
         self._example = x[:2].clone()
         trace = self._trace(x)
         self.sites = _lay_out(trace, self._trace(torch.cat([x, x[:1]])))
         self.dim = max(site.span.stop for site in self.sites.values())
-        self.family = Family.of(trace.nodes[OBSERVED]["fn"], rows=len(x))
+        self._describe(trace.nodes[OBSERVED]["fn"], rows=len(x))
+
+    def _describe(self, observed: Distribution, rows: int) -> None:
+        self.family = Family.of(observed, rows)
+        self.row_shape, self.columns = self.family.row_shape, self.family.columns
+        if issubclass(self.family.cls, Categorical):
+            self.y_dtype = torch.long
 
     def _trace(self, x: Tensor, seed: int = 0) -> Any:
         with isolated(seed), unvalidated():
@@ -112,9 +122,7 @@ class Program:
 
     def check(self, x: Tensor, y: Tensor) -> None:
         """Refuse data that the model cannot have made, and a model that does not observe them."""
-        if not (x.isfinite().all() and y.isfinite().all()):
-            raise ValueError("The data overflow single precision. Rescale them, or standardize.")
-        position = self.flatten(self._trace(self._example))
+        position = self.prior_draw(0)
         for rows in chunks(len(x), self.width):
             site = self.execute(position, x[rows], y[rows]).messages[OBSERVED]
             if not site["is_observed"]:
@@ -155,14 +163,15 @@ class Program:
         nodes = (trace.nodes[name] for name in self.sites)
         return torch.cat([biject_to(n["fn"].support).inv(n["value"]).reshape(-1) for n in nodes])
 
+    def prior_draw(self, seed: int) -> Tensor:
+        return self.flatten(self._trace(self._example, seed)).detach()
+
     def initial(self, chains: int, generator: torch.Generator) -> Tensor:
         """Starting points: the prior's median, roughly, with a little noise to break symmetry."""
         seed = int(torch.randint(2**31, (), generator=generator))
-        draws = [self.flatten(self._trace(self._example, seed + i)) for i in range(15)]
-        low, median, high = (
-            torch.stack(draws)
-            .detach()
-            .quantile(torch.tensor([0.25, 0.5, 0.75], dtype=self.dtype), dim=0)
+        draws = [self.prior_draw(seed + i) for i in range(15)]
+        low, median, high = torch.stack(draws).quantile(
+            torch.tensor([0.25, 0.5, 0.75], dtype=self.dtype), dim=0
         )
         # A vague prior says nothing about where to start, so begin near the origin.
         spread = (high - low).clamp(max=1.0)
@@ -188,6 +197,14 @@ class Program:
         """The coordinates that `jacobian` covers, which a Laplace approximation varies."""
         return torch.arange(self.dim)
 
+    def lasso_rates(self) -> Tensor:
+        """How steeply each coordinate's log prior falls away from a kink at 0; mostly 0."""
+        return torch.zeros(self.dim, dtype=self.dtype)
+
+    def observed(self, y: Tensor) -> Tensor:
+        """1 where a row has the target that a column of `jacobian` predicts, and otherwise 0."""
+        return torch.ones(len(y), 1)
+
     def jacobian(self, position: Tensor, x: Tensor) -> Tensor:
         """Of the leading columns of `outputs` by the `linear` coordinates: (rows, columns, n)."""
 
@@ -203,7 +220,7 @@ class Program:
     @property
     def width(self) -> int:
         """Roughly the number of floats that one draw needs for one row; it sizes chunks."""
-        return min(self.dim, 256) + self.family.columns
+        return min(self.dim, 256) + self.columns
 
     @property
     def jacobian_width(self) -> int:

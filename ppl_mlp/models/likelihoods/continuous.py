@@ -1,9 +1,8 @@
-"""Likelihoods: how a network's outputs become the distribution of the targets."""
+"""Likelihoods of real numbers."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import field, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 
 import numpy as np
 import pydantic
@@ -12,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppl_mlp.models.scale_priors import LogNormal, ScalePrior, parse_scale_prior
-from ppl_mlp.settings import Catalogue, Positive, settings
+from ppl_mlp.models.likelihoods.base import OUTPUT, FixedOrLearned, Likelihood, OrPrior, Plain
+from ppl_mlp.models.scale_priors import LogNormal, ScalePrior
+from ppl_mlp.settings import Positive, settings
 
-OUTPUT = "output"
 NOISE = "noise"
 NOISE_HEAD = "log_noise"
 EXCESS_DF = "excess_df"
@@ -23,52 +22,14 @@ EXCESS_DF = "excess_df"
 MIN_DF = 2.0
 """Learned degrees of freedom are this plus the site `EXCESS_DF`, so that a variance exists."""
 
-
-def _plain(value: Any) -> Any:
-    """Arrays, tensors and Series as Python's own numbers and lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _numbers_or_prior(value: Any) -> Any:
-    value = _plain(value)
-    if value is None or isinstance(value, int | float | list | tuple):
-        return value
-    return parse_scale_prior(value)
-
-
 _NonNegative = Annotated[float, pydantic.Field(ge=0)]
-_Plain = pydantic.BeforeValidator(_plain)
-_OrPrior = pydantic.BeforeValidator(_numbers_or_prior)
-Noise = Annotated[Positive | tuple[Positive, ...] | ScalePrior, _OrPrior]
-DegreesOfFreedom = Annotated[Positive | ScalePrior, _OrPrior]
-
-
-class Likelihood(ABC):
-    """The distribution of `outputs` target columns, given the network's heads."""
-
-    def heads(self, outputs: int) -> dict[str, int]:
-        """The names and sizes of the linear layers that this likelihood reads."""
-        return {OUTPUT: outputs}
-
-    def priors(self) -> dict[str, ScalePrior]:
-        """The priors of its own positive parameters, of which each output has one, by site."""
-        return {}
-
-    @abstractmethod
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
-        """From `heads` of shape ``(..., rows, units)``.
-
-        The batch shape is ``(..., rows)`` for one output and ``(..., rows, outputs)`` for more.
-        """
 
 
 @settings
 class LocationScale(Likelihood):
     """A real-valued target with additive noise. `fit` standardises such targets."""
 
-    noise: Noise = field(default=LogNormal(-1.5, 1.5), kw_only=False)
+    noise: FixedOrLearned = field(default=LogNormal(-1.5, 1.5), kw_only=False)
 
     @property
     def tails(self) -> float | ScalePrior | None:
@@ -90,10 +51,15 @@ class LocationScale(Likelihood):
     ) -> dist.TorchDistribution:
         noise = parameters[NOISE] if NOISE in parameters else heads.new_tensor(self.noise)
         loc, scale = self._loc_and_scale(heads, noise)
+        return self._around(loc.squeeze(-1), scale.squeeze(-1), parameters)
+
+    def _around(
+        self, loc: Tensor, scale: Tensor, parameters: Mapping[str, Tensor]
+    ) -> dist.TorchDistribution:
         if self.tails is None:
-            return dist.Normal(loc.squeeze(-1), scale.squeeze(-1))
+            return dist.Normal(loc, scale)
         df = MIN_DF + parameters[EXCESS_DF].squeeze(-1) if EXCESS_DF in parameters else self.tails
-        return dist.StudentT(df, loc.squeeze(-1), scale.squeeze(-1))
+        return dist.StudentT(df, loc, scale)
 
     def _loc_and_scale(self, heads: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         return heads, noise
@@ -110,7 +76,7 @@ class Gaussian(LocationScale):
     ``rounding**2 / 12`` to the variance, so the noise cannot collapse onto those few values.
     """
 
-    rounding: Annotated[_NonNegative | tuple[_NonNegative, ...], _Plain] = 0.0
+    rounding: Annotated[_NonNegative | tuple[_NonNegative, ...], Plain] = 0.0
 
     def standardized(self, scale: NDArray[np.float64]) -> Self:
         rounding = tuple(np.asarray(self.rounding) / scale)
@@ -129,7 +95,7 @@ class StudentT(LocationScale):
     A number fixes the degrees of freedom `df`. A prior infers them, and applies to ``df - 2``.
     """
 
-    df: DegreesOfFreedom = LogNormal(2.0, 1.0)
+    df: Annotated[Positive | ScalePrior, OrPrior] = LogNormal(2.0, 1.0)
 
     @property
     def tails(self) -> float | ScalePrior:
@@ -145,7 +111,7 @@ class Heteroscedastic(LocationScale):
     """
 
     bound: Positive = 4.0
-    df: Annotated[Positive | ScalePrior | None, _OrPrior] = None
+    df: Annotated[Positive | ScalePrior | None, OrPrior] = None
 
     @property
     def tails(self) -> float | ScalePrior | None:
@@ -160,46 +126,13 @@ class Heteroscedastic(LocationScale):
 
 
 @settings
-class Bernoulli(Likelihood):
-    """Two classes. The output is the logit of the one that sorts last."""
+class Laplace(LocationScale):
+    """Noise of density ``exp(-abs(error) / noise)``, so the network fits the median.
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
-        return dist.Bernoulli(logits=heads.squeeze(-1))
-
-
-@settings
-class Categorical(Likelihood):
-    """One of several classes, through a softmax.
-
-    `classes` is their number or their labels. Give it when the training rows may lack a class.
+    `noise` is fixed or inferred as in `Gaussian`.
     """
 
-    classes: Annotated[
-        Annotated[int, pydantic.Field(ge=2)]
-        | Annotated[tuple[str | bool | int | float, ...], pydantic.Field(min_length=2)]
-        | Literal["auto"],
-        _Plain,
-    ] = field(default="auto", kw_only=False)
-
-    def heads(self, outputs: int) -> dict[str, int]:
-        return {OUTPUT: self.classes if isinstance(self.classes, int) else len(self.classes)}
-
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
+    def _around(
+        self, loc: Tensor, scale: Tensor, parameters: Mapping[str, Tensor]
     ) -> dist.TorchDistribution:
-        return dist.Categorical(logits=heads)
-
-
-LIKELIHOODS: Catalogue[Likelihood] = Catalogue(
-    "likelihood",
-    Likelihood,
-    {
-        "gaussian": Gaussian,
-        "heteroscedastic": Heteroscedastic,
-        "student_t": StudentT,
-        "bernoulli": Bernoulli,
-        "categorical": Categorical,
-    },
-)
+        return dist.Laplace(loc, scale)

@@ -1,0 +1,131 @@
+"""How well a network trained: the state of its layers, and of its curvature.
+
+The checks are those of LeCun, Bottou, Orr and Mueller 1998 and of Glorot and Bengio 2010.
+"""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ppl_mlp.handlers import unvalidated
+from ppl_mlp.inference.curvature import Curvature
+from ppl_mlp.inference.spectrum import largest_eigenvalue
+from ppl_mlp.record import Record
+from ppl_mlp.target import NetworkProgram, Target
+
+_ROWS = 1000
+_LARGEST_DENSE = 2000
+_FLAT_BEYOND = {"tanh": 2.2, "sigmoid": 4.4}
+"""The size of a sum at which the activation's slope is a twentieth of its largest."""
+_LARGE_SUM = 10.0
+_UNEVEN = 300.0
+_ILL_CONDITIONED = 1e8
+_STEEP = 1e6
+
+
+@dataclass(frozen=True, eq=False)
+class Health:
+    """Measured at the mode, the mean or the first chain's last draw, on up to 1,000 rows.
+
+    Attributes:
+        layers: For each hidden layer: the shares of units that are ``saturated`` on nine rows in
+            ten and that are ``dead`` (constant over the rows), the ``mean_abs_sum`` before the
+            activation, and the variances over rows of the activations and of the log
+            likelihood's gradient by the sums.
+        largest_eigenvalue: Of the negative log density's Hessian by the weights, for one row.
+            Gradient descent is stable at learning rates below 2 over this.
+        condition_number: Its ratio to the smallest eigenvalue of the Gauss-Newton curvature or,
+            beyond 2,000 weights, of the prior's.
+        findings: What is bad, each with a remedy.
+    """
+
+    layers: pd.DataFrame
+    largest_eigenvalue: float
+    condition_number: float
+    findings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        table = [self.layers.to_string(float_format="{:.2g}".format)] * (len(self.layers) > 0)
+        curvature = (
+            f"Curvature: largest eigenvalue {self.largest_eigenvalue:.3g}, "
+            f"condition number {self.condition_number:.2g}."
+        )
+        return "\n".join([*table, curvature, *map(bullet, self.findings)])
+
+
+def bullet(text: str) -> str:
+    return textwrap.fill(text, 96, initial_indent="- ", subsequent_indent="  ")
+
+
+def training_health(record: Record) -> Health | None:
+    program, position = record.program, record.approximation.typical()[0].double()
+    if not isinstance(program, NetworkProgram) or not position.isfinite().all():
+        return None
+    rows = record.some_rows(_ROWS)
+    target = Target(program, record.x, record.y)
+    layers = _layers(program, position, record.x[rows].double(), record.y[rows].double())
+    largest = largest_eigenvalue(target, position, program.linear, rows)
+    if len(program.linear) <= _LARGEST_DENSE:
+        smallest = torch.linalg.svdvals(Curvature(target, position, rows).roots[0])[-1] ** 2
+    else:
+        smallest = program.prior_precision(position).min()
+    condition = max(1.0, largest * target.rows / float(smallest))
+    findings = (*_check_layers(layers, program.layers.activation), *_check(largest, condition))
+    return Health(layers, largest, condition, findings)
+
+
+def _layers(program: NetworkProgram, position: Tensor, x: Tensor, y: Tensor) -> pd.DataFrame:
+    with torch.enable_grad(), unvalidated():
+        run = program.layers.forward(program.weights(position.clone().requires_grad_()), x)
+        own = position[program.likelihood_coordinates].expand(len(x), -1)
+        log_likelihood = program.distribution(torch.cat([run.outputs, own], dim=1)).log_prob(y)
+        slopes = torch.autograd.grad(log_likelihood.sum(), list(run.sums.values()))
+    flat_beyond = _FLAT_BEYOND.get(program.layers.activation, torch.inf)
+    figures = {}
+    for (layer, sums), slope in zip(run.sums.items(), slopes, strict=True):
+        if layer in run.activations:
+            variances = run.activations[layer].detach().var(0, correction=0)
+            saturated = (sums.abs() > flat_beyond).double().mean(0) >= 0.9
+            dead = (variances < 1e-8) & ~saturated
+            each = (saturated, dead, sums.detach().abs(), variances, slope.var(0, correction=0))
+            figures[layer] = [float(values.double().mean()) for values in each]
+    columns = ["saturated", "dead", "mean_abs_sum", "activation_variance", "gradient_variance"]
+    return pd.DataFrame.from_dict(figures, orient="index", columns=columns)
+
+
+def _check_layers(layers: pd.DataFrame, activation: str) -> Iterator[str]:
+    rescale = "Standardise the inputs, pass squash=True if some are extreme, or narrow the prior."
+    for name, layer in layers.iterrows():
+        if layer["saturated"] > 0.25:
+            yield f"{layer['saturated']:.0%} of {name} is saturated, and barely learns. {rescale}"
+        elif layer["mean_abs_sum"] > 1.5 * _FLAT_BEYOND.get(activation, _LARGE_SUM):
+            yield f"The sums into {name} are large, {layer['mean_abs_sum']:.3g} each. {rescale}"
+        if layer["dead"] > 0.5:
+            yield (
+                f"{layer['dead']:.0%} of {name} is dead. If the fit is good, a narrower layer "
+                "will do. If not, widen the prior, lower the learning rate, or try tanh."
+            )
+    for kind in ("activation", "gradient"):
+        variances = layers[f"{kind}_variance"]
+        if variances.max() > _UNEVEN * variances.min():
+            yield (
+                f"The {kind}s fade in {variances.idxmin()}, to under 1/{_UNEVEN:g} of their "
+                f'variance in {variances.idxmax()}. Use fewer layers, skip="all", or tanh.'
+            )
+
+
+def _check(largest: float, condition: float) -> Iterator[str]:
+    if largest > _STEEP:
+        yield (
+            f"The density is so steep that gradient steps must stay below {2 / largest:.1g}. "
+            "Standardise the data, and check that a fixed noise is not too small."
+        )
+    if condition > _ILL_CONDITIONED:
+        yield (
+            "The curvature is ill conditioned, so first-order steps crawl. Pass whiten=True, "
+            'narrow the prior, or use optimizer="lbfgs" or "newton".'
+        )

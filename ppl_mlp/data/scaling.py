@@ -1,0 +1,65 @@
+"""Bringing inputs to the scale that a network's priors expect."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ppl_mlp.data.checks import Floats
+
+_ORDINARY = 3.0
+"""Squashing leaves values within this many robust sds of the median as they are."""
+_WHITENING_FLOOR = 1e-4
+"""Directions of less variance are mostly rounding, and are not blown up to unit size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """Squashes, standardises and whitens, in that order, as learned from the training rows."""
+
+    loc: Floats
+    scale: Floats
+    ordinary: Floats | None = None
+    """Each column's median and robust sd, if very large values are squashed."""
+    whitener: Floats | None = None
+
+    @classmethod
+    def learn(cls, values: Floats, *, standardize: bool, whiten: bool, squash: bool) -> Self:
+        if not standardize:
+            if whiten or squash:
+                raise ValueError(
+                    "whiten and squash rescale the inputs; they need standardize=True."
+                )
+            return cls(np.zeros(values.shape[1]), np.ones(values.shape[1]))
+        ordinary = _ordinary(values) if squash else None
+        values = _squashed(values, ordinary)
+        loc = values.mean(axis=0)
+        scale = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+        return cls(loc, scale, ordinary, _whitener((values - loc) / scale) if whiten else None)
+
+    def apply(self, values: Floats) -> Floats:
+        scaled = (_squashed(values, self.ordinary) - self.loc) / self.scale
+        return scaled if self.whitener is None else scaled @ self.whitener
+
+
+def _ordinary(values: Floats) -> Floats:
+    median = np.median(values, axis=0)
+    # Ties at the median are left out, or a column of mostly zeros would have no spread.
+    deviations = np.ma.masked_equal(np.abs(values - median), 0)
+    return np.stack([median, 1.4826 * np.ma.median(deviations, axis=0).filled(1.0)])
+
+
+def _squashed(values: Floats, ordinary: Floats | None) -> Floats:
+    """Monotone and smooth: the identity near the median, and logarithmic far from it."""
+    if ordinary is None:
+        return values
+    z = (values - ordinary[0]) / ordinary[1]
+    near = z.clip(-_ORDINARY, _ORDINARY)
+    return near + np.sign(z) * np.log1p(np.abs(z - near))
+
+
+def _whitener(standardized: Floats) -> Floats:
+    """The symmetric (ZCA) one, which keeps each column as close to itself as whitening can."""
+    variances, axes = np.linalg.eigh(standardized.T @ standardized / len(standardized))
+    gains = np.where(variances > 1e-12, variances.clip(min=_WHITENING_FLOOR) ** -0.5, 1.0)
+    return (axes * gains) @ axes.T

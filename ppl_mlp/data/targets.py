@@ -1,0 +1,200 @@
+"""Maps between users' targets and a model's numbers, learned from training rows alone.
+
+Each encodes to ``(rows, columns)``, and decodes from ``(anything, rows, ...)``.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_mlp.data.checks import Floats, as_frame, as_numbers, distinct_columns, select
+
+
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    """Numeric columns, encoded as ``(value - loc) / scale``."""
+
+    columns: tuple[Hashable, ...]
+    loc: Floats
+    scale: Floats
+
+    @classmethod
+    def learn(cls, frame: pd.DataFrame, *, standardize: bool = False) -> Self:
+        values = as_numbers(frame, "y")
+        loc, scale = np.zeros(frame.shape[1]), np.ones(frame.shape[1])
+        if standardize:
+            loc = values.mean(axis=0)
+            scale = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+        return cls(distinct_columns(frame, "y"), loc, scale)
+
+    def encode(self, values: Any) -> Floats:
+        return (as_numbers(select(values, self.columns, "y"), "y") - self.loc) / self.scale
+
+    def log_jacobian(self, encoded: Floats) -> Floats:
+        """What each row's log density gains on the way back to the user's units."""
+        return np.full(len(encoded), -np.log(self.scale).sum())
+
+    def decode(self, values: NDArray[Any]) -> Floats:
+        """A single column loses its axis."""
+        return self.rescale(values) + self.loc
+
+    def rescale(self, values: NDArray[Any]) -> Floats:
+        """Like `decode`, for spreads."""
+        columns = self.scale.shape if len(self.scale) > 1 else ()
+        return values.reshape(values.shape[:2] + columns) * self.scale
+
+
+class Counts(Numbers):
+    """Whole numbers from 0 up."""
+
+    def encode(self, values: Any) -> Floats:
+        counts = super().encode(values)
+        _require((counts >= 0) & (counts == counts.round()), counts, "counts: 0, 1, 2 and so on")
+        return counts
+
+
+class Indicators(Numbers):
+    """One column for each label that a row may have: 0, 1, or a probability."""
+
+    def encode(self, values: Any) -> Floats:
+        return _probabilities(super().encode(values))
+
+
+def _probabilities(values: Floats) -> Floats:
+    _require((values >= 0) & (values <= 1), values, "0, 1 or probabilities between them")
+    return values
+
+
+def _require(fine: NDArray[np.bool_], values: Floats, expected: str) -> None:
+    if not fine.all():
+        raise ValueError(f"y holds {values[~fine][0]:g}, but its likelihood is for {expected}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """One column of labels, encoded as positions in `classes`."""
+
+    columns: tuple[Hashable, ...]
+    classes: NDArray[Any]
+
+    @classmethod
+    def learn(cls, frame: pd.DataFrame, classes: int | Sequence[Any] | None = None) -> Self:
+        """`classes` may fix the labels, or their number."""
+        if frame.shape[1] != 1:
+            raise ValueError(f"y has {frame.shape[1]} columns; class labels go in one column.")
+        seen = pd.factorize(frame.iloc[:, 0].to_numpy(), sort=True)[1]
+        if isinstance(classes, Sequence):
+            seen = pd.Index(classes).unique().to_numpy()
+        elif len(seen) < 2:
+            raise ValueError(
+                f"y holds the single class {seen.tolist()[0]!r}; classification needs rows of at "
+                "least two classes."
+            )
+        elif classes is not None and len(seen) != classes:
+            if not set(seen.tolist()) <= set(range(classes)):
+                raise ValueError(
+                    f"y holds {len(seen)} distinct labels, but the likelihood has {classes} "
+                    "classes. Use a Categorical likelihood with the labels as its `classes`."
+                )
+            seen = np.arange(classes)
+        return cls(tuple(frame.columns), seen)
+
+    def encode(self, values: Any) -> Floats:
+        labels = as_frame(values, "y").to_numpy().ravel()
+        codes = pd.Index(self.classes, dtype=object).get_indexer(pd.Index(labels, dtype=object))
+        if (codes < 0).any():
+            raise ValueError(
+                f"y holds the label {labels[codes < 0].tolist()[0]!r}, which is not among the "
+                f"classes {self.classes.tolist()}. List every class in Categorical(classes=...)."
+            )
+        return codes.astype(np.float64)[:, None]
+
+    def decode(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self.classes[values.reshape(values.shape[:2]).astype(int)]
+
+    def log_jacobian(self, encoded: Floats) -> Floats:
+        return np.zeros(len(encoded))
+
+    def shares(self, values: Any) -> Floats:
+        """How much of each row's target is each class: ``(rows, classes)``."""
+        return np.eye(len(self.classes))[Labels.encode(self, values)[:, 0].astype(int)]
+
+
+class ScoredLabels(Labels):
+    """Labels that are predicted by a score, with no probability."""
+
+
+class SoftLabels(Labels):
+    """Probabilities: of class 1 in a single column, or of each class in a column of its own."""
+
+    @classmethod
+    def learn(cls, frame: pd.DataFrame, classes: int | Sequence[Any] | None = None) -> Self:
+        columns = distinct_columns(frame, "y")
+        names = classes if isinstance(classes, Sequence) else columns
+        count = classes if isinstance(classes, int) else len(names)
+        if len(columns) > 1 and count != len(columns):
+            raise ValueError(
+                f"y has {len(columns)} columns for {count} classes. Give one column of labels, "
+                "or one column of probabilities for each class."
+            )
+        return cls(columns, pd.Index(names).to_numpy() if len(columns) > 1 else np.arange(2))
+
+    def encode(self, values: Any) -> Floats:
+        several = len(self.columns) > 1
+        if several and as_frame(values, "y").shape[1] == 1:
+            return Labels.shares(self, values)
+        shares = _probabilities(as_numbers(select(values, self.columns, "y"), "y"))
+        if not several:
+            return shares.copy()
+        sums = shares.sum(1, keepdims=True)
+        if (off := np.abs(sums - 1) > 0.02).any():
+            raise ValueError(
+                f"A row of y sums to {sums[off][0]:g}; the probabilities of a row's classes must "
+                'sum to 1. For labels that may occur together, use likelihood="bernoulli".'
+            )
+        return shares / sums
+
+    def decode(self, values: NDArray[Any]) -> NDArray[Any]:
+        return super().decode(values.argmax(-1) if len(self.columns) > 1 else values)
+
+    def shares(self, values: Any) -> Floats:
+        shares = self.encode(values)
+        return shares if len(self.columns) > 1 else np.hstack([1 - shares, shares])
+
+
+@dataclass(frozen=True, eq=False)
+class TaskColumns:
+    """One column for each task, with an encoding of its own. A missing target stays NaN."""
+
+    columns: tuple[Hashable, ...]
+    parts: tuple[Numbers | Labels, ...]
+
+    def encode(self, values: Any) -> Floats:
+        frame = select(values, self.columns, "y")
+        encoded = np.full(frame.shape, np.nan)
+        for i, part in enumerate(self.parts):
+            present = frame.iloc[:, i].notna().to_numpy()
+            encoded[present, i] = part.encode(frame.iloc[present, i])[:, 0]
+        return encoded
+
+    def log_jacobian(self, encoded: Floats) -> Floats:
+        gains = np.stack([part.log_jacobian(encoded) for part in self.parts], axis=1)
+        return (gains * ~np.isnan(encoded)).sum(1)
+
+    def decode(self, values: NDArray[Any]) -> dict[Hashable, Any]:
+        return {
+            column: part.decode(values[..., i])
+            for i, (column, part) in enumerate(zip(self.columns, self.parts, strict=True))
+        }
+
+
+Targets = Numbers | Labels | TaskColumns
+
+
+def is_pseudo(targets: Targets) -> bool:
+    """Whether some of them are under a pseudo-likelihood."""
+    return any(isinstance(part, ScoredLabels) for part in getattr(targets, "parts", [targets]))

@@ -1,0 +1,28 @@
+"""Draws from the prior, to see what a model believes before it meets the targets."""
+
+import torch
+
+from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.progress import Progress
+from ppl_mlp.settings import Count, settings
+from ppl_mlp.target import Target
+
+
+@settings
+class PriorPredictive:
+    """Ignores the likelihood, so `predict` gives the prior predictive distribution.
+
+    The data only resolve the model and set its units.
+    """
+
+    draws: Count = 500
+
+    def run(
+        self, target: Target, *, generator: torch.Generator, progress: Progress
+    ) -> Approximation:
+        seed = draw_seed(generator)
+        seeds = progress(range(seed, seed + self.draws), "drawing")
+        positions = torch.stack([target.program.prior_draw(each) for each in seeds])
+        note = "These are draws from the prior: nothing was learned from the data."
+        return Draws(positions[None], kind="prior", notes=(note,))

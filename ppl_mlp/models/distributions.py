@@ -1,0 +1,108 @@
+"""The few distributions that Pyro lacks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+
+class _Unchecked(dist.TorchDistribution):
+    """Its parameters come from validated settings, and its values from a checked encoding."""
+
+    arg_constraints: Any = {}  # noqa: RUF012
+    support: Any = constraints.real
+
+    def __init__(self, batch_shape: Sequence[int], event_shape: Sequence[int] = ()) -> None:
+        super().__init__(torch.Size(batch_shape), torch.Size(event_shape), validate_args=False)
+
+
+class TwoGaussians(_Unchecked):
+    """A mixture of two zero-mean Gaussians, for each element of `like`."""
+
+    def __init__(self, pi: float, scales: tuple[float, float], like: Tensor) -> None:
+        super().__init__(like.shape)
+        self.pi, self.scales, self._like = pi, scales, like
+
+    def log_joint(self, value: Tensor) -> list[Tensor]:
+        """Of `value` and each component."""
+        return [
+            math.log(share / (scale * math.sqrt(2 * math.pi))) - 0.5 * (value / scale) ** 2
+            for share, scale in zip((self.pi, 1 - self.pi), self.scales, strict=True)
+        ]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return torch.logaddexp(*self.log_joint(value))
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        like = self._like.expand(self._extended_shape(sample_shape))
+        return torch.randn_like(like) * torch.where(torch.rand_like(like) < self.pi, *self.scales)
+
+
+class Margins(_Unchecked):
+    """The hinge pseudo-likelihood of a class index, given `margins` of shape ``(..., units)``."""
+
+    def __init__(self, margins: Tensor, penalty: float) -> None:
+        super().__init__(margins.shape[:-1])
+        self.margins, self.penalty = margins, penalty
+
+    @staticmethod
+    def signs(labels: Tensor, units: int) -> Tensor:
+        """1 for the unit of each label and -1 for the rest. A single unit stands for class 1."""
+        own = torch.arange(units, device=labels.device) + (units == 1)
+        return 2 * (labels[..., None] == own).to(labels.dtype) - 1
+
+    @property
+    def scores(self) -> Tensor:
+        """One for each class."""
+        margins = self.margins
+        return margins if margins.shape[-1] > 1 else torch.cat([-margins, margins], dim=-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        signs = self.signs(value, self.margins.shape[-1])
+        return -self.penalty * (1 - signs * self.margins).relu().sum(-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """There is no noise to draw: this is the class with the highest score."""
+        return self.scores.argmax(-1).expand(self._extended_shape(sample_shape))
+
+
+class Joint(_Unchecked):
+    """Independent scalar `parts`, side by side. A NaN value is missing, and counts for nothing."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        super().__init__(parts[0].batch_shape, (len(parts),))
+        self.parts = parts
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        terms = [
+            torch.where(y.isnan(), 0.0, part.log_prob(y.nan_to_num(0.0)))
+            for part, y in zip(self.parts, value.unbind(-1), strict=True)
+        ]
+        return sum(terms[1:], terms[0])
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return torch.stack([part.sample(sample_shape).double() for part in self.parts], dim=-1)
+
+
+class SoftCategorical(dist.OneHotCategorical):
+    """Scores a vector of class probabilities by its cross-entropy."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return (value * self.logits).sum(-1)
+
+
+# In single precision, the log factorial of a count in the thousands is off by 0.01.
+
+
+class PrecisePoisson(dist.Poisson):
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value.double())
+
+
+class PreciseNegativeBinomial(dist.NegativeBinomial):
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value.double())

@@ -1,0 +1,63 @@
+"""Likelihoods: how a network's outputs become the distribution of the targets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Task, role
+from ppl_mlp.models.likelihoods.classes import AmongClasses, Bernoulli, Categorical, Hinge, Shares
+from ppl_mlp.models.likelihoods.continuous import (
+    EXCESS_DF,
+    MIN_DF,
+    NOISE,
+    NOISE_HEAD,
+    Gaussian,
+    Heteroscedastic,
+    Laplace,
+    LocationScale,
+    StudentT,
+)
+from ppl_mlp.models.likelihoods.counts import CONCENTRATION, Counting, NegativeBinomial, Poisson
+from ppl_mlp.models.likelihoods.tasks import Tasks
+from ppl_mlp.settings import Catalogue
+
+__all__ = [
+    "CONCENTRATION",
+    "EXCESS_DF",
+    "MIN_DF",
+    "NOISE",
+    "NOISE_HEAD",
+    "OUTPUT",
+    "AmongClasses",
+    "Counting",
+    "LocationScale",
+    "Shares",
+    "Task",
+    "role",
+]
+
+LIKELIHOODS: Catalogue[Likelihood] = Catalogue(
+    "likelihood",
+    Likelihood,
+    {
+        "gaussian": Gaussian,
+        "heteroscedastic": Heteroscedastic,
+        "student_t": StudentT,
+        "laplace": Laplace,
+        "bernoulli": Bernoulli,
+        "categorical": Categorical,
+        "hinge": Hinge,
+        "poisson": Poisson,
+        "negative_binomial": NegativeBinomial,
+    },
+)
+
+
+def parse_likelihood(value: Any) -> Any:
+    """Like `LIKELIHOODS.parse`, but also takes ``"auto"``, and a mapping from columns to either."""
+    if isinstance(value, Mapping) and not isinstance(value.get("name"), str):
+        return Tasks(columns=tuple(value), likelihoods=tuple(map(_one, value.values())))
+    return _one(value)
+
+
+def _one(value: Any) -> Any:
+    return value if value == "auto" else LIKELIHOODS.parse(value)

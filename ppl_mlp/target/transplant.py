@@ -1,0 +1,49 @@
+"""Starting a network from known weights: a linear fit's, or a smaller network's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl_mlp.batching import over_draws
+from ppl_mlp.models.layers import INPUT, OUTPUT
+from ppl_mlp.target.network_program import Named, NetworkProgram
+
+
+def transplant(program: NetworkProgram, positions: Tensor, given: Named) -> Tensor:
+    """`positions` with the weights `given` by link, each as ``(copies, ...)``, taken in turn.
+
+    A smaller block fills the leading corner of its link, and its units ignore the other sources.
+    So a widened network starts as the very function that it was.
+    """
+    positions = positions.clone()
+    for chain, position in enumerate(positions):
+        weights = program.weights(position.clone())
+        for name, copies in given.items():
+            block = copies[chain % len(copies)]
+            weights[name][: len(block)] = 0.0
+            weights[name][tuple(slice(size) for size in block.shape)] = block
+        flat = torch.cat([block.reshape(-1) for block in weights.values()])
+        position[program.linear] = flat / program.multipliers(position)
+    return positions
+
+
+def weights_at(program: Any, positions: Tensor) -> Named:
+    """What `transplant` takes."""
+    return over_draws(program.weights, positions.to(program.dtype))
+
+
+def linear_fit(program: NetworkProgram, x: Tensor, y: Tensor) -> Named:
+    """Weights into the outputs that make the network the least-squares fit of its targets."""
+    found = {}
+    design = torch.cat([x, x.new_ones(len(x), int(program.layers.bias))], dim=1).double()
+    for likelihood, columns, prefix in program.network.tasks:
+        targets = y.reshape(len(y), -1)[:, columns].double()
+        rows = ~targets.isnan().any(1)
+        response = likelihood.response(targets[rows])
+        solution = torch.linalg.lstsq(design[rows], response, rcond=1e-5, driver="gelsd").solution
+        blocks = {INPUT: solution[: x.shape[1]].T, None: solution[-1]}
+        for link in program.layers.links:
+            if link.layer == prefix + OUTPUT:
+                found[link.name] = blocks.get(link.source, torch.zeros(link.shape))[None]
+    return found

@@ -1,0 +1,166 @@
+"""Choosing a network's width and prior from the training rows."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import pandas as pd
+import pydantic
+import torch
+from torch import Tensor
+
+from ppl_mlp.analysis.scores import standard_error
+from ppl_mlp.inference.laplace import Laplace
+from ppl_mlp.inference.method import Method
+from ppl_mlp.inference.names import METHODS
+from ppl_mlp.models.mlp import MLP, widths
+from ppl_mlp.models.priors import PRIORS, Prior
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.problem import Problem
+from ppl_mlp.progress import Progress
+from ppl_mlp.running import RunOptions, run
+from ppl_mlp.settings import Count, CountOrZero, settings
+from ppl_mlp.target.density import Rows, validation_split
+from ppl_mlp.target.transplant import weights_at
+
+_Trials = Annotated[
+    Method | str, pydantic.BeforeValidator(lambda m: m if m == "auto" else METHODS.parse(m))
+]
+
+
+@settings
+class Search:
+    """Try every pairing of `hidden` and `prior`, and fit the best: ``fit(..., tune=Search(...))``.
+
+    Args:
+        hidden: Widths of one hidden layer, or tuples of widths. If empty, the model's own.
+        prior: Priors, such as ``[Normal(0.3), Normal(1), Normal(3)]``. If empty, the model's own.
+        by: The log density of `fit`'s validation rows, the same over `folds`, or the evidence.
+        folds: Of ``"cross_validation"``.
+        method: Fits the candidates. ``"auto"`` is `Laplace` for the evidence, and otherwise the
+            fit's own method, or a comparison's first.
+    """
+
+    hidden: Sequence[Annotated[tuple[Count, ...], pydantic.BeforeValidator(widths)]] = ()
+    prior: Sequence[Annotated[Prior, pydantic.BeforeValidator(PRIORS.parse)]] = ()
+    by: Literal["validation", "cross_validation", "evidence"] = "validation"
+    folds: Annotated[int, pydantic.Field(ge=2)] = 5
+    method: _Trials = "auto"
+
+    def __post_init__(self) -> None:
+        if not (self.hidden or self.prior):
+            raise ValueError("Search has nothing to choose from; list some `hidden` or `prior`.")
+        if self.by == "evidence" and not isinstance(self.method, Laplace | str):
+            raise ValueError('Only Laplace estimates the evidence; use it, or by="validation".')
+
+    def _choose(self, problem: Problem, model: Any, method: Method, options: RunOptions) -> Problem:
+        if self.by == "evidence" and not isinstance(method, Laplace):
+            method = Laplace()
+        pairs = list(itertools.product(self.hidden or [model.hidden], self.prior or [model.prior]))
+        candidates = [problem.changed(hidden=hidden, prior=prior) for hidden, prior in pairs]
+        trials = Progress(options.progress)(candidates, "searching")
+        scores = [self._score(candidate, method, options) for candidate in trials]
+        table = _table(candidates, scores)
+        return replace(candidates[table["chosen"].argmax()], tuning=table)
+
+    def _score(self, problem: Problem, method: Method, options: RunOptions) -> Tensor:
+        if self.by == "evidence":
+            return torch.tensor([_trial(problem, method, options).log_evidence])
+        splits = (
+            [_split(problem, options)] if self.by == "validation" else self._folds(problem, options)
+        )
+        return torch.cat([_validate(problem, split, method, options)[0] for split in splits])
+
+    def _folds(self, problem: Problem, options: RunOptions) -> list[tuple[Rows, Rows]]:
+        x, y = problem.x, problem.y
+        if len(x) < self.folds:
+            raise ValueError(f"Cannot cut {len(x)} rows into {self.folds} folds; lower `folds`.")
+        fold = torch.randperm(len(x), generator=options.generator()) % self.folds
+        return [
+            ((x[fold != k], y[fold != k]), (x[fold == k], y[fold == k])) for k in range(self.folds)
+        ]
+
+
+@settings
+class Grow:
+    """Double the hidden layers' width while validation improves: ``fit(..., tune=Grow())``.
+
+    Each network starts as the function that the last one learned, and the final fit, on all the
+    rows, starts from the best.
+
+    Args:
+        start, largest: The first width, and the most that is tried.
+        patience: How many doublings may fail to improve, beyond the first that does not.
+        method: As in `Search`.
+    """
+
+    start: Count = 1
+    largest: Count = 256
+    patience: CountOrZero = 1
+    method: _Trials = "auto"
+
+    def _choose(self, problem: Problem, model: MLP, method: Method, options: RunOptions) -> Problem:
+        if not model.hidden or self.start > self.largest:
+            raise ValueError("Grow needs a model with a hidden layer, and start <= largest.")
+        split, width, start = _split(problem, options), self.start, problem.start
+        candidates, scores = [], []
+        while width <= self.largest:
+            candidate = replace(problem.changed(hidden=(width,) * len(model.hidden)), start=start)
+            score, posterior = _validate(candidate, split, method, options)
+            start = weights_at(candidate.program, posterior._record.approximation.typical())
+            candidates.append(replace(candidate, start=start))
+            scores.append(score)
+            if len(scores) - 1 - _best(scores) > self.patience:
+                break
+            width *= 2
+        return replace(candidates[_best(scores)], tuning=_table(candidates, scores))
+
+
+def tuned(problem: Problem, tune: Any, method: Method, options: RunOptions) -> Problem:
+    if tune is None:
+        return problem
+    if not isinstance(tune, Search | Grow):
+        raise ValueError(f"Got tune={tune!r}; expected Search(...) or Grow().")
+    if not isinstance(problem.model, MLP):
+        raise ValueError("`tune` changes an MLP's layers and prior; a function has neither.")
+    chosen = method if isinstance(tune.method, str) else tune.method
+    return tune._choose(problem, problem.model, chosen, options)
+
+
+def _split(problem: Problem, options: RunOptions) -> tuple[Rows, Rows]:
+    return validation_split(problem.x, problem.y, problem.validation, options.generator())
+
+
+def _trial(problem: Problem, method: Method, options: RunOptions) -> Posterior:
+    return run(problem, method, replace(options, until=None), "candidate")
+
+
+def _validate(
+    problem: Problem, split: tuple[Rows, Rows], method: Method, options: RunOptions
+) -> tuple[Tensor, Posterior]:
+    """The log predictive density of each held-out row, in the user's units, and the fit."""
+    (x, y), (x_held, y_held) = split
+    posterior = _trial(replace(problem, x=x, y=y), method, options)
+    held = replace(posterior._record, x=x_held, y=y_held)
+    by_draw = held.log_likelihoods(torch.arange(len(x_held)))
+    return by_draw.logsumexp(0) - math.log(len(by_draw)), posterior
+
+
+def _best(scores: Sequence[Tensor]) -> int:
+    return int(torch.stack(list(scores)).mean(1).nan_to_num(-torch.inf).argmax())
+
+
+def _table(candidates: Sequence[Any], scores: Sequence[Tensor]) -> pd.DataFrame:
+    best = _best(scores)
+    return pd.DataFrame(
+        {
+            "hidden": str(candidate.model.hidden),
+            "prior": str(candidate.model.prior),
+            "score": float(score.mean()),
+            "score_diff_se": standard_error((score - scores[best]).numpy()),
+            "chosen": i == best,
+        }
+        for i, (candidate, score) in enumerate(zip(candidates, scores, strict=True))
+    )
