@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_mlp import MLP, FitWarning
+from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MODELS
 from ppl_mlp.recipes import load_recipe
 
@@ -28,6 +30,17 @@ warnings.simplefilter("ignore", FitWarning)
 
 def recipe(name: str) -> MLP:
     return load_recipe(ROOT / "models" / f"{name}.toml", MODELS)
+
+
+def method_recipe(name: str) -> Any:
+    return load_recipe(ROOT / "inference" / f"{name}.toml", METHODS)
+
+
+def main(*parts: Callable[[], None]) -> None:
+    """Run the parts that the command line names, or all."""
+    by_name = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()
 
 
 def data_file(name: str) -> Path:

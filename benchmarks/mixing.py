@@ -4,12 +4,11 @@ Usage: mixing.py [race] [agreement]
 """
 
 import dataclasses
-import sys
 from typing import Any
 
 import pandas as pd
 import torch
-from harness import peer, publish, recipe, stored
+from harness import main, peer, publish, recipe, stored
 from jax_model import load_into
 from small_tables import FOLDS, ionosphere
 
@@ -106,6 +105,4 @@ def agreement() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"race": race, "agreement": agreement}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    main(race, agreement)

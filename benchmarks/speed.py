@@ -66,9 +66,9 @@ def cold_compile_seconds() -> float:
     """Of all that the default fit needs, with an empty cache."""
     code = """
 import torch, ppl_mlp
-from ppl_mlp import fitting
-x, quiet = list(range(30)), fitting.Progress(False)
-target = fitting.admit(fitting.prepare(ppl_mlp.MLP(), x, x).target(), required=True, progress=quiet)
+from ppl_mlp import problem, running
+x, quiet = list(range(30)), running.Progress(False)
+target = running.admit(problem.prepare(ppl_mlp.MLP(), x, x).target(), required=True, progress=quiet)
 ppl_mlp.MCLMC().run(target, generator=torch.Generator(), progress=quiet)
 print(target.compile_seconds)
 """

@@ -3,12 +3,11 @@
 Usage: uci.py [default] [methods] [bde]
 """
 
-import sys
 import time
 
 import numpy as np
 import pandas as pd
-from harness import mean_and_error, peer, publish, recipe, stored
+from harness import main, mean_and_error, peer, publish, recipe, stored
 from scipy import stats
 from sklearn.linear_model import BayesianRidge
 from sklearn.pipeline import make_pipeline
@@ -134,6 +133,4 @@ def bde() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"default": default, "methods": methods, "bde": bde}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    main(default, methods, bde)

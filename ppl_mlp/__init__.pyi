@@ -9,6 +9,7 @@ from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .data.reading import read_table as read_table
 from .fitting import fit as fit
+from .inference.dropout import Dropout as Dropout
 from .inference.ensemble import Ensemble as Ensemble
 from .inference.hmc import HMC as HMC
 from .inference.laplace import Laplace as Laplace
@@ -19,6 +20,7 @@ from .inference.nuts import NUTS as NUTS
 from .inference.prior_predictive import PriorPredictive as PriorPredictive
 from .inference.pyro_methods import PyroMCMC as PyroMCMC
 from .inference.pyro_methods import PyroSVI as PyroSVI
+from .inference.sghmc import SGHMC as SGHMC
 from .inference.svi import SVI as SVI
 from .models.mlp import MLP as MLP
 from .posterior import Posterior as Posterior

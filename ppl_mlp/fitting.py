@@ -8,7 +8,7 @@ from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.inference.sampler import Sampler
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.problem import prepare
+from ppl_mlp.problem import prepare, resume
 from ppl_mlp.running import Gradient, RunOptions, run
 from ppl_mlp.target.program import Model
 from ppl_mlp.tuning import Grow, Search, tuned
@@ -27,6 +27,7 @@ def fit(
     squash: bool = False,
     validation: float | tuple[Any, Any] = 0.2,
     tune: Search | Grow | None = None,
+    start: Posterior | None = None,
     until: Until | None = None,
     device: str = "cpu",
     gradient: Gradient = "auto",
@@ -47,6 +48,8 @@ def fit(
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
             held-out rows. Other methods train on every row.
         tune: Chooses an `MLP`'s width or prior first, from the training rows alone.
+        start: An earlier fit of this model to go on from, in its units. Pass the old rows as
+            well as the new ones: it sets the starting point, not the prior.
         until: Keeps a sampler going until its diagnostics reach a goal or time is up.
         device: Only ``"cpu"``.
         gradient: ``"auto"`` takes the fused kernel where it applies, ``"fused"`` insists on it,
@@ -59,10 +62,12 @@ def fit(
     """
     chosen, options = METHODS.parse(method), RunOptions(seed, device, gradient, progress, until)
     if until is not None and not isinstance(chosen, Sampler):
-        raise ValueError(f"`until` needs MCLMC, NUTS or HMC; {type(chosen).__name__} cannot go on.")
-    problem = prepare(
-        model, X, y, standardize=standardize, whiten=whiten, squash=squash, validation=validation
-    )
+        raise ValueError(f"`until` needs a sampler; {type(chosen).__name__} cannot go on.")
+    if start is None:
+        scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
+        problem = prepare(model, X, y, validation=validation, **scaling)
+    else:
+        problem = resume(start, model, X, y, validation)
     problem = tuned(problem, tune, chosen, options)
     posterior = run(problem, chosen, options, METHODS.name_of(chosen))
     diagnosis = posterior.diagnose()

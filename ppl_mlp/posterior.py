@@ -1,22 +1,18 @@
 """The result of a fit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppl_mlp.analysis import export
-from ppl_mlp.analysis.diagnosis import Diagnosis
+from ppl_mlp.analysis import export, weights
+from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Linearized
-from ppl_mlp.models.layers import INPUT
-from ppl_mlp.models.mlp import MLP
-from ppl_mlp.models.priors import scale_site
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.record import Record
 from ppl_mlp.target.program import Model
@@ -92,16 +88,24 @@ class Posterior:
         An input that the network has learned to ignore is near 0. Correlated inputs share their
         relevance, and one with a curved effect gets more than one with a linear effect.
         """
-        record = self._record
-        site = record.program.sites.get(scale_site(INPUT))
-        if site is None or not isinstance(self.model, MLP):
-            raise ValueError(
-                "This model has no scale for each input. Fit an MLP whose prior is "
-                '"hierarchical" or "horseshoe".'
-            )
-        scales = np.exp(np.median(record.positions[:, site.span].numpy(), axis=0))
-        names = list(record.encoding.inputs.columns)
-        return pd.Series(scales / scales.max(), index=names, name="relevance")
+        return weights.relevance(self._record)
+
+    def signal_to_noise(self) -> dict[str, NDArray[Any]]:
+        """``abs(mean) / sd`` of each weight of an `SVI` fit, in arrays named as in `draws`."""
+        return {name: r.numpy() for name, r in weights.signal_to_noise(self._record).items()}
+
+    def pruned(self, share: float) -> Self:
+        """This `SVI` fit with the `share` of its weights of least signal to noise held at 0."""
+        record = weights.pruned(self._record, share)
+        return replace(self, _record=record, _diagnosis=diagnose(record))
+
+    def thompson(self, X: Any, *, seed: int) -> int:
+        """The position of the row of `X` that is best under one draw: Thompson sampling.
+
+        Best is the highest mean or, of two classes, the highest probability of the second.
+        Give each decision a `seed` of its own.
+        """
+        return self._record.best_row(X, seed)
 
     def to_arviz(self) -> Any:
         """An `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.

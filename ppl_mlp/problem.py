@@ -21,9 +21,9 @@ from ppl_mlp.data.targets import (
 )
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.mlp import MLP
+from ppl_mlp.posterior import Posterior
 from ppl_mlp.target import NetworkProgram, Program, Target
-from ppl_mlp.target.density import Rows
-from ppl_mlp.target.network_program import Named
+from ppl_mlp.target.density import Rows, Start
 from ppl_mlp.target.program import Model
 
 # An odd number of rows, so that no other axis of a user's model is mistaken for theirs.
@@ -39,7 +39,7 @@ class Problem:
     x: Tensor
     y: Tensor
     validation: float | Rows = 0.2
-    start: Named | None = None
+    start: Start | None = None
     tuning: pd.DataFrame | None = None
     """The candidates that `model` was chosen from."""
 
@@ -84,8 +84,29 @@ def prepare(
         program = Program(model, _example(x))
         target_code = _encode_for_function(program, targets)
     encoding = Encoding(input_code, target_code)
-    problem = Problem(model, program, encoding, x, _encode_y(program, encoding, targets))
-    program.check(problem.x, problem.y)
+    y = _encode_y(program, encoding, targets)
+    return _checked(Problem(model, program, encoding, x, y), validation)
+
+
+def resume(earlier: Posterior, model: Any, X: Any, y: Any, validation: Any) -> Problem:
+    """New rows under an `earlier` fit's model and units, to start from where it ended."""
+    if not isinstance(earlier, Posterior):
+        raise ValueError(f"Got start={earlier!r}; expected the Posterior of an earlier fit.")
+    if model != earlier.model and not (
+        isinstance(model, MLP) and model.resolve(X, y) == earlier.model
+    ):
+        raise ValueError("`start` is a fit of another model; pass start.model as the model.")
+    record = earlier._record
+    program, encoding, found = record.program, record.encoding, record.approximation
+    inputs, targets = examples_for(earlier.model, X, y)
+    x = _tensor(encoding.inputs.encode(inputs), program.dtype)
+    start = Start(found.typical(), True, getattr(found, "sd", None), found.kl_weight)
+    y = _encode_y(program, encoding, targets)
+    return _checked(Problem(earlier.model, program, encoding, x, y, start=start), validation)
+
+
+def _checked(problem: Problem, validation: Any) -> Problem:
+    problem.program.check(problem.x, problem.y)
     return replace(problem, validation=_validation(problem, validation))
 
 

@@ -1,20 +1,28 @@
 """What a fit found, and how to predict from it."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_mlp.batching import chunks
+from ppl_mlp.batching import CHUNK, chunks
 from ppl_mlp.data.encoding import Encoding
+from ppl_mlp.data.targets import Labels, is_pseudo
 from ppl_mlp.handlers import unvalidated
 from ppl_mlp.inference.results import Approximation, Linearized
 from ppl_mlp.prediction import Prediction, prediction_of
 from ppl_mlp.prediction.base import log_likelihoods
+from ppl_mlp.prediction.classification import class_probabilities
+from ppl_mlp.prediction.regression import centre
 from ppl_mlp.target import Program
+
+_STREAMED_BUDGET = 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,27 +36,47 @@ class Record:
     y: Tensor
 
     @cached_property
-    def chains(self) -> Tensor:
-        """The positions, as ``(chains, draws, dim)``."""
-        return self.approximation.sample().detach().to(self.program.output_dtype)
-
-    @property
     def positions(self) -> Tensor:
-        return self.chains.flatten(0, 1)
+        """All of them, as ``(draws, dim)``. Predictions do without, if they are too many."""
+        return self.approximation.sample().flatten(0, 1).detach().to(self.program.output_dtype)
 
     @property
     def draws(self) -> int:
-        return len(self.positions)
+        return math.prod(self.approximation.shape)
+
+    @property
+    def budget(self) -> int:
+        """Streamed draws are made anew for each part of the rows, so those are long."""
+        return _STREAMED_BUDGET if self.approximation.streamed else CHUNK
 
     @property
     def columns(self) -> int:
         return self.program.columns
 
-    def predict(self, X: Any) -> Prediction:
+    def _encoded(self, X: Any) -> Tensor:
         x = torch.from_numpy(self.encoding.inputs.encode(X))
         if len(x) == 0:
             raise ValueError("X has no rows; give at least one row to predict.")
-        return self.predict_encoded(x)
+        return x
+
+    def predict(self, X: Any) -> Prediction:
+        return self.predict_encoded(self._encoded(X))
+
+    def best_row(self, X: Any, seed: int) -> int:
+        targets, draw = self.encoding.targets, np.random.default_rng(seed).integers(self.draws)
+        if (
+            len(targets.columns) > 1
+            or is_pseudo(targets)
+            or len(getattr(targets, "classes", ())) > 2
+        ):
+            raise ValueError("Thompson sampling needs one reward: a single number, or two classes.")
+        components = self.components(self._encoded(X), torch.tensor([draw]))
+        values = (
+            class_probabilities(components)[..., 1]
+            if isinstance(targets, Labels)
+            else centre(components)
+        )
+        return int(values.argmax())
 
     def predict_encoded(self, x: Tensor) -> Prediction:
         return prediction_of(self, x, self.encoding.targets)
@@ -57,19 +85,35 @@ class Record:
         self, x: Tensor, draws: Tensor | None = None, *, linearize: bool = True
     ) -> Distribution:
         """The distribution of y under each draw, with batch shape ``(draws, rows, ...)``."""
-        positions = self.positions if draws is None else self.positions[draws]
-        x = x.to(positions)
+        x, found = x.to(self.program.output_dtype), self.approximation
         with torch.no_grad():
-            if linearize and isinstance(self.approximation, Linearized):
-                outputs = self._linearized(self.approximation, positions, x)
+            if linearize and isinstance(found, Linearized):
+                parts = chunks(
+                    len(x), self.program.factor_width + self.draws * self.columns, _STREAMED_BUDGET
+                )
+                chosen = slice(None) if draws is None else draws
+                outputs = torch.cat(
+                    [self._linearized(found, x[rows])[chosen] for rows in parts], dim=1
+                )
             else:
-                outputs = self.program.outputs(positions, x)
+                outputs = torch.cat(
+                    [self.program.outputs(some, x) for some in self.some_positions(draws)]
+                )
             return self.program.distribution(outputs.double())
+
+    def some_positions(self, draws: Tensor | None = None) -> Iterator[Tensor]:
+        """All the positions or the listed ones, as many at a time as are safe to hold."""
+        if not self.approximation.streamed:
+            yield self.positions if draws is None else self.positions[draws]
+            return
+        draws = torch.arange(self.draws) if draws is None else draws
+        for part in chunks(len(draws), self.program.dim, 4 * CHUNK):
+            yield self.approximation.take(draws[part]).to(self.program.output_dtype)
 
     def log_likelihoods(self, rows: Tensor, *, linearize: bool = True) -> Tensor:
         """Of the listed training rows under each draw, in the user's units: ``(draws, rows)``."""
         parts = []
-        for part in chunks(len(rows), self.draws * self.columns):
+        for part in chunks(len(rows), self.draws * self.columns, self.budget):
             components = self.components(self.x[rows[part]], linearize=linearize)
             with unvalidated():
                 parts.append(log_likelihoods(components, self.y[rows[part]].double()))
@@ -80,11 +124,15 @@ class Record:
         """The indices of a fixed random choice of training rows."""
         return torch.randperm(len(self.x), generator=torch.Generator().manual_seed(0))[:most]
 
-    def _linearized(self, gaussian: Linearized, positions: Tensor, x: Tensor) -> Tensor:
-        mean = gaussian.mean.to(positions)
-        offsets = (positions - mean)[:, gaussian.varying]
-        outputs = self.program.outputs(mean[None], x).repeat(len(positions), 1, 1)
-        for rows in chunks(len(x), self.program.jacobian_width):
-            jacobian = self.program.jacobian(mean, x[rows])
-            outputs[:, rows, : jacobian.shape[1]] += torch.einsum("sd,rkd->srk", offsets, jacobian)
+    def _linearized(self, gaussian: Linearized, x: Tensor) -> Tensor:
+        mean, precision = gaussian.mean.to(x), gaussian.precision
+        factors = self.program.factors(mean, x)
+        offsets = ((some - mean)[:, gaussian.varying] for some in self.some_positions())
+        shifts = torch.cat([precision.shifts(factors, some) for some in offsets])
+        if not gaussian.whitens(precision.size):
+            # Too few draws to get every variance right by themselves are stretched to fit.
+            exact = precision.covariance(factors).diagonal(dim1=1, dim2=2)
+            shifts *= (exact / shifts.square().mean(0)).sqrt().nan_to_num(1.0, 1.0)
+        outputs = self.program.outputs(mean[None], x).repeat(self.draws, 1, 1)
+        outputs[..., : shifts.shape[2]] += shifts
         return outputs

@@ -22,8 +22,8 @@ from ppl_mlp.problem import Problem
 from ppl_mlp.progress import Progress
 from ppl_mlp.running import RunOptions, run
 from ppl_mlp.settings import Count, CountOrZero, settings
-from ppl_mlp.target.density import Rows, validation_split
-from ppl_mlp.target.transplant import weights_at
+from ppl_mlp.target.density import Rows, Start, validation_split
+from ppl_mlp.target.transplant import widened
 
 _Trials = Annotated[
     Method | str, pydantic.BeforeValidator(lambda m: m if m == "auto" else METHODS.parse(m))
@@ -104,13 +104,18 @@ class Grow:
     def _choose(self, problem: Problem, model: MLP, method: Method, options: RunOptions) -> Problem:
         if not model.hidden or self.start > self.largest:
             raise ValueError("Grow needs a model with a hidden layer, and start <= largest.")
-        split, width, start = _split(problem, options), self.start, problem.start
+        split, width, candidate = _split(problem, options), self.start, problem
         candidates, scores = [], []
         while width <= self.largest:
-            candidate = replace(problem.changed(hidden=(width,) * len(model.hidden)), start=start)
+            last, candidate = candidate, problem.changed(hidden=(width,) * len(model.hidden))
+            if last.start is not None:
+                grown = widened(
+                    last.program, last.start.positions, candidate.program, options.generator()
+                )
+                candidate = replace(candidate, start=Start(grown))
             score, posterior = _validate(candidate, split, method, options)
-            start = weights_at(candidate.program, posterior._record.approximation.typical())
-            candidates.append(replace(candidate, start=start))
+            candidate = replace(candidate, start=Start(posterior._record.approximation.typical()))
+            candidates.append(candidate)
             scores.append(score)
             if len(scores) - 1 - _best(scores) > self.patience:
                 break
@@ -125,6 +130,8 @@ def tuned(problem: Problem, tune: Any, method: Method, options: RunOptions) -> P
         raise ValueError(f"Got tune={tune!r}; expected Search(...) or Grow().")
     if not isinstance(problem.model, MLP):
         raise ValueError("`tune` changes an MLP's layers and prior; a function has neither.")
+    if problem.start is not None:
+        raise ValueError("`tune` changes the model, so it cannot go on from `start`.")
     chosen = method if isinstance(tune.method, str) else tune.method
     return tune._choose(problem, problem.model, chosen, options)
 

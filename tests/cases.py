@@ -7,7 +7,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 
-from ppl_mlp import HMC, MAP, MCLMC, NUTS, SVI, Ensemble, Laplace, fit
+from ppl_mlp import HMC, MAP, MCLMC, NUTS, SGHMC, SVI, Dropout, Ensemble, Laplace, fit
 from ppl_mlp.inference import Progress
 from ppl_mlp.problem import prepare
 
@@ -22,8 +22,11 @@ QUICK = {
     "hmc": HMC(chains=2, warmup=40, draws=50, steps=8, warm_start=200),
     "nuts": NUTS(chains=2, warmup=40, draws=50, max_depth=4, warm_start=200),
     "mclmc": MCLMC(chains=2, warmup=40, draws=50, steps=8, warm_start=200),
+    "sghmc": SGHMC(chains=2, warmup=15, draws=30, steps=20, warm_start=200),
+    "dropout": Dropout(rate=0.02, steps=50, draws=200),
     "ensemble": Ensemble(members=3, steps=500),
 }
+FOR_FUNCTIONS = {name: method for name, method in QUICK.items() if name != "dropout"}
 
 
 def quiet_fit(model, X, y, method, **options):

@@ -17,7 +17,7 @@ from cases import (
 
 from ppl_mlp import MAP, MLP, Grow, Search, compare, priors
 from ppl_mlp.likelihoods import Gaussian
-from ppl_mlp.target.transplant import transplant, weights_at
+from ppl_mlp.target.transplant import widened
 
 WAVES = sine(200, noise=0.1, low=-8, high=8)
 FIXED = MLP((1,), prior=priors.Normal(3), likelihood=Gaussian(0.1))
@@ -50,9 +50,7 @@ def test_growing_stops_when_validation_no_longer_improves():
 def test_a_widened_network_starts_as_the_same_function():
     small, large = (target_of(MLP((w, w), skip="all"), *WAVES) for w in (2, 5))
     position = small.initial(1, seeded()) + 0.3
-    grown = transplant(
-        large.program, large.initial(1, seeded()), weights_at(small.program, position)
-    )
+    grown = widened(small.program, position, large.program, seeded())[:1]
     outputs = [t.program.outputs(p, t.x)[..., 0] for t, p in [(small, position), (large, grown)]]
     torch.testing.assert_close(*outputs)
 

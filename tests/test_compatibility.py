@@ -44,4 +44,4 @@ def test_each_cell(row):
                 continue
             posterior = quiet_fit(model, X, y, SHORT[method])
             assert np.isfinite(posterior.predict(X).log_prob(y)).all()
-            assert (posterior.gradient_path == "fused") == (fused == "yes" and method != "dropout")
+            assert (posterior.gradient_path == "fused") == (fused == "yes")

@@ -9,7 +9,7 @@ import pytest
 from cases import exact_linear_posterior, linear, quiet_fit, with_ones
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 
-from ppl_mlp import HMC, MAP, MCLMC, MLP, NUTS, SVI, Ensemble, Laplace, PyroMCMC, PyroSVI
+from ppl_mlp import HMC, MAP, MCLMC, MLP, NUTS, SGHMC, SVI, Ensemble, Laplace, PyroMCMC, PyroSVI
 from ppl_mlp.analysis.bridge import r_hat_and_ess
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
@@ -36,9 +36,11 @@ CASES = {
     "laplace": Case(Laplace(steps=1000), "exact", 1e-3),
     "svi": Case(SVI(), "mean-field", 0.05),
     "svi-minibatch": Case(SVI(steps=10_000, batch_size=10, samples=2), "mean-field", 0.08),
+    "svi-local": Case(SVI(steps=3000, learning_rate=0.02, local=True), "mean-field", 0.05),
     "hmc": Case(HMC(steps=8, warmup=200), "exact", 0, monte_carlo=True),
     "nuts": Case(NUTS(warmup=200), "exact", 0, monte_carlo=True),
     "mclmc": Case(MCLMC(steps=10, draws=500), "exact", 0.03, monte_carlo=True),
+    "sghmc": Case(SGHMC(steps=40, warmup=20, draws=200, batch_size=15), "exact", 0.05, True),
     "ensemble": Case(Ensemble(members=3, steps=1000), "mode", 1e-3),
     "pyro-delta": Case(PyroSVI(AutoDelta, steps=600, draws=2), "mode", 0.01),
     "pyro-normal": Case(PyroSVI(AutoNormal, steps=2000), "mean-field", 0.1, monte_carlo=True),

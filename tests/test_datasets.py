@@ -1,10 +1,12 @@
 """The loaders, on files made here: no test downloads anything."""
 
+import gzip
+
 import numpy as np
 import pytest
 
-from ppl_mlp.data import uci
-from ppl_mlp.datasets import load_uci
+from ppl_mlp.data import public
+from ppl_mlp.datasets import load_fashion_mnist, load_uci
 
 
 @pytest.fixture
@@ -42,11 +44,21 @@ def test_bad_requests(folder, name, split, message):
 
 def test_a_download_is_checked_against_its_checksum(tmp_path, monkeypatch):
     monkeypatch.delenv("PPL_MLP_DATA", raising=False)
-    monkeypatch.setattr(uci.pooch, "os_cache", lambda name: tmp_path)
+    monkeypatch.setattr(public.pooch, "os_cache", lambda name: tmp_path)
     monkeypatch.setattr(
-        uci.pooch.core,
+        public.pooch.core,
         "choose_downloader",
         lambda url, **options: lambda url, path, pooch: np.savetxt(path, np.ones((9, 3))),
     )
     with pytest.raises(ValueError, match="SHA256 hash"):
         load_uci("yacht")
+
+
+def test_images_come_as_rows_on_one_scale(folder):
+    pixels = np.arange(2 * 784).astype(np.uint8)
+    (folder := folder.with_name("fashion-mnist")).mkdir()
+    (folder / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + pixels.tobytes()))
+    (folder / "t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes([7, 2])))
+    X, y = load_fashion_mnist()
+    np.testing.assert_allclose(126 * X, pixels.reshape(2, 784), rtol=1e-6)
+    assert y.tolist() == [7, 2]

@@ -26,7 +26,7 @@ def sampled():
 
 def altered(posterior, change):
     record = posterior._record
-    positions = record.chains.clone()
+    positions = record.approximation.sample().clone()
     change({name: positions[0, :, site.span] for name, site in record.program.sites.items()})
     return diagnose(dataclasses.replace(record, approximation=Draws(positions)))
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 from cases import exact_linear_posterior, quiet_fit, with_ones
 
-from ppl_mlp import HMC, MCLMC, MLP, NUTS, Ensemble
+from ppl_mlp import HMC, MCLMC, MLP, NUTS, SGHMC, Ensemble
 from ppl_mlp.analysis.bridge import r_hat_and_ess
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
@@ -80,6 +80,7 @@ def answers():
         (HMC(steps=6, warmup=200), "exact", 0),
         (NUTS(warmup=200), "exact", 0),
         (MCLMC(steps=10, draws=500), "exact", 0.03),
+        (SGHMC(steps=40, warmup=20, draws=200, batch_size=6), "exact", 0.05),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )

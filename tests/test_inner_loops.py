@@ -8,11 +8,11 @@ from torch.nn.functional import normalize
 from ppl_mlp import MLP
 from ppl_mlp.fused.admission import admit
 from ppl_mlp.inference import Target, adam
+from ppl_mlp.inference.elbo import elbo_steps
 from ppl_mlp.inference.hamiltonian import energy, leapfrog
 from ppl_mlp.inference.isokinetic import isokinetic_steps, turn
 from ppl_mlp.inference.nuts import nuts_tree
 from ppl_mlp.inference.starts import warm_starts
-from ppl_mlp.inference.svi import elbo_steps
 
 CHAINS = 6
 
@@ -104,7 +104,8 @@ def test_elbo_twin(target, fused, state):
     start = adam.start(torch.cat([state.position[:1], rho], dim=1))
     noise = torch.randn(20, 2, target.dim, generator=seeded(3))
     rates = adam.schedule(20, 0.02)
-    assert_twins_agree(elbo_steps, target, fused, start, noise, rates, adam.DECAYS, 2.0)
+    weights = torch.linspace(0.1, 2, 20).double()
+    assert_twins_agree(elbo_steps, target, fused, start, noise, rates, weights, adam.DECAYS)
 
 
 def test_a_turn_solves_the_isokinetic_equation():

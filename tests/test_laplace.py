@@ -7,13 +7,22 @@ import pytest
 import scipy.optimize
 import scipy.stats
 import torch
-from cases import exact_linear_posterior, linear, quiet_fit, seeded, sine, target_of
+from cases import (
+    exact_linear_posterior,
+    linear,
+    quiet_fit,
+    regression_function,
+    seeded,
+    sine,
+    target_of,
+)
 from sklearn.datasets import load_iris
 
-from ppl_mlp import MLP, Laplace, likelihoods, priors
+from ppl_mlp import MLP, Laplace, priors
 from ppl_mlp.inference import curvature, fisher
 from ppl_mlp.inference.curvature import Curvature
 from ppl_mlp.target import Program
+from ppl_mlp.target.program import dense
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -25,7 +34,7 @@ def test_the_curvature_of_a_linear_model_is_its_hessian(classes):
         lambda at: sum(t.sum() for t in target.program.densities(at, target.x.double(), target.y)),
         position,
     )
-    (root,), weights = Curvature(target, position).roots, target.program.linear
+    root, weights = Curvature(target, position).precision("full").root, target.program.linear
     torch.testing.assert_close(root @ root.T, -hessian[weights][:, weights])
 
 
@@ -36,7 +45,9 @@ def test_a_networks_jacobian_matches_autograd():
     expected = torch.autograd.functional.jacobian(
         lambda at: program.outputs(at[None], target.x)[0, :, :4], position
     )
-    torch.testing.assert_close(program.jacobian(position, target.x), expected[..., program.linear])
+    torch.testing.assert_close(
+        dense(program.factors(position, target.x)), expected[..., program.linear]
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +92,7 @@ def test_the_centre_is_a_mode_under_the_final_scales():
     mode = quiet_fit(MLP((8,)), x, y, "laplace")._record.approximation.mean
     target = target_of(MLP((8,)), x, y)
     gradient = target.precise_value_and_grad(mode)[1][target.program.linear]
-    assert gradient @ Curvature(target, mode).solve(gradient) < 0.01
+    assert gradient @ Curvature(target, mode).precision("full").solve(gradient) < 0.01
 
 
 @pytest.mark.parametrize("prior", ["normal", "hierarchical"])
@@ -103,13 +114,66 @@ def test_linearised_prediction_keeps_the_accuracy_of_map():
     assert abs(by_laplace - by_map) <= 0.03
 
 
-def test_a_large_network_keeps_diagonal_blocks(monkeypatch):
-    target = target_of(MLP((8,)), *sine(30))
-    position = target.initial(1, seeded())[0]
-    (full,) = Curvature(target, position).roots
+def naive_precision(target, position, structure):
+    """From autograd's Jacobian of the logits, for a network of 3 inputs, 4 units and 3 classes."""
+    program, x = target.program, target.x.double()
+    jacobian = torch.autograd.functional.jacobian(
+        lambda at: program.outputs(at[None], x)[0], position
+    )
+    p = program.outputs(position[None], x)[0].softmax(1)
+    fishers = p.diag_embed() - p[:, :, None] * p[:, None]
+    full = (jacobian.mT @ fishers @ jacobian).sum(0)
+    if structure == "kronecker":
+        weights = program.weights(position)
+        hidden = (x @ weights["hidden1_weight"].T + weights["hidden1_bias"]).tanh()
+        blocks = []
+        for sources, bias in [(x, slice(12, 16)), (hidden, slice(28, 31))]:
+            left = full[bias, bias].contiguous()
+            blocks += [torch.kron(left, sources.T @ sources / len(x)), left]
+        full = torch.block_diag(*blocks)
+    full = full + torch.eye(len(full)) / 0.5**2
+    return {"diagonal": full.diag().diag(), "last_layer": full[16:, 16:]}.get(
+        structure, full
+    ), jacobian
+
+
+@pytest.mark.parametrize("structure", ["full", "kronecker", "diagonal", "last_layer"])
+def test_each_curvature_matches_a_naive_one(structure):
+    X, y, model = linear()[0], np.arange(60) % 3, MLP((4,), prior=priors.Normal(0.5, fan_in=False))
+    posterior = quiet_fit(model, X, y, Laplace(curvature=structure, steps=200))
+    found, target = posterior._record.approximation, target_of(model, X, y)
+    naive, jacobian = naive_precision(target, found.mean, structure)
+    size, covariance = len(naive), naive.inverse()
+    jacobian = jacobian[..., -size:]
+    fit = target.program.densities(found.mean, target.x.double(), target.y).log_likelihood.sum()
+    evidence = fit - 0.5 * ((found.mean[-size:] / 0.5).square().sum() + (naive * 0.5**2).logdet())
+    assert posterior.log_evidence == pytest.approx(float(evidence), abs=1e-4)
+    torch.testing.assert_close(found.precision.variances(), covariance.diag())
+    torch.testing.assert_close(found.sample()[0, :, -size:].T.cov(correction=0), covariance)
+    factors = target.program.factors(found.mean, target.x.double())
+    torch.testing.assert_close(
+        found.precision.covariance(factors), jacobian @ covariance @ jacobian.mT
+    )
+    offsets = torch.randn(2, size, generator=seeded()).double()
+    torch.testing.assert_close(
+        found.precision.shifts(factors, offsets), (jacobian @ offsets.T).permute(2, 0, 1)
+    )
+
+
+def test_few_draws_still_give_the_exact_variance():
+    x, y = sine(30)
+    few, many = (
+        quiet_fit(MLP((8,)), x, y, Laplace(steps=200, draws=n)).predict(x) for n in (10, 2000)
+    )
+    np.testing.assert_allclose(few.epistemic_std, many.epistemic_std, rtol=1e-6)
+
+
+def test_the_curvature_is_chosen_by_size_and_refused_if_it_cannot_fit(monkeypatch):
+    with pytest.raises(ValueError, match=r'GB is free. Use curvature="kronecker"'):
+        quiet_fit(
+            MLP((1000, 1000), prior="normal"), *sine(30), Laplace(curvature="full"), gradient="pyro"
+        )
+    with pytest.raises(ValueError, match="layers of an MLP"):
+        quiet_fit(regression_function, *linear(), Laplace(curvature="kronecker"))
     monkeypatch.setattr(curvature, "LARGEST_FULL", 10)
-    monkeypatch.setattr(curvature, "_BLOCK", 10)
-    second = Curvature(target, position).roots[1]
-    torch.testing.assert_close(second @ second.T, (full @ full.T)[10:20, 10:20])
-    posterior = quiet_fit(MLP((8,), likelihood=likelihoods.Gaussian()), *sine(30), "laplace")
-    assert "3 independent blocks" in str(posterior.diagnose())
+    assert "Kronecker" in str(quiet_fit(MLP((8,)), *sine(30), "laplace").diagnose())

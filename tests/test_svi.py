@@ -1,12 +1,22 @@
 """Bayes by backprop: its objective, and that it does not collapse unnoticed."""
 
+import numpy as np
 import pytest
 import torch
-from cases import exact_linear_posterior, linear, quiet_fit, seeded, sine, target_of, with_ones
+from cases import (
+    exact_linear_posterior,
+    linear,
+    quiet_fit,
+    regression_function,
+    seeded,
+    sine,
+    target_of,
+    with_ones,
+)
 from sklearn.metrics import r2_score
 
 from ppl_mlp import MLP, SVI, UnreliableFitWarning
-from ppl_mlp.inference.svi import elbo_and_gradient
+from ppl_mlp.inference.elbo import elbo_and_gradient, local_elbo_and_gradient
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 
@@ -29,8 +39,8 @@ def test_the_gradient_matches_autograd(point):
     free = parameters.clone().requires_grad_()
     q = torch.distributions.Normal(free[: target.dim], free[target.dim :].exp().log1p())
     weights = q.loc + q.scale * noise
-    joint = target.log_prior(weights) + 2 * target.log_likelihood(weights).sum(1)
-    elbo = joint.mean() + q.entropy().sum()
+    joint = 2 * target.log_prior(weights) + target.log_likelihood(weights).sum(1)
+    elbo = joint.mean() + 2 * q.entropy().sum()
     expected = (elbo.detach(), *torch.autograd.grad(elbo, free))
     torch.testing.assert_close(elbo_and_gradient(*point, 2.0), expected, rtol=1e-4, atol=1e-3)
 
@@ -59,3 +69,57 @@ def test_a_collapsed_fit_warns_and_a_tempered_one_says_so():
     with pytest.warns(UnreliableFitWarning, match="collapsed"):
         posterior = quiet_fit(MLP((50,)), *sine(100, low=0, high=10), SVI(kl_weight=20))
     assert "KL weight is 20" in str(posterior.diagnose())
+
+
+def test_local_sums_estimate_the_same_gradient_with_less_noise():
+    target, generator = target_of(MLP((4,), skip=True, prior="normal"), *sine(40)), seeded()
+    parameters = torch.cat([target.initial(1, seeded())[0], torch.full((target.dim,), -1.5)])
+    noises = torch.randn(400, 1, target.dim, generator=generator)
+    shared = torch.stack([elbo_and_gradient(target, parameters, eps, 0.5)[1] for eps in noises])
+    local = torch.stack(
+        [local_elbo_and_gradient(generator, target, parameters, eps, 0.5)[1] for eps in noises]
+    )
+    error = ((shared.var(0) + local.var(0)) / len(noises)).sqrt()
+    assert ((shared.mean(0) - local.mean(0)).abs() < 4 * error).all()
+    assert local.var(0).median() < 0.3 * shared.var(0).median()
+    with pytest.raises(ValueError, match="layers of an MLP"):
+        quiet_fit(regression_function, *linear(), SVI(local=True))
+
+
+def test_the_kl_schedules_are_the_papers():
+    geometric = SVI(kl_schedule="geometric")._kl_shares(8, 4)
+    assert geometric.tolist() == pytest.approx([4 * 2 ** (4 - i) / 15 for i in (1, 2, 3, 4)] * 2)
+    assert SVI(kl_warmup=0.5)._kl_shares(8, 4).tolist() == [0.25, 0.5, 0.75, 1, 1, 1, 1, 1]
+
+
+def test_validation_is_recorded_each_epoch_and_can_stop_the_fit():
+    data, options = sine(400), {"validation": sine(50, seed=1)}
+    watched = quiet_fit(MLP((4,)), *data, SVI(epochs=3, batch_size=2), **options)
+    assert watched.history["validation"].dropna().index.tolist() == [0, 200, 400, 600]
+    x, y = options["validation"]
+    stopped = quiet_fit(
+        MLP((4,)), *data, SVI(early_stopping=True, patience=2, warm_start=0), validation=(x, -y)
+    )
+    checks = stopped.history["validation"].dropna()
+    assert checks.argmax() == len(checks) - 3
+    assert stopped.predict(x).log_prob(-y).mean() == pytest.approx(
+        checks.max() - np.log(data[1].std()), abs=0.05
+    )
+
+
+def test_pruning_removes_the_weights_of_least_signal():
+    X = np.random.default_rng(0).normal(size=(200, 9))
+    y = 2 * X[:, 0] - X[:, 1] + np.random.default_rng(1).normal(0, 0.1, 200)
+    whole = quiet_fit(MLP((), prior="normal"), X, y, SVI(steps=3000))
+    weights = whole.draws["output_weight"][0]
+    np.testing.assert_allclose(
+        whole.signal_to_noise()["output_weight"],
+        abs(weights.mean(0)) / weights.std(0),
+        rtol=1e-3,
+        atol=1e-3,
+    )
+    pruned = whole.pruned(0.8)
+    assert pruned.draws["output_weight"].any((0, 1, 2)).tolist() == [True] * 2 + [False] * 7
+    np.testing.assert_allclose(pruned.predict(X).mean, whole.predict(X).mean, atol=0.1)
+    with pytest.raises(ValueError, match='method="svi"'):
+        quiet_fit(MLP(()), X, y, "map").pruned(0.5)

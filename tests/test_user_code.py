@@ -10,14 +10,23 @@ import pyro.distributions as dist
 import pytest
 import scipy.stats
 import torch
-from cases import QUICK, linear, quiet_fit, regression_function, seeded, sine, target_of
+from cases import (
+    FOR_FUNCTIONS,
+    QUICK,
+    linear,
+    quiet_fit,
+    regression_function,
+    seeded,
+    sine,
+    target_of,
+)
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal
 
 from ppl_mlp import MLP, PyroMCMC, PyroSVI, compare
 from ppl_mlp.target.autodiff import CALLS_BEFORE_RECORDING
 
 X, Y = linear()
-WITH_PYROS = QUICK | {
+WITH_PYROS = FOR_FUNCTIONS | {
     "pyro-svi": PyroSVI(AutoLowRankMultivariateNormal, steps=300, draws=50),
     "pyro-mcmc": PyroMCMC(
         lambda m: pyro.infer.NUTS(m, max_tree_depth=3), chains=1, warmup=40, draws=20
@@ -198,8 +207,10 @@ def test_fits_are_repeatable_and_leave_no_trace(method):
     assert not np.array_equal(first, other)
 
 
-@pytest.mark.parametrize("model", [MLP((3,)), regression_function], ids=["mlp", "function"])
-@pytest.mark.parametrize("method", QUICK)
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [(MLP((3,)), name) for name in QUICK] + [(regression_function, name) for name in FOR_FUNCTIONS],
+)
 def test_fits_work_under_double_precision_and_no_grad(model, method):
     torch.set_default_dtype(torch.float64)
     try:

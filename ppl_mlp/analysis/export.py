@@ -18,7 +18,7 @@ MOST_VALUES = 50_000_000
 
 def named_draws(record: Record) -> dict[str, NDArray[Any]]:
     """Each site's constrained values, as ``(chain, draw, ...)``."""
-    leading = record.chains.shape[:2]
+    leading = record.approximation.shape
     named = record.program.named(record.positions)
     return {
         name: values.detach().to(record.program.dtype).unflatten(0, leading).numpy().copy()
@@ -28,7 +28,7 @@ def named_draws(record: Record) -> dict[str, NDArray[Any]]:
 
 def to_arviz(record: Record, attrs: Mapping[str, str | int | float]) -> Any:
     """Predictions, log likelihoods and observations are in the user's units; classes are codes."""
-    targets, leading = record.encoding.targets, tuple(record.chains.shape[:2])
+    targets, leading = record.encoding.targets, record.approximation.shape
     rows = record.some_rows(max(1, MOST_VALUES // (record.draws * record.columns))).sort().values
 
     def by_chain(values: NDArray[Any]) -> NDArray[Any]:

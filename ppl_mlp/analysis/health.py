@@ -11,7 +11,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ppl_mlp.handlers import unvalidated
 from ppl_mlp.inference.curvature import Curvature
 from ppl_mlp.inference.spectrum import largest_eigenvalue
 from ppl_mlp.record import Record
@@ -70,7 +69,12 @@ def training_health(record: Record) -> Health | None:
     layers = _layers(program, position, record.x[rows].double(), record.y[rows].double())
     largest = largest_eigenvalue(target, position, program.linear, rows)
     if len(program.linear) <= _LARGEST_DENSE:
-        smallest = torch.linalg.svdvals(Curvature(target, position, rows).roots[0])[-1] ** 2
+        smallest = (
+            torch.linalg.svdvals(Curvature(target, position, rows).dense(len(program.linear)).root)[
+                -1
+            ]
+            ** 2
+        )
     else:
         smallest = program.prior_precision(position).min()
     condition = max(1.0, largest * target.rows / float(smallest))
@@ -79,11 +83,10 @@ def training_health(record: Record) -> Health | None:
 
 
 def _layers(program: NetworkProgram, position: Tensor, x: Tensor, y: Tensor) -> pd.DataFrame:
-    with torch.enable_grad(), unvalidated():
+    with torch.enable_grad():
         run = program.layers.forward(program.weights(position.clone().requires_grad_()), x)
-        own = position[program.likelihood_coordinates].expand(len(x), -1)
-        log_likelihood = program.distribution(torch.cat([run.outputs, own], dim=1)).log_prob(y)
-        slopes = torch.autograd.grad(log_likelihood.sum(), list(run.sums.values()))
+        log_likelihood = program.log_likelihood(run.outputs, position, y)
+        slopes = torch.autograd.grad(log_likelihood, list(run.sums.values()))
     flat_beyond = _FLAT_BEYOND.get(program.layers.activation, torch.inf)
     figures = {}
     for (layer, sums), slope in zip(run.sums.items(), slopes, strict=True):

@@ -48,7 +48,7 @@ def probe(record: Record) -> Probes:
             logs = [task.variance.log().mean(1).reshape(record.draws, -1) for task in noisy]
             traces[NOISE] = torch.cat(logs, dim=1).nan_to_num(0, 0)
     explained = max(map(_explained, values, y.reshape(len(y), -1).chunk(len(tasks), dim=1)))
-    shape = record.chains.shape[:2]
+    shape = record.approximation.shape
     return Probes({kind: t.T.unflatten(1, shape) for kind, t in traces.items()}, explained)
 
 

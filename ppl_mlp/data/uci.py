@@ -1,13 +1,8 @@
 """The nine UCI regression sets of Hernandez-Lobato and Adams 2015, and their standard splits."""
 
-import os
-from pathlib import Path
-from typing import NamedTuple
-
 import numpy as np
-import pooch
 
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.public import Split, locate
 from ppl_mlp.settings import unknown
 
 _URL = (
@@ -40,13 +35,6 @@ _FILES = {
 UCI_NAMES = tuple(_FILES)
 
 
-class Split(NamedTuple):
-    X_train: Floats
-    y_train: Floats
-    X_test: Floats
-    y_test: Floats
-
-
 def load_uci(name: str, *, split: int = 0) -> Split:
     """One standard 90/10 split: 0 to 19, or 0 to 4 for protein.
 
@@ -58,21 +46,11 @@ def load_uci(name: str, *, split: int = 0) -> Split:
     splits = 5 if name == "protein" else 20
     if split not in range(splits):
         raise ValueError(f"Got split={split!r}; {name} has the splits 0 to {splits - 1}.")
-    table = np.loadtxt(_locate(*_FILES[name]))
+    stem, checksum = _FILES[name]
+    table = np.loadtxt(locate("uci", f"{stem}.txt", _URL.format(stem), checksum))
     target = 16 if name == "naval" else table.shape[1] - 1
     # The published index files came from NumPy's legacy generator, drawn in turn.
     generator, rows = np.random.RandomState(1), len(table)
     orders = [generator.choice(rows, rows, replace=False) for _ in range(split + 1)]
     train, test = np.split(table[orders[-1]], [int(0.9 * rows + 0.5)])
     return Split(train[:, :target], train[:, target], test[:, :target], test[:, target])
-
-
-def _locate(stem: str, checksum: str) -> Path:
-    folder = os.environ.get("PPL_MLP_DATA")
-    if not folder:
-        cache = pooch.os_cache("ppl_mlp") / "uci"
-        return Path(pooch.retrieve(_URL.format(stem), checksum, f"{stem}.txt", cache))
-    path = Path(folder, "uci", f"{stem}.txt")
-    if not path.is_file():
-        raise ValueError(f"PPL_MLP_DATA is set, but {path} is missing. Unset it to download.")
-    return path

@@ -7,6 +7,7 @@ import torch
 from ppl_mlp.fused import planner
 from ppl_mlp.fused.target import FusedTarget
 from ppl_mlp.fused.team import Team
+from ppl_mlp.fused.wide import WideTarget
 from ppl_mlp.progress import Progress
 from ppl_mlp.target import NetworkProgram, Target
 
@@ -24,7 +25,8 @@ def admit(target: Target, *, required: bool, progress: Progress) -> Target:
                 'Use gradient="auto" for this model.'
             )
         return target
-    fused = FusedTarget(target, Team(planner.make_plan(program), program.dim, progress))
+    kind = WideTarget if program.wide else FusedTarget
+    fused = kind(target, Team(planner.make_plan(program), program.dim, progress))
     error = _disagreement(target, fused)
     target.gradient_evaluations = fused.gradient_evaluations = 0
     if error <= _TOLERANCE:
@@ -41,8 +43,10 @@ def admit(target: Target, *, required: bool, progress: Progress) -> Target:
 
 def _disagreement(target: Target, fused: Target) -> float:
     generator = torch.Generator().manual_seed(0)
-    position = target.initial(3, generator)
-    position += 0.2 * torch.randn(position.shape, generator=generator, dtype=position.dtype)
+    position = target.program.initial(3, generator)
+    # Much noise on a wide layer's many weights would saturate its units, and hide a fault.
+    jitter = 0.01 if target.program.wide else 0.2
+    position += jitter * torch.randn(position.shape, generator=generator, dtype=position.dtype)
     rows = None
     if target.rows > _ROWS_CHECKED:
         rows = torch.randperm(target.rows, generator=generator)[:_ROWS_CHECKED]

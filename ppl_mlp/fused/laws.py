@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ppl_mlp.fused import plan
-from ppl_mlp.fused.jit import vectorised
+from ppl_mlp.fused.elementary import sigmoid, softplus
+from ppl_mlp.fused.jit import inline, kernel, vectorised
 from ppl_mlp.fused.plan import Floats, Table
+from ppl_mlp.fused.simd import TILE, Tile, fill, load, store, total
 from ppl_mlp.fused.special import log_t_centre
 from ppl_mlp.fused.vectors import rescale
 
@@ -68,19 +70,29 @@ def _student_t(law: Any, x: Floats, slope: Floats) -> float:
     return len(x) * (log_t_centre(df) - math.log(law.scale)) - 0.5 * (df + 1) * spread
 
 
-@vectorised
+@kernel
 def _two_gaussians(law: Any, x: Floats, slope: Floats) -> float:
     first = (math.log(law.form / law.scale), law.scale**-2)
     second = (math.log((1 - law.form) / law.second_scale), law.second_scale**-2)
-    value = -len(x) * _LOG_SQRT_2PI
-    for i in range(len(x)):
-        half_square = 0.5 * np.float64(x[i]) ** 2
-        a, b = first[0] - first[1] * half_square, second[0] - second[1] * half_square
-        major, minor = (first, second) if a > b else (second, first)
-        odds = math.exp(-abs(a - b))
-        slope[i] = -x[i] * (major[1] + odds * minor[1]) / (1 + odds)
-        value += max(a, b) + math.log1p(odds)
+    slab, spike = (first, second) if first[1] < second[1] else (second, first)
+    value, whole = len(x) * (slab[0] - _LOG_SQRT_2PI), len(x) - len(x) % TILE
+    for at in range(0, whole, TILE):
+        logs, slopes = _slab_and_spike(load(x, at), slab, spike)
+        store(slope, at, slopes)
+        value += total(logs)
+    for i in range(whole, len(x)):
+        logs, slopes = _slab_and_spike(fill(x[i]), slab, spike)
+        slope[i] = total(slopes) / TILE
+        value += total(logs) / TILE
     return value
+
+
+@inline
+def _slab_and_spike(x: Tile, slab: Any, spike: Any) -> tuple[Tile, Tile]:
+    """Each component is its log height and its precision. The slab's height is left out."""
+    half_square, excess = 0.5 * x * x, spike[1] - slab[1]
+    log_odds = (spike[0] - slab[0]) - half_square * excess
+    return softplus(log_odds) - half_square * slab[1], x * (-slab[1] - sigmoid(log_odds) * excess)
 
 
 @vectorised

@@ -47,8 +47,8 @@ def elbo_steps(
     values: Doubles,
     noise: Floats,
     rates: Doubles,
+    kl_weights: Doubles,
     decays: tuple[float, float],
-    weight: float,
 ) -> None:
     """`work` has six rows, each with room for twice the dimension and a tile to spare."""
     samples, dim = noise.shape[1], noise.shape[2]
@@ -60,14 +60,15 @@ def elbo_steps(
         for i in range(dim):
             sd[i] = rho[i]
         _softplus(sd, log_sd, rising, dim)
-        value = _sum(log_sd[:dim]) + 0.5 * dim * math.log(2 * math.pi * math.e)
+        kl_weight = kl_weights[step]
+        value = kl_weight * (_sum(log_sd[:dim]) + 0.5 * dim * math.log(2 * math.pi * math.e))
         for i in range(dim):
-            by_mu[i], by_rho[i] = 0.0, rising[i] / sd[i]
+            by_mu[i], by_rho[i] = 0.0, np.float32(kl_weight) * rising[i] / sd[i]
         for sample in range(samples):
             eps = noise[step, sample]
             for i in range(dim):
                 position[i] = mu[i] + sd[i] * eps[i]
-            value += log_density(problem, position, gradient, 1.0, weight) / samples
+            value += log_density(problem, position, gradient, kl_weight, 1.0) / samples
             for i in range(dim):
                 by_mu[i] += share * gradient[i]
                 by_rho[i] += share * gradient[i] * eps[i] * rising[i]

@@ -40,13 +40,19 @@ class FusedTarget(Target):
         return FusedTarget(super()._on(x, y), self._team)
 
     def _evaluate(
-        self, position: Tensor, x: Tensor, y: Tensor, weight: float
+        self, position: Tensor, x: Tensor, y: Tensor, weight: float, prior_weight: float
     ) -> tuple[Tensor, Tensor]:
         data = self._data if x is self.x else pack(x, y)
         positions, starts = _array(position.float()), range(0, len(data), _SHARD_TILES)
         gradients = np.empty((len(positions), len(starts), self.dim), np.float32)
         tasks = [
-            (data[start : start + _SHARD_TILES], at, gradient, float(start == 0), float(weight))
+            (
+                data[start : start + _SHARD_TILES],
+                at,
+                gradient,
+                float(prior_weight * (start == 0)),
+                float(weight),
+            )
             for at, shards in zip(positions, gradients, strict=True)
             for start, gradient in zip(starts, shards, strict=True)
         ]
@@ -88,12 +94,14 @@ def elbo_steps(
     state: Tensor,
     noise: Tensor,
     rates: Tensor,
+    kl_weights: Tensor,
     decays: tuple[float, float],
-    weight: float,
 ) -> tuple[Tensor, Tensor]:
     state, values = state.clone(), rates.new_empty(1, len(rates))
     own = (state, state.new_zeros(1, 6, 2 * target.dim + TILE), values)
-    target.each_chain(optimizer_loops.elbo_steps, own, (noise, rates, decays, weight), len(rates))
+    target.each_chain(
+        optimizer_loops.elbo_steps, own, (noise, rates, kl_weights, decays), len(rates)
+    )
     target.gradient_evaluations += noise.shape[0] * noise.shape[1]
     return state, values[0]
 

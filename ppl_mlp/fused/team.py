@@ -10,7 +10,7 @@ import numba
 import torch
 from numba.core import event
 
-from ppl_mlp.fused.plan import Floats, Plan, Problem, make_scratch
+from ppl_mlp.fused.plan import Floats, Plan, Problem, Scratch, make_scratch
 from ppl_mlp.progress import Progress
 
 _WORTH_A_THREAD = 2e6
@@ -48,10 +48,15 @@ class Team:
             future.result()
         return results
 
-    def _problem(self, data: Floats) -> Problem:
+    @property
+    def scratch(self) -> Scratch:
+        """The calling thread's, on which a single task runs."""
         if not hasattr(self._local, "scratch"):
             self._local.scratch = make_scratch(self._plan, self._dim)
-        return Problem(self._plan, self._local.scratch, data)
+        return self._local.scratch
+
+    def _problem(self, data: Floats) -> Problem:
+        return Problem(self._plan, self.scratch, data)
 
     def _compile(self, function: Any, task: tuple[Any, ...]) -> None:
         started = time.perf_counter()

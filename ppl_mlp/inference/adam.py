@@ -11,7 +11,6 @@ from ppl_mlp.inference.climbing import Climb, Climbed
 from ppl_mlp.target import Target, inner_loop
 
 DECAYS = (0.9, 0.99)
-_LEARNING_RATE = 0.01
 
 
 def start(parameters: Tensor) -> Tensor:
@@ -28,12 +27,12 @@ def schedule(steps: int, learning_rate: float) -> Tensor:
 
 
 def update(state: Tensor, gradient: Tensor, rate: float, decays: tuple[float, float]) -> None:
-    """One step uphill, in place. A coordinate whose gradient is not finite gets none."""
+    """One step uphill, in place, which uses `gradient` up. What is not finite in it counts as 0."""
     parameters, mean, square = state.unbind(1)
-    gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
+    gradient.nan_to_num_(0.0, 0.0, 0.0)
     mean.lerp_(gradient, 1 - decays[0])
-    square.lerp_(gradient * gradient, 1 - decays[1])
-    parameters.addcdiv_(mean, square.sqrt().add_(1e-8), value=rate)
+    square.lerp_(gradient.square_(), 1 - decays[1])
+    parameters.addcdiv_(mean, torch.sqrt(square, out=gradient).add_(1e-8), value=rate)
 
 
 @inner_loop
@@ -66,7 +65,7 @@ def _minibatch_steps(
 def adam(climb: Climb, positions: Tensor) -> Climbed:
     state, mask, stream = start(positions), climb.mask(positions), climb.batches()
     history, steps = [], 0
-    blocks = schedule(climb.steps, climb.learning_rate or _LEARNING_RATE).split(climb.stride)
+    blocks = schedule(climb.steps, climb.learning_rate or 0.0).split(climb.stride)
     for rates in climb.progress(blocks, "optimising"):
         arguments = (climb.target, state, mask, rates, DECAYS)
         state, values = (

@@ -25,7 +25,7 @@ class Climb:
     generator: torch.Generator
     progress: Progress = Progress(enabled=False)
     learning_rate: float | None = None
-    """None leaves it to the optimiser."""
+    """None has plain gradient steps take it from the curvature."""
     batch_size: int | None = None
     tau: float = torch.inf
     watcher: Watcher | None = None

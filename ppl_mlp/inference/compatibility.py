@@ -1,5 +1,6 @@
 """The pairings of a method and a network that make no sense."""
 
+from ppl_mlp.inference.dropout import Dropout
 from ppl_mlp.inference.laplace import Laplace
 from ppl_mlp.inference.map import PointEstimate
 from ppl_mlp.inference.method import Method
@@ -12,7 +13,7 @@ def refuse_unsuited(method: Method, program: Program) -> None:
         return
     network = program.network
     parts = {type(part) for part in (*network.priors, *(t.likelihood for t in network.tasks))}
-    if priors.Flat in parts and not isinstance(method, PointEstimate):
+    if priors.Flat in parts and not isinstance(method, PointEstimate | Dropout):
         raise ValueError(
             f"{type(method).__name__} needs a proper prior: under a flat one, the posterior may "
             "not exist. Use MAP or Ensemble, or a wide prior such as Normal(10)."

@@ -5,103 +5,173 @@ The true Hessian of a network is indefinite away from an exact mode. Its Gauss-N
 information F, never is (Martens 2020). With the prior's curvature it is a valid precision.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
+import psutil
 import torch
 from torch import Tensor
 
 from ppl_mlp.batching import chunks
 from ppl_mlp.inference.fisher import information
-from ppl_mlp.target import NetworkProgram, Target
+from ppl_mlp.inference.precisions import Block, Dense, Factored, Precision, jacobians
+from ppl_mlp.target import NetworkProgram, Program, Target
+from ppl_mlp.target.program import Factor, dense
+
+Structure = Literal["full", "kronecker", "diagonal", "last_layer"]
 
 LARGEST_FULL = 5000
-"""With more coordinates than this, only diagonal blocks are kept."""
-_BLOCK = 500
+"""The side of the largest matrix that is factorised unasked."""
+_PANEL = 512
+
+
+def structure_for(program: Program) -> Structure:
+    if len(program.linear) <= LARGEST_FULL:
+        return "full"
+    factored = (
+        isinstance(program, NetworkProgram) and max(_sides(program, "kronecker")) <= LARGEST_FULL
+    )
+    return "kronecker" if factored else "diagonal"
+
+
+def check_structure(program: Program, structure: Structure) -> None:
+    """Refuse one that the program lacks the layers for, or that cannot fit in memory."""
+    if structure in ("kronecker", "last_layer") and not isinstance(program, NetworkProgram):
+        raise ValueError(
+            f'curvature="{structure}" needs the layers of an MLP. For a function, use "full" or '
+            '"diagonal".'
+        )
+    needed = 3 * 8 * sum(side**2 for side in _sides(program, structure))
+    if needed > (free := psutil.virtual_memory().available):
+        raise ValueError(
+            f'curvature="{structure}" needs {needed / 1e9:,.1f} GB for this model, and '
+            f'{free / 1e9:,.1f} GB is free. Use curvature="{structure_for(program)}".'
+        )
+
+
+def _sides(program: Program, structure: Structure) -> list[int]:
+    """Of the square matrices that `structure` holds."""
+    if structure == "diagonal":
+        return []
+    if structure == "full" or not isinstance(program, NetworkProgram):
+        return [len(program.linear)]
+    layers = program.layers
+    if structure == "last_layer":
+        return [
+            sum(link.units * link.fan_in for link in layers.links if link.layer in layers.heads)
+        ]
+    return [side for link in layers.links for side in (link.units, link.fan_in)]
 
 
 class Curvature:
-    """The precision of the program's `linear` coordinates at `position`, in float64.
+    """At `position`. Given the indices `rows`, the likelihood's part is estimated from those."""
 
-    Given the indices `rows`, the likelihood's part is estimated from those. `damping` is added to
-    the diagonal.
-    """
-
-    def __init__(
-        self, target: Target, position: Tensor, rows: Tensor | None = None, damping: float = 0.0
-    ) -> None:
-        self.program = program = target.program
-        self.position = position.to(program.output_dtype)
-        self._x = (target.x if rows is None else target.x[rows]).to(self.position)
-        self._observed = program.observed(target.y if rows is None else target.y[rows])
+    def __init__(self, target: Target, position: Tensor, rows: Tensor | None = None) -> None:
+        self._program = program = target.program
+        self._position = position.to(program.output_dtype)
+        self._x, y = target.batch(rows)
+        self._observed = program.observed(y)
         self._weight = target.rows / len(self._x)
-        size = len(program.linear)
-        self._block = size if size <= LARGEST_FULL else _BLOCK
-        blocks = self._prior_blocks()
-        self.prior_precision = torch.cat([block.diagonal() for block in blocks])
-        for x, jacobian in self._jacobians():
-            weighted = self._information(self.position, x, jacobian.shape[1]) @ jacobian
-            for block, left, right in zip(
-                blocks, self._split(jacobian), self._split(weighted), strict=True
-            ):
-                block.addmm_(left.T, right)
-        self.roots = tuple(_cholesky(block, damping) for block in blocks)
 
-    def log_determinant(self) -> float:
-        return sum(2 * float(root.diagonal().log().sum()) for root in self.roots)
+    def precision(self, structure: Structure) -> Precision:
+        if structure in ("full", "last_layer"):
+            return self.dense(_sides(self._program, structure)[0])
+        return self._kronecker() if structure == "kronecker" else self._diagonal()
 
-    def solve(self, vector: Tensor) -> Tensor:
-        """The covariance times `vector`."""
-        pieces = zip(vector.double()[:, None].split(self._block), self.roots, strict=True)
-        return torch.cat([torch.cholesky_solve(piece, root) for piece, root in pieces])[:, 0]
+    def dense(self, size: int, damping: float = 0.0) -> Dense:
+        """Of the last `size` coordinates, with `damping` added to the diagonal."""
+        prior = self._prior()
+        matrix = (prior[-size:].diag() if prior.dim() == 1 else prior).double()
+        for x, factors in self._chunks():
+            fisher = self._information(self._position, x, factors)
+            for rows, part in jacobians(factors, size):
+                jacobian = dense(part)
+                left, right = jacobian.flatten(0, 1), (fisher[rows] @ jacobian).flatten(0, 1)
+                for start in range(0, size, _PANEL):  # The lower triangle is all that is read.
+                    stop = start + _PANEL
+                    matrix[start:stop, :stop] += left[:, start:stop].T @ right[:, :stop]
+        return Dense(_cholesky(matrix, damping))
 
-    def variances(self) -> Tensor:
-        return torch.cat([torch.cholesky_inverse(root).diagonal() for root in self.roots])
+    def _diagonal(self) -> Factored:
+        sums: dict[int, Tensor] = {}
+        for x, factors in self._chunks():
+            fisher = self._information(self._position, x, factors)
+            for i, (deltas, sources) in enumerate(factors):
+                sums[i] = sums.get(i, 0) + ((fisher @ deltas) * deltas).sum(1).T @ sources.square()
+        priors = self._prior_diagonal([each.shape for each in sums.values()])
+        return Factored(tuple(Block(sums[i] + prior) for i, prior in enumerate(priors)))
 
-    def slope_through_information(self) -> Tensor:
+    def _kronecker(self) -> Factored:
+        """Treats a link's deltas and sources as independent (Martens and Grosse 2015)."""
+        lefts: dict[int, Tensor] = {}
+        rights: dict[int, Tensor] = {}
+        for x, factors in self._chunks():
+            fisher, last = self._information(self._position, x, factors), None
+            for i, (deltas, sources) in enumerate(factors):
+                if deltas is not last:  # The links into one layer share their deltas.
+                    last, square = deltas, deltas.flatten(0, 1).T @ (fisher @ deltas).flatten(0, 1)
+                lefts[i] = lefts.get(i, 0) + square.double()
+                rights[i] = rights.get(i, 0) + (sources.T @ sources).double() / len(self._x)
+        blocks = []
+        for i, prior in enumerate(
+            self._prior_diagonal([(len(lefts[i]), len(rights[i])) for i in lefts])
+        ):
+            (a, left), (b, right) = (
+                (part.to(prior) for part in torch.linalg.eigh(_finite(m[i])))
+                for m in (lefts, rights)
+            )
+            values = a.clamp(min=0).outer(b.clamp(min=0)) + left.T.square() @ prior @ right.square()
+            blocks.append(Block(values, left, right))
+        return Factored(tuple(blocks))
+
+    def slope_through_information(self, precision: Precision) -> Tensor:
         """The gradient of the log determinant by the position, with the Jacobian held fixed."""
-        position = self.position.clone().requires_grad_()
-        slope = torch.zeros_like(self.position)
-        for x, jacobian in self._jacobians():
-            pieces = zip(self.roots, self._split(jacobian), strict=True)
-            solved = [
-                torch.linalg.solve_triangular(root.T, piece, upper=True, left=False)
-                for root, piece in pieces
-            ]
-            whitened = torch.cat(solved, dim=1).reshape(jacobian.shape)
+        position = self._position.clone().requires_grad_()
+        slope = torch.zeros_like(self._position)
+        for x, factors in self._chunks():
+            covariance = precision.covariance(factors)
             with torch.enable_grad():
-                fisher = self._information(position, x, jacobian.shape[1])
-                slope += torch.autograd.grad((fisher * (whitened @ whitened.mT)).sum(), position)[0]
+                fisher = self._information(position, x, factors)
+                slope += torch.autograd.grad((fisher * covariance).sum(), position)[0]
         return slope
 
-    def _split(self, jacobian: Tensor) -> tuple[Tensor, ...]:
-        return jacobian.flatten(0, 1).split(self._block, dim=1)
+    def _chunks(self) -> Iterator[tuple[Tensor, list[Factor]]]:
+        for rows in chunks(len(self._x), self._program.factor_width, budget=2**23):
+            x = self._x[rows].to(self._position)
+            factors = self._program.factors(self._position, x)
+            for deltas, _ in factors:
+                deltas.mul_(self._observed[rows, :, None])
+            yield x, factors
 
-    def _jacobians(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows in chunks(len(self._x), self.program.jacobian_width, budget=2**23):
-            jacobian = self.program.jacobian(self.position, self._x[rows]).double()
-            yield self._x[rows], jacobian.mul_(self._observed[rows, :, None])
+    def _information(self, position: Tensor, x: Tensor, factors: Sequence[Factor]) -> Tensor:
+        outputs, deltas = self._program.outputs(position[None], x)[0].double(), factors[0].deltas
+        return self._weight * information(self._program, outputs, deltas.shape[1]).to(deltas)
 
-    def _information(self, position: Tensor, x: Tensor, columns: int) -> Tensor:
-        outputs = self.program.outputs(position[None], x)[0].double()
-        return self._weight * information(self.program, outputs, columns)
+    def _prior(self) -> Tensor:
+        """The precision's diagonal for a network, and all of it for a function."""
+        if isinstance(self._program, NetworkProgram):
+            return self._program.prior_precision(self._position)
+        return -torch.autograd.functional.hessian(self._program.log_prior, self._position)
 
-    def _prior_blocks(self) -> list[Tensor]:
-        program, position = self.program, self.position
-        if isinstance(program, NetworkProgram):
-            return [part.diag() for part in program.prior_precision(position).split(self._block)]
-        hessian = torch.autograd.functional.hessian(program.log_prior, position)
-        parts = torch.arange(program.dim).split(self._block)
-        return [-hessian[part][:, part].double() for part in parts]
+    def _prior_diagonal(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        prior = self._prior()
+        diagonal = prior if prior.dim() == 1 else prior.diagonal().abs()
+        pieces = diagonal.split([units * fan_in for units, fan_in in shapes])
+        return [piece.reshape(*shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def _cholesky(matrix: Tensor, damping: float) -> Tensor:
-    matrix.diagonal().add_(damping)
+def _finite(matrix: Tensor) -> Tensor:
     if not matrix.isfinite().all():
         raise RuntimeError(
             "The curvature at the mode is not finite. Check that the model has a mode: a joint "
             "mode of weights and their scales often does not. A sampler or SVI needs none."
         )
-    root, failed = torch.linalg.cholesky_ex(matrix)
+    return matrix
+
+
+def _cholesky(matrix: Tensor, damping: float) -> Tensor:
+    matrix.diagonal().add_(damping)
+    root, failed = torch.linalg.cholesky_ex(_finite(matrix))
     if failed:
         # A user's prior may curve the wrong way, and rounding can swamp a weak one.
         values, vectors = torch.linalg.eigh(matrix)

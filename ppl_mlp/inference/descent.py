@@ -43,6 +43,6 @@ def descend(climb: Climb, position: Tensor) -> tuple[Tensor, list[float]]:
 def _stable_rate(climb: Climb, position: Tensor) -> float:
     """A minibatch is steeper than the whole, so its own curvature is taken."""
     order = torch.randperm(climb.target.rows, generator=climb.generator)
-    rows = order[: climb.batch_size or _ROWS_FOR_CURVATURE]
+    rows = order[: min(climb.batch_size or len(order), _ROWS_FOR_CURVATURE)]
     # A piecewise linear density has next to no curvature, and would get no limit.
     return 1 / max(largest_eigenvalue(climb.target, position, climb.moving, rows), 1.0)

@@ -17,14 +17,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_mlp.inference.batches import is_costly
 from ppl_mlp.inference.climbing import Climb, Climbed, Optimizer
-from ppl_mlp.inference.curvature import Curvature
+from ppl_mlp.inference.curvature import Curvature, structure_for
+from ppl_mlp.inference.precisions import Precision
 from ppl_mlp.inference.quasi_newton import maximize
 from ppl_mlp.inference.starts import CLOSE, LOOSE, STIFF
 from ppl_mlp.progress import Progress
 from ppl_mlp.target import NetworkProgram
 
-_MOST_ROUNDS = 12
+_MOST_ROUNDS, _MOST_COSTLY_ROUNDS = 12, 4
 _SMALLEST_GAIN = 0.01
 _MOST_ROWS = 3000
 _LARGEST_LOG_CHANGE = 1.0
@@ -44,12 +46,15 @@ class EvidenceSearch:
         self._target, self._program = climb.target, program
         self._optimizer, self._climb = optimizer, replace(climb, progress=_SILENT)
         self._rows = torch.randperm(climb.target.rows, generator=climb.generator)[:_MOST_ROWS]
+        self._costly = is_costly(climb.target)
 
     def run(self, positions: Tensor, progress: Progress) -> Climbed:
         """The best positions, judged by the first of the batch, and the history that led there."""
+        if self._target.resumed:
+            return Climbed(*self._follow(positions, progress)[1:])
         fits = [
             self._follow(self._program.with_scales(positions, self._target.y, *start), progress)
-            for start in (STIFF, LOOSE, CLOSE)
+            for start in ([LOOSE] if self._costly else [STIFF, LOOSE, CLOSE])
         ]
         return Climbed(*max(fits, key=lambda fit: fit.log_evidence)[1:])
 
@@ -57,34 +62,39 @@ class EvidenceSearch:
         target, climb = self._target, self._climb
         fits: list[_Fit] = []
         history = torch.empty(0)
-        for _ in progress(range(_MOST_ROUNDS), "setting scales"):
+        for _ in progress(
+            range(_MOST_COSTLY_ROUNDS if self._costly else _MOST_ROUNDS), "setting scales"
+        ):
             steps = math.ceil(climb.steps / 2) if fits else climb.steps
             positions, more = self._optimizer(replace(climb, steps=steps), positions)
             positions, history = positions.to(target.x), torch.cat([history, more])
             value = float(target.one_value_and_grad(positions[0])[0])
             curvature = Curvature(target, positions[0], self._rows)
-            fits.append(_Fit(value - 0.5 * curvature.log_determinant(), positions, history))
+            precision = curvature.precision(structure_for(self._program))
+            fits.append(_Fit(value - 0.5 * precision.log_determinant(), positions, history))
             evidences = [fit.log_evidence for fit in fits]
             if len(fits) > 2 and max(evidences[-2:]) < max(evidences[:-2]) + _SMALLEST_GAIN:
                 break
-            positions = self._update(positions, curvature)
+            positions = self._update(positions, curvature, precision)
         return max(fits, key=lambda fit: fit.log_evidence)
 
-    def _update(self, positions: Tensor, curvature: Curvature) -> Tensor:
+    def _update(self, positions: Tensor, curvature: Curvature, precision: Precision) -> Tensor:
         """The same weights under better scales."""
         target, program, first = self._target, self._program, positions[0]
-        determined = (1 - curvature.prior_precision * curvature.variances()).to(first)
+        determined = (1 - program.prior_precision(first) * precision.variances()).to(first)
         tangent = torch.zeros_like(first)
         own = program.likelihood_coordinates
         if len(own):
-            tangent[own] = -0.5 * curvature.slope_through_information()[own].to(first)
+            tangent[own] = -0.5 * curvature.slope_through_information(precision)[own].to(first)
         weights = positions[0, program.linear] * program.multipliers(first)
+
+        rows = self._rows if self._costly else None
 
         def surrogate(scales: Tensor) -> tuple[Tensor, Tensor]:
             with torch.enable_grad():
                 multipliers = program.multipliers(scales.requires_grad_())
                 moved = scales.index_copy(0, program.linear, weights / multipliers)
-                value, gradient = target.value_and_grad(moved.detach()[None])
+                value, gradient = target.value_and_grad(moved.detach()[None], rows=rows)
                 occam = (tangent * scales).sum() - (determined * multipliers.log()).double().sum()
                 (slope,) = torch.autograd.grad(occam + (moved * gradient[0]).sum(), scales)
             return value[0] + occam.detach(), slope

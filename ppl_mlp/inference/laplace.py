@@ -3,14 +3,22 @@
 import math
 
 import torch
+from torch import Tensor
 
-from ppl_mlp.inference.curvature import Curvature
+from ppl_mlp.inference.curvature import Curvature, Structure, check_structure, structure_for
 from ppl_mlp.inference.map import ModeSearch
 from ppl_mlp.inference.method import draw_seed
-from ppl_mlp.inference.results import Approximation, Linearized
+from ppl_mlp.inference.precisions import Precision
+from ppl_mlp.inference.results import Approximation, Linearized, draws_for
 from ppl_mlp.progress import Progress
-from ppl_mlp.settings import Count, settings
-from ppl_mlp.target import Target
+from ppl_mlp.settings import Auto, Count, settings
+from ppl_mlp.target import NetworkProgram, Target
+
+_NOTES = {
+    "kronecker": "The curvature is Kronecker-factored, so layers are taken as independent.",
+    "diagonal": "The curvature is diagonal, which usually overstates the uncertainty.",
+    "last_layer": "Only the last layer is uncertain; the hidden layers are held at the mode.",
+}
 
 
 @settings
@@ -22,28 +30,39 @@ class Laplace(ModeSearch):
     learned scales and noise are set by the evidence while the mode is sought, and then held.
 
     Args:
-        optimizer, steps, learning_rate, batch_size, tau: As in `MAP`.
-        draws: The number of draws behind a prediction.
+        optimizer, steps, epochs, learning_rate, batch_size, tau: As in `MAP`.
+        curvature: ``"auto"`` is ``"full"`` up to 5,000 weights. Beyond, it is ``"kronecker"``,
+            or ``"diagonal"`` for a function or a layer of over 5,000 units.
+        draws: The number of draws behind a prediction. ``"auto"`` is 2,000, or 100 if large.
     """
 
-    draws: Count = 2000
+    curvature: Structure | Auto = "auto"
+    draws: Count | Auto = "auto"
 
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
+        program = target.program
+        structure = structure_for(program) if self.curvature == "auto" else self.curvature
+        check_structure(program, structure)
         (mode,), scales, history = self._find_modes(target, 1, generator, progress)
-        curvature = Curvature(target, mode)
-        varying = target.program.linear
-        volume = 0.5 * (len(varying) * math.log(2 * math.pi) - curvature.log_determinant())
-        blocks = len(curvature.roots)
+        precision = Curvature(target, mode).precision(structure)
         return Linearized(
             mean=mode,
-            varying=varying,
-            roots=curvature.roots,
-            log_evidence=float(target.precise_value_and_grad(mode)[0]) + volume,
-            draws=self.draws,
+            varying=program.linear[-precision.size :],
+            precision=precision,
+            log_evidence=log_evidence(target, mode, precision),
+            draws=draws_for(self.draws, 2000, target.dim),
             seed=draw_seed(generator),
             scales=scales,
             history=history,
-            notes=(f"The curvature was cut into {blocks} independent blocks.",) * (blocks > 1),
+            notes=(_NOTES[structure],) if structure in _NOTES else (),
         )
+
+
+def log_evidence(target: Target, mode: Tensor, precision: Precision) -> float:
+    """Weights that the `precision` leaves out count as given, so their prior does not enter."""
+    program, value = target.program, float(target.precise_value_and_grad(mode)[0])
+    if isinstance(program, NetworkProgram) and precision.size < len(program.linear):
+        value -= program.log_prior_of_hidden(mode)
+    return value + 0.5 * (precision.size * math.log(2 * math.pi) - precision.log_determinant())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.inference.adam import adam
+from ppl_mlp.inference.batches import Stepping, is_costly
 from ppl_mlp.inference.climbing import Climb, Optimizer
 from ppl_mlp.inference.curvature import LARGEST_FULL
 from ppl_mlp.inference.descent import descend
@@ -15,7 +16,7 @@ from ppl_mlp.inference.newton import newton
 from ppl_mlp.inference.quasi_newton import conjugate_gradients, lbfgs, precise_lbfgs
 from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.inference.starts import LOOSE
-from ppl_mlp.inference.stopping import EarlyStopping
+from ppl_mlp.inference.stopping import STOPPED_EARLY, EarlyStopping, with_noise_of
 from ppl_mlp.progress import Progress
 from ppl_mlp.settings import Auto, Count, Positive, settings
 from ppl_mlp.target import NetworkProgram, Target
@@ -38,6 +39,7 @@ _OPTIMIZERS = {
     "lbfgs": _Choice(lbfgs, 500, reaches_zero=True),
     "newton": _Choice(newton, 50),
 }
+_ADAM_RATE = 0.01
 _SGD_BATCH = 32
 _FINAL_STEPS = 1000
 _LARGEST_TO_POLISH = 200
@@ -50,16 +52,14 @@ class Modes(NamedTuple):
 
 
 @settings
-class ModeSearch:
+class ModeSearch(Stepping):
     """An optimiser, in rounds between updates of the scales. `MAP` describes the options."""
 
     optimizer: Literal["auto", "adam", "sgd", "gradient_descent", "cg", "lbfgs", "newton"] = "auto"
-    steps: Count | Auto = "auto"
-    learning_rate: Positive | Auto = "auto"
-    batch_size: Count | Auto | None = "auto"
     tau: Positive | Auto = "auto"
 
     def __post_init__(self) -> None:
+        Stepping.__post_init__(self)
         for option in ("learning_rate", "batch_size", "tau"):
             unused = option not in _OPTIMIZERS[self.optimizer].options
             if unused and getattr(self, option) not in ("auto", None):
@@ -82,17 +82,21 @@ class ModeSearch:
                 f"Newton's method factorises the curvature, and takes up to {LARGEST_FULL} "
                 f'weights; this model has {len(program.linear)}. Use "lbfgs" or "adam".'
             )
-        steps = choice.steps if self.steps == "auto" else self.steps
+        steps, rate, batch_size = self._budget(
+            target, choice.steps, _ADAM_RATE, _SGD_BATCH if sgd else None
+        )
+        if "batch_size" not in choice.options:
+            batch_size = target.rows
+            steps = self.epochs or (choice.steps if self.steps == "auto" else self.steps)
+        by_curvature = choice.optimizer is descend and self.learning_rate == "auto"
         return choice.optimizer, Climb(
             target,
             program.linear,
             steps,
             generator,
             progress,
-            learning_rate=None if self.learning_rate == "auto" else self.learning_rate,
-            batch_size=(_SGD_BATCH if sgd else None)
-            if self.batch_size == "auto"
-            else self.batch_size,
+            learning_rate=None if by_curvature else rate,
+            batch_size=batch_size,
             tau=(steps / 10 if sgd else torch.inf) if self.tau == "auto" else self.tau,
         )
 
@@ -106,7 +110,7 @@ class ModeSearch:
             scales = "evidence"
         else:
             (positions, history), scales = optimizer(climb, positions), "mode"
-        if self.optimizer == "auto":
+        if self.optimizer == "auto" and (not is_costly(target) or program.lasso_rates().any()):
             positions = _settle(climb, positions)
         return Modes(positions.to(program.output_dtype), scales, history)
 
@@ -139,7 +143,7 @@ class PointEstimate(ModeSearch):
             if self.optimizer == "auto" and target.program.lasso_rates().any():
                 optimizer = lbfgs
             starts = training.initial(count, generator)
-            if isinstance(target.program, NetworkProgram):
+            if isinstance(target.program, NetworkProgram) and not target.resumed:
                 starts = target.program.with_scales(starts, training.y, *LOOSE)
             watchers = [EarlyStopping(validation, start, self.patience) for start in starts]
             histories = [
@@ -147,12 +151,12 @@ class PointEstimate(ModeSearch):
                 for watcher, start in zip(watchers, starts, strict=True)
             ]
         return Draws(
-            torch.stack([watcher.best() for watcher in watchers])[None],
+            torch.stack([with_noise_of(validation, watcher.best) for watcher in watchers])[None],
             kind="points",
             scales="validation",
             history=histories[0],
             validation_history=torch.tensor(watchers[0].history, dtype=torch.float64),
-            notes=("Training stopped early, at the weights that did best on validation rows.",),
+            notes=(STOPPED_EARLY,),
         )
 
 
@@ -165,9 +169,11 @@ class MAP(PointEstimate):
     included, which is also the centre of `Laplace`.
 
     Args:
-        optimizer: ``"auto"`` is Adam, finished by second-order steps. The rest run alone.
+        optimizer: ``"auto"`` is Adam, finished by second-order steps if those are cheap.
+            The rest run alone.
         steps: Of the optimiser, and half as many after each update of the scales.
-        learning_rate: Adam's largest rate, 0.01 if ``"auto"``. For ``"sgd"`` and
+        epochs: The same, in passes over the rows.
+        learning_rate: Adam's largest rate. For ``"sgd"`` and
             ``"gradient_descent"`` it multiplies the gradient for one row, and ``"auto"`` is
             1 / lambda_max.
         batch_size: Rows in a step of Adam or SGD. None takes all.

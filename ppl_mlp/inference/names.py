@@ -1,5 +1,6 @@
 """The methods that have a name."""
 
+from ppl_mlp.inference.dropout import Dropout
 from ppl_mlp.inference.ensemble import Ensemble
 from ppl_mlp.inference.hmc import HMC
 from ppl_mlp.inference.laplace import Laplace
@@ -8,6 +9,7 @@ from ppl_mlp.inference.mclmc import MCLMC
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.nuts import NUTS
 from ppl_mlp.inference.prior_predictive import PriorPredictive
+from ppl_mlp.inference.sghmc import SGHMC
 from ppl_mlp.inference.svi import SVI
 from ppl_mlp.settings import Catalogue
 
@@ -21,6 +23,8 @@ METHODS: Catalogue[Method] = Catalogue(
         "hmc": HMC,
         "nuts": NUTS,
         "mclmc": MCLMC,
+        "sghmc": SGHMC,
+        "dropout": Dropout,
         "ensemble": Ensemble,
         "prior_predictive": PriorPredictive,
     },

@@ -18,7 +18,7 @@ def newton(climb: Climb, position: Tensor) -> tuple[Tensor, list[float]]:
     for done in range(1, climb.steps + 1):
         history.append(float(value))
         slope = gradient[moving].double()
-        step = Curvature(target, position, damping=damping).solve(slope)
+        step = Curvature(target, position).dense(len(moving), damping).solve(slope)
         if not step @ slope > _SMALLEST_GAIN:
             break
         trial = position.index_add(0, moving, step.to(position))

@@ -9,7 +9,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ppl_mlp.inference.precisions import Precision
+
 Kind = Literal["chains", "independent", "points", "prior"]
+
+_MOST_HELD = 2**24
+"""Draws times coordinates."""
+_FEW_DRAWS = 100
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,13 +37,27 @@ class Approximation(ABC):
     validation_history: Tensor | None = None
     """Rows of a step and the validation rows' mean log likelihood after it."""
 
+    @property
     @abstractmethod
-    def sample(self) -> Tensor:
-        """The positions, as ``(chains, draws, dim)``. Every call gives the same ones."""
+    def shape(self) -> tuple[int, int]:
+        """The number of chains, and of draws in each."""
+
+    @abstractmethod
+    def take(self, draws: Tensor) -> Tensor:
+        """The listed positions, counted through the chains. Every call gives the same ones."""
 
     @abstractmethod
     def typical(self) -> Tensor:
         """A few positions that stand for the whole, as ``(count, dim)``."""
+
+    @property
+    def streamed(self) -> bool:
+        """Whether its positions are too many to hold, and are made a few at a time."""
+        return False
+
+    def sample(self) -> Tensor:
+        """All the positions, as ``(chains, draws, dim)``."""
+        return self.take(torch.arange(math.prod(self.shape))).unflatten(0, self.shape)
 
     def log_q(self) -> Tensor | None:
         """The approximation's own log density at each position, if it has one."""
@@ -57,6 +77,13 @@ class Draws(Approximation):
     _: KW_ONLY
     stats: Mapping[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.positions.shape[0], self.positions.shape[1]
+
+    def take(self, draws: Tensor) -> Tensor:
+        return self.positions.flatten(0, 1)[draws]
+
     def sample(self) -> Tensor:
         return self.positions
 
@@ -68,66 +95,100 @@ class Draws(Approximation):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Gaussian(Approximation):
+class Seeded(Approximation):
+    """Makes its `draws` around `mean` on demand."""
+
     kind: Kind = "independent"
     mean: Tensor
     draws: int
     seed: int
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1, self.draws
+
+    @property
+    def streamed(self) -> bool:
+        return self.draws * len(self.mean) > _MOST_HELD
+
     def typical(self) -> Tensor:
         return self.mean[None]
 
-    def _noise(self, size: int) -> Tensor:
+    def whitens(self, size: int) -> bool:
+        return self.draws // 2 >= 2 * size and not self.streamed
+
+    def _noise(self, size: int, draws: Tensor) -> Tensor:
         """Standard normals in mirrored pairs, whitened if there are enough of them.
 
         Their sample mean is exactly 0 and, if whitened, their covariance exactly the identity.
         """
-        generator = torch.Generator().manual_seed(self.seed)
         pairs = self.draws // 2
-        noise = torch.randn(pairs, size, generator=generator).double()
-        if pairs >= 2 * size:
-            root = torch.linalg.cholesky(2 * noise.T @ noise / self.draws, upper=True)
-            noise = torch.linalg.solve_triangular(root, noise, upper=True, left=False)
-        mirrored = torch.stack([noise, -noise], dim=1).flatten(0, 1)
-        return torch.cat([mirrored, noise.new_zeros(self.draws % 2, size)])
+        signs = torch.where(draws < 2 * pairs, 1 - 2 * (draws % 2), 0)[:, None]
+        if self.streamed:
+            used, places = (draws // 2).unique(return_inverse=True)
+            noise = [torch.randn(size, generator=self._generator(pair)) for pair in used.tolist()]
+            return torch.stack(noise)[places].mul_(signs)
+        drawn = torch.randn(pairs, size, generator=self._generator()).double()
+        if self.whitens(size):
+            root = torch.linalg.cholesky(2 * drawn.T @ drawn / self.draws, upper=True)
+            drawn = torch.linalg.solve_triangular(root, drawn, upper=True, left=False)
+        return torch.cat([drawn, drawn.new_zeros(1, size)])[draws // 2] * signs
 
-    def _log_q(self, size: int, log_determinant: Tensor) -> Tensor:
+    def _generator(self, offset: int = 0) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed + offset)
+
+    def _log_q(self, size: int, log_determinant: float) -> Tensor | None:
         """Given the log determinant of the covariance."""
-        squares = self._noise(size).square().sum(-1)
+        if self.streamed or not math.isfinite(log_determinant):
+            return None
+        squares = self._noise(size, torch.arange(self.draws)).square().sum(-1)
         return -0.5 * (squares + log_determinant + size * math.log(2 * math.pi))[None]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MeanField(_Gaussian):
+class MeanField(Seeded):
     """Independent Gaussians, one for each coordinate."""
 
     sd: Tensor
 
-    def sample(self) -> Tensor:
-        return (self.mean + self.sd * self._noise(len(self.sd)))[None].to(self.mean)
+    def take(self, draws: Tensor) -> Tensor:
+        return (self.mean + self.sd * self._noise(len(self.sd), draws)).to(self.mean)
 
-    def log_q(self) -> Tensor:
-        return self._log_q(len(self.sd), 2 * self.sd.double().log().sum())
+    def log_q(self) -> Tensor | None:
+        return self._log_q(len(self.sd), 2 * float(self.sd.double().log().sum()))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Linearized(_Gaussian):
+class Linearized(Seeded):
     """A Gaussian over the coordinates `varying`, which predicts through the linearised model."""
 
     varying: Tensor
-    roots: tuple[Tensor, ...]
-    """The lower Cholesky factor of each diagonal block of the precision."""
+    precision: Precision
     log_evidence: float
 
-    def sample(self) -> Tensor:
-        pieces = self._noise(len(self.varying)).split([len(root) for root in self.roots], dim=1)
-        offsets = [
-            torch.linalg.solve_triangular(root, piece, upper=False, left=False)
-            for root, piece in zip(self.roots, pieces, strict=True)
-        ]
-        positions = self.mean.repeat(self.draws, 1)
-        return positions.index_add_(1, self.varying, torch.cat(offsets, dim=1).to(positions))[None]
+    def take(self, draws: Tensor) -> Tensor:
+        offsets = self.precision.offsets(self._noise(len(self.varying), draws))
+        return self.mean.repeat(len(draws), 1).index_add_(1, self.varying, offsets.to(self.mean))
 
-    def log_q(self) -> Tensor:
-        diagonal = torch.cat([root.diagonal() for root in self.roots])
-        return self._log_q(len(self.varying), -2 * diagonal.log().sum())
+    def log_q(self) -> Tensor | None:
+        return self._log_q(len(self.varying), -self.precision.log_determinant())
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Dropped(Seeded):
+    """Each draw drops some units, and so zeroes the weights that leave them."""
+
+    sources: Tensor
+    """For each coordinate, the place in `rates` of the unit that it leaves."""
+    rates: Tensor
+
+    def take(self, draws: Tensor) -> Tensor:
+        chances = torch.rand(self.draws, len(self.rates), generator=self._generator())[draws]
+        return self.mean * ((chances >= self.rates) / (1 - self.rates))[:, self.sources]
+
+
+def draws_for(given: int | str, usual: int, dim: int) -> int:
+    """What ``draws="auto"`` is."""
+    if isinstance(given, int):
+        return given
+    return usual if usual * dim <= _MOST_HELD else _FEW_DRAWS

@@ -18,7 +18,7 @@ def largest_eigenvalue(
     Given the indices `rows`, the likelihood's part is estimated from those. The products go
     through Pyro, since the fused gradient cannot be differentiated.
     """
-    x, y = (target.x, target.y) if rows is None else (target.x[rows], target.y[rows])
+    x, y = target.batch(rows)
     with torch.enable_grad():
         at = position.detach().to(target.program.output_dtype, copy=True).requires_grad_()
         log_prior, by_row = target.program.densities(at, x.to(at), y)

@@ -1,11 +1,13 @@
 """Where samplers and variational fits begin."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppl_mlp.inference.adam import adam
+from ppl_mlp.inference.batches import Stepping
 from ppl_mlp.inference.climbing import Climb
 from ppl_mlp.inference.quasi_newton import lbfgs
 from ppl_mlp.progress import Progress
@@ -33,6 +35,7 @@ def warm_starts(
     generator: torch.Generator,
     progress: Progress,
     closeness: Closeness = LOOSE,
+    batch_size: int | None = None,
 ) -> Tensor:
     """Independent starting points, each optimised for `steps` steps.
 
@@ -40,14 +43,14 @@ def warm_starts(
     degenerate. So does a network's noise: optimised, it would shrink onto the training rows.
     """
     position = target.initial(chains, generator)
-    if steps == 0:
+    if steps == 0 or target.resumed:
         return position
+    _, rate, batch_size = Stepping(steps=steps)._budget(target, steps, _LEARNING_RATE, batch_size)
+    climb = Climb(target, target.program.linear, steps, generator, progress, rate, batch_size)
     if isinstance(target.program, NetworkProgram):
-        position = target.program.with_scales(position, target.y, *closeness)
-        moving = target.program.linear
-        return adam(Climb(target, moving, steps, generator, progress, _LEARNING_RATE), position)[0]
+        return adam(climb, target.program.with_scales(position, target.y, *closeness)).positions
     moving = _in_likelihood(target, position)
-    position = adam(Climb(target, moving, steps, generator, progress, _LEARNING_RATE), position)[0]
+    position = adam(replace(climb, moving=moving), position).positions
     # A function's parameters may be in raw units, much farther away than Adam can walk.
     return lbfgs(Climb(target, moving, _QUASI_NEWTON_STEPS, generator), position)[0]
 

@@ -1,67 +1,117 @@
 """Mean-field variational inference: Bayes by backprop."""
 
-import itertools
 import math
-from typing import Literal
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Literal
 
+import pydantic
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from ppl_mlp.inference import adam
-from ppl_mlp.inference.batches import Batches, batches
+from ppl_mlp.inference.batches import Stepping, batches, is_costly, normals
+from ppl_mlp.inference.elbo import (
+    Estimator,
+    elbo_and_gradient,
+    elbo_steps,
+    local_elbo_and_gradient,
+    minibatch_steps,
+)
 from ppl_mlp.inference.method import draw_seed
-from ppl_mlp.inference.results import Approximation, MeanField
-from ppl_mlp.inference.starts import CLOSE, LOOSE, warm_starts
+from ppl_mlp.inference.results import Approximation, MeanField, draws_for
+from ppl_mlp.inference.starts import CLOSE, LOOSE, Closeness, warm_starts
+from ppl_mlp.inference.stopping import STOPPED_EARLY, EarlyStopping, held_out
 from ppl_mlp.progress import Progress
-from ppl_mlp.settings import Count, CountOrZero, Positive, settings
-from ppl_mlp.target import NetworkProgram, Target, inner_loop
+from ppl_mlp.settings import Auto, Count, CountOrZero, Positive, settings
+from ppl_mlp.target import NetworkProgram, Target
 
-_LARGEST_FULL_BATCH = 4096
+_STEPS, _LEARNING_RATE, _LARGEST_FULL_BATCH = 20_000, 0.003, 4096
 _TEMPERED_TRIALS = ((0.3, LOOSE), (0.3, CLOSE), (0.1, CLOSE))
 _FEWEST_TO_VALIDATE = 20
 _CLEAR_GAIN = 0.15
 """In nats a validation row."""
-_INITIAL_SD = 0.01
-_GAUSSIAN_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
+_WATCHED_DRAWS = 8
 
 
 @settings
-class SVI:
+class SVI(Stepping):
     """Independent Gaussians ``w = mu + softplus(rho) * eps`` (Blundell et al. 2015).
 
     Adam maximises ``E[log likelihood] - kl_weight * KL(q, prior)``. Learned scales and noise get
     Gaussians too, on their logarithms.
 
     Args:
-        steps: Adam steps.
+        steps, epochs: The length, in either unit. ``"auto"`` is 20,000 steps.
         learning_rate: Adam's first rate; it falls to zero along a cosine.
         batch_size: Rows in a step. ``"auto"`` takes up to 4,096, and None takes all.
         samples: Draws of the weights in a step.
+        local: Draw each row's sums rather than the weights: a less noisy, costlier step.
         kl_weight: Below 1, the posterior is tempered: narrower than Bayes' rule gives.
             ``"auto"`` is 1, unless validation rows show that a network then underfits. With
             more weights than rows, the ELBO's best mean-field fit can be a constant.
-        warm_start: Adam steps towards the mode that set the first `mu`.
-        draws: The number of draws behind a prediction.
+        kl_schedule: How an epoch's KL is shared among its M minibatches: evenly, or
+            ``2**(M - i) / (2**M - 1)`` to minibatch i.
+        kl_warmup: The share of the steps over which the KL weight rises from 0.
+        warm_start: Adam steps towards the mode that set the first `mu`. 0 starts at random.
+        initial_sd: The first ``softplus(rho)``.
+        early_stopping, patience: As in `MAP`, with a check after each epoch or 100 steps.
+            Given ``validation=(X, y)``, the checks are recorded even without it.
+        draws: The number of draws behind a prediction. ``"auto"`` is 1,000, or 100 if large.
     """
 
-    steps: Count = 20_000
-    learning_rate: Positive = 0.003
-    batch_size: Count | Literal["auto"] | None = "auto"
     samples: Count = 1
-    kl_weight: Positive | Literal["auto"] = "auto"
+    local: bool = False
+    kl_weight: Positive | Auto = "auto"
+    kl_schedule: Literal["uniform", "geometric"] = "uniform"
+    kl_warmup: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
     warm_start: CountOrZero = 1000
-    draws: Count = 1000
+    initial_sd: Annotated[float, pydantic.Field(gt=0, le=10)] = 0.01
+    early_stopping: bool = False
+    patience: Count = 20
+    draws: Count | Auto = "auto"
 
     def run(
         self, target: Target, *, generator: torch.Generator, progress: Progress
     ) -> Approximation:
+        if self.local and not isinstance(target.program, NetworkProgram):
+            raise ValueError("SVI(local=True) needs the layers of an MLP; a function has none.")
+        if not self.early_stopping and not isinstance(target.validation, tuple):
+            return self._fit(target, *self._begin(target, generator, progress), generator, progress)
+        with target.validating(generator) as (training, validation):
+            begun = self._begin(training, generator, progress)
+            return self._fit(training, *begun, generator, progress, validation)
+
+    def _begin(
+        self, target: Target, generator: torch.Generator, progress: Progress
+    ) -> tuple[float, Tensor]:
+        """The KL weight, and the first parameters."""
+        kl_weight = 1.0 if self.kl_weight == "auto" else self.kl_weight
+        if target.resumed and target.start is not None:
+            kl_weight = target.start.kl_weight if self.kl_weight == "auto" else kl_weight
+            return kl_weight, self._parameters(target.initial(1, generator)[0], target.start.sd)
         if self.kl_weight == "auto" and (trial := self._try_tempering(target, generator, progress)):
             # Going on from the validated fit keeps to its optimum; a new start may find another.
-            return self._fit(target, trial.kl_weight, trial.mean[None], generator, progress)
-        start = warm_starts(target, 1, self.warm_start, generator, progress)
-        kl_weight = 1.0 if self.kl_weight == "auto" else self.kl_weight
-        return self._fit(target, kl_weight, start, generator, progress)
+            return trial.kl_weight, self._parameters(trial.mean)
+        return kl_weight, self._warm(target, generator, progress)
+
+    def _warm(
+        self,
+        target: Target,
+        generator: torch.Generator,
+        progress: Progress,
+        closeness: Closeness = LOOSE,
+    ) -> Tensor:
+        return self._parameters(
+            warm_starts(target, 1, self.warm_start, generator, progress, closeness)[0]
+        )
+
+    def _parameters(self, mu: Tensor, sd: Tensor | None = None) -> Tensor:
+        """A pruned weight, of sd 0, starts afresh."""
+        fresh = torch.full_like(mu, self.initial_sd)
+        sd = fresh if sd is None else sd.to(mu).where(sd.to(mu) > 0, fresh)
+        return torch.cat([mu, sd + torch.log(-torch.expm1(-sd))])
 
     def _try_tempering(
         self, target: Target, generator: torch.Generator, progress: Progress
@@ -71,88 +121,78 @@ class SVI:
         deep = isinstance(program, NetworkProgram) and program.layers.hidden
         if not deep or not _FEWEST_TO_VALIDATE <= target.rows < 4 * target.dim:
             return None
+        trials = ((0.1, LOOSE),) if is_costly(target) else _TEMPERED_TRIALS
         fits, scores = [], []
         with target.validating(generator) as (training, validation):
-            for weight, closeness in ((1.0, LOOSE), *_TEMPERED_TRIALS):
-                start = warm_starts(training, 1, self.warm_start, generator, progress, closeness)
+            for weight, closeness in ((1.0, LOOSE), *trials):
+                start = self._warm(training, generator, progress, closeness)
                 fits.append(self._fit(training, weight, start, generator, progress))
-                scores.append(validation.log_likelihood(fits[-1].sample()[0]).logsumexp(0))
+                scores.append(held_out(validation, fits[-1].sample()[0]))
         best = int(torch.stack(scores).mean(1).nan_to_num(-torch.inf).argmax())
         gain = scores[best] - scores[0]
         return fits[best] if gain.mean() > max(_CLEAR_GAIN, gain.std() / len(gain) ** 0.5) else None
+
+    def _kl_shares(self, steps: int, epoch: int) -> Tensor:
+        """Of the KL weight, at each step. After warm-up, an epoch's mean is 1."""
+        step = torch.arange(steps, dtype=torch.float64)
+        shares = ((step + 1) / max(1.0, self.kl_warmup * steps)).clamp(max=1)
+        if self.kl_schedule == "geometric":
+            shares *= epoch * 0.5 ** (step % epoch + 1) / (1 - 0.5**epoch)
+        return shares
 
     def _fit(
         self,
         target: Target,
         kl_weight: float,
-        mu: Tensor,
+        parameters: Tensor,
         generator: torch.Generator,
         progress: Progress,
+        validation: Target | None = None,
     ) -> MeanField:
-        rho = torch.full_like(mu, math.log(math.expm1(_INITIAL_SD)))
-        state, history = adam.start(torch.cat([mu, rho], dim=1)), []
-        size = _LARGEST_FULL_BATCH if self.batch_size == "auto" else self.batch_size or target.rows
-        rows = batches(target.rows, size, generator)
-        for rates in progress(adam.schedule(self.steps, self.learning_rate).split(100), "fitting"):
-            noise = torch.randn(len(rates), self.samples, target.dim, generator=generator).to(mu)
-            arguments = (target, state, noise, rates, adam.DECAYS, 1 / kl_weight)
-            if size < target.rows:
-                state, values = _minibatch_steps(*arguments, rows)
-            else:
-                state, values = elbo_steps(*arguments)
-            history.append(kl_weight * values)
-        mean, rho = state[0, 0].chunk(2)
-        return MeanField(
-            mean=mean.clone(),
-            sd=softplus(rho),
-            draws=self.draws,
-            seed=draw_seed(generator),
-            scales="fitted",
-            kl_weight=kl_weight,
-            history=torch.cat(history),
+        steps, rate, size = self._budget(target, _STEPS, _LEARNING_RATE, _LARGEST_FULL_BATCH)
+        epoch, stream, seed = (
+            target.rows // size,
+            batches(target.rows, size, generator),
+            draw_seed(generator),
         )
+        weights = kl_weight * self._kl_shares(steps, epoch)
+        estimator: Estimator = (
+            partial(local_elbo_and_gradient, generator) if self.local else elbo_and_gradient
+        )
+        whole = size == target.rows and not self.local and not target.program.wide
 
+        def found(parameters: Tensor, draws: int) -> MeanField:
+            mu, rho = parameters.chunk(2)
+            return MeanField(
+                mean=mu.clone(),
+                sd=softplus(rho),
+                draws=draws,
+                seed=seed,
+                scales="fitted",
+                kl_weight=kl_weight,
+            )
 
-def elbo_and_gradient(
-    target: Target, parameters: Tensor, noise: Tensor, weight: float, rows: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """An unbiased estimate, for `parameters` ``(mu, rho)`` and `noise` ``(samples, dim)``.
-
-    The likelihood counts `weight` times, which is the KL weight's inverse.
-    """
-    mu, rho = parameters.chunk(2)
-    sd = softplus(rho)
-    value, gradient = target.value_and_grad(mu + sd * noise, rows=rows, weight=weight)
-    by_rho = ((gradient * noise).mean(0) + 1 / sd) * rho.sigmoid()
-    entropy = sd.log().sum() + len(sd) * _GAUSSIAN_ENTROPY
-    return value.mean() + entropy, torch.cat([gradient.mean(0), by_rho])
-
-
-def _minibatch_steps(
-    target: Target,
-    state: Tensor,
-    noise: Tensor,
-    rates: Tensor,
-    decays: tuple[float, float],
-    weight: float,
-    stream: Batches,
-) -> tuple[Tensor, Tensor]:
-    state, values = state.clone(), []
-    for eps, rate, rows in zip(noise, rates.tolist(), stream, strict=False):
-        value, gradient = elbo_and_gradient(target, state[0, 0], eps, weight, rows)
-        adam.update(state, gradient[None], rate, decays)
-        values.append(value)
-    return state, torch.stack(values)
-
-
-@inner_loop
-def elbo_steps(
-    target: Target,
-    state: Tensor,
-    noise: Tensor,
-    rates: Tensor,
-    decays: tuple[float, float],
-    weight: float,
-) -> tuple[Tensor, Tensor]:
-    """One full-batch Adam step for each rate. Returns the new state and each step's ELBO."""
-    return _minibatch_steps(target, state, noise, rates, decays, weight, itertools.repeat(None))
+        patience = self.patience if self.early_stopping else math.inf
+        watcher = validation and EarlyStopping(
+            validation, parameters, patience, lambda at: found(at, _WATCHED_DRAWS).sample()[0]
+        )
+        state, history, schedule = adam.start(parameters[None]), [], adam.schedule(steps, rate)
+        for block in progress(torch.arange(steps).split(epoch * math.ceil(100 / epoch)), "fitting"):
+            for part in block.split(100):
+                noise = normals(target, len(part), self.samples, generator)
+                arguments = (target, state, noise, schedule[part], weights[part], adam.DECAYS)
+                state, values = (
+                    elbo_steps(*arguments)
+                    if whole
+                    else minibatch_steps(*arguments, stream, estimator)
+                )
+                history.append(values)
+            if watcher and watcher(state[:, 0], int(block[-1]) + 1):
+                break
+        best = watcher.best if watcher and self.early_stopping else state[0, 0]
+        return replace(
+            found(best, draws_for(self.draws, 1000, target.dim)),
+            history=torch.cat(history),
+            validation_history=torch.tensor(watcher.history).double() if watcher else None,
+            notes=(STOPPED_EARLY,) * self.early_stopping,
+        )

@@ -45,6 +45,14 @@ class Link:
         return (self.units,) if self.source is None else (self.units, self.fan_in)
 
 
+Product = Callable[[Link, Tensor, Tensor | None], Tensor]
+"""A link's term in its layer's sums, from its weights and its source's activations, if any."""
+
+
+def plain_product(link: Link, weights: Tensor, source: Tensor | None) -> Tensor:
+    return weights.unsqueeze(-2) if source is None else source @ weights.mT
+
+
 class Pass(NamedTuple):
     """A forward pass. Each tensor is ``(..., rows, units)``."""
 
@@ -89,16 +97,15 @@ class Layers:
                 below = layer
         return tuple(links)
 
-    def forward(self, weights: Mapping[str, Tensor], x: Tensor) -> Pass:
+    def forward(
+        self, weights: Mapping[str, Tensor], x: Tensor, product: Product = plain_product
+    ) -> Pass:
         """Run rows `x` through the network. Weights may share leading batch dimensions."""
         sums: dict[str, Tensor] = {}
         activations = {INPUT: x}
         for link in self.links:
-            if link.source is None:
-                term = weights[link.name].unsqueeze(-2)
-            else:
-                if link.source not in activations:
-                    activations[link.source] = ACTIVATIONS[self.activation](sums[link.source])
-                term = activations[link.source] @ weights[link.name].mT
+            if link.source is not None and link.source not in activations:
+                activations[link.source] = ACTIVATIONS[self.activation](sums[link.source])
+            term = product(link, weights[link.name], activations.get(link.source or ""))
             sums[link.layer] = sums[link.layer] + term if link.layer in sums else term
         return Pass(torch.cat([sums[head] for head in self.heads], dim=-1), sums, activations)

@@ -26,6 +26,10 @@ class Mixture(Protocol):
     def columns(self) -> int:
         """The numbers that describe one draw's distribution for one row."""
 
+    @property
+    def budget(self) -> int:
+        """How many of those to work on at once."""
+
     def components(self, x: Tensor, draws: Tensor | None = None) -> Distribution:
         """Batch shape ``(draws, rows, ...)``, in float64, for all draws or the ones listed."""
 
@@ -38,7 +42,7 @@ class Prediction(ABC):
 
     def __init__(self, mixture: Mixture, x: Tensor, targets: Targets) -> None:
         self._mixture, self._x, self._targets = mixture, x, targets
-        self._parts = chunks(len(x), mixture.draws * mixture.columns)
+        self._parts = chunks(len(x), mixture.draws * mixture.columns, mixture.budget)
 
     def __len__(self) -> int:
         return len(self._x)

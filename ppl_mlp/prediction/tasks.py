@@ -75,5 +75,9 @@ class _OneTask:
     def columns(self) -> int:
         return self.whole.columns
 
+    @property
+    def budget(self) -> int:
+        return self.whole.budget
+
     def components(self, x: Tensor, draws: Tensor | None = None) -> Distribution:
         return self.whole.components(x, draws).parts[self.index]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ppl_mlp.batching import chunks, over_draws
 from ppl_mlp.handlers import unvalidated
 from ppl_mlp.target.autodiff import BatchedGradient
-from ppl_mlp.target.network_program import Named, NetworkProgram
+from ppl_mlp.target.network_program import NetworkProgram
 from ppl_mlp.target.program import Program
 from ppl_mlp.target.transplant import linear_fit, transplant
 
@@ -19,6 +19,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Rows = tuple[Tensor, Tensor]
 """Inputs and targets."""
+
+_MOST_VALIDATION_ROWS = 10_000
 
 
 class State(NamedTuple):
@@ -40,6 +42,18 @@ class State(NamedTuple):
         )
 
 
+class Start(NamedTuple):
+    """Where to begin, in place of random weights."""
+
+    positions: Tensor
+    """``(copies, dim)``, which chains take in turn."""
+    resumed: bool = False
+    """Whether they are an earlier fit's of the same model, and so need no warm start."""
+    sd: Tensor | None = None
+    """Of a mean-field fit that is resumed."""
+    kl_weight: float = 1.0
+
+
 class Target:
     """The log posterior density, up to a constant, of unconstrained ``(chains, dim)`` positions.
 
@@ -48,7 +62,7 @@ class Target:
         x, y: The training rows, as the model sees them.
         validation: Held-out ``(x, y)``, or the fraction of the training rows to hold out, for
             methods that tune or stop on such rows.
-        start: Weights for a network to start from, by link, as ``(copies, ...)``.
+        start: Where `initial` begins, if not at random.
         gradient_evaluations: The count so far, summed over chains.
         loops: Compiled stand-ins for `inner_loop` functions, by name.
     """
@@ -61,7 +75,7 @@ class Target:
         x: Tensor,
         y: Tensor,
         validation: float | Rows = 0.2,
-        start: Named | None = None,
+        start: Start | None = None,
     ) -> None:
         self.program = program
         self.x, self.y = x, y
@@ -86,29 +100,47 @@ class Target:
     def initial(self, chains: int, generator: torch.Generator) -> Tensor:
         """Independent starting points."""
         program, start = self.program, self.start
+        if start is not None:
+            return start.positions[torch.arange(chains) % len(start.positions)].to(self.x)
         positions = program.initial(chains, generator)
-        if not isinstance(program, NetworkProgram):
-            return positions
-        if start is None and program.starts_linear:
-            start = linear_fit(program, self.x, self.y)
-        return positions if start is None else transplant(program, positions, start)
+        if isinstance(program, NetworkProgram) and program.starts_linear:
+            return transplant(program, positions, linear_fit(program, self.x, self.y))
+        return positions
+
+    @property
+    def resumed(self) -> bool:
+        return self.start is not None and self.start.resumed
 
     def value_and_grad(
-        self, position: Tensor, *, rows: Tensor | None = None, weight: float = 1.0
+        self,
+        position: Tensor,
+        *,
+        rows: Tensor | None = None,
+        weight: float = 1.0,
+        prior_weight: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
-        """``log prior + weight * log likelihood`` and its gradient.
+        """``prior_weight * log prior + weight * log likelihood`` and its gradient.
 
         Given the indices `rows`, the likelihood is estimated from those, without bias.
         """
         self.gradient_evaluations += len(position)
-        x, y = (self.x, self.y) if rows is None else (self.x[rows], self.y[rows])
-        return self._evaluate(position, x, y, weight * self.rows / len(x))
+        x, y = self.batch(rows)
+        return self._evaluate(position, x, y, weight * self.rows / len(x), prior_weight)
+
+    def prior_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the log prior alone. It counts as the gradient that it is a part of."""
+        self.gradient_evaluations += len(position)
+        return self._evaluate(position, self.x[:1], self.y[:1], 0.0, 1.0)
+
+    def batch(self, rows: Tensor | None) -> Rows:
+        """The listed rows, or all."""
+        return (self.x, self.y) if rows is None else (self.x[rows], self.y[rows])
 
     def precise_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Of one ``(dim,)`` position, through Pyro and in the position's own precision."""
         self.gradient_evaluations += 1
         x, y = self.x.to(position), self.y.to(position) if self.y.is_floating_point() else self.y
-        value, gradient = Target._evaluate(self, position[None], x, y, 1.0)
+        value, gradient = Target._evaluate(self, position[None], x, y, 1.0, 1.0)
         return value[0], gradient[0]
 
     def one_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,16 +169,19 @@ class Target:
 
     def log_likelihood(self, position: Tensor) -> Tensor:
         """Shape ``(chains, rows)``."""
-        outputs = self.program.outputs(position.to(self.x), self.x)
-        with unvalidated():
-            log_prob = self.program.distribution(outputs).log_prob(self.y)
-        return log_prob.reshape(*outputs.shape[:2], -1).sum(-1)
+        parts = []
+        for rows in chunks(self.rows, len(position) * self.program.columns):
+            outputs = self.program.outputs(position.to(self.x), self.x[rows])
+            with unvalidated():
+                log_prob = self.program.distribution(outputs).log_prob(self.y[rows])
+            parts.append(log_prob.reshape(*outputs.shape[:2], -1).sum(-1))
+        return torch.cat(parts, dim=1)
 
     def _evaluate(
-        self, position: Tensor, x: Tensor, y: Tensor, weight: float
+        self, position: Tensor, x: Tensor, y: Tensor, weight: float, prior_weight: float
     ) -> tuple[Tensor, Tensor]:
         parts = chunks(len(x), len(position) * self.program.width, budget=2**24)
-        weights = torch.tensor([1 / len(parts), weight], dtype=torch.float64)
+        weights = torch.tensor([prior_weight / len(parts), weight], dtype=torch.float64)
         value, gradient = self._gradient(position, x[parts[0]], y[parts[0]], weights)
         for part in parts[1:]:
             more = self._gradient(position, x[part], y[part], weights)
@@ -166,7 +201,7 @@ def validation_split(
         return (x, y), validation
     if len(x) < 2:
         raise ValueError("A single row cannot be split for validation; pass validation=(X, y).")
-    held = min(max(2, round(validation * len(x))), len(x) - 1)
+    held = min(max(2, round(validation * len(x))), len(x) - 1, _MOST_VALIDATION_ROWS)
     order = torch.randperm(len(x), generator=generator)
     return (x[order[held:]], y[order[held:]]), (x[order[:held]], y[order[:held]])
 

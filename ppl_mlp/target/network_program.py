@@ -8,11 +8,11 @@ from torch.distributions import Distribution
 
 from ppl_mlp.batching import chunks, over_draws
 from ppl_mlp.handlers import unvalidated
-from ppl_mlp.models.layers import Link
+from ppl_mlp.models.layers import Link, Product
 from ppl_mlp.models.likelihoods import NOISE, NOISE_HEAD, role
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import Laplace, scale_site
-from ppl_mlp.target.program import Execution, Program
+from ppl_mlp.target.program import Execution, Factor, Program
 
 Named = dict[str, Tensor]
 
@@ -34,7 +34,7 @@ class NetworkProgram(Program):
         self.starts_linear = model.init == "linear"
         super().__init__(model, x)
         # In single precision, a row's prediction would depend on its neighbours by rounding.
-        self.output_dtype = torch.float64
+        self.output_dtype = self.dtype if self.wide else torch.float64
 
     def _describe(self, observed: Distribution, rows: int) -> None:
         outputs = self.network.outputs
@@ -61,6 +61,11 @@ class NetworkProgram(Program):
         """These come last."""
         return torch.arange(self.dim - sum(self._own_sizes.values()), self.dim)
 
+    @property
+    def learns_prior(self) -> bool:
+        """If not, every weight is its own coordinate."""
+        return len(self.scale_coordinates) > len(self.likelihood_coordinates)
+
     @cached_property
     def _own_sizes(self) -> dict[str, int]:
         return {site: self.sites[site].shape[0] for site in self.network.likelihood.priors()}
@@ -81,6 +86,14 @@ class NetworkProgram(Program):
             ]
         )
 
+    def log_prior_of_hidden(self, position: Tensor) -> float:
+        """Of the weights into the hidden layers."""
+        links = (link for link in self.layers.links if link.layer not in self.layers.heads)
+        with unvalidated():
+            execution = self.execute(position, self._example.to(position))
+            sites = (self.network.prior_of(link).site(link) for link in links)
+            return sum(float(execution.log_prob(site).double().sum()) for site in sites)
+
     def observed(self, y: Tensor) -> Tensor:
         tasks = self.network.tasks
         if len(tasks) == 1:
@@ -93,10 +106,22 @@ class NetworkProgram(Program):
         with unvalidated(), Execution(self.sites, position):
             return self.network.sample_parameters(position)[0]
 
+    def by_link(self, positions: Tensor) -> Named:
+        """Views of the weights' coordinates, in their links' shapes."""
+        sizes = [site.span.stop - site.start for site in self.sites.values()]
+        pieces = dict(zip(self.sites, positions.split(sizes, dim=-1), strict=True))
+        return {
+            link.name: pieces[self.network.prior_of(link).site(link)].unflatten(-1, link.shape)
+            for link in self.layers.links
+        }
+
+    def link_multipliers(self, position: Tensor) -> Named:
+        """Each weight divided by its coordinate."""
+        return self.weights(position.index_fill(0, self.linear, 1.0))
+
     def multipliers(self, position: Tensor) -> Tensor:
-        """Each weight divided by its coordinate, in the order of `linear`."""
-        weights = self.weights(position.index_fill(0, self.linear, 1.0))
-        return torch.cat([block.reshape(-1) for block in weights.values()])
+        """The same, in the order of `linear`."""
+        return torch.cat([block.reshape(-1) for block in self.link_multipliers(position).values()])
 
     def rescaled(self, positions: Tensor, scales: Tensor) -> Tensor:
         """The weights of `positions`, under the scales and noise of the position `scales`."""
@@ -154,10 +179,31 @@ class NetworkProgram(Program):
         with unvalidated():
             return likelihood.distribution(heads, parameters)
 
-    def jacobian(self, position: Tensor, x: Tensor) -> Tensor:
-        # Rows are independent, so one backward pass per head unit serves every row.
+    def log_likelihood(self, heads: Tensor, position: Tensor, y: Tensor) -> Tensor:
+        """Of all the rows, from their `heads`. The likelihood's parameters end `position`."""
+        own = position[..., None, position.shape[-1] - len(self.likelihood_coordinates) :]
+        outputs = torch.cat([heads, own.expand(*heads.shape[:-1], -1)], dim=-1)
+        with unvalidated():
+            return self.distribution(outputs).log_prob(y).sum(dtype=torch.float64)
+
+    def noisy_log_likelihood(
+        self, weights: Named, product: Product, position: Tensor, x: Tensor, y: Tensor
+    ) -> Tensor:
+        """Of all the rows, through a `product` that adds its own noise to each row."""
+        return self.log_likelihood(self.layers.forward(weights, x, product).outputs, position, y)
+
+    def scaled(self, coordinates: Tensor, position: Tensor) -> Named:
+        """`coordinates` by link, times the multipliers of `position`."""
+        blocks = self.by_link(coordinates)
+        if not self.learns_prior:
+            return blocks
+        return {name: blocks[name] * m for name, m in self.link_multipliers(position).items()}
+
+    def factors(self, position: Tensor, x: Tensor) -> list[Factor]:
+        """One for each link."""
         with torch.enable_grad():
             run = self.layers.forward(self.weights(position.detach().requires_grad_()), x)
+            # Rows are independent, so one backward pass per head unit serves every row.
             passes = [
                 torch.autograd.grad(
                     unit.sum(), list(run.sums.values()), retain_graph=True, materialize_grads=True
@@ -168,18 +214,20 @@ class NetworkProgram(Program):
             layer: torch.stack([found[i] for found in passes], dim=1)
             for i, layer in enumerate(run.sums)
         }
-        blocks = []
-        for link in self.layers.links:
-            block = deltas[link.layer]
-            if link.source is not None:
-                block = block[..., None] * run.activations[link.source].detach()[:, None, None]
-            blocks.append(block.flatten(2))
-        return torch.cat(blocks, dim=-1).mul_(self.multipliers(position))
+        sources = {"": x.new_ones(len(x), 1), **run.activations}
+        multipliers = self.link_multipliers(position)
+        # A multiplier varies with the source at most, so the first unit's stands for all.
+        return [
+            Factor(
+                deltas[link.layer], sources[link.source or ""].detach() * multipliers[link.name][0]
+            )
+            for link in self.layers.links
+        ]
 
     @property
     def width(self) -> int:
         return sum(self.layers.units.values())
 
     @property
-    def jacobian_width(self) -> int:
-        return self.heads * len(self.linear)
+    def factor_width(self) -> int:
+        return (self.heads + 2) * self.width

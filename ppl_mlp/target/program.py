@@ -1,7 +1,7 @@
 """A Pyro model as a function of one flat, unconstrained vector."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ Model = Callable[..., Any]
 
 OBSERVED = "y"
 
+_WIDE = 50_000
+
 
 @dataclass(frozen=True)
 class Site:
@@ -39,6 +41,23 @@ class Densities(NamedTuple):
     """Of the unconstrained position, so it includes the Jacobians."""
     log_likelihood: Tensor
     """One value for each row."""
+
+
+class Factor(NamedTuple):
+    """A Jacobian by one block of coordinates, as the outer product of its two fields."""
+
+    deltas: Tensor
+    """``(rows, columns, units)``"""
+    sources: Tensor
+    """``(rows, fan_in)``"""
+
+
+def dense(factors: Sequence[Factor]) -> Tensor:
+    """The Jacobian itself: ``(rows, columns, coordinates)``."""
+    blocks = [
+        (deltas[..., None] * sources[:, None, None]).flatten(2) for deltas, sources in factors
+    ]
+    return torch.cat(blocks, dim=-1)
 
 
 class Execution(Messenger):
@@ -96,6 +115,8 @@ class Program:
     """Of one row's target."""
     columns: int
     """About how many numbers describe one row's distribution."""
+    wide: bool
+    """Whether it has so many coordinates that methods must be frugal with time and memory."""
 
     def __init__(self, model: Model, x: Tensor) -> None:
         self.model = model
@@ -104,6 +125,7 @@ class Program:
         trace = self._trace(x)
         self.sites = _lay_out(trace, self._trace(torch.cat([x, x[:1]])))
         self.dim = max(site.span.stop for site in self.sites.values())
+        self.wide = self.dim > _WIDE
         self._describe(trace.nodes[OBSERVED]["fn"], rows=len(x))
 
     def _describe(self, observed: Distribution, rows: int) -> None:
@@ -194,7 +216,7 @@ class Program:
 
     @property
     def linear(self) -> Tensor:
-        """The coordinates that `jacobian` covers, which a Laplace approximation varies."""
+        """The coordinates that `factors` cover, which a Laplace approximation varies."""
         return torch.arange(self.dim)
 
     def lasso_rates(self) -> Tensor:
@@ -202,20 +224,17 @@ class Program:
         return torch.zeros(self.dim, dtype=self.dtype)
 
     def observed(self, y: Tensor) -> Tensor:
-        """1 where a row has the target that a column of `jacobian` predicts, and otherwise 0."""
+        """1 where a row has the target that a column of `factors` predicts, and otherwise 0."""
         return torch.ones(len(y), 1)
 
-    def jacobian(self, position: Tensor, x: Tensor) -> Tensor:
-        """Of the leading columns of `outputs` by the `linear` coordinates: (rows, columns, n)."""
+    def factors(self, position: Tensor, x: Tensor) -> list[Factor]:
+        """The Jacobian of the leading columns of `outputs` by the `linear` coordinates."""
 
         def along(tangent: Tensor) -> Tensor:
             return torch.func.jvp(lambda at: self._outputs(at, x), (position,), (tangent,))[1]
 
-        return (
-            over_draws(along, torch.eye(self.dim, dtype=position.dtype))
-            .permute(1, 2, 0)
-            .to(position)
-        )
+        jacobian = over_draws(along, torch.eye(self.dim).to(position)).permute(1, 2, 0)
+        return [Factor(jacobian.to(position), position.new_ones(len(x), 1))]
 
     @property
     def width(self) -> int:
@@ -223,8 +242,8 @@ class Program:
         return min(self.dim, 256) + self.columns
 
     @property
-    def jacobian_width(self) -> int:
-        """The same for one row of `jacobian`."""
+    def factor_width(self) -> int:
+        """The same for one row of `factors`."""
         return self.dim * self.width
 
 

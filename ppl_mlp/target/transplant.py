@@ -9,6 +9,8 @@ from ppl_mlp.batching import over_draws
 from ppl_mlp.models.layers import INPUT, OUTPUT
 from ppl_mlp.target.network_program import Named, NetworkProgram
 
+_COPIES = 16
+
 
 def transplant(program: NetworkProgram, positions: Tensor, given: Named) -> Tensor:
     """`positions` with the weights `given` by link, each as ``(copies, ...)``, taken in turn.
@@ -28,9 +30,10 @@ def transplant(program: NetworkProgram, positions: Tensor, given: Named) -> Tens
     return positions
 
 
-def weights_at(program: Any, positions: Tensor) -> Named:
-    """What `transplant` takes."""
-    return over_draws(program.weights, positions.to(program.dtype))
+def widened(small: Any, positions: Tensor, large: Any, generator: torch.Generator) -> Tensor:
+    """Positions of the network `large` that compute what `positions` of `small` do."""
+    weights = over_draws(small.weights, positions.to(small.dtype))
+    return transplant(large, large.initial(max(_COPIES, len(positions)), generator), weights)
 
 
 def linear_fit(program: NetworkProgram, x: Tensor, y: Tensor) -> Named:

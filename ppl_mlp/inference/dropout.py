@@ -1,0 +1,166 @@
+"""Monte Carlo dropout."""
+
+import math
+from dataclasses import replace
+from typing import Annotated
+
+import pydantic
+import torch
+from torch import Tensor
+
+from ppl_mlp.inference import adam
+from ppl_mlp.inference.batches import Stepping, batches, is_costly
+from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.inference.quasi_newton import maximize
+from ppl_mlp.inference.results import Approximation, Dropped, draws_for
+from ppl_mlp.inference.starts import warm_starts
+from ppl_mlp.models.layers import INPUT, Link, plain_product
+from ppl_mlp.prediction.base import log_likelihoods
+from ppl_mlp.progress import Progress
+from ppl_mlp.settings import Auto, Count, CountOrZero, Fraction, settings
+from ppl_mlp.target import NetworkProgram, Target
+
+_RATES, _COSTLY_RATES = (0.002, 0.01, 0.05, 0.15, 0.4), (0.05, 0.2, 0.5)
+_STEPS, _LEARNING_RATE = 1000, 0.01
+_SCORED_DRAWS = 100
+
+
+@settings
+class Dropout(Stepping):
+    """Units are dropped at random in training, and in prediction too (Gal and Ghahramani 2016).
+
+    The prior acts as weight decay, with any learned scales held at 1. The draws come from no
+    posterior of this model, so only held-out rows can vouch for them.
+
+    Args:
+        steps, epochs, learning_rate, batch_size: Of Adam, as in `MAP`.
+        rate: The chance that a hidden unit is dropped. ``"auto"`` tries several on `fit`'s
+            validation rows. Those rows also set the noise, and the final fit includes them.
+        input_rate: The same for an input.
+        warm_start: Adam steps without dropout, which every rate then starts from.
+        draws: The number of draws behind a prediction. ``"auto"`` is 1,000, or 100 if large.
+    """
+
+    rate: Fraction | Auto = "auto"
+    input_rate: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+    warm_start: CountOrZero = 1000
+    draws: Count | Auto = "auto"
+
+    def run(
+        self, target: Target, *, generator: torch.Generator, progress: Progress
+    ) -> Approximation:
+        program = target.program
+        if not isinstance(program, NetworkProgram) or not program.layers.hidden:
+            raise ValueError("Dropout needs the hidden layers of an MLP. Use SVI or Laplace.")
+        rates = (
+            (_COSTLY_RATES if is_costly(target) else _RATES)
+            if self.rate == "auto"
+            else (self.rate,)
+        )
+        if len(rates) == 1 and not len(program.likelihood_coordinates):
+            start = warm_starts(target, 1, self.warm_start, generator, progress)[0]
+            return self._train(target, program, rates[0], start, generator, progress)
+        with target.validating(generator) as (training, validation):
+            start = warm_starts(training, 1, self.warm_start, generator, progress)[0]
+            trials = [
+                _validated(
+                    self._train(training, program, rate, start, generator, progress),
+                    program,
+                    validation,
+                )
+                for rate in rates
+            ]
+        best = int(torch.tensor([score for score, _ in trials]).nan_to_num(-torch.inf).argmax())
+        chosen, own = trials[best][1], program.likelihood_coordinates
+        final = self._train(target, program, rates[best], chosen, generator, progress)
+        return replace(final, mean=final.mean.index_copy(0, own, chosen[own]))
+
+    def _train(
+        self,
+        target: Target,
+        program: NetworkProgram,
+        rate: float,
+        start: Tensor,
+        generator: torch.Generator,
+        progress: Progress,
+    ) -> Dropped:
+        steps, learning_rate, size = self._budget(target, _STEPS, _LEARNING_RATE)
+        by_layer = {link.source: rate for link in program.layers.links if link.source} | {
+            INPUT: self.input_rate
+        }
+        held = program.scale_coordinates[
+            : len(program.scale_coordinates) - len(program.likelihood_coordinates)
+        ]
+        multipliers = program.link_multipliers(start) if program.learns_prior else {}
+        state, stream, history = adam.start(start[None]), batches(target.rows, size, generator), []
+        for step_size in progress(adam.schedule(steps, learning_rate).tolist(), f"rate {rate:g}"):
+            x, y = target.batch(next(stream))
+            log_prior, gradient = target.prior_value_and_grad(state[:, 0])
+            with torch.enable_grad():
+                position = state[0, 0].detach().requires_grad_()
+                weights = program.by_link(position)
+                weights |= {name: weights[name] * factor for name, factor in multipliers.items()}
+                product = _Dropping(by_layer, generator)
+                fit = program.noisy_log_likelihood(weights, product, position, x, y) * (
+                    target.rows / len(x)
+                )
+                gradient += torch.autograd.grad(fit, position)[0]
+            adam.update(state, gradient.index_fill_(1, held, 0.0), step_size, adam.DECAYS)
+            history.append(log_prior[0] + fit.detach())
+        sources, rates = _units(program, by_layer)
+        return Dropped(
+            mean=state[0, 0].clone(),
+            sources=sources,
+            rates=rates,
+            draws=draws_for(self.draws, 1000, target.dim),
+            seed=draw_seed(generator),
+            scales="validation",
+            history=torch.stack(history),
+            notes=(f"Each hidden unit is dropped with probability {rate:g}.",),
+        )
+
+
+class _Dropping:
+    """The products of one pass. Each row drops its own units, for all the links that leave them."""
+
+    def __init__(self, rates: dict[str, float], generator: torch.Generator) -> None:
+        self._rates, self._generator = rates, generator
+        self._kept: dict[str | None, Tensor] = {}
+
+    def __call__(self, link: Link, weights: Tensor, source: Tensor | None) -> Tensor:
+        rate = self._rates.get(link.source or "")
+        if rate and source is not None and link.source not in self._kept:
+            chances = torch.rand(source.shape, generator=self._generator).to(source)
+            self._kept[link.source] = source * ((chances >= rate) / (1 - rate))
+        return plain_product(link, weights, self._kept.get(link.source, source))
+
+
+def _units(program: NetworkProgram, by_layer: dict[str, float]) -> tuple[Tensor, Tensor]:
+    """`Dropped`'s sources and rates. Place 0 is for the coordinates that are never dropped."""
+    sources, rates = torch.zeros(program.dim, dtype=torch.long), [0.0]
+    for layer, rate in by_layer.items():
+        places = len(rates) + torch.arange(program.layers.units[layer])
+        rates += [rate] * len(places)
+        for link in program.layers.links:
+            if link.source == layer:
+                sources[program.span(link)] = places.repeat(link.units)
+    return sources, torch.tensor(rates, dtype=program.dtype)
+
+
+def _validated(fit: Dropped, program: NetworkProgram, validation: Target) -> tuple[float, Tensor]:
+    """The mixture's best log density on the validation rows, and the position with that noise."""
+    own, draws = program.likelihood_coordinates, replace(fit, draws=_SCORED_DRAWS).sample()[0]
+    heads = program.outputs(draws, validation.x)[..., : program.heads]
+
+    def log_density(position: Tensor) -> Tensor:
+        outputs = torch.cat([heads, position[own].expand(*heads.shape[:2], -1)], dim=-1)
+        by_draw = log_likelihoods(program.distribution(outputs), validation.y)
+        return (by_draw.logsumexp(0) - math.log(len(draws))).double().sum()
+
+    def objective(position: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            value = log_density(position.requires_grad_()) + program.log_prior(position)
+            return value.detach(), torch.autograd.grad(value, position)[0]
+
+    best = maximize(objective, fit.mean, own, steps=30) if len(own) else fit.mean
+    return float(log_density(best)), best

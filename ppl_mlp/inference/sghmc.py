@@ -1,0 +1,127 @@
+"""Hamiltonian dynamics on minibatches."""
+
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ppl_mlp.inference.batches import Batches, batches, normals
+from ppl_mlp.inference.results import Draws
+from ppl_mlp.inference.sampler import Sampler
+from ppl_mlp.progress import Progress
+from ppl_mlp.settings import Count, CountOrZero, Fraction, Positive, settings
+from ppl_mlp.target import NetworkProgram, State, Target
+
+_POWER_STEPS = 6
+_LARGEST_GROWTH = 3.0
+
+
+@settings
+class SGHMC(Sampler):
+    """Stochastic-gradient HMC (Chen, Fox and Guestrin 2014) in cycles (Zhang et al. 2020).
+
+    In each cycle the step falls to zero along a cosine, and the cycle's end is a draw. Long
+    steps travel, and short ones shed the heat of the minibatches' noise. Warm-up divides each
+    coordinate by its gradient's root mean square, which keeps that noise below 1.
+
+    Args:
+        chains, warm_start: As in `MCLMC`.
+        warmup, draws: The cycles that are dropped, and those that are kept.
+        steps: Minibatches in a cycle.
+        batch_size: Rows in a minibatch. None takes all.
+        step_size: The longest step, relative to the lesser of ``1 / sqrt(lambda_max)``, which is
+            half the limit of stability, and ``sqrt(friction)``.
+        friction: The share of the momentum that each step replaces by noise.
+    """
+
+    warmup: CountOrZero = 30
+    draws: Count = 100
+    steps: Count = 100
+    batch_size: Count | None = 256
+    step_size: Positive = 1.0
+    friction: Fraction = 0.05
+
+    _notes: ClassVar[tuple[str, ...]] = (
+        "SGHMC has no Metropolis correction, so its draws carry some bias.",
+    )
+
+    def _stream(
+        self, target: Target, generator: torch.Generator, progress: Progress
+    ) -> Iterator[Draws]:
+        state = self._start(target, generator, progress)
+        stream = batches(target.rows, self.batch_size, generator)
+        scale = torch.ones_like(state.position)
+        stride, squares = self._stride(target, state.position, scale, stream, generator), None
+        for _ in progress(range(self.warmup), "warming up"):
+            state, seen, sound = self._cycle(target, state, stride, stream, generator)
+            squares = seen if squares is None else squares.lerp(seen, 0.3)
+            scale = (squares + _least_precision(target, state.position)).rsqrt()
+            longest = stride * torch.where(sound, _LARGEST_GROWTH, 0.5)[:, None]
+            stride = self._stride(target, state.position, scale, stream, generator).fmin(longest)
+
+        def advance() -> tuple[State, dict[str, Tensor]]:
+            nonlocal state, stride
+            state, _, sound = self._cycle(target, state, stride, stream, generator)
+            stride = stride * torch.where(sound, 1.0, 0.5)[:, None]
+            return state, {"diverging": ~sound}
+
+        return self._segments(advance, progress)
+
+    def _stride(
+        self,
+        target: Target,
+        position: Tensor,
+        scale: Tensor,
+        stream: Batches,
+        generator: torch.Generator,
+    ) -> Tensor:
+        """Each coordinate's longest step. Power iteration on secants finds lambda_max."""
+        rows = next(stream)
+        here = target.value_and_grad(position, rows=rows)[1]
+        change = normalize(torch.randn(position.shape, generator=generator).to(position))
+        reach = position.new_full((len(position), 1), 0.01)
+        for _ in range(_POWER_STEPS):
+            there = target.value_and_grad(position + reach * scale * change, rows=rows)[1]
+            change = scale * (here - there) / reach
+            largest = change.norm(dim=1, keepdim=True).nan_to_num(1e12, 1e12).clamp(min=1e-12)
+            change, reach = (
+                (change / largest).nan_to_num(0.0, 0.0, 0.0),
+                largest.rsqrt().clamp(max=1),
+            )
+        return self.step_size * reach.clamp(max=self.friction**0.5) * scale
+
+    def _cycle(
+        self,
+        target: Target,
+        state: State,
+        stride: Tensor,
+        stream: Batches,
+        generator: torch.Generator,
+    ) -> tuple[State, Tensor, Tensor]:
+        """The next state, the mean squared gradient, and which chains did not have to be undone."""
+        position, squares = state.position.clone(), torch.zeros_like(stride)
+        momentum = torch.randn(position.shape, generator=generator).to(position)
+        kept = 1 - self.friction
+        for step, noise in enumerate(normals(target, self.steps, len(position), generator)):
+            size = math.cos(0.5 * math.pi * step / self.steps) ** 2
+            value, gradient = target.value_and_grad(position, rows=next(stream))
+            squares.addcmul_(gradient, gradient, value=1 / self.steps)
+            momentum.addcmul_(stride, gradient, value=size * (1 if step else 0.5))
+            position.addcmul_(stride, momentum, value=size / 2)
+            momentum.mul_(kept).add_(noise, alpha=math.sqrt(1 - kept**2))
+            position.addcmul_(stride, momentum, value=size / 2)
+        sound = value.isfinite() & (momentum.square().mean(1) < 100) & squares.sum(1).isfinite()
+        squares = squares.where(sound[:, None], state.gradient.square())
+        return State(position, value, gradient).where(sound, state), squares, sound
+
+
+def _least_precision(target: Target, positions: Tensor) -> Tensor:
+    """A weight that has yet to move has a small gradient, but its prior's curvature."""
+    program = target.program
+    if not isinstance(program, NetworkProgram):
+        return torch.full_like(positions, 1e-12)
+    precisions = torch.stack([program.prior_precision(position) for position in positions])
+    return torch.ones_like(positions).index_copy(1, program.linear, precisions)

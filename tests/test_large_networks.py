@@ -1,0 +1,128 @@
+"""Wide networks, dropout, and fits that go on as rows arrive."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from cases import QUICK, SILENT, linear, quiet_fit, regression_function, seeded, sine, target_of
+from sklearn.datasets import load_digits
+from test_fused_kernel import assert_matches_pyro
+
+from ppl_mlp import MAP, MLP, SGHMC, SVI, Dropout, Laplace
+from ppl_mlp.fused.admission import admit
+from ppl_mlp.fused.wide import WideTarget
+from ppl_mlp.inference import results
+from ppl_mlp.priors import Normal
+from ppl_mlp.target import program
+
+
+@pytest.fixture
+def all_wide(monkeypatch):
+    monkeypatch.setattr(program, "_WIDE", 0)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_wide_gradient_matches_pyro(seed, all_wide):
+    assert type(admit(target_of(MLP((2,)), *sine(9)), required=True, progress=SILENT)) is WideTarget
+    assert_matches_pyro(seed)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        Laplace(epochs=30, curvature="last_layer"),
+        SVI(epochs=10, kl_weight=0.1, warm_start=200),
+        Dropout(epochs=10, rate=0.2, warm_start=200),
+        SGHMC(chains=1, warmup=3, draws=8, steps=20, warm_start=200),
+    ],
+    ids=lambda method: type(method).__name__,
+)
+def test_a_wide_network_learns_digits(method):
+    X, y = load_digits(return_X_y=True)
+    model = MLP((200, 200), activation="relu", prior=Normal(3))
+    posterior = quiet_fit(model, X[::2] / 8, y[::2], method, standardize=False)
+    assert posterior._record.program.wide
+    assert np.mean(posterior.predict(X[1::2] / 8).labels == y[1::2]) > 0.9
+
+
+@pytest.mark.parametrize("method", ["svi", "laplace", "dropout"])
+def test_streamed_draws_are_those_that_the_posterior_lists(method, monkeypatch):
+    monkeypatch.setattr(results, "_MOST_HELD", 0)
+    monkeypatch.setattr("ppl_mlp.record.CHUNK", 25)
+    X, y = linear()
+    posterior = quiet_fit(MLP((3,)), X, y, QUICK[method])
+    record, prediction = posterior._record, posterior.predict(X)
+    assert prediction.function_draws.shape == (200, 60)
+    assert "positions" not in vars(record)
+    x = record.x.double()
+    torch.testing.assert_close(
+        record.components(x, linearize=False).mean,
+        record.program.outputs(record.positions, x)[..., 0],
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's units")
+def test_a_million_weights_predict_in_bounded_memory():
+    code = """
+import resource, numpy as np, ppl_mlp
+x, method = np.linspace(-3, 3, 20), ppl_mlp.SVI(steps=2, warm_start=0, kl_weight=1, draws=300)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+posterior = ppl_mlp.fit(ppl_mlp.MLP((1000, 1000), prior="normal"), x, np.sin(x), method=method)
+assert (posterior.predict(x).epistemic_std > 0).all()
+grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+assert grown < 900_000, grown  # KiB. The draws alone would take 1.2 GB.
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_dropout_drops_whole_units_and_keeps_the_mean():
+    method = Dropout(rate=0.25, input_rate=0.5, steps=20, draws=4000)
+    posterior = quiet_fit(MLP((5, 4), skip="all", prior="normal"), *linear(), method)
+    gone = {name: values[0] == 0 for name, values in posterior.draws.items()}
+    assert (gone["hidden2_weight"] == gone["output_from_hidden1"]).all()
+    assert gone["hidden2_weight"].mean() == pytest.approx(0.25, abs=0.02)
+    assert gone["hidden1_weight"].mean() == pytest.approx(0.5, abs=0.02)
+    assert not gone["hidden1_bias"].any()
+    found = posterior._record.approximation
+    torch.testing.assert_close(found.sample()[0].mean(0), found.mean, rtol=0.07, atol=0)
+
+
+@pytest.mark.parametrize("model", [MLP(()), regression_function])
+def test_dropout_needs_hidden_layers(model):
+    with pytest.raises(ValueError, match="hidden layers of an MLP"):
+        quiet_fit(model, *linear(), "dropout")
+
+
+@pytest.mark.parametrize("method", QUICK)
+def test_a_fit_goes_on_in_its_own_units(method):
+    x, y = sine(200)
+    first = quiet_fit(MLP((8,), prior="normal"), x[:40], y[:40], QUICK[method])
+    second = quiet_fit(MLP((8,), prior="normal"), x, y, QUICK[method], start=first)
+    assert second._record.encoding is first._record.encoding
+    assert np.std(second.predict(x).mean - np.sin(x[:, 0])) < 0.15
+
+
+def test_going_on_begins_where_the_fit_ended():
+    data = sine(60)
+    first = quiet_fit(MLP((8,)), *data, QUICK["svi"])
+    second = quiet_fit(first.model, *data, SVI(steps=1, learning_rate=1e-9), start=first)
+    for name in ("mean", "sd"):
+        torch.testing.assert_close(
+            *(getattr(p._record.approximation, name) for p in (first, second))
+        )
+    with pytest.raises(ValueError, match="another model"):
+        quiet_fit(MLP((9,)), *data, MAP(), start=first)
+
+
+def test_thompson_sampling_picks_a_row_as_often_as_it_is_best():
+    X, y = linear(rows=8, noise=100)
+    posterior, rows = (
+        quiet_fit(MLP((), prior="normal"), X, y, QUICK["svi"]),
+        0.3 * torch.randn(3, 3, generator=seeded()),
+    )
+    chances = np.bincount(posterior.predict(rows).function_draws.argmax(1), minlength=3) / 200
+    picks = np.bincount([posterior.thompson(rows, seed=seed) for seed in range(300)], minlength=3)
+    assert chances.max() < 0.95
+    np.testing.assert_allclose(picks / 300, chances, atol=4 * 0.5 / 300**0.5)
