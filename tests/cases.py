@@ -23,7 +23,7 @@ QUICK = {
     "nuts": NUTS(chains=2, warmup=40, draws=50, max_depth=4, warm_start=200),
     "mclmc": MCLMC(chains=2, warmup=40, draws=50, steps=8, warm_start=200),
     "sghmc": SGHMC(chains=2, warmup=15, draws=30, steps=20, warm_start=200),
-    "dropout": Dropout(rate=0.02, steps=50, draws=200),
+    "dropout": Dropout(rate=0.02, steps=200, draws=200),
     "ensemble": Ensemble(members=3, steps=500),
 }
 FOR_FUNCTIONS = {name: method for name, method in QUICK.items() if name != "dropout"}

@@ -131,7 +131,7 @@ class _Dropping:
         rate = self._rates.get(link.source or "")
         if rate and source is not None and link.source not in self._kept:
             chances = torch.rand(source.shape, generator=self._generator).to(source)
-            self._kept[link.source] = source * ((chances >= rate) / (1 - rate))
+            self._kept[link.source] = source * (chances.ge_(rate) / (1 - rate))
         return plain_product(link, weights, self._kept.get(link.source, source))
 
 

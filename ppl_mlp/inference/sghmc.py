@@ -59,13 +59,13 @@ class SGHMC(Sampler):
             state, seen, sound = self._cycle(target, state, stride, stream, generator)
             squares = seen if squares is None else squares.lerp(seen, 0.3)
             scale = (squares + _least_precision(target, state.position)).rsqrt()
-            longest = stride * torch.where(sound, _LARGEST_GROWTH, 0.5)[:, None]
+            longest = stride * torch.where(sound, _LARGEST_GROWTH, 0.5)[:, None].to(stride)
             stride = self._stride(target, state.position, scale, stream, generator).fmin(longest)
 
         def advance() -> tuple[State, dict[str, Tensor]]:
             nonlocal state, stride
             state, _, sound = self._cycle(target, state, stride, stream, generator)
-            stride = stride * torch.where(sound, 1.0, 0.5)[:, None]
+            stride = stride.where(sound[:, None], stride / 2)
             return state, {"diverging": ~sound}
 
         return self._segments(advance, progress)

@@ -1,0 +1,189 @@
+"""The cheap methods on MNIST, scored on all 10,000 test images. Resumable.
+
+Usage: mnist.py [few] [mixture] [methods] [epoch] [laplace]
+"""
+
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyro
+import torch
+from harness import main, method_recipe, peer, publish, recipe, stored
+from pyro.infer.autoguide import AutoNormal, init_to_value
+from sklearn.metrics import roc_auc_score
+
+from ppl_mlp import MAP, MLP, SVI, Method, Posterior, fit
+from ppl_mlp.analysis.scores import class_scores
+from ppl_mlp.datasets import load_fashion_mnist, load_mnist
+from ppl_mlp.inference.curvature import Curvature
+from ppl_mlp.inference.laplace import log_evidence
+from ppl_mlp.inference.precisions import trailing
+from ppl_mlp.priors import Normal
+from ppl_mlp.target import Target
+
+X, Y, X_TEST, Y_TEST = load_mnist()
+PRUNED = (0.75, 0.95, 0.98)
+
+
+def train(model: MLP, method: Method, rows: int | None = None, **options: Any) -> Posterior:
+    return fit(model, X[:rows], Y[:rows], method=method, standardize=False, **options)
+
+
+def error(posterior: Posterior) -> float:
+    return (posterior.predict(X_TEST).labels != Y_TEST).mean()
+
+
+def score(model: MLP, method: Method, rows: int | None = None, device: str = "cpu") -> dict:
+    """The seconds and the memory are of fitting, diagnosing and predicting the test images."""
+    started = time.perf_counter()
+    posterior = train(model, method, rows, device=device, progress=False)
+    found = {"error": error(posterior), "seconds": time.perf_counter() - started}
+    found["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return found | {"pruned": [error(posterior.pruned(share)) for share in PRUNED if not rows]}
+
+
+def alone(*arguments: Any) -> dict:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(score, *arguments).result()
+
+
+def few() -> None:
+    rows, chosen = {}, method_recipe("mnist_few")
+    for kl_weight in dict.fromkeys([chosen.kl_weight, 1.0]):
+        for epochs in (chosen.epochs, 10):
+            method = replace(chosen, kl_weight=kl_weight, epochs=epochs)
+            found = stored(f"mnist/few-{kl_weight}-{epochs}", score, recipe("mnist"), method, 5000)
+            rows[f"KL weight {kl_weight:g}, {epochs} epochs"] = {
+                "Accuracy": f"{1 - found['error']:.2%}",
+                "Seconds": f"{found['seconds']:.0f}",
+            }
+    publish("mnist-few", pd.DataFrame(rows).T)
+
+
+def mixture() -> None:
+    rows = {}
+    for name in ("mnist_tempered", "mnist_untempered"):
+        method = method_recipe(name)
+        found = stored(f"mnist/{name}", alone, recipe("mnist_mixture"), method)
+        rows[f"KL weight {method.kl_weight:g}, {method.epochs} epochs"] = {
+            "Error": f"{found['error']:.2%}",
+            "Minutes": f"{found['seconds'] / 60:.1f}",
+            "Peak GB": f"{found['memory']:.1f}",
+        } | {f"{s:.0%} pruned": f"{e:.2%}" for s, e in zip(PRUNED, found["pruned"], strict=True)}
+    publish("mnist-mixture", pd.DataFrame(rows).T)
+
+
+def judge(method: Method) -> dict[str, float]:
+    started = time.process_time()
+    posterior = train(recipe("mnist"), method, progress=False)
+    seconds = time.process_time() - started
+    digits, clothes = posterior.predict(X_TEST), posterior.predict(load_fashion_mnist()[0])
+    unfamiliar = np.repeat([0, 1], [len(digits), len(clothes)])
+    found = {
+        name: roc_auc_score(unfamiliar, np.r_[getattr(digits, name), getattr(clothes, name)])
+        for name in ("entropy", "mutual_information")
+    }
+    found |= class_scores(digits.probs, np.eye(10)[Y_TEST])
+    return found | {"lpd": digits.log_prob(Y_TEST).mean(), "seconds": seconds}
+
+
+def methods() -> None:
+    names = ("map", "laplace", "svi", "dropout", "ensemble", "sghmc")
+    chosen = {name: method_recipe(f"mnist_{name}") for name in names}
+    svi = chosen.pop("svi")
+    chosen |= {f"svi, KL weight {w:g}": replace(svi, kl_weight=w) for w in (svi.kl_weight, 1.0)}
+    rows = {}
+    for name, method in chosen.items():
+        found = stored(f"mnist/methods-{name}", judge, method)
+        rows[name] = {
+            "Error": f"{1 - found['accuracy']:.2%}",
+            "Log density": f"{found['lpd']:.3f}",
+            "Calibration error": f"{found['ece']:.3f}",
+            "AUROC, entropy": f"{found['entropy']:.3f}",
+            "AUROC, mutual information": f"{found['mutual_information']:.3f}",
+            "CPU seconds": f"{found['seconds']:.0f}",
+        }
+    rows["map"]["AUROC, mutual information"] = "-"
+    publish("mnist-methods", pd.DataFrame(rows).T)
+
+
+def pyro_epoch(start: Posterior, compiled: bool) -> float:
+    """After a few steps that set Pyro up."""
+    values = {name: torch.tensor(draws[0, 0]) for name, draws in start.draws.items()}
+    model = start.model
+    guide = AutoNormal(model, init_loc_fn=init_to_value(values=values), init_scale=0.01)
+    elbo = (
+        pyro.infer.JitTrace_ELBO(ignore_jit_warnings=True) if compiled else pyro.infer.Trace_ELBO()
+    )
+    svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 1e-3, "fused": True}), elbo)
+    x, y = torch.from_numpy(X), torch.from_numpy(Y)
+    batches = torch.randperm(len(x))[: len(x) - len(x) % 128].split(128)
+    with pyro.get_param_store().scope(), pyro.validation_enabled(False):
+        for rows in batches[:5]:
+            svi.step(x[rows], y[rows])
+        started = time.perf_counter()
+        for rows in batches:
+            svi.step(x[rows], y[rows])
+    return time.perf_counter() - started
+
+
+def epoch() -> None:
+    rows, ours = {}, SVI(epochs=1, kl_weight=1, warm_start=0, draws=2)
+    for name in ("mnist", "mnist_mixture"):
+        start = train(recipe(name), MAP(steps=1), 1000, progress=False)
+        rounds = [
+            [train(recipe(name), ours, progress=False).seconds]
+            + [pyro_epoch(start, compiled) for compiled in (False, True)]
+            for _ in range(2)
+        ]
+        seconds, *theirs = np.min(rounds, axis=0)
+        rows[f"`{name}.toml`"] = {
+            "Our seconds": f"{seconds:.1f}",
+            "Pyro's seconds": f"{min(theirs):.1f}",
+            "Times faster": f"{min(theirs) / seconds:.1f}",
+        }
+    publish("mnist-epoch", pd.DataFrame(rows).T)
+
+
+def both_laplaces(call: Any, x: np.ndarray, hidden: tuple, curvature: str) -> dict[str, str]:
+    model = MLP(hidden, activation="relu", prior=Normal(0.3, fan_in=False))
+    y, method = Y[:5000], MAP(epochs=5, batch_size=128, optimizer="adam")
+    record = fit(model, x[:5000], y, method=method, standardize=False, progress=False)._record
+    program, mode, new = record.program, record.positions[0], torch.from_numpy(x[5000:5200])
+    target, started = Target(program, record.x, record.y), time.perf_counter()
+    precision = Curvature(target, mode).precision(curvature)
+    evidence, fitted = log_evidence(target, mode, precision), time.perf_counter()
+    factors = trailing(program.factors(mode, new.to(mode)), precision.size)
+    variances = precision.covariance(factors).diagonal(dim1=1, dim2=2).numpy()
+    fitting, predicting = fitted - started, time.perf_counter() - fitted
+    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
+        np.savez(file.name, x=x[:5000], y=y, new=new, **program.weights(mode.float()))
+        theirs = call("approximate", path=file.name, curvature=curvature, prior_sd=0.3)
+    return {
+        "Network": "-".join(map(str, [x.shape[1], *hidden, 10])),
+        "Evidence differs by": f"{abs(evidence / theirs['evidence'] - 1):.4%}",
+        "Variances, at most": f"{np.abs(variances / theirs['variances'] - 1).max():.4%}",
+        "Fitting, s: ours / theirs": f"{fitting:.2f} / {theirs['fitting']:.2f}",
+        "Predicting, s: ours / theirs": f"{predicting:.2f} / {theirs['predicting']:.2f}",
+    }
+
+
+def laplace() -> None:
+    coarse = X[:5200].reshape(-1, 7, 4, 7, 4).mean((2, 4)).reshape(-1, 49)
+    with peer("laplace") as call:
+        rows = {"full": both_laplaces(call, coarse, (30,), "full")} | {
+            curvature: both_laplaces(call, X, (200, 200), curvature)
+            for curvature in ("kronecker", "diagonal", "last_layer")
+        }
+    publish("mnist-laplace", pd.DataFrame(rows).T)
+
+
+if __name__ == "__main__":
+    main(few, mixture, methods, epoch, laplace)
