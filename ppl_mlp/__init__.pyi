@@ -1,4 +1,5 @@
 from . import datasets as datasets
+from . import estimators as estimators
 from . import inference as inference
 from . import likelihoods as likelihoods
 from . import priors as priors
@@ -7,7 +8,6 @@ from .analysis.diagnosis import FitWarning as FitWarning
 from .analysis.diagnosis import UnreliableFitWarning as UnreliableFitWarning
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
-from .data.reading import read_table as read_table
 from .fitting import fit as fit
 from .inference.dropout import Dropout as Dropout
 from .inference.ensemble import Ensemble as Ensemble
@@ -24,7 +24,10 @@ from .inference.sghmc import SGHMC as SGHMC
 from .inference.svi import SVI as SVI
 from .models.mlp import MLP as MLP
 from .posterior import Posterior as Posterior
+from .posterior import load as load
 from .prediction import Prediction as Prediction
+from .tables.reading import read_table as read_table
+from .tables.values import DataWarning as DataWarning
 from .tuning import Grow as Grow
 from .tuning import Search as Search
 from .until import Until as Until

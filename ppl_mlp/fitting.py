@@ -4,11 +4,13 @@ import warnings
 from typing import Any
 
 from ppl_mlp.analysis.diagnosis import HEADLINES, FitWarning, UnreliableFitWarning
+from ppl_mlp.gpu.placement import find_device
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.inference.sampler import Sampler
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.problem import prepare, resume
+from ppl_mlp.progress import Progress
 from ppl_mlp.running import Gradient, RunOptions, run
 from ppl_mlp.target.program import Model
 from ppl_mlp.tuning import Grow, Search, tuned
@@ -38,7 +40,8 @@ def fit(
     Args:
         model: An `MLP`, or a Pyro function ``model(x, y=None)`` of fixed structure, with
             continuous latent sites and an observed site ``"y"``.
-        X, y: Arrays, tensors or DataFrames, with one row for each observation.
+        X, y: Arrays, tensors or DataFrames, with one row for each observation. Categories,
+            dates and missing inputs are encoded, and rows without a target are left out.
         method: A method's settings, or its name for its defaults.
         seed: The same seed gives the same fit. The global random state is left alone.
         standardize: Give the inputs, and an `MLP`'s real-valued targets, zero mean and unit sd.
@@ -51,16 +54,17 @@ def fit(
         start: An earlier fit of this model to go on from, in its units. Pass the old rows as
             well as the new ones: it sets the starting point, not the prior.
         until: Keeps a sampler going until its diagnostics reach a goal or time is up.
-        device: Only ``"cpu"``.
+        device: ``"cuda"`` runs the method on a GPU. Its result comes back to the CPU.
         gradient: ``"auto"`` takes the fused kernel where it applies, ``"fused"`` insists on it,
             and ``"pyro"`` differentiates the Pyro model.
-        progress: Show a bar during long work.
+        progress: Say what was made of the table, and show a bar during long work.
 
     Warns:
         FitWarning: If the uncertainty is rough.
         UnreliableFitWarning: If the fit should not be trusted.
     """
     chosen, options = METHODS.parse(method), RunOptions(seed, device, gradient, progress, until)
+    find_device(device)
     if until is not None and not isinstance(chosen, Sampler):
         raise ValueError(f"`until` needs a sampler; {type(chosen).__name__} cannot go on.")
     if start is None:
@@ -68,6 +72,7 @@ def fit(
         problem = prepare(model, X, y, validation=validation, **scaling)
     else:
         problem = resume(start, model, X, y, validation)
+    Progress(progress).say(problem.account)
     problem = tuned(problem, tune, chosen, options)
     posterior = run(problem, chosen, options, METHODS.name_of(chosen))
     diagnosis = posterior.diagnose()

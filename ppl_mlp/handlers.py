@@ -15,8 +15,11 @@ _HANDLER_STACK = threading.RLock()
 @contextmanager
 def isolated(seed: int) -> Iterator[None]:
     """Run Pyro code on its own parameter store and random state, and restore the caller's."""
-    with _HANDLER_STACK, torch.random.fork_rng(devices=[]), pyro.get_param_store().scope():
+    cards = [device for device in [torch.get_default_device()] if device.type == "cuda"]
+    with _HANDLER_STACK, torch.random.fork_rng(devices=cards), pyro.get_param_store().scope():
         torch.default_generator.manual_seed(seed)
+        if cards:
+            torch.cuda.manual_seed(seed)
         yield
 
 

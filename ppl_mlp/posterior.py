@@ -1,8 +1,9 @@
 """The result of a fit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -12,9 +13,9 @@ from numpy.typing import NDArray
 from ppl_mlp.analysis import export, weights
 from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.inference.method import Method
-from ppl_mlp.inference.results import Linearized
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.record import Record
+from ppl_mlp.storage.fits import read_fit, write_fit
 from ppl_mlp.target.program import Model
 
 
@@ -29,6 +30,9 @@ class Posterior:
         gradient_evaluations: Summed over chains.
         seconds: The time that inference took, compilation left out.
         tuning: Each candidate that `tune` tried and its score, or None.
+        log_evidence: Laplace's estimate of the log marginal likelihood, in the user's units; None
+            for other methods. Learned scales are held, and their prior density is included.
+        account: What was made of the table: the task, and how each column was encoded.
     """
 
     model: Model
@@ -37,8 +41,12 @@ class Posterior:
     gradient_evaluations: int
     seconds: float
     tuning: pd.DataFrame | None
+    log_evidence: float | None
+    account: str
     _record: Record = field(repr=False)
     _diagnosis: Diagnosis = field(repr=False)
+    _missing: tuple[str, ...] = ()
+    """The markers of missing cells that the command line was told of."""
 
     def predict(self, X: Any) -> Prediction:
         """The predictive distribution of the rows `X`, in the units of the training data."""
@@ -48,25 +56,28 @@ class Posterior:
         """Whether to trust this fit, and why. Print it."""
         return self._diagnosis
 
-    @cached_property
+    @property
     def draws(self) -> Mapping[str, NDArray[Any]]:
         """Each site's values as ``(chain, draw, ...)``, for the standardised data if it was."""
+        return MappingProxyType(self._draws)
+
+    @cached_property
+    def _draws(self) -> dict[str, NDArray[Any]]:
         draws = export.named_draws(self._record)
         for values in draws.values():
             values.flags.writeable = False
-        return MappingProxyType(draws)
+        return draws
 
-    @property
-    def log_evidence(self) -> float | None:
-        """Laplace's estimate of the log marginal likelihood; None for other methods.
+    def save(self, path: str | Path) -> None:
+        """Write this fit, without its training rows, to one file that `load` reads."""
+        write_fit(Path(path), self._parts())
 
-        It is in the user's units. Learned scales are held, and their prior density is included.
-        """
-        record = self._record
-        if not isinstance(record.approximation, Linearized):
-            return None
-        units = float(record.encoding.targets.log_jacobian(record.y.numpy()).sum())
-        return record.approximation.log_evidence + units
+    def _parts(self) -> dict[str, Any]:
+        return {each.name.lstrip("_"): getattr(self, each.name) for each in fields(self)}
+
+    @classmethod
+    def _of(cls, parts: Mapping[str, Any]) -> Self:
+        return cls(**{each.name: parts[each.name.lstrip("_")] for each in fields(cls)})
 
     @property
     def history(self) -> pd.DataFrame | None:
@@ -97,7 +108,8 @@ class Posterior:
     def pruned(self, share: float) -> Self:
         """This `SVI` fit with the `share` of its weights of least signal to noise held at 0."""
         record = weights.pruned(self._record, share)
-        return replace(self, _record=record, _diagnosis=diagnose(record))
+        diagnosis = diagnose(record) if len(record.x) else self._diagnosis
+        return replace(self, _record=record, _diagnosis=diagnosis)
 
     def thompson(self, X: Any, *, seed: int) -> int:
         """The position of the row of `X` that is best under one draw: Thompson sampling.
@@ -111,6 +123,7 @@ class Posterior:
         """An `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.
 
         Its posterior holds the sites and ``prediction``, the function at the training rows.
+        A loaded fit has no such rows, and exports its sites and sampler statistics alone.
         """
         attrs = {
             "inference_library": "ppl_mlp",
@@ -126,3 +139,12 @@ class Posterior:
             f"{self._record.program.dim} parameters, {self.seconds:.1f} s on the "
             f"{self.gradient_path} path, {self._diagnosis.verdict}>"
         )
+
+
+def load(path: str | Path, *, model: Model | None = None) -> Posterior:
+    """The fit that `Posterior.save` wrote. No code in the file is ever run.
+
+    Args:
+        model: For a fit of your own Pyro function, that function.
+    """
+    return Posterior._of(read_fit(Path(path), model))

@@ -7,7 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor, distributions
 
-from ppl_mlp.data.checks import as_examples
+from ppl_mlp.data.account import account
+from ppl_mlp.data.checks import Examples, as_examples
 from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.targets import (
     Counts,
@@ -26,9 +27,6 @@ from ppl_mlp.target import NetworkProgram, Program, Target
 from ppl_mlp.target.density import Rows, Start
 from ppl_mlp.target.program import Model
 
-# An odd number of rows, so that no other axis of a user's model is mistaken for theirs.
-_EXAMPLE_ROWS = 37
-
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -38,6 +36,7 @@ class Problem:
     encoding: Encoding
     x: Tensor
     y: Tensor
+    account: str
     validation: float | Rows = 0.2
     start: Start | None = None
     tuning: pd.DataFrame | None = None
@@ -49,11 +48,12 @@ class Problem:
     def changed(self, **fields: Any) -> Self:
         """The same data, under an `MLP` with other `fields`."""
         assert isinstance(self.model, MLP) and isinstance(self.program.model, MLP)
-        program = NetworkProgram(replace(self.program.model, **fields), _example(self.x))
+        program = NetworkProgram(replace(self.program.model, **fields), self.x)
         return replace(self, model=replace(self.model, **fields), program=program)
 
 
-def examples_for(model: Any, X: Any, y: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
+def examples_for(model: Any, X: Any, y: Any) -> tuple[Examples, Any]:
+    """The rows that `model` can learn from, and which of those given they are."""
     return as_examples(X, y, gaps=isinstance(getattr(model, "likelihood", None), likelihoods.Tasks))
 
 
@@ -71,21 +71,25 @@ def prepare(
         raise ValueError(
             f"Got {model!r} as the model; expected MLP(...) or a function model(x, y=None)."
         )
-    inputs, targets = examples_for(model, X, y)
-    input_code = Inputs.learn(inputs, standardize=standardize, whiten=whiten, squash=squash)
+    (inputs, targets), kept = examples_for(model, X, y)
+    scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
+    # A function may read its columns by position, and may want a constant or an index.
+    input_code = Inputs.learn(inputs, keep_numbers=not isinstance(model, MLP), **scaling)
+    guessed = isinstance(model, MLP) and model.likelihood == "auto"
     dtype = torch.float32 if isinstance(model, MLP) else torch.get_default_dtype()
     x = _tensor(input_code.encode(inputs), dtype)
     program: Program
     if isinstance(model, MLP):
         model = model.resolve(inputs, targets)
         likelihood, target_code = _encode_for_network(model.likelihood, targets, standardize)
-        program = NetworkProgram(replace(model, likelihood=likelihood), _example(x))
+        program = NetworkProgram(replace(model, likelihood=likelihood), x)
     else:
-        program = Program(model, _example(x))
+        program = Program(model, x)
         target_code = _encode_for_function(program, targets)
     encoding = Encoding(input_code, target_code)
     y = _encode_y(program, encoding, targets)
-    return _checked(Problem(model, program, encoding, x, y), validation)
+    told = account(encoding, len(x), int((~kept).sum()), guessed=guessed)
+    return _checked(Problem(model, program, encoding, x, y, told), validation)
 
 
 def resume(earlier: Posterior, model: Any, X: Any, y: Any, validation: Any) -> Problem:
@@ -98,20 +102,17 @@ def resume(earlier: Posterior, model: Any, X: Any, y: Any, validation: Any) -> P
         raise ValueError("`start` is a fit of another model; pass start.model as the model.")
     record = earlier._record
     program, encoding, found = record.program, record.encoding, record.approximation
-    inputs, targets = examples_for(earlier.model, X, y)
+    (inputs, targets), kept = examples_for(earlier.model, X, y)
     x = _tensor(encoding.inputs.encode(inputs), program.dtype)
     start = Start(found.typical(), True, getattr(found, "sd", None), found.kl_weight)
     y = _encode_y(program, encoding, targets)
-    return _checked(Problem(earlier.model, program, encoding, x, y, start=start), validation)
+    told = account(encoding, len(x), int((~kept).sum()), guessed=False)
+    return _checked(Problem(earlier.model, program, encoding, x, y, told, start=start), validation)
 
 
 def _checked(problem: Problem, validation: Any) -> Problem:
     problem.program.check(problem.x, problem.y)
     return replace(problem, validation=_validation(problem, validation))
-
-
-def _example(x: Tensor) -> Tensor:
-    return x[torch.arange(_EXAMPLE_ROWS) % len(x)]
 
 
 def _tensor(values: Any, dtype: torch.dtype) -> Tensor:
@@ -169,7 +170,7 @@ def _encode_y(program: Program, encoding: Encoding, y: Any) -> Tensor:
 
 def _validation(problem: Problem, given: Any) -> float | Rows:
     if isinstance(given, tuple | list) and len(given) == 2:
-        inputs, targets = examples_for(problem.model, *given)
+        (inputs, targets), _ = examples_for(problem.model, *given)
         x = _tensor(problem.encoding.inputs.encode(inputs), problem.x.dtype)
         return x, _encode_y(problem.program, problem.encoding, targets)
     if isinstance(given, float) and 0 < given < 1:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppl_mlp import limits
 from ppl_mlp.batching import CHUNK, chunks
 from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.data.targets import Labels, is_pseudo
@@ -27,7 +28,10 @@ _STREAMED_BUDGET = 2**25
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """An approximation, the program and encoding that give it meaning, and the training rows."""
+    """An approximation, the program and encoding that give it meaning, and the training rows.
+
+    A loaded fit has none of those rows.
+    """
 
     program: Program
     encoding: Encoding
@@ -38,6 +42,7 @@ class Record:
     @cached_property
     def positions(self) -> Tensor:
         """All of them, as ``(draws, dim)``. Predictions do without, if they are too many."""
+        limits.check_draws(self.draws, self.program.dim, "Fit with fewer `draws`.")
         return self.approximation.sample().flatten(0, 1).detach().to(self.program.output_dtype)
 
     @property
@@ -52,6 +57,12 @@ class Record:
     @property
     def columns(self) -> int:
         return self.program.columns
+
+    def log_evidence(self) -> float | None:
+        if not isinstance(self.approximation, Linearized):
+            return None
+        units = float(self.encoding.targets.log_jacobian(self.y.numpy()).sum())
+        return self.approximation.log_evidence + units
 
     def _encoded(self, X: Any) -> Tensor:
         x = torch.from_numpy(self.encoding.inputs.encode(X))

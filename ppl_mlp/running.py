@@ -9,7 +9,9 @@ import torch
 
 from ppl_mlp.analysis.diagnosis import diagnose
 from ppl_mlp.fused.admission import admit
+from ppl_mlp.gpu import placement
 from ppl_mlp.inference.compatibility import refuse_unsuited
+from ppl_mlp.inference.forecast import warn_if_long
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.pyro_methods import PyroMethod
 from ppl_mlp.inference.results import Approximation, Draws
@@ -42,8 +44,8 @@ class RunOptions:
             )
         if not isinstance(self.until, Until | None):
             raise ValueError(f"Got until={self.until!r}; expected Until(ess=..., seconds=...).")
-        if str(self.device) != "cpu":
-            raise ValueError(unknown("device", self.device, ["cpu"]))
+        if self.gradient == "fused" and str(self.device) != "cpu":
+            raise ValueError('The fused kernel runs on the CPU; use gradient="auto" on a GPU.')
         if self.gradient not in ("auto", "fused", "pyro"):
             raise ValueError(unknown("gradient", self.gradient, ["auto", "fused", "pyro"]))
 
@@ -54,9 +56,15 @@ class RunOptions:
 def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Posterior:
     """`fit`, after its checks and before its warnings."""
     refuse_unsuited(method, problem.program)
-    progress = Progress(options.progress, label)
-    target = _choose_path(problem.target(), method, options.gradient, progress)
-    generator = options.generator()
+    progress, device = Progress(options.progress, label), placement.find_device(options.device)
+    if device == placement.CPU:
+        target = _choose_path(problem.target(), method, options.gradient, progress)
+    else:
+        target = placement.target_on(device, problem.target())
+    generator = placement.generator_on(device, int(options.seed))
+    if isinstance(method, Sampler):
+        with placement.working_on(device):
+            warn_if_long(method, target)
     started = time.perf_counter() - target.compile_seconds
 
     def clock() -> float:
@@ -66,18 +74,28 @@ def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Po
         return Record(problem.program, problem.encoding, approximation, problem.x, problem.y)
 
     if options.until is not None and isinstance(method, Sampler):
-        segments = method._stream(target, generator, progress)
+        with placement.working_on(device):
+            segments = placement.brought_back(method._stream(target, generator, progress), device)
         draws, diagnosis = sample_until(
             options.until, segments, lambda d: diagnose(recorded(d)), clock
         )
         record, seconds = recorded(draws), clock()
     else:
-        result = method.run(target, generator=generator, progress=progress)
-        record, seconds = recorded(_checked(result, target)), clock()
+        with placement.working_on(device):
+            result = _checked(method.run(target, generator=generator, progress=progress), target)
+        record, seconds = recorded(placement.moved(result, placement.CPU)), clock()
         diagnosis = diagnose(record)
-    evaluations = target.gradient_evaluations
     return Posterior(
-        problem.model, method, target.path, evaluations, seconds, problem.tuning, record, diagnosis
+        model=problem.model,
+        method=method,
+        gradient_path=target.path,
+        gradient_evaluations=target.gradient_evaluations,
+        seconds=seconds,
+        tuning=problem.tuning,
+        log_evidence=record.log_evidence(),
+        account=problem.account,
+        _record=record,
+        _diagnosis=diagnosis,
     )
 
 

@@ -91,20 +91,20 @@ class Grow:
     rows, starts from the best.
 
     Args:
-        start, largest: The first width, and the most that is tried.
+        smallest, largest: The first width, and the most that is tried.
         patience: How many doublings may fail to improve, beyond the first that does not.
         method: As in `Search`.
     """
 
-    start: Count = 1
+    smallest: Count = 1
     largest: Count = 256
     patience: CountOrZero = 1
     method: _Trials = "auto"
 
     def _choose(self, problem: Problem, model: MLP, method: Method, options: RunOptions) -> Problem:
-        if not model.hidden or self.start > self.largest:
-            raise ValueError("Grow needs a model with a hidden layer, and start <= largest.")
-        split, width, candidate = _split(problem, options), self.start, problem
+        if not model.hidden or self.smallest > self.largest:
+            raise ValueError("Grow needs a model with a hidden layer, and smallest <= largest.")
+        split, width, candidate = _split(problem, options), self.smallest, problem
         candidates, scores = [], []
         while width <= self.largest:
             last, candidate = candidate, problem.changed(hidden=(width,) * len(model.hidden))

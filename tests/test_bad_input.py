@@ -22,12 +22,13 @@ def spoiled(values, value):
 
 
 BAD_DATA = [
-    (X, spoiled(Y, np.nan), "NaN.*row 7"),
+    (X, np.full(60, np.nan), "Every row of y has a missing target"),
     (X, spoiled(Y, -np.inf), "infinite.*row 7"),
     (X, spoiled(Y, "n/a"), "mostly numbers.*'n/a'"),
-    (X, ["a", "b", np.nan] * 20, "missing"),
-    (spoiled(X, np.nan), Y, "X has 3 missing"),
-    (pd.DataFrame(X).assign(town="Oslo"), Y, "'town' of X holds 'Oslo'"),
+    (X, Y.astype(str), "numbers written as text"),
+    (X, pd.date_range("2024", periods=60), "dates or durations"),
+    (spoiled(X, np.inf), Y, "infinite in row 7"),
+    (pd.DataFrame({"town": ["Oslo"] * 60}), Y, "No column.*'town' is constant"),
     (pd.DataFrame(X, columns=list("aab")), Y, "two columns named 'a'"),
     (X, Y[:-1], "60 rows and y has 59"),
     (X[:0], Y[:0], "empty"),
@@ -70,6 +71,9 @@ def test_bad_data(X, y, message):
         (lambda: compare(MLP(), X, Y, methods=[NeverRuns(), "nutz"]), "Did you mean 'nuts'"),
         (lambda: compare(MLP(), X, Y, methods=["map", "map"]), "twice"),
         (lambda: compare(MLP(), X, Y, methods=[]), "no methods"),
+        (lambda: compare(MLP(), X, Y, folds=1), "folds=1"),
+        (lambda: compare(MLP(), X, Y, folds=40), "40 folds need 80 rows"),
+        (lambda: compare(MLP(), X, Y, n_jobs=0), "n_jobs=0"),
         (lambda: compare(MLP(), X, Y, test=20), "test=20"),
         (lambda: compare(MLP(), X[:4], Y[:4]), "leaves 1 to test on"),
         (lambda: compare(MLP(), X, Y, reference="hmc"), "Unknown reference"),

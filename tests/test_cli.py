@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import arviz
+import numpy as np
 import pandas as pd
 import pytest
 from cases import ROOT, sine
 from typer.testing import CliRunner
 
-from ppl_mlp import read_table
 from ppl_mlp.cli import app
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MODELS
@@ -52,13 +52,16 @@ def test_compare_without_a_file_takes_a_bundled_table(run):
     [
         ("absent.csv --target height", "Cannot read absent.csv"),
         ("empty.csv --target height", "Cannot read empty.csv"),
-        ("ragged.csv --target height", "Cannot read ragged.csv"),
+        ("ragged.csv --target height", "--skip line 2"),
+        ("table.csv --target 3", "positions run from 1 to 2"),
+        ("table.csv --target height --drop HEIGHT", "both --target and --drop"),
+        ("table.csv --target height --device cuda:9", 'Use device="cpu"'),
         ("table.csv", "--target: time, height"),
         ("table.csv --target hieght", "Did you mean 'height'"),
         ("table.csv --target height --method nutz", "Did you mean 'nuts'"),
         ("table.csv --target height --method typo.toml", "In typo.toml: Unknown NUTS option"),
         ("table.csv --target height --model absent.toml", "Cannot read absent.toml"),
-        ("table.csv --target height --out table.csv", "Cannot write to the folder"),
+        ("table.csv --target height --out table.csv", "Cannot write"),
     ],
 )
 def test_bad_input_exits_with_one_message(run, arguments, message):
@@ -68,14 +71,46 @@ def test_bad_input_exits_with_one_message(run, arguments, message):
     assert len(result.stderr.splitlines()) == 1
 
 
+def test_fit_then_predict(run, tmp_path):
+    x, y = sine(60)
+    table = pd.DataFrame({"Time": x[:, 0], "leak": y, "height": y, "twice": 2 * y})
+    table.mask(table["Time"] == x[3, 0], -99).to_csv("a.csv", sep=";", decimal=",", index=False)
+    (tmp_path / "new.csv").write_text("name,leak,Time\n=cmd,x,1.5\nb,1,-1.5\nc,2,-99\nd,3,?\n")
+    fitted = run(
+        "fit a.csv --target HEIGHT,-1 --drop 2 --missing -99 --model small.toml --out a.fit"
+    )
+    assert "lack of a target: 1 row" in fitted.stderr
+    assert run("predict a.fit new.csv --keep name --out p.csv").exit_code == 0
+    found = pd.read_csv("p.csv")
+    assert found["name"].tolist() == ["'=cmd", "b", "c", "d"]
+    assert found["twice_mean"][:2].tolist() == pytest.approx([2, -2], abs=0.3)
+    assert (found["height_lower"] < found["height_upper"]).all()
+    assert found["height_mean"][2] == found["height_mean"][3]
+    for line, message in [
+        ("predict a.fit new.csv --out new.csv", "would overwrite"),
+        ("predict a.fit table.csv --out p.csv", "lacks the columns ['Time']"),
+        ("predict new.csv new.csv --out p.csv", "not a fit"),
+        ("fit table.csv --target 2 --out .", "it is a folder"),
+    ]:
+        assert (result := run(line)).exit_code == 2
+        assert message in result.stderr
+
+
+def test_labels_stay_text_in_predictions(run):
+    x = sine(60)[0][:, 0]
+    pd.DataFrame({"x": x, "side": np.where(x > 0, "+SUM(A1)", "@left")}).to_csv(
+        "b.csv", index=False
+    )
+    run("fit b.csv --target side --model small.toml --method laplace --out b.fit")
+    run("predict b.fit b.csv --out p.csv")
+    found = pd.read_csv("p.csv")
+    assert set(found["label"]) == {"'+SUM(A1)", "'@left"}
+    assert ((found["p_+SUM(A1)"] > 0.5) == (x > 0)).mean() > 0.95
+
+
 def test_help_does_not_import_torch():
     code = "import sys, ppl_mlp.cli; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_labels_that_look_missing_stay_labels(tmp_path):
-    (tmp_path / "table.csv").write_text("x,region\n1,NA\n2,None\n")
-    assert read_table(tmp_path / "table.csv")["region"].tolist() == ["NA", "None"]
 
 
 @pytest.mark.parametrize("name", METHODS.classes)

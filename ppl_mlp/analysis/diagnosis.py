@@ -1,9 +1,9 @@
 """Whether to trust a fit, judged in function space."""
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -73,12 +73,12 @@ class Diagnosis:
     divergences: int | None = None
     depth_saturation: float | None = None
     goal_reached: bool | None = None
-    _health: Callable[[], Health | None] = field(default=lambda: None, repr=False)
+    _health: Health | Record | None = field(default=None, repr=False)
 
-    @property
+    @cached_property
     def health(self) -> Health | None:
         """The state of an `MLP`'s layers and curvature. It is measured when first asked for."""
-        return self._health()
+        return training_health(self._health) if isinstance(self._health, Record) else self._health
 
     def _adding(self, *findings: Finding) -> Self:
         """With more findings, and the gravest of the verdicts."""
@@ -137,7 +137,7 @@ def diagnose(record: Record) -> Diagnosis:
         if diverging is None
         else int((diverging if undone is None else undone).sum()),
         depth_saturation=None if saturated is None else float(saturated.float().mean()),
-        _health=cache(partial(training_health, record)),
+        _health=record,
         **figures,
     )._adding(*findings)
 

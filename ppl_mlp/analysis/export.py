@@ -28,6 +28,14 @@ def named_draws(record: Record) -> dict[str, NDArray[Any]]:
 
 def to_arviz(record: Record, attrs: Mapping[str, str | int | float]) -> Any:
     """Predictions, log likelihoods and observations are in the user's units; classes are codes."""
+    sites = {_safe(name): values for name, values in named_draws(record).items()}
+    sampled: dict[str, dict[str, Any]] = {}
+    if isinstance(record.approximation, Draws) and record.approximation.stats:
+        stats = record.approximation.stats
+        sampled["sample_stats"] = {name: values.numpy().copy() for name, values in stats.items()}
+    if not len(record.x):
+        group = "prior" if record.approximation.kind == "prior" else "posterior"
+        return bridge.inference_data({group: sites} | sampled, {}, {}, attrs)
     targets, leading = record.encoding.targets, record.approximation.shape
     rows = record.some_rows(max(1, MOST_VALUES // (record.draws * record.columns))).sort().values
 
@@ -51,14 +59,11 @@ def to_arviz(record: Record, attrs: Mapping[str, str | int | float]) -> Any:
         posterior[f"{prefix}prediction"] = by_chain(values.astype(np.float32))
         dims[f"{prefix}prediction"] = ["row", last][: values.ndim - 1]
     groups: dict[str, dict[str, Any]] = {
-        "posterior": posterior | {_safe(name): v for name, v in named_draws(record).items()},
+        "posterior": posterior | sites,
         "posterior_predictive": {"y": by_chain(simulated)},
         "log_likelihood": {"y": by_chain(record.log_likelihoods(rows).numpy())},
         "observed_data": {"y": _in_units(targets, record.y[rows][None].double().numpy())[0]},
-    }
-    if isinstance(record.approximation, Draws) and record.approximation.stats:
-        stats = record.approximation.stats
-        groups["sample_stats"] = {name: values.numpy().copy() for name, values in stats.items()}
+    } | sampled
     if record.approximation.kind == "prior":
         groups["prior"], groups["prior_predictive"] = map(groups.pop, list(groups)[:2])
         del groups["log_likelihood"]

@@ -17,6 +17,8 @@ MOST_HIGH = 0.1
 """With a larger share of rows above `HIGH_K`, the estimate says little."""
 
 _MOST_ROWS = 2000
+_MOST_ROWS_TO_CORRECT = 50_000
+"""The correction reads every row under every draw."""
 _FEWEST_DRAWS = 100
 
 
@@ -41,7 +43,7 @@ def psis_loo(record: Record) -> Loo:
         approximation.kl_weight != 1
         or is_pseudo(record.encoding.targets)
         or record.draws < _FEWEST_DRAWS
-        or (not chains and log_q is None)
+        or (not chains and (log_q is None or len(record.x) > _MOST_ROWS_TO_CORRECT))
     ):
         return Loo()
     pointwise = record.log_likelihoods(record.some_rows(_MOST_ROWS), linearize=False).T.numpy()

@@ -23,9 +23,7 @@ def relevance(record: Record) -> pd.Series:
         )
     logs = torch.cat([some[:, site.span].clone() for some in record.some_positions()])
     scales = np.exp(np.median(logs.numpy(), axis=0))
-    return pd.Series(
-        scales / scales.max(), index=list(record.encoding.inputs.columns), name="relevance"
-    )
+    return pd.Series(scales / scales.max(), index=record.encoding.inputs.names, name="relevance")
 
 
 def _mean_field(record: Record) -> tuple[NetworkProgram, MeanField]:

@@ -1,6 +1,6 @@
 """Several methods on the same model and rows: running them, scoring them, and the verdict."""
 
 from ppl_mlp.comparison.result import Comparison
-from ppl_mlp.comparison.running import compare
+from ppl_mlp.comparison.running import DEFAULT_METHODS, compare
 
-__all__ = ["Comparison", "compare"]
+__all__ = ["DEFAULT_METHODS", "Comparison", "compare"]

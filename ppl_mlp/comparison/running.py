@@ -2,32 +2,33 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
-
-import pandas as pd
 
 from ppl_mlp.analysis.diagnosis import UnreliableFitWarning
 from ppl_mlp.comparison import scoring
+from ppl_mlp.comparison.jobs import Job, Setup, Workers, attempt, choose
 from ppl_mlp.comparison.result import Comparison
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.data.splits import holdout
-from ppl_mlp.data.targets import Labels, SoftLabels
+from ppl_mlp.comparison.splitting import Splitting, for_every_split
+from ppl_mlp.comparison.store import Store
+from ppl_mlp.gpu.placement import find_device
 from ppl_mlp.inference.hmc import HMC
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.inference.nuts import NUTS
 from ppl_mlp.inference.pyro_methods import PyroMCMC
 from ppl_mlp.inference.sampler import Sampler
-from ppl_mlp.problem import Problem, examples_for, prepare
-from ppl_mlp.running import Gradient, RunOptions, run
+from ppl_mlp.problem import prepare
+from ppl_mlp.progress import Progress
+from ppl_mlp.running import Gradient, RunOptions
 from ppl_mlp.settings import unknown
 from ppl_mlp.target.program import Model
-from ppl_mlp.tuning import Grow, Search, tuned
+from ppl_mlp.tuning import Grow, Search
 from ppl_mlp.until import Until
 
 DEFAULT_METHODS = ("map", "laplace", "svi", "nuts", "mclmc")
-
-Examples = tuple[pd.DataFrame, pd.DataFrame]
 
 
 def compare(
@@ -37,10 +38,16 @@ def compare(
     *,
     methods: Sequence[Method | str] | Mapping[str, Method | str] = DEFAULT_METHODS,
     test: float | tuple[Any, Any] = 0.2,
+    folds: int | None = None,
+    repeats: int = 1,
     groups: Any = None,
     shuffle: bool = True,
     reference: str | None = "auto",
     seed: int = 0,
+    folder: str | Path | None = None,
+    version: str | int | None = None,
+    n_jobs: int | None = None,
+    client: Any = None,
     standardize: bool = True,
     whiten: bool = False,
     squash: bool = False,
@@ -57,52 +64,70 @@ def compare(
         model: As in `fit`, or ``{label: model}`` for several.
         methods: Settings or names, or ``{label: method}``, so that one method can appear twice.
         test: The fraction of the rows to hold out, or ``(X_test, y_test)``.
+        folds: Cross-validate over this many folds, in place of `test`.
+        repeats: Do it all this many times, with the seeds `seed`, `seed + 1` and so on.
         groups: A label for each row. Rows of one group stay on one side of the split.
-        shuffle: With False, the last rows are the test, which keeps time order.
+        shuffle: With False, the test rows follow the training rows, which keeps time order.
         reference: The label of the method that the others' distance is measured from, or None.
             ``"auto"`` takes NUTS, else HMC, else another sampler.
         seed: Of the split and of every fit.
+        folder: Keeps each finished fit, so that a rerun does only what is missing.
+        version: Vouches for your own function or method, whose fits are otherwise not kept.
+            Change it whenever their code changes.
+        n_jobs: The processes that fit at once, on one thread each. -1 is one for each core.
+        client: A Dask client, or the address of its scheduler, to fit on instead.
 
     The other options are `fit`'s; `until` applies to each sampler, and `tune` chooses one
     model for all the methods.
     A method that fails gets a row that says why.
     """
-    options = RunOptions(seed, device, gradient, progress, until)
+    options, workers = RunOptions(seed, device, gradient, progress, until), Workers(n_jobs, client)
+    splitting = Splitting(test=test, groups=groups, folds=folds, repeats=repeats, shuffle=shuffle)
+    if client is None:
+        find_device(device)
     labelled = _label_methods(methods)
     reference = _choose_reference(reference, labelled)
     models = dict(model) if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("Got no models; give at least one.")
-    first = next(iter(models.values()))
-    training, testing = _split(first, examples_for(first, X, y), test, groups, shuffle, seed)
-    scored = testing[1].notna().any(axis="columns").to_numpy()
-    testing = testing[0][scored], testing[1][scored]
-    problems = {
-        name: prepare(
-            each,
-            *training,
-            standardize=standardize,
-            whiten=whiten,
-            squash=squash,
-            validation=validation,
-        )
-        for name, each in models.items()
+    preparation: dict[str, Any] = {
+        "standardize": standardize,
+        "whiten": whiten,
+        "squash": squash,
+        "validation": validation,
     }
-    for problem in problems.values():
-        problem.encoding.inputs.encode(testing[0])
-        problem.encoding.targets.encode(testing[1])
+    for position, (name, each) in enumerate(models.items()):
+        whole = prepare(each, X, y, **preparation)
+        models[name] = for_every_split(each, whole)
+        if position == 0:
+            splits, account = splitting.splits(whole, X, y, seed), whole.account
+        if splitting.given_test:
+            whole.encoding.inputs.encode(splits[0].testing.inputs)
+            whole.encoding.targets.encode(splits[0].testing.targets)
+    Progress(progress).say(account)
 
-    entries: list[Entry] = []
-    for name, problem in problems.items():
-        problem = tuned(problem, tune, next(iter(labelled.values())), options)
-        found = {
-            label: _attempt(problem, method, options, f"{name}/{label}" if name else label, testing)
-            for label, method in labelled.items()
-        }
+    jobs, first = [], next(iter(labelled.values()))
+    for split in splits:
+        own = replace(options, seed=split.seed, progress=progress and workers.here)
+        for name, each in models.items():
+            setup = Setup(each, split, preparation, own, tune, first)
+            jobs += [Job(setup, f"{name}/{k}" if name else k, m) for k, m in labelled.items()]
+    entries = _finish(jobs, workers, Store(folder, version, Progress(progress)), Progress(progress))
+    for start in range(0, len(jobs), len(labelled)):
+        found = dict(zip(labelled, entries[start:], strict=False))
         if reference is not None:
-            scoring.add_distances(found.values(), found[reference], testing[0])
-        entries += found.values()
-    comparison = Comparison.of(entries, len(training[0]), len(testing[0]), seed)
+            inputs = jobs[start].setup.split.testing.inputs
+            scoring.add_distances(found.values(), found[reference], inputs)
+
+    asked: dict[str, Any] = {
+        "folds": folds,
+        "repeats": repeats,
+        "shuffle": shuffle,
+        "reference": reference,
+    }
+    asked |= {"test": test, "groups": groups, **preparation, "tune": tune, "until": until}
+    asked |= {"seed": seed, "device": device, "gradient": gradient, "version": version}
+    comparison = Comparison._of(entries, splits, splitting.repeats_one_split, account, asked)
     verdicts = comparison.table["verdict"]
     if doubtful := verdicts.index[verdicts.isin(["failed", "unreliable"])].tolist():
         message = f"Do not trust these fits: {', '.join(doubtful)}. The comparison says why."
@@ -110,13 +135,26 @@ def compare(
     return comparison
 
 
-def _attempt(
-    problem: Problem, method: Method, options: RunOptions, label: str, testing: Examples
-) -> Entry:
-    try:
-        return scoring.score(label, run(problem, method, options, label), *testing)
-    except Exception as error:  # One method's failure must not cost the others' results.
-        return Entry(label, method, error=f"{type(error).__name__}: {error}")
+def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progress) -> list[Entry]:
+    """Each job's entry, from the store or else from the workers."""
+    paths = [store.path(job) for job in jobs]
+    entries = {i: entry for i, job in enumerate(jobs) if (entry := store.get(job, paths[i]))}
+    if entries:
+        progress.say(f"Reusing {len(entries)} of {len(jobs)} fits from the folder.")
+    if store.folder and None in paths:
+        progress.say("Fits that run your own code are kept only if you give a `version`.")
+    missing = [i for i in range(len(jobs)) if i not in entries]
+    untuned = list(dict.fromkeys(jobs[i].setup for i in missing if jobs[i].setup.tune is not None))
+    tuned = {untuned[i]: replace(untuned[i], chosen=c) for i, c in workers.run(choose, untuned)}
+    ready = [replace(jobs[i], setup=tuned.get(jobs[i].setup, jobs[i].setup)) for i in missing]
+    # Fits in this process show bars of their own.
+    counter = replace(progress, enabled=progress.enabled and not workers.here)(ready, "fits")
+    next(counter, None)
+    for position, entry in workers.run(attempt, ready):
+        entries[missing[position]] = entry
+        store.put(entry, paths[missing[position]])
+        next(counter, None)
+    return [entries[i] for i in range(len(jobs))]
 
 
 def _label_methods(methods: Any) -> dict[str, Method]:
@@ -142,22 +180,3 @@ def _choose_reference(reference: str | None, methods: Mapping[str, Method]) -> s
     if reference is not None and reference not in methods:
         raise ValueError(unknown("reference", reference, methods))
     return reference
-
-
-def _split(
-    model: Model, examples: Examples, test: Any, groups: Any, shuffle: bool, seed: int
-) -> tuple[Examples, Examples]:
-    inputs, targets = examples
-    if isinstance(test, tuple | list) and len(test) == 2:
-        if groups is not None:
-            raise ValueError("Got both groups and test rows; groups apply to a test fraction only.")
-        return examples, examples_for(model, *test)
-    if not (isinstance(test, float) and 0 < test < 1):
-        raise ValueError(
-            f"Got test={test!r}; expected a fraction such as 0.2, or (X_test, y_test)."
-        )
-    code = prepare(model, *examples).encoding.targets
-    classify = isinstance(code, Labels) and not isinstance(code, SoftLabels)
-    classes = targets.iloc[:, 0] if classify else None
-    train, held = holdout(len(inputs), test, seed, shuffle=shuffle, groups=groups, classes=classes)
-    return (inputs.iloc[train], targets.iloc[train]), (inputs.iloc[held], targets.iloc[held])

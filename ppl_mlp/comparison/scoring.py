@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ class Entry:
     """Of each test row."""
     figures: dict[str, Any] = field(default_factory=dict)
     is_reference: bool = False
+    file: Path | None = None
+    reused: bool = False
 
 
 def score(label: str, posterior: Posterior, X: pd.DataFrame, y: pd.DataFrame) -> Entry:

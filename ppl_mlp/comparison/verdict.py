@@ -27,7 +27,7 @@ def judge(entry: Entry) -> tuple[str, list[str]]:
             )
         elif chance < _SIGNIFICANCE:
             doubts.append(f"It makes more mistakes than its probabilities{task} allow.")
-    if figures["draws"] == 1:
+    if figures.get("draws") == 1:
         doubts.append("As a single point, it says nothing about uncertainty in the function.")
     elif not entry.is_reference:
         doubts += [
@@ -46,14 +46,13 @@ def _by_task(figures: Mapping[str, Any], name: str) -> list[tuple[str, float]]:
     return [(key.removeprefix(name), figures[key]) for key in figures if key.startswith(name)]
 
 
-def sentences(ranked: Sequence[Entry], test_rows: int) -> Iterator[str]:
+def sentences(ranked: Sequence[Entry], scope: str) -> Iterator[str]:
     """One paragraph on the ranking, then a bullet for each fit that needs a remark."""
     finished = [entry for entry in ranked if not entry.error]
     groups = [list(g) for _, g in itertools.groupby(finished, lambda e: e.figures["measure"])]
     opening = [sentence for group in groups for sentence in _ranking(group)]
     if len(groups) > 1:
         opening.append("Densities, probability masses and pseudo-likelihoods are ranked apart.")
-    scope = f"This is one split ({test_rows} test rows) and one seed."
     yield " ".join([*opening, scope]) if finished else "No method finished."
     for entry in ranked:
         remarks = judge(entry)[1]

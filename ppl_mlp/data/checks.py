@@ -1,10 +1,11 @@
 """Users' arrays, tensors and frames as checked DataFrames."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 import torch
 from numpy.typing import NDArray
 
@@ -15,6 +16,8 @@ def as_frame(values: Any, role: str) -> pd.DataFrame:
     """A table with one row for each observation. A vector is one column."""
     if isinstance(values, pd.DataFrame | pd.Series):
         return pd.DataFrame(values)
+    if scipy.sparse.issparse(values):
+        raise ValueError(f"{role} is sparse; pass {role}.toarray().")
     if isinstance(values, pd.Categorical):
         return pd.DataFrame({0: values})
     if isinstance(values, torch.Tensor):
@@ -27,9 +30,17 @@ def as_frame(values: Any, role: str) -> pd.DataFrame:
     return pd.DataFrame(array, copy=False).infer_objects()
 
 
-def as_examples(X: Any, y: Any, *, gaps: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Inputs and targets as tables of equal, non-zero length. `gaps` allows missing targets."""
-    inputs, targets = as_frame(X, "X"), as_frame(y, "y")
+class Examples(NamedTuple):
+    inputs: pd.DataFrame
+    targets: pd.DataFrame
+
+    def take(self, rows: Any) -> "Examples":
+        return Examples(self.inputs.iloc[rows], self.targets.iloc[rows])
+
+
+def as_examples(X: Any, y: Any, *, gaps: bool = False) -> tuple[Examples, NDArray[np.bool_]]:
+    """The rows that have their targets, or with `gaps` some of them, and which rows those are."""
+    inputs, targets = as_frame(X, "X"), trimmed(as_frame(y, "y"))
     if len(inputs) != len(targets):
         raise ValueError(
             f"X has {len(inputs)} rows and y has {len(targets)}; give one target for each row."
@@ -39,10 +50,32 @@ def as_examples(X: Any, y: Any, *, gaps: bool = False) -> tuple[pd.DataFrame, pd
             f"The data are empty: X has shape {inputs.shape} and y has shape {targets.shape}. "
             "Give at least one row, one input and one target."
         )
-    bad = targets.isin([np.inf, -np.inf]) | (targets.isna() & (not gaps))
-    as_tasks = ", or give each column its own likelihood" * (targets.shape[1] > 1 and not gaps)
-    _refuse_cells(bad.to_numpy(bool), targets, "y", f"Drop those rows{as_tasks}")
-    return inputs, targets
+    _refuse_cells(targets.isin([np.inf, -np.inf]).to_numpy(bool), targets, "y", "Drop those rows")
+    present = targets.notna().to_numpy()
+    kept: Any = present.any(axis=1) if gaps else present.all(axis=1)
+    if not kept.any():
+        as_tasks = ", or give each column its own likelihood" * (targets.shape[1] > 1)
+        raise ValueError(f"Every row of y has a missing target. Fill them in{as_tasks}.")
+    examples = Examples(inputs, targets)
+    return examples if kept.all() else Examples(
+        inputs.loc[kept], targets.loc[kept].infer_objects()
+    ), kept
+
+
+def trimmed(targets: pd.DataFrame) -> pd.DataFrame:
+    """Labels without their padding. An empty one is missing."""
+    targets = targets.copy(deep=False)
+    for i, (_, column) in enumerate(targets.items()):
+        if column.dtype.kind == "O":
+            seen = column.dropna().unique()
+            padded = {
+                v: v.strip() or None
+                for v in seen
+                if isinstance(v, str) and (v.strip() or None) != v
+            }
+            if padded:
+                targets.isetitem(i, column.astype(object).replace(padded).to_numpy())
+    return targets
 
 
 def distinct_columns(frame: pd.DataFrame, role: str) -> tuple[Hashable, ...]:
@@ -55,11 +88,12 @@ def distinct_columns(frame: pd.DataFrame, role: str) -> tuple[Hashable, ...]:
 def select(values: Any, columns: Sequence[Hashable], role: str) -> pd.DataFrame:
     """The `columns` that a fit used. Named columns match by name, others by position."""
     frame = as_frame(values, role)
-    if isinstance(values, pd.DataFrame) and _named(columns) and _named(frame.columns):
+    if isinstance(values, pd.DataFrame) and is_named(columns) and is_named(frame.columns):
         missing = [name for name in columns if name not in frame.columns]
         if missing:
             raise ValueError(f"{role} lacks the columns {missing}, which the fit used.")
         frame = frame[list(columns)]
+        distinct_columns(frame, role)
     if frame.shape[1] != len(columns):
         raise ValueError(
             f"{role} has {frame.shape[1]} columns, but the fit used {len(columns)}. "
@@ -68,7 +102,7 @@ def select(values: Any, columns: Sequence[Hashable], role: str) -> pd.DataFrame:
     return frame
 
 
-def _named(columns: Sequence[Hashable] | pd.Index) -> bool:
+def is_named(columns: Sequence[Hashable] | pd.Index) -> bool:
     return any(isinstance(name, str) for name in columns)
 
 

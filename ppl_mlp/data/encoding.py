@@ -4,27 +4,119 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 
-from ppl_mlp.data.checks import Floats, as_numbers, distinct_columns, select
+from ppl_mlp import limits
+from ppl_mlp.data.checks import Floats, as_frame, distinct_columns, is_named, select
+from ppl_mlp.data.columns import Categories, Coder, Number, learn_coder, why_useless
 from ppl_mlp.data.scaling import Scaling
 from ppl_mlp.data.targets import Targets
+from ppl_mlp.tables.values import parsed
+
+Coders = tuple[Coder | str, ...]
+"""For each column, its coder or the reason that it is left out."""
 
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
     columns: tuple[Hashable, ...]
+    coders: Coders
     scaling: Scaling
 
     @classmethod
-    def learn(cls, frame: pd.DataFrame, **scaling: bool) -> Self:
-        return cls(distinct_columns(frame, "X"), Scaling.learn(as_numbers(frame, "X"), **scaling))
+    def learn(cls, frame: pd.DataFrame, *, keep_numbers: bool = False, **scaling: bool) -> Self:
+        """Numeric columns all stay if they are unnamed, or with `keep_numbers`."""
+        columns = distinct_columns(frame, "X")
+        keep_numbers = keep_numbers or not is_named(columns)
+        coders: Coders
+        if keep_numbers and (values := _plain(frame)) is not None:
+            coders = tuple(Number(mean, False) for mean in values.mean(0).tolist())
+        else:
+            coders = _learn([parsed(column) for _, column in frame.items()], keep_numbers)
+        used = {
+            name: coder
+            for name, coder in zip(columns, coders, strict=True)
+            if not isinstance(coder, str)
+        }
+        _check_width(used, len(frame))
+        indicators = np.array([flag for coder in used.values() for flag in _indicators(coder)])
+        values = _encode(frame.loc[:, [name in used for name in columns]], list(used.values()))
+        return cls(columns, coders, Scaling.learn(values, indicators, **scaling))
+
+    @property
+    def used(self) -> dict[Hashable, Coder]:
+        pairs = zip(self.columns, self.coders, strict=True)
+        return {name: coder for name, coder in pairs if not isinstance(coder, str)}
+
+    @property
+    def names(self) -> list[Hashable]:
+        """Of the network's inputs."""
+        return [
+            f"{name}: {unit}" if unit else name
+            for name, coder in self.used.items()
+            for unit in coder.units()
+        ]
+
+    def select(self, values: Any) -> pd.DataFrame:
+        """The columns that are used. By position, `values` has those that are left out too."""
+        used = self.used
+        if is_named(self.columns) and is_named(as_frame(values, "X").columns):
+            return select(values, list(used), "X")
+        frame = select(values, self.columns, "X").set_axis(list(self.columns), axis="columns")
+        return frame if len(used) == len(self.columns) else frame[list(used)]
 
     def encode(self, values: Any) -> Floats:
-        return self.scaling.apply(as_numbers(select(values, self.columns, "X"), "X"))
+        return self.scaling.apply(_encode(self.select(values), list(self.used.values())))
 
 
 @dataclass(frozen=True)
 class Encoding:
     inputs: Inputs
     targets: Targets
+
+
+def _learn(columns: list[pd.Series], keep_numbers: bool) -> Coders:
+    reasons = [None if keep_numbers and c.dtype.kind in "biuf" else why_useless(c) for c in columns]
+    if all(reasons):
+        # Whole numbers are more likely a quantity than an identifier, if they are all there is.
+        reasons = [
+            r if c.dtype.kind not in "iu" else None for c, r in zip(columns, reasons, strict=True)
+        ]
+    if all(reasons):
+        found = ", ".join(f"{c.name!r} is {r}" for c, r in zip(columns[:8], reasons, strict=False))
+        raise ValueError(f"No column of X can serve as an input: {found}.")
+    return tuple(reason or learn_coder(c) for c, reason in zip(columns, reasons, strict=True))
+
+
+def _indicators(coder: Coder) -> list[bool]:
+    measured = 0 if isinstance(coder, Categories) else len(coder.units()) - coder.flagged
+    return [i >= measured for i in range(len(coder.units()))]
+
+
+def _check_width(used: dict[Hashable, Coder], rows: int) -> None:
+    widths = {name: len(c.levels) for name, c in used.items() if isinstance(c, Categories)}
+    if (total := sum(widths.values())) > limits.ENCODED_COLUMNS or total * rows > limits.CELLS:
+        widest = max(widths, key=widths.__getitem__)
+        raise ValueError(
+            f"The categories come to {total:,} columns of {rows:,} rows, and the limits are "
+            f"{limits.ENCODED_COLUMNS:,} columns and {limits.CELLS:,} cells. Drop {widest!r}, "
+            f"which has {widths[widest]:,}, or merge its rare ones."
+        )
+
+
+def _plain(frame: pd.DataFrame) -> Floats | None:
+    """The whole table at once, if it is all finite numbers."""
+    if not all(dtype.kind in "biuf" for dtype in set(frame.dtypes)):
+        return None
+    values = frame.to_numpy(np.float64, na_value=np.nan)
+    return values if np.isfinite(values).all() else None
+
+
+def _encode(frame: pd.DataFrame, coders: list[Coder]) -> Floats:
+    simple = all(isinstance(coder, Number) and not coder.flagged for coder in coders)
+    if simple and (values := _plain(frame)) is not None:
+        return values
+    return np.hstack(
+        [c.encode(column) for c, (_, column) in zip(coders, frame.items(), strict=True)]
+    )

@@ -1,7 +1,7 @@
 """Bringing inputs to the scale that a network's priors expect."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from ppl_mlp.data.checks import Floats
 
 _ORDINARY = 3.0
 """Squashing leaves values within this many robust sds of the median as they are."""
+_INDICATOR_SCALE = 0.5
+"""The sd of an even one. By its own sd, a rare category would become a huge input."""
 _WHITENING_FLOOR = 1e-4
 """Directions of less variance are mostly rounding, and are not blown up to unit size."""
 
@@ -24,21 +26,26 @@ class Scaling:
     whitener: Floats | None = None
 
     @classmethod
-    def learn(cls, values: Floats, *, standardize: bool, whiten: bool, squash: bool) -> Self:
+    def learn(
+        cls, values: Floats, indicators: Any, *, standardize: bool, whiten: bool, squash: bool
+    ) -> Self:
+        """`indicators` marks the columns that stand for a category, or for a missing cell."""
         if not standardize:
             if whiten or squash:
                 raise ValueError(
                     "whiten and squash rescale the inputs; they need standardize=True."
                 )
             return cls(np.zeros(values.shape[1]), np.ones(values.shape[1]))
-        ordinary = _ordinary(values) if squash else None
+        ordinary = np.where(indicators, [[0.0], [1.0]], _ordinary(values)) if squash else None
         values = _squashed(values, ordinary)
         loc = values.mean(axis=0)
         scale = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+        scale[indicators] = _INDICATOR_SCALE
         return cls(loc, scale, ordinary, _whitener((values - loc) / scale) if whiten else None)
 
     def apply(self, values: Floats) -> Floats:
-        scaled = (_squashed(values, self.ordinary) - self.loc) / self.scale
+        scaled = _squashed(values, self.ordinary) - self.loc
+        scaled /= self.scale
         return scaled if self.whitener is None else scaled @ self.whitener
 
 

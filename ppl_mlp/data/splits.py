@@ -1,5 +1,6 @@
-"""Setting rows aside for testing."""
+"""Setting rows aside for testing: once, or fold by fold."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,6 @@ def holdout(
     order = generator.permutation if shuffle else np.arange
     tested = np.zeros(rows, dtype=bool)
     if groups is not None:
-        if np.shape(groups) != (rows,):
-            raise ValueError(
-                f"groups has shape {np.shape(groups)}; expected one label a row: ({rows},)."
-            )
         codes, labels = pd.factorize(pd.Series(groups), use_na_sentinel=False)
         last_first = order(len(labels))[::-1]
         sizes = np.cumsum(np.bincount(codes)[last_first])
@@ -49,3 +46,39 @@ def holdout(
             f"{'' if groups is None else ' and groups'}."
         )
     return np.flatnonzero(~tested), np.flatnonzero(tested)
+
+
+def cross_validation(
+    rows: int,
+    folds: int,
+    seed: int,
+    *,
+    shuffle: bool = True,
+    groups: Any = None,
+    classes: pd.Series | None = None,
+) -> list[tuple[Rows, Rows]]:
+    """As `holdout`, for each fold. Without `shuffle`, a fold is trained on the rows before it."""
+    from sklearn import model_selection  # It takes a second.
+
+    codes = (
+        np.arange(rows)
+        if groups is None
+        else pd.factorize(pd.Series(groups), use_na_sentinel=False)[0]
+    )
+    units, least = codes.max() + 1, (folds + (not shuffle)) * (2 if groups is None else 1)
+    if units < least:
+        kind = "rows" if groups is None else "groups"
+        raise ValueError(
+            f"{folds} folds need {least} {kind}, and there are {units}. Lower `folds`."
+        )
+    labels = None if classes is None or groups is not None else pd.factorize(classes)[0]
+    if not shuffle:
+        splitter = model_selection.TimeSeriesSplit(folds)
+    else:
+        kind = model_selection.KFold if labels is None else model_selection.StratifiedKFold
+        splitter = kind(folds, shuffle=True, random_state=seed)
+    with warnings.catch_warnings(action="ignore"):  # Of a class with fewer rows than folds.
+        parts = list(splitter.split(np.arange(units), labels))
+    return [
+        (np.flatnonzero(np.isin(codes, a)), np.flatnonzero(np.isin(codes, b))) for a, b in parts
+    ]

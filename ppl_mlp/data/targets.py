@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppl_mlp.data.checks import Floats, as_frame, as_numbers, distinct_columns, select
+from ppl_mlp import limits
+from ppl_mlp.data.checks import Floats, as_frame, as_numbers, distinct_columns, select, trimmed
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,11 @@ class Labels:
                 f"y holds the single class {seen.tolist()[0]!r}; classification needs rows of at "
                 "least two classes."
             )
+        elif len(seen) > limits.CLASSES and classes != 2:
+            raise ValueError(
+                f"y holds {len(seen):,} distinct labels, and the limit is {limits.CLASSES:,} "
+                "classes. Merge the rare ones, or check that it is the right column."
+            )
         elif classes is not None and len(seen) != classes:
             if not set(seen.tolist()) <= set(range(classes)):
                 raise ValueError(
@@ -104,7 +110,7 @@ class Labels:
         return cls(tuple(frame.columns), seen)
 
     def encode(self, values: Any) -> Floats:
-        labels = as_frame(values, "y").to_numpy().ravel()
+        labels = trimmed(as_frame(values, "y")).to_numpy().ravel()
         codes = pd.Index(self.classes, dtype=object).get_indexer(pd.Index(labels, dtype=object))
         if (codes < 0).any():
             raise ValueError(

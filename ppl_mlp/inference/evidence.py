@@ -99,7 +99,7 @@ class EvidenceSearch:
                 (slope,) = torch.autograd.grad(occam + (moved * gradient[0]).sum(), scales)
             return value[0] + occam.detach(), slope
 
-        now = first[program.scale_coordinates].double().numpy()
+        now = first[program.scale_coordinates].double().numpy(force=True)
         bounds = (now - _LARGEST_LOG_CHANGE, now + _LARGEST_LOG_CHANGE)
         best = maximize(surrogate, first, program.scale_coordinates, 8, bounds=bounds)
         return program.rescaled(positions, best)

@@ -24,6 +24,9 @@ class HMC(Hamiltonian):
 
     steps: Count = 256
 
+    def _full_gradients(self, target: Target) -> int:
+        return self.steps
+
     def _transition(
         self, target: Target, state: State, stride: Tensor, generator: torch.Generator
     ) -> tuple[State, dict[str, Tensor]]:

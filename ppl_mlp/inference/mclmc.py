@@ -59,7 +59,7 @@ class MCLMC(Sampler):
                 'has one. Use method="nuts".'
             )
         chains = _Chains(target, self._start(target, generator, progress), generator)
-        steps = _auto_steps(target) if self.steps == "auto" else self.steps
+        steps = self._full_gradients(target)
         self._warm_up(chains, steps, progress)
         tuned = chains.step_size
 
@@ -76,6 +76,9 @@ class MCLMC(Sampler):
             }
 
         return self._segments(advance, progress)
+
+    def _full_gradients(self, target: Target) -> int:
+        return _auto_steps(target) if self.steps == "auto" else self.steps
 
     def _warm_up(self, chains: "_Chains", steps: int, progress: Progress) -> None:
         pending, spread, updates = windows(self.warmup), Spread(), 0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl_mlp.inference.hamiltonian import DIVERGENCE, Hamiltonian, draw_momentum, energy, leapfrog
 from ppl_mlp.settings import Fraction, settings
-from ppl_mlp.target import State, Target, inner_loop
+from ppl_mlp.target import NetworkProgram, State, Target, inner_loop
 
 
 @settings
@@ -28,6 +28,10 @@ class NUTS(Hamiltonian):
 
     target_accept: Fraction = 0.9
     max_depth: Annotated[int, pydantic.Field(ge=1, le=16)] = 10
+
+    def _full_gradients(self, target: Target) -> int:
+        deep = isinstance(target.program, NetworkProgram) and target.program.layers.hidden
+        return 2 ** (self.max_depth if deep else min(self.max_depth, 6))
 
     def _transition(
         self, target: Target, state: State, stride: Tensor, generator: torch.Generator
@@ -106,7 +110,7 @@ def nuts_tree(
             growing = growing & ~diverged
             for first, before in (opened[size] for size in sizes if (leaf + 1) % size == 0):
                 growing = growing & ~_turned(first, edge.momentum, sub_total - before)
-            if not growing.any():
+            if growing.is_cpu and not growing.any():  # A device is asked once for each doubling.
                 break
         move = growing & (doublings[:, level, 1] < (sub_weight - log_weight).exp())
         chosen = candidate.where(move, chosen)

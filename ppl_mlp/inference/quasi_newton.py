@@ -34,7 +34,7 @@ def maximize(
 
     def loss(values: Floats) -> tuple[float, Floats]:
         value, gradient = objective(placed(values))
-        slope = gradient[moving].double().numpy()
+        slope = gradient[moving].double().numpy(force=True)
         if not (np.isfinite(value.item()) and np.isfinite(slope).all()):
             return 1e30, np.zeros_like(slope)
         return -value.item(), -slope
@@ -50,7 +50,7 @@ def maximize(
     with threadpoolctl.threadpool_limits(1, "blas"):
         found = scipy.optimize.minimize(
             loss,
-            position[moving].double().numpy(),
+            position[moving].double().numpy(force=True),
             jac=True,
             method=method,
             bounds=bounds and scipy.optimize.Bounds(*bounds),
@@ -98,7 +98,9 @@ def _climb(
     weights = position[kinked]
     parts = torch.cat([position.index_copy(0, kinked, weights.relu()), (-weights).relu()])
     moving = torch.cat([climb.moving, dim + torch.arange(len(kinked))])
-    lower = torch.where(torch.isin(moving, kinked) | (moving >= dim), 0.0, -torch.inf).numpy()
+    lower = torch.where(torch.isin(moving, kinked) | (moving >= dim), 0.0, -torch.inf).numpy(
+        force=True
+    )
     parts = maximize(split_density, parts, moving, climb.steps, bounds=(lower, np.inf), stops=stops)
     return joined(parts), history
 

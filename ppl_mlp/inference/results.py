@@ -122,17 +122,24 @@ class Seeded(Approximation):
 
         Their sample mean is exactly 0 and, if whitened, their covariance exactly the identity.
         """
+        with torch.device("cpu"):  # So that a fit makes the same draws wherever it is.
+            return self._noise_here(size, draws.cpu()).to(self.mean.device)
+
+    def _noise_here(self, size: int, draws: Tensor) -> Tensor:
         pairs = self.draws // 2
         signs = torch.where(draws < 2 * pairs, 1 - 2 * (draws % 2), 0)[:, None]
         if self.streamed:
             used, places = (draws // 2).unique(return_inverse=True)
-            noise = [torch.randn(size, generator=self._generator(pair)) for pair in used.tolist()]
+            noise = [self._normal(pair, size) for pair in used.tolist()]
             return torch.stack(noise)[places].mul_(signs)
-        drawn = torch.randn(pairs, size, generator=self._generator()).double()
+        drawn = self._normal(0, pairs, size).double()
         if self.whitens(size):
             root = torch.linalg.cholesky(2 * drawn.T @ drawn / self.draws, upper=True)
             drawn = torch.linalg.solve_triangular(root, drawn, upper=True, left=False)
         return torch.cat([drawn, drawn.new_zeros(1, size)])[draws // 2] * signs
+
+    def _normal(self, offset: int, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator(offset), dtype=torch.float32)
 
     def _generator(self, offset: int = 0) -> torch.Generator:
         return torch.Generator().manual_seed(self.seed + offset)
@@ -183,7 +190,9 @@ class Dropped(Seeded):
     rates: Tensor
 
     def take(self, draws: Tensor) -> Tensor:
-        chances = torch.rand(self.draws, len(self.rates), generator=self._generator())[draws]
+        shape = self.draws, len(self.rates)
+        chances = torch.rand(shape, generator=self._generator(), device="cpu", dtype=torch.float32)
+        chances = chances.to(self.rates)[draws]
         return self.mean * ((chances >= self.rates) / (1 - self.rates))[:, self.sources]
 
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ppl_mlp import limits
 from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.inference.starts import warm_starts
 from ppl_mlp.progress import Progress
@@ -36,7 +37,13 @@ class Sampler(ABC):
     ) -> Iterator[Draws]:
         """Warm up, then yield the next `draws` draws of every chain, without end."""
 
+    def _full_gradients(self, target: Target) -> int:
+        """About how many of them an iteration takes on all the rows."""
+        return 0
+
     def _start(self, target: Target, generator: torch.Generator, progress: Progress) -> State:
+        remedy = "Ask for fewer `chains` or `draws`, or use SVI, Laplace or Dropout."
+        limits.check_draws(self.chains * self.draws, target.dim, remedy)
         starts = warm_starts(target, self.chains, self.warm_start, generator, progress)
         state = target.state(starts)
         if not (state.log_density.isfinite().all() and state.gradient.isfinite().all()):

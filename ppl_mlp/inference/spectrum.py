@@ -31,7 +31,9 @@ def largest_eigenvalue(
     def product(vector: Floats) -> Floats:
         direction = torch.zeros_like(at).index_copy(0, moving, torch.tensor(vector).ravel().to(at))
         return (
-            torch.autograd.grad(slope, at, direction, retain_graph=True)[0][moving].double().numpy()
+            torch.autograd.grad(slope, at, direction, retain_graph=True)[0][moving]
+            .double()
+            .numpy(force=True)
         )
 
     start = np.random.default_rng(0).standard_normal(len(moving))

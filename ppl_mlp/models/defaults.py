@@ -9,6 +9,7 @@ import pandas as pd
 from ppl_mlp.data.checks import as_numbers
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.models.likelihoods import (
+    OPEN,
     AmongClasses,
     Bernoulli,
     Categorical,
@@ -31,8 +32,12 @@ def hidden(inputs: pd.DataFrame) -> tuple[int, ...]:
 
 def likelihood(given: Any, targets: pd.DataFrame, *, chose_layers: bool) -> Likelihood:
     """The likelihood that was `given`, or ``"auto"``, with nothing left open."""
-    if given == "auto":
-        given = _choose(targets, chose_layers)
+    if given == "auto" and (kinds := _by_kind(targets)):
+        given = kinds
+    elif given == "classification":
+        given = _for_classes(targets)
+    elif given in OPEN:
+        given = _for_numbers(targets, chose_layers)
     if isinstance(given, Tasks):
         _check_tasks(given, targets)
         each = [
@@ -60,15 +65,27 @@ def _check_tasks(tasks: Tasks, targets: pd.DataFrame) -> None:
         raise ValueError(f"The task {column!r} has no target in any training row; leave it out.")
 
 
-def _choose(targets: pd.DataFrame, chose_layers: bool) -> Likelihood:
-    """A user who names the layers gets the plain Gaussian likelihood that goes with them."""
+def _by_kind(targets: pd.DataFrame) -> Likelihood | None:
+    """None for targets that are all measurements."""
     if targets.shape[1] == 1:
-        if _holds_classes(targets.iloc[:, 0]):
-            return Bernoulli() if _class_count(targets) == 2 else Categorical()
-    elif targets.isin([0, 1]).all(axis=None):
+        return _for_classes(targets) if _holds_classes(targets.iloc[:, 0]) else None
+    if targets.isin([0, 1]).all(axis=None):
         return Bernoulli()
-    elif any(dtype.kind not in "iuf" for dtype in targets.infer_objects().dtypes):
+    if any(dtype.kind not in "iuf" for dtype in targets.infer_objects().dtypes):
         return Tasks(columns=tuple(targets.columns), likelihoods=("auto",) * targets.shape[1])
+    return None
+
+
+def _for_classes(targets: pd.DataFrame) -> Likelihood:
+    if targets.shape[1] == 1:
+        return Bernoulli() if _class_count(targets) == 2 else Categorical()
+    if targets.isin([0, 1]).all(axis=None):
+        return Bernoulli()
+    return Tasks(columns=tuple(targets.columns), likelihoods=("classification",) * targets.shape[1])
+
+
+def _for_numbers(targets: pd.DataFrame, chose_layers: bool) -> Likelihood:
+    """A user who names the layers gets the plain Gaussian likelihood that goes with them."""
     if not chose_layers:
         return Gaussian()
     columns = [np.unique(column, return_counts=True) for column in as_numbers(targets, "y").T]
@@ -89,6 +106,8 @@ def _class_count(targets: pd.DataFrame) -> int:
 
 
 def _holds_classes(column: pd.Series) -> bool:
+    if column.dtype.kind in "Mm":
+        raise ValueError("y holds dates or durations; turn them into numbers, such as days.")
     if column.infer_objects().dtype.kind not in "iuf":
         _refuse_stray_words(column)
         return True
@@ -107,8 +126,10 @@ def _refuse_stray_words(column: pd.Series) -> None:
     """One word among measurements must not turn every measurement into a class."""
     values = pd.Series(column.unique(), dtype=object)
     words = values[pd.to_numeric(values, errors="coerce").isna()]
-    if len(values) - len(words) > MOST_NUMBERED_CLASSES and len(words):
-        raise ValueError(
-            f"y is mostly numbers, but also holds {words.iloc[0]!r}. Drop or correct those rows, "
-            'or set likelihood="categorical" if the values are class labels.'
+    if len(values) - len(words) > MOST_NUMBERED_CLASSES and column.dtype != "category":
+        found = (
+            f"mostly numbers, but also holds {words.iloc[0]!r}. Drop or correct those rows"
+            if len(words)
+            else "numbers written as text. Convert them with pandas.to_numeric"
         )
+        raise ValueError(f'y is {found}, or set likelihood="classification" if they are labels.')

@@ -19,7 +19,14 @@ from ppl_mlp.models.layers import (
     layer_names,
     possible_skips,
 )
-from ppl_mlp.models.likelihoods import Categorical, Likelihood, Shares, Tasks, parse_likelihood
+from ppl_mlp.models.likelihoods import (
+    OPEN,
+    Categorical,
+    Likelihood,
+    Shares,
+    Tasks,
+    parse_likelihood,
+)
 from ppl_mlp.models.network import Network
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.settings import Auto, Catalogue, Count, settings, unknown
@@ -48,8 +55,9 @@ class MLP:
         activation: The name of the hidden layers' activation.
         prior: Settings from `ppl_mlp.priors`, or their name.
         bias_prior: Another prior for the biases alone. ``"flat"`` is none at all.
-        likelihood: Settings from `ppl_mlp.likelihoods`, or their name. ``{column: likelihood}``
-            makes each target column a task of its own, whose targets may be missing.
+        likelihood: Settings from `ppl_mlp.likelihoods`, or their name. ``"regression"`` and
+            ``"classification"`` leave the rest to the data. ``{column: likelihood}`` makes each
+            target column a task of its own, whose targets may be missing.
         outputs: The number of target columns.
         bias: Whether layers have biases.
         skip: True links the inputs to the output directly, and ``"all"`` every layer to every
@@ -87,7 +95,7 @@ class MLP:
         for some K up to 20. Anything else is regression. Set `likelihood` to overrule that.
         The docs on models give the remaining rules.
         """
-        inputs, targets = as_examples(X, y, gaps=isinstance(self.likelihood, Tasks))
+        (inputs, targets), _ = as_examples(X, y, gaps=isinstance(self.likelihood, Tasks))
         outputs = targets.shape[1]
         if self.outputs not in ("auto", outputs):
             raise ValueError(
@@ -156,7 +164,7 @@ def _open(likelihood: Any) -> bool:
     """Whether some of it is still ``"auto"``."""
     if isinstance(likelihood, Tasks):
         return any(map(_open, likelihood.likelihoods))
-    return getattr(likelihood, "classes", likelihood) == "auto"
+    return getattr(likelihood, "classes", likelihood) in OPEN
 
 
 MODELS: Catalogue[MLP] = Catalogue("model", MLP, {"mlp": MLP})

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol, Self
 
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -79,6 +80,13 @@ class Prediction(ABC):
             parts = chunks(len(self), n * self._mixture.columns)
             samples = [self._mixture.components(self._x[rows], draws).sample() for rows in parts]
         return self._targets.decode(torch.cat(samples, dim=1).numpy())
+
+    def to_frame(self, level: float = 0.9) -> pd.DataFrame:
+        """The summaries, one row for each row predicted. `level` is that of any intervals."""
+        return pd.DataFrame(self._summaries(level))
+
+    @abstractmethod
+    def _summaries(self, level: float) -> dict[str, Any]: ...
 
     def _of_rows(self, rows: Any) -> Self:
         return type(self)(self._mixture, self._x[torch.tensor(rows)], self._targets)

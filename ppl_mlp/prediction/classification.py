@@ -26,6 +26,10 @@ def _entropy(probabilities: Tensor) -> Tensor:
     return torch.special.entr(probabilities).sum(-1)
 
 
+def _by_class(prefix: str, classes: NDArray[Any], values: Floats) -> dict[str, Floats]:
+    return {f"{prefix}_{label}": column for label, column in zip(classes, values.T, strict=True)}
+
+
 class ClassPrediction(Prediction):
     """Class probabilities averaged over the posterior, and how unsure they are, in nats."""
 
@@ -60,6 +64,10 @@ class ClassPrediction(Prediction):
     @property
     def function_draws(self) -> Floats:
         return self._gather(class_probabilities, rows_axis=1)
+
+    def _summaries(self, level: float) -> dict[str, Any]:
+        doubt = {"entropy": self.entropy, "mutual_information": self.mutual_information}
+        return {"label": self.labels, **_by_class("p", self.classes, self.probs), **doubt}
 
 
 class MultiLabelPrediction(Prediction):
@@ -97,6 +105,9 @@ class MultiLabelPrediction(Prediction):
     def function_draws(self) -> Floats:
         return self._gather(lambda components: components.mean, rows_axis=1)
 
+    def _summaries(self, level: float) -> dict[str, Any]:
+        return _by_class("p", self.classes, self.probs)
+
 
 def _scores(margins: Any) -> Tensor:
     return margins.scores
@@ -128,6 +139,9 @@ class MarginPrediction(Prediction):
     @property
     def function_draws(self) -> Floats:
         return self._gather(_scores, rows_axis=1)
+
+    def _summaries(self, level: float) -> dict[str, Any]:
+        return {"label": self.labels, **_by_class("score", self.classes, self.scores)}
 
     @property
     def probs(self) -> Floats:

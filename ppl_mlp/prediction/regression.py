@@ -67,6 +67,15 @@ class RegressionPrediction(Prediction):
         low, high = self.quantile([(1 - level) / 2, (1 + level) / 2])
         return low, high
 
+    def _summaries(self, level: float) -> dict[str, Any]:
+        lower, upper = self.interval(level)
+        found = {"mean": self.mean, "std": self.std, "epistemic_std": self.epistemic_std}
+        found |= {"lower": lower, "upper": upper}
+        if lower.ndim == 1:
+            return found
+        columns = enumerate(self._targets.columns)
+        return {f"{c}_{name}": values[:, i] for i, c in columns for name, values in found.items()}
+
     @cached_property
     def _moments(self) -> Floats:
         def moments(components: Distribution) -> Tensor:

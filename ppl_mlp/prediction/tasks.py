@@ -53,6 +53,10 @@ class TaskPrediction(Prediction):
     def function_draws(self) -> dict[Hashable, Floats]:
         return {column: task.function_draws for column, task in self._tasks.items()}
 
+    def _summaries(self, level: float) -> dict[str, Any]:
+        each = {column: task._summaries(level) for column, task in self._tasks.items()}
+        return {f"{c}_{name}": values for c in each for name, values in each[c].items()}
+
     @cached_property
     def _tasks(self) -> dict[Hashable, Prediction]:
         pairs = zip(self._targets.columns, self._targets.parts, strict=True)

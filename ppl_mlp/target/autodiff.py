@@ -23,6 +23,7 @@ class BatchedGradient:
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self._function = function
+        self.calls_before_recording = CALLS_BEFORE_RECORDING
         self._calls: Counter[object] = Counter()
         self._replays: dict[object, Evaluation] = {}
 
@@ -30,11 +31,16 @@ class BatchedGradient:
         shape = (positions.shape, positions.dtype, data[0].shape)
         if shape not in self._replays:
             self._calls[shape] += 1
-            if self._calls[shape] < CALLS_BEFORE_RECORDING:
+            if self._calls[shape] < self.calls_before_recording:
                 return self._eager(positions, *data)
             self._replays[shape] = self._record(positions, *data)
         with torch.no_grad():
             return self._replays[shape](positions.contiguous(), *data)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the function is known to run the same operations, whatever its values."""
+        return bool(self._replays) and self._eager not in self._replays.values()
 
     def _eager(self, positions: Tensor, *data: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():

@@ -180,8 +180,15 @@ class Target:
     def _evaluate(
         self, position: Tensor, x: Tensor, y: Tensor, weight: float, prior_weight: float
     ) -> tuple[Tensor, Tensor]:
-        parts = chunks(len(x), len(position) * self.program.width, budget=2**24)
-        weights = torch.tensor([prior_weight / len(parts), weight], dtype=torch.float64)
+        # Filled in place, because a copy from the host would wait for a device.
+        weights = x.new_full((2,), weight, dtype=torch.float64)
+        weights[0].fill_(prior_weight)
+        return self._differentiate(position, x, y, weights)
+
+    def _differentiate(self, *arguments: Tensor) -> tuple[Tensor, Tensor]:
+        position, x, y, weights = arguments
+        parts = chunks(len(x), len(position) * self.program.width, 2**24 if x.is_cpu else 2**28)
+        weights = torch.stack([weights[0] / len(parts), weights[1]])
         value, gradient = self._gradient(position, x[parts[0]], y[parts[0]], weights)
         for part in parts[1:]:
             more = self._gradient(position, x[part], y[part], weights)

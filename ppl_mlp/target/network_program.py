@@ -90,7 +90,7 @@ class NetworkProgram(Program):
         """Of the weights into the hidden layers."""
         links = (link for link in self.layers.links if link.layer not in self.layers.heads)
         with unvalidated():
-            execution = self.execute(position, self._example.to(position))
+            execution = self.execute(position, self.example.to(position))
             sites = (self.network.prior_of(link).site(link) for link in links)
             return sum(float(execution.log_prob(site).double().sum()) for site in sites)
 

@@ -22,6 +22,8 @@ Model = Callable[..., Any]
 OBSERVED = "y"
 
 _WIDE = 50_000
+# An odd number of rows, so that no other axis of a user's model is mistaken for theirs.
+_TRACED_ROWS = 37
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Execution(Messenger):
 
 
 class Program:
-    """A model without data. One trace, on the example rows `x`, fixes its sites and their order.
+    """A model without data. One trace, on the first rows of `x`, fixes its sites and their order.
 
     A `position` is a ``(dim,)`` tensor and `positions` is ``(draws, dim)``.
     """
@@ -121,7 +123,8 @@ class Program:
     def __init__(self, model: Model, x: Tensor) -> None:
         self.model = model
         self.dtype = self.output_dtype = self.y_dtype = x.dtype
-        self._example = x[:2].clone()
+        x = x[torch.arange(_TRACED_ROWS) % len(x)]
+        self.example = x[:2].clone()
         trace = self._trace(x)
         self.sites = _lay_out(trace, self._trace(torch.cat([x, x[:1]])))
         self.dim = max(site.span.stop for site in self.sites.values())
@@ -169,13 +172,13 @@ class Program:
 
     def log_prior(self, position: Tensor) -> Tensor:
         with unvalidated():
-            return self.execute(position, self._example.to(position)).log_prior()
+            return self.execute(position, self.example.to(position)).log_prior()
 
     def named(self, positions: Tensor) -> dict[str, Tensor]:
         """Each latent site's constrained values, of shape ``(draws, ...)``."""
 
         def values(position: Tensor) -> dict[str, Tensor]:
-            messages = self.execute(position, self._example.to(position)).messages
+            messages = self.execute(position, self.example.to(position)).messages
             return {name: messages[name]["value"] for name in self.sites}
 
         return over_draws(values, positions)
@@ -186,7 +189,7 @@ class Program:
         return torch.cat([biject_to(n["fn"].support).inv(n["value"]).reshape(-1) for n in nodes])
 
     def prior_draw(self, seed: int) -> Tensor:
-        return self.flatten(self._trace(self._example, seed)).detach()
+        return self.flatten(self._trace(self.example, seed)).detach()
 
     def initial(self, chains: int, generator: torch.Generator) -> Tensor:
         """Starting points: the prior's median, roughly, with a little noise to break symmetry."""

@@ -43,8 +43,8 @@ def linear_fit(program: NetworkProgram, x: Tensor, y: Tensor) -> Named:
     for likelihood, columns, prefix in program.network.tasks:
         targets = y.reshape(len(y), -1)[:, columns].double()
         rows = ~targets.isnan().any(1)
-        response = likelihood.response(targets[rows])
-        solution = torch.linalg.lstsq(design[rows], response, rcond=1e-5, driver="gelsd").solution
+        system = design[rows].cpu(), likelihood.response(targets[rows]).cpu()
+        solution = torch.linalg.lstsq(*system, rcond=1e-5, driver="gelsd").solution.to(x.device)
         blocks = {INPUT: solution[: x.shape[1]].T, None: solution[-1]}
         for link in program.layers.links:
             if link.layer == prefix + OUTPUT:

@@ -35,6 +35,9 @@ __all__ = [
     "role",
 ]
 
+OPEN = ("auto", "regression", "classification")
+"""What leaves the likelihood to be chosen from the data."""
+
 LIKELIHOODS: Catalogue[Likelihood] = Catalogue(
     "likelihood",
     Likelihood,
@@ -53,11 +56,11 @@ LIKELIHOODS: Catalogue[Likelihood] = Catalogue(
 
 
 def parse_likelihood(value: Any) -> Any:
-    """Like `LIKELIHOODS.parse`, but also takes ``"auto"``, and a mapping from columns to either."""
+    """Like `LIKELIHOODS.parse`, but also takes one of `OPEN`, or a mapping of columns to either."""
     if isinstance(value, Mapping) and not isinstance(value.get("name"), str):
         return Tasks(columns=tuple(value), likelihoods=tuple(map(_one, value.values())))
     return _one(value)
 
 
 def _one(value: Any) -> Any:
-    return value if value == "auto" else LIKELIHOODS.parse(value)
+    return value if value in OPEN else LIKELIHOODS.parse(value)

@@ -1,0 +1,133 @@
+"""What each command does. Each is given its options, and yields the lines to print."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace as Given
+from typing import Any
+
+import pandas as pd
+
+from ppl_mlp import comparison, fitting
+from ppl_mlp.analysis.diagnosis import FitWarning
+from ppl_mlp.cli.columns import find, folded, spelled
+from ppl_mlp.data.checks import is_named
+from ppl_mlp.data.columns import Categories
+from ppl_mlp.inference.names import METHODS
+from ppl_mlp.models.mlp import MLP, MODELS
+from ppl_mlp.posterior import load
+from ppl_mlp.progress import Progress
+from ppl_mlp.recipes import load_recipe
+from ppl_mlp.settings import Catalogue
+from ppl_mlp.storage.files import check_writable, replacing, write_csv
+from ppl_mlp.tables.reading import read_table
+
+
+def compare(given: Given) -> Iterator[str]:
+    methods = _labelled(given.method or comparison.DEFAULT_METHODS, METHODS)
+    models = {k: _for_task(m, given) for k, m in _labelled(given.model or ["mlp"], MODELS).items()}
+    X, y = _examples(given)
+    groups = X.pop(find([given.groups], X.columns)[0]) if given.groups else None
+    for name in ("report.html", "comparison.csv"):
+        _check_output(given.out / name, given.file)
+    warnings.simplefilter("ignore", FitWarning)
+    study = comparison.compare(
+        models if len(models) > 1 else next(iter(models.values())),
+        X,
+        y,
+        methods=methods,
+        groups=groups,
+        folder=given.out / "fits",
+        n_jobs=given.jobs,
+        client=given.scheduler,
+        **{k: getattr(given, k) for k in ("test", "folds", "repeats", "shuffle", "seed", "device")},
+    )
+    for model in dict.fromkeys(str(posterior.model) for posterior in study.posteriors.values()):
+        yield f"{model}\n"
+    yield repr(study)
+    study.report(given.out / "report.html", csv=given.out / "comparison.csv")
+    for label, posterior in study.posteriors.items():
+        with replacing(given.out / f"{label.replace('/', '.')}.nc") as draft:
+            posterior.to_arviz().to_netcdf(str(draft), engine="h5netcdf")
+    if not study.posteriors:
+        raise RuntimeError("No method finished.")
+    yield f"\nWrote report.html, comparison.csv and a netCDF file for each fit to {given.out}"
+
+
+def fit(given: Given) -> Iterator[str]:
+    model = _for_task(load_recipe(given.model, MODELS), given)
+    method = load_recipe(given.method, METHODS)
+    X, y = _examples(given)
+    _check_output(given.out, given.file)
+    warnings.simplefilter("ignore", FitWarning)
+    posterior = fitting.fit(model, X, y, method=method, seed=given.seed, device=given.device)
+    replace(posterior, _missing=tuple(given.missing or ())).save(given.out)
+    yield f"{posterior.model}\n\n{posterior.diagnose()}\n\nSaved the fit as {given.out}"
+
+
+def predict(given: Given) -> Iterator[str]:
+    posterior = load(given.fit)
+    inputs = posterior._record.encoding.inputs
+    measured = {name for name, coder in inputs.used.items() if not isinstance(coder, Categories)}
+    given.missing = [*posterior._missing, *(given.missing or ())]
+    table = _read(given, lambda name: is_named(inputs.columns) and name not in measured)
+    kept = table[find(given.keep, table.columns)]
+    _check_output(given.out, given.file, given.fit)
+    summaries = posterior.predict(table).to_frame(given.level)
+    write_csv(given.out, pd.concat([kept, summaries], axis="columns"))
+    yield f"Wrote {len(summaries):,} predictions to {given.out}"
+
+
+def _labelled(sources: Sequence[str], catalogue: Catalogue[Any]) -> dict[str, Any]:
+    """By names that are safe as a file's."""
+    found = {re.sub(r"\W", "_", Path(s).stem.lower()): load_recipe(s, catalogue) for s in sources}
+    if len(found) < len(sources):
+        raise ValueError(f"Two --{catalogue.kind} values share a name; rename one of the files.")
+    return found
+
+
+def _for_task(model: MLP, given: Given) -> MLP:
+    if given.task and model.likelihood != "auto":
+        raise ValueError("The model's file sets a likelihood already; leave --task out.")
+    return replace(model, likelihood=given.task) if given.task else model
+
+
+def _read(given: Given, is_text: Callable[[str], bool]) -> pd.DataFrame:
+    as_text = spelled(given.text)
+    table = read_table(
+        given.file,
+        header="auto" if given.header is None else given.header or False,
+        skip=given.skip or (),
+        missing=given.missing or (),
+        text=lambda name: folded(name) in as_text or is_text(name),
+        **{
+            k: getattr(given, k) for k in ("separator", "decimal", "day_first", "sheet", "encoding")
+        },
+    )
+    for note in table.attrs.pop("notes", ()):
+        Progress().say(note)
+    return table.astype(dict.fromkeys(find(given.text, table.columns), "category"))
+
+
+def _examples(given: Given) -> tuple[pd.DataFrame, pd.DataFrame]:
+    if given.file is None:
+        from sklearn.datasets import load_diabetes  # Slow, and for the demo alone.
+
+        table = load_diabetes(as_frame=True, scaled=False).frame
+        given.target = given.target or ["target"]
+    else:
+        table = _read(given, lambda name: folded(name) in spelled(given.drop))
+    if not given.target:
+        raise ValueError(f"Name the column to predict with --target: {', '.join(table.columns)}.")
+    targets, dropped = find(given.target, table.columns), find(given.drop, table.columns)
+    for name in set(targets) & set(dropped):
+        raise ValueError(f"{name!r} is given to both --target and --drop.")
+    return table.drop(columns=targets + dropped), table[targets]
+
+
+def _check_output(path: Path, *inputs: Path | None) -> None:
+    if path.exists() and any(each and path.samefile(each) for each in inputs):
+        raise ValueError(f"--out would overwrite {path}, which is an input. Name another file.")
+    check_writable(path)

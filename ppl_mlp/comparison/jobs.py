@@ -1,0 +1,146 @@
+"""The independent pieces of a comparison, and the processes that run them."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import joblib
+import threadpoolctl
+import torch
+
+from ppl_mlp.comparison import scoring
+from ppl_mlp.comparison.scoring import Entry
+from ppl_mlp.comparison.splitting import Split
+from ppl_mlp.inference.method import Method
+from ppl_mlp.problem import Problem, prepare
+from ppl_mlp.running import RunOptions, run
+from ppl_mlp.target.program import Model
+from ppl_mlp.tuning import Grow, Search, tuned
+
+R = TypeVar("R")
+
+# A worker's threads share Pyro's handlers and torch's settings, so they take turns.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """One model on one split, which every method shares."""
+
+    model: Model
+    split: Split
+    preparation: Mapping[str, Any]
+    """`prepare`'s options."""
+    options: RunOptions
+    tune: Search | Grow | None
+    tuning_method: Method
+    chosen: tuple[Any, ...] | None = None
+    """What `choose` returned."""
+
+    def problem(self) -> Problem:
+        problem = prepare(self.model, *self.split.training, **self.preparation)
+        if self.chosen is None:
+            return problem
+        model, start, tuning = self.chosen
+        changed = problem.changed(hidden=model.hidden, prior=model.prior)
+        return replace(changed, start=start, tuning=tuning)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    setup: Setup
+    label: str
+    method: Method
+
+
+def choose(setup: Setup) -> tuple[Any, ...]:
+    problem = tuned(setup.problem(), setup.tune, setup.tuning_method, setup.options)
+    return problem.model, problem.start, problem.tuning
+
+
+def attempt(job: Job) -> Entry:
+    try:
+        posterior = run(job.setup.problem(), job.method, job.setup.options, job.label)
+        return scoring.score(job.label, posterior, *job.setup.split.testing)
+    except Exception as error:  # One method's failure must not cost the others' results.
+        return Entry(job.label, job.method, error=f"{type(error).__name__}: {error}")
+
+
+@dataclass(frozen=True)
+class Workers:
+    n_jobs: int | None
+    client: Any
+
+    def __post_init__(self) -> None:
+        if self.n_jobs is not None and self.client is not None:
+            raise ValueError("Got both n_jobs and a Dask client; give one of them.")
+        if not isinstance(self.n_jobs, int | None) or self.n_jobs == 0:
+            raise ValueError(
+                f"Got n_jobs={self.n_jobs!r}; expected 1 or more, or -1 for all cores."
+            )
+
+    @property
+    def here(self) -> bool:
+        return self.client is None and self.n_jobs in (None, 1)
+
+    def run(self, function: Callable[[Any], R], items: Sequence[Any]) -> Iterator[tuple[int, R]]:
+        """The position of each item and its result, as they finish."""
+        if self.client is not None and items:
+            yield from _on_dask(self.client, function, items)
+        elif self.here:
+            for position, item in enumerate(items):
+                with _one_thread(self.n_jobs is not None):
+                    result = function(item)
+                yield position, result
+        else:
+            calls = (joblib.delayed(_alone)(function, *pair) for pair in enumerate(items))
+            yield from joblib.Parallel(self.n_jobs, return_as="generator_unordered", batch_size=1)(
+                calls
+            )
+
+
+@contextmanager
+def _one_thread(wanted: bool = True) -> Iterator[None]:
+    """The order of a sum depends on the number of threads, and a chain magnifies the rounding."""
+    before = torch.get_num_threads()
+    with threadpoolctl.threadpool_limits(1 if wanted else None):
+        torch.set_num_threads(1 if wanted else before)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+def _alone(function: Callable[[Any], R], position: int, item: Any) -> tuple[int, R]:
+    with _ONE_AT_A_TIME, _one_thread():
+        return position, function(item)
+
+
+def _on_dask(given: Any, function: Callable[[Any], R], items: Sequence[Any]) -> Iterator[Any]:
+    """Dask itself reruns what a lost worker had."""
+    try:
+        import distributed
+    except ImportError as error:
+        raise ValueError('A cluster needs Dask: pip install "ppl-mlp[dask]".') from error
+    client = distributed.Client(given, set_as_default=False) if isinstance(given, str) else given
+    waiting, running = iter(enumerate(items)), distributed.as_completed(loop=client.loop)
+
+    def submit() -> None:
+        # Each item carries its data, so only a few more than can run are sent.
+        while running.count() < 2 * max(1, len(client.nthreads())) and (
+            pair := next(waiting, None)
+        ):
+            running.add(client.submit(_alone, function, *pair, pure=False))
+
+    try:
+        submit()
+        for future in running:
+            result = future.result()
+            submit()
+            yield result
+    finally:
+        client.cancel(list(running.futures))
+        if client is not given:
+            client.close()

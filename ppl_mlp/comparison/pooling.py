@@ -1,0 +1,79 @@
+"""One row for each label, from its fits on every split."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_mlp.analysis.scores import standard_error
+from ppl_mlp.comparison.scoring import Entry
+from ppl_mlp.comparison.verdict import judge
+
+WITH_ERRORS = ("rmse", "crps", "coverage", "accuracy", "brier", "ece")
+_GRAVITY = ["good", "unchecked", "rough", "too narrow", "unreliable", "failed"]
+
+
+@dataclass(frozen=True)
+class Design:
+    """How the splits relate, which sets the standard errors."""
+
+    splits: int
+    test_share: float
+    """Test rows for each training row."""
+    one_split: bool
+    """Whether the rows are the same every time, and only the seed differs."""
+
+    def error(self, by_split: Any) -> float:
+        """Splits share training rows, so their scores agree more than new data's would.
+
+        The correction is that of Nadeau and Bengio 2003.
+        """
+        overlap = 0.0 if self.one_split else self.test_share * self.splits
+        return standard_error(np.asarray(by_split, float)) * (1 + overlap) ** 0.5
+
+    def mean_and_error(self, by_row: Sequence[Any]) -> tuple[float, float]:
+        """Of a score for each test row of each split."""
+        with np.errstate(invalid="ignore"):
+            means = [values.mean() for values in by_row]
+            same_rows = self.one_split or self.splits == 1
+            of_rows = standard_error(np.mean(by_row, axis=0)) if same_rows else 0.0
+            of_fits = self.error(means) if self.splits > 1 else 0.0
+            return float(np.mean(means)), float(np.hypot(of_rows, of_fits))
+
+
+def ranked(entries: Sequence[Entry], design: Design) -> list[Entry]:
+    """Best first, with differences from the best. Each measure is ranked apart."""
+    fits: dict[str, list[Entry]] = {}
+    for entry in entries:
+        fits.setdefault(entry.label, []).append(entry)
+    pooled, found = [_pooled(each, design) for each in fits.values()], []
+    for measure in sorted({entry.figures["measure"] for entry in pooled if not entry.error}):
+        group = [entry for entry in pooled if entry.figures.get("measure") == measure]
+        group.sort(key=lambda entry: -entry.figures["lpd"])
+        for entry in group:
+            pairs = zip(fits[entry.label], fits[group[0].label], strict=True)
+            with np.errstate(invalid="ignore"):
+                paired = design.mean_and_error([a.log_probs - b.log_probs for a, b in pairs])
+            entry.figures |= dict(zip(("lpd_diff", "lpd_diff_se"), paired, strict=True))
+        found += group
+    return found + [entry for entry in pooled if entry.error]
+
+
+def _pooled(fits: Sequence[Entry], design: Design) -> Entry:
+    """Mean figures, under the gravest of the diagnoses."""
+    if len(fits) == 1:
+        return fits[0]
+    if failures := [entry for entry in fits if entry.error]:
+        error = f"{failures[0].error} (in {len(failures)} of {len(fits)} splits)"
+        return replace(failures[0], error=error)
+    worst = max(fits, key=lambda entry: _GRAVITY.index(judge(replace(entry, figures={}))[0]))
+    figures, table = dict(worst.figures), pd.DataFrame([entry.figures for entry in fits])
+    for name, values in table.select_dtypes("number").items():
+        kind, bracket, task = str(name).partition("[")
+        figures[str(name)] = values.median() if kind == "overconfidence_p" else values.mean()
+        if kind in WITH_ERRORS:
+            figures[f"{kind}_se{bracket}{task}"] = design.error(values)
+    figures["lpd"], figures["lpd_se"] = design.mean_and_error([entry.log_probs for entry in fits])
+    return replace(worst, figures=figures)

@@ -1,0 +1,133 @@
+"""A folder of finished fits, each named by a digest of all that it depends on."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ppl_mlp.comparison.jobs import Job, Setup
+from ppl_mlp.comparison.scoring import Entry
+from ppl_mlp.inference.sampler import Sampler
+from ppl_mlp.models.mlp import MLP
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.progress import Progress
+from ppl_mlp.storage.files import check_writable
+from ppl_mlp.storage.fits import read_fit, write_fit
+
+_DEEPEST = 8
+
+
+class Store:
+    """With no `folder`, it keeps nothing."""
+
+    def __init__(self, folder: str | Path | None, version: object, progress: Progress) -> None:
+        self.folder = None if folder is None else Path(folder)
+        self._version, self._progress = version, progress
+        self._of_setup = functools.cache(_of_setup)
+        if self.folder is not None:
+            check_writable(self.folder / "study.fit")
+
+    def path(self, job: Job) -> Path | None:
+        """None if the fit runs a user's code, and there is no version to tell if that changed."""
+        if self.folder is None:
+            return None
+        until = job.setup.options.until if isinstance(job.method, Sampler) else None
+        own, shared = _Digest(job.method, until), self._of_setup(job.setup)
+        versioned = own.has_code or shared.has_code
+        if versioned and self._version is None:
+            return None
+        digest = _Digest(own.hex, shared.hex, self._version if versioned else None)
+        return self.folder / f"{digest.hex[:32]}.fit"
+
+    def get(self, job: Job, path: Path | None) -> Entry | None:
+        if path is None or not path.exists():
+            return None
+        try:
+            parts = read_fit(path, None if isinstance(job.setup.model, MLP) else job.setup.model)
+            scores = parts["scores"]
+        except (ValueError, KeyError) as error:
+            self._progress.say(f"Fitting {job.label} again: {error}")
+            return None
+        problem = job.setup.problem()
+        record = replace(parts["record"], x=problem.x, y=problem.y)
+        posterior = Posterior._of(parts | {"record": record, "method": job.method})
+        return Entry(job.label, job.method, posterior, **scores, file=path, reused=True)
+
+    def put(self, entry: Entry, path: Path | None) -> None:
+        if path is not None and entry.posterior is not None:
+            scores = {"log_probs": entry.log_probs, "figures": entry.figures}
+            try:
+                write_fit(path, entry.posterior._parts() | {"scores": scores})
+                entry.file = path
+            except ValueError as error:  # The result is still in hand.
+                warnings.warn(f"{entry.label} was not stored. {error}", stacklevel=2)
+
+
+def _of_setup(setup: Setup) -> "_Digest":
+    options, split = setup.options, setup.split
+    return _Digest(
+        metadata.version("ppl-mlp"),
+        setup.model,
+        split.training,
+        split.testing,
+        setup.preparation,
+        setup.tune and (setup.tune, setup.tuning_method),
+        (options.seed, str(options.device), options.gradient),
+    )
+
+
+class _Digest:
+    """Of data and settings by their content, and of code by its name and its options."""
+
+    def __init__(self, *values: Any) -> None:
+        self._hash, self.has_code = hashlib.sha256(), False
+        self._add(values, 0)
+        self.hex = self._hash.hexdigest()
+
+    def _write(self, *texts: object) -> None:
+        self._hash.update(repr(texts).encode())
+
+    def _add(self, value: Any, depth: int) -> None:
+        self._write(type(value).__name__)
+        if isinstance(value, str | bytes | int | float | np.generic | None):
+            self._write(value)
+        elif isinstance(value, pd.DataFrame | pd.Series):
+            frame = pd.DataFrame(value)
+            self._write(frame.columns.tolist(), [str(dtype) for dtype in frame.dtypes])
+            self._hash.update(pd.util.hash_pandas_object(frame, index=False).to_numpy().tobytes())
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            array = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+            self._write(array.shape)
+            self._add(pd.Series(array.ravel()), depth)
+        elif depth < _DEEPEST:
+            parts = self._parts(value)
+            self._write(len(parts))
+            for part in parts:
+                self._add(part, depth + 1)
+
+    def _parts(self, value: Any) -> list[Any]:
+        if isinstance(value, Mapping):
+            return [part for pair in value.items() for part in pair]
+        if isinstance(value, tuple | list):
+            return list(value)
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        named = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+        package = str(getattr(named, "__module__", "")).partition(".")[0]
+        self.has_code |= package not in ("ppl_mlp", "pyro")
+        self._write(getattr(named, "__qualname__", ""))
+        if inspect.isfunction(value):
+            return [value.__defaults__, value.__kwdefaults__]
+        if dataclasses.is_dataclass(value) and named is not value:
+            return [getattr(value, each.name) for each in dataclasses.fields(value)]
+        return [] if named is value else [getattr(value, "__dict__", None)]

@@ -1,0 +1,59 @@
+"""What was made of a user's table, in a few lines."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from ppl_mlp.data.columns import Categories, Dates
+from ppl_mlp.data.encoding import Encoding
+from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
+
+_MOST_LISTED = 6
+
+
+def account(encoding: Encoding, rows: int, without_target: int, *, guessed: bool) -> str:
+    """`guessed` says whether the task was left to the data."""
+    inputs, targets = encoding.inputs, encoding.targets
+    opening = f"{rows:,} rows and {_counted(len(inputs.names), 'input')}, for {_task(targets)}."
+    if guessed and not isinstance(targets, TaskColumns):
+        other = "regression" if isinstance(targets, Labels | Indicators) else "classification"
+        opening += f' To overrule that: likelihood="{other}", or --task {other}.'
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name, coder in zip(inputs.columns, inputs.coders, strict=True):
+        if isinstance(coder, str):
+            groups[f"Left out as {coder}"].append(str(name))
+            continue
+        if isinstance(coder, Categories):
+            groups["Categories"].append(f"{name} ({len(coder.levels)})")
+        elif isinstance(coder, Dates):
+            groups["Dates"].append(f"{name} ({', '.join(['trend', *coder.cycles])})")
+        if coder.flagged:
+            groups["Missing cells filled and flagged"].append(str(name))
+    lines = [f"{title}: {_listed(names)}" for title, names in sorted(groups.items())]
+    lines += [f"Left out for lack of a target: {_counted(without_target, 'row')}"] * (
+        without_target > 0
+    )
+    return "\n- ".join([opening, *lines])
+
+
+def _task(targets: Targets) -> str:
+    match targets:
+        case TaskColumns(parts=parts):
+            return "; ".join(map(_task, parts))
+        case Labels(classes=classes):
+            return f"classification{_of(targets.columns)} as {_listed(classes.tolist())}"
+        case Indicators():
+            return f"multi-label classification{_of(targets.columns)}"
+    return f"regression{_of(targets.columns)}"
+
+
+def _of(columns: Sequence[Hashable]) -> str:
+    return f" of {_listed(columns)}" if isinstance(columns[0], str) else ""
+
+
+def _listed(items: Sequence[object]) -> str:
+    more = f" and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
+    return ", ".join(map(str, items[:_MOST_LISTED])) + more
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,201 @@
+"""Maps from one column of a user's table to a network's inputs, learned from training rows.
+
+Each gives ``(rows, units)``. A missing cell gets the training mean and, if the training rows
+had some, a last unit that flags it.
+"""
+
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.tables.spellings import MISSING
+from ppl_mlp.tables.values import DataWarning, parsed
+
+_DAYS_IN = {"year": 365.2425, "week": 7.0, "day": 1.0}
+_NAMES_A_ROW = re.compile(r"(.*[\W_])?(?i:id|uuid|index|key)|.*[a-z]I[Dd]|Unnamed: \d+")
+_NAMES_A_QUANTITY = re.compile(r"(.*[\W_])?([txn]|time|day|week|month|year|age|step)s?", re.I)
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    fill: float
+    flagged: bool
+
+    @classmethod
+    def learn(cls, column: pd.Series) -> Self:
+        values = _floats(column)
+        absent = np.isnan(values)
+        return cls(0.0 if absent.all() else float(values[~absent].mean()), bool(absent.any()))
+
+    def units(self) -> list[str]:
+        return [""] + ["missing"] * self.flagged
+
+    def encode(self, column: pd.Series) -> Floats:
+        values = _floats(column)
+        return _filled(values[:, None], np.isnan(values), self.fill, self.flagged, column.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Dates:
+    """Days since 1970, and the sine and cosine of each of the `cycles` that the dates cover."""
+
+    cycles: tuple[str, ...]
+    fill: Floats
+    flagged: bool
+
+    @classmethod
+    def learn(cls, column: pd.Series) -> Self:
+        days = _days(column)
+        present = days[~np.isnan(days)]
+        cycles = tuple(
+            name
+            for name, length in _DAYS_IN.items()
+            if np.ptp(present) > length / 2 and len(np.unique((present % length).round(5))) > 1
+        )
+        return cls(cycles, _with_cycles(present, cycles).mean(0), len(present) < len(days))
+
+    def units(self) -> list[str]:
+        waves = [f"{wave} of {cycle}" for cycle in self.cycles for wave in ("sine", "cosine")]
+        return ["", *waves] + ["missing"] * self.flagged
+
+    def encode(self, column: pd.Series) -> Floats:
+        days = _days(column)
+        values = _with_cycles(days, self.cycles)
+        return _filled(values, np.isnan(days), self.fill, self.flagged, column.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Categories:
+    """One unit for each of the `levels`, or one for two. An unseen level gets the mean."""
+
+    levels: tuple[str, ...]
+    shares: Floats
+    flagged: bool
+
+    @classmethod
+    def learn(cls, column: pd.Series) -> Self:
+        shares = _labels(column).value_counts(normalize=True).sort_index()
+        return cls(tuple(shares.index), np.array(shares, np.float64), bool(column.hasnans))
+
+    @property
+    def _first(self) -> int:
+        return int(len(self.levels) <= 2)
+
+    def units(self) -> list[str]:
+        return [*self.levels[self._first :]] + ["missing"] * self.flagged
+
+    def encode(self, column: pd.Series) -> Floats:
+        labels = _labels(column)
+        codes = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(labels, dtype=object))
+        values = (codes[:, None] == np.arange(self._first, len(self.levels))).astype(float)
+        values[codes < 0] = self.shares[self._first :]
+        others = labels[codes < 0].dropna()
+        unseen = [label for label in others.unique() if label.lower() not in MISSING]
+        if unseen:
+            warnings.warn(
+                f"Column {column.name!r} holds {', '.join(map(repr, unseen[:5]))}"
+                f"{' and more' * (len(unseen) > 5)}, which the training rows did not. Those rows "
+                "are predicted as if of an average category.",
+                DataWarning,
+                stacklevel=2,
+            )
+        absent = (codes < 0) & ~labels.isin(unseen).to_numpy()
+        return _filled(values, absent, self.shares[self._first :], self.flagged, column.name)
+
+
+Coder = Number | Dates | Categories
+
+
+def learn_coder(column: pd.Series) -> Coder:
+    """Of a column that has been `parsed`."""
+    if column.dtype.kind in "biufm":
+        return Number.learn(column)
+    return (Dates if column.dtype.kind == "M" and column.notna().any() else Categories).learn(
+        column
+    )
+
+
+def why_useless(column: pd.Series) -> str | None:
+    """What a column is, if it cannot help to predict new rows."""
+    present = column.dropna()
+    distinct = present.nunique()
+    if distinct <= 1:
+        return "empty" if present.empty else None if column.hasnans else "constant"
+    if column.dtype.kind in "iu":
+        named = _NAMES_A_ROW.fullmatch(str(column.name)) and distinct > len(present) / 2
+        return "an identifier" if named or _counts_rows(present) else None
+    if column.dtype.kind != "O":
+        return None
+    words = np.mean([len(str(label).split()) for label in present.unique()[:1000]])
+    unique = distinct > len(present) / 2 and (distinct > 10 or distinct == len(present) > 2)
+    if unique or (words >= 5 and distinct > 7 and column.dtype != "category"):
+        return "free text" if words > 2 else "an identifier"
+    return None
+
+
+def _counts_rows(column: pd.Series) -> bool:
+    """Some numbers may be lacking, since a split has taken their rows."""
+    if _NAMES_A_QUANTITY.fullmatch(str(column.name)) or len(column) < 20:
+        return False
+    return column.is_unique and column.min() >= 0 and column.max() < 2 * len(column)
+
+
+def _filled(values: Floats, absent: Any, fill: Any, flagged: bool, name: Any) -> Floats:
+    if absent.any():
+        values = np.where(absent[:, None], fill, values)
+        if not flagged:
+            warnings.warn(
+                f"Column {name!r} has missing cells, which its training rows did not. They are "
+                "filled with the training mean.",
+                DataWarning,
+                stacklevel=2,
+            )
+    return np.column_stack([values, absent]) if flagged else values
+
+
+def _as(column: pd.Series, kinds: str, expected: str) -> pd.Series:
+    read = parsed(column.astype(object) if column.dtype == "category" else column)
+    if read.dtype.kind not in kinds and read.notna().any():
+        others = read.dropna()[~read.dropna().astype(str).str.lower().isin(MISSING)]
+        if len(others):
+            raise ValueError(
+                f"Column {column.name!r} of X holds {others.tolist()[0]!r}, where {expected} were "
+                "expected. Correct it, or leave the cell empty."
+            )
+    return read if read.dtype.kind in kinds else pd.Series(np.nan, read.index)
+
+
+def _floats(column: pd.Series) -> Floats:
+    column = _as(column, "biufm", "numbers")
+    numbers = column.dt.total_seconds() if column.dtype.kind == "m" else column
+    values = numbers.to_numpy(np.float64, na_value=np.nan)
+    if np.isinf(values).any():
+        raise ValueError(
+            f"X is infinite in row {column.index[np.isinf(values)][0]} of column "
+            f"{column.name!r}. Make the cell NaN if it is missing, or drop the row."
+        )
+    return values
+
+
+def _days(column: pd.Series) -> Floats:
+    """By the clock on the wall, since that is what daily habits follow."""
+    moments = pd.to_datetime(_as(column, "M", "dates")).dt.tz_localize(None)
+    return np.array((moments - pd.Timestamp(0).as_unit("s")) / pd.Timedelta(days=1), np.float64)
+
+
+def _with_cycles(days: Floats, cycles: tuple[str, ...]) -> Floats:
+    angles = [2 * np.pi * (days % _DAYS_IN[cycle]) / _DAYS_IN[cycle] for cycle in cycles]
+    waves = [wave(angle).round(9) for angle in angles for wave in (np.sin, np.cos)]
+    return np.column_stack([days, *waves])
+
+
+def _labels(column: pd.Series) -> pd.Series:
+    """As trimmed text, so that 3, 3.0 and " 3" are one category."""
+    codes, seen = pd.factorize(column)
+    names = [str(int(v) if isinstance(v, float) and v.is_integer() else v).strip() for v in seen]
+    return pd.Series(np.array([*names, None], dtype=object)[codes], dtype=object)

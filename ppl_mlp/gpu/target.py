@@ -1,0 +1,80 @@
+"""A target whose gradient and integrator steps are replayed as CUDA graphs."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from ppl_mlp.inference.hamiltonian import leapfrog
+from ppl_mlp.inference.isokinetic import isokinetic_steps
+from ppl_mlp.target import Target
+
+_CALLS_BEFORE_CAPTURE = 4
+_MOST_GRAPHS = 16
+"""Each holds on to its working memory."""
+
+
+class _Graph(NamedTuple):
+    graph: Any
+    arguments: list[Any]
+    result: Any
+    evaluations: int
+
+
+class DeviceTarget(Target):
+    """A step is many small kernels, so launching them one by one would take most of its time."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._gradient.calls_before_recording = 2
+        self._graphs: dict[Any, _Graph] = {}
+        self._calls: Counter[Any] = Counter()
+        self._within = False
+        loops: tuple[Any, ...] = (leapfrog, isokinetic_steps)
+        self.loops = {loop.__name__: partial(_loop, loop.__wrapped__) for loop in loops}
+
+    def _on(self, x: Tensor, y: Tensor) -> Target:
+        return DeviceTarget(self.program, x, y, start=self.start)
+
+    def _differentiate(self, *arguments: Tensor) -> tuple[Tensor, Tensor]:
+        return self.replay(Target._differentiate, *arguments)
+
+    def replay(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """``function(self, *arguments)``, from a graph once like arguments keep coming."""
+        if self._within or not self.x.is_cuda:
+            return function(self, *arguments)
+        leaves, structure = tree_flatten(arguments)
+        key = (function, *((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in leaves))
+        if key not in self._graphs:
+            self._calls[key] += 1
+            ready = self._calls[key] > _CALLS_BEFORE_CAPTURE and self._gradient.is_static
+            self._within = True
+            try:
+                if not ready or len(self._graphs) >= _MOST_GRAPHS:
+                    return function(self, *arguments)
+                self._graphs[key] = self._capture(function, leaves, structure)
+            finally:
+                self._within = False
+        graph = self._graphs[key]
+        for held, given in zip(graph.arguments, leaves, strict=True):
+            if isinstance(held, Tensor):
+                held.copy_(given)
+        graph.graph.replay()
+        self.gradient_evaluations += graph.evaluations
+        return tree_map_only(Tensor, Tensor.clone, graph.result)
+
+    def _capture(self, function: Callable[..., Any], leaves: list[Any], structure: Any) -> _Graph:
+        held, before = tree_map_only(Tensor, Tensor.clone, leaves), self.gradient_evaluations
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = function(self, *tree_unflatten(held, structure))
+        evaluations, self.gradient_evaluations = self.gradient_evaluations - before, before
+        return _Graph(graph, held, result, evaluations)
+
+
+def _loop(function: Callable[..., Any], target: DeviceTarget, *arguments: Any) -> Any:
+    return target.replay(function, *arguments)

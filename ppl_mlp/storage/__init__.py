@@ -1,0 +1,1 @@
+"""Saved fits. docs/format.md describes the file."""

@@ -1,0 +1,115 @@
+"""A fit's parts as a JSON tree that points into a table of arrays.
+
+The names in `RECORDS`, and those classes' fields, are part of the format: changing one takes a new
+version and a migration. Nothing outside that table is ever built from a file.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from ppl_mlp.analysis.diagnosis import Diagnosis
+from ppl_mlp.analysis.health import Health
+from ppl_mlp.data import columns, encoding, scaling, targets
+from ppl_mlp.inference import precisions, results
+
+RECORDS: dict[str, Any] = {
+    "draws": results.Draws,
+    "mean_field": results.MeanField,
+    "linearized": results.Linearized,
+    "dropped": results.Dropped,
+    "dense": precisions.Dense,
+    "factored": precisions.Factored,
+    "block": precisions.Block,
+    "encoding": encoding.Encoding,
+    "inputs": encoding.Inputs,
+    "scaling": scaling.Scaling,
+    "number": columns.Number,
+    "dates": columns.Dates,
+    "categories": columns.Categories,
+    "numbers": targets.Numbers,
+    "counts": targets.Counts,
+    "indicators": targets.Indicators,
+    "labels": targets.Labels,
+    "scored_labels": targets.ScoredLabels,
+    "soft_labels": targets.SoftLabels,
+    "tasks": targets.TaskColumns,
+    "diagnosis": Diagnosis,
+    "health": Health,
+}
+_NAMES = {cls: name for name, cls in RECORDS.items()}
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def encode(value: Any, arrays: Arrays) -> Any:
+    """Adds the arrays in `value` to `arrays`."""
+
+    def each(items: Any) -> list[Any]:
+        return [encode(item, arrays) for item in items]
+
+    if type(value) in _NAMES:
+        fields = {key: encode(getattr(value, name), arrays) for key, name in _fields(type(value))}
+        return {"$": _NAMES[type(value)], **fields}
+    match value:
+        case np.generic() if value.dtype.kind in "biufU":
+            return encode(value.item(), arrays)
+        case float() if not np.isfinite(value):
+            return {"$": "float", "text": repr(value)}
+        case None | str() | int() | float():
+            return value
+        case tuple() | list():
+            return each(value)
+        case Mapping() if all(isinstance(key, str) and key != "$" for key in value):
+            return dict(zip(value, each(value.values()), strict=True))
+        case Mapping():
+            return {"$": "mapping", "items": each(value.items())}
+        case np.ndarray() if value.dtype.kind in "OU":
+            return {"$": "objects", "items": each(value.tolist())}
+        case np.ndarray() if value.dtype.kind in "biuf":
+            arrays[key := str(len(arrays))] = np.array(value, order="C")
+            return {"$": "array", "key": key}
+        case torch.Tensor():
+            return encode(value.detach().numpy(), arrays) | {"$": "tensor"}
+        case pd.DataFrame():
+            data = {name: column.to_numpy() for name, column in value.items()}
+            return {"$": "frame", "index": each(value.index), "data": encode(data, arrays)}
+    raise ValueError(
+        f"A {type(value).__name__} cannot be saved. Name columns and classes by text or numbers."
+    )
+
+
+def decode(node: Any, arrays: Arrays) -> Any:
+    if isinstance(node, list):
+        return tuple(decode(item, arrays) for item in node)
+    if not isinstance(node, dict):
+        return node
+    found = {key: decode(value, arrays) for key, value in node.items()}
+    match found.pop("$", None):
+        case None:
+            return found
+        case "float":
+            return float(found["text"])
+        case "mapping":
+            return dict(found["items"])
+        case "objects":
+            return np.fromiter(found["items"], dtype=object)
+        case "array":
+            return arrays[found["key"]]
+        case "tensor":
+            return torch.tensor(arrays[found["key"]])
+        case "frame":
+            return pd.DataFrame(found["data"], index=list(found["index"]))
+        case kind:
+            return RECORDS[kind](**{name: found[key] for key, name in _fields(RECORDS[kind])})
+
+
+def _fields(cls: Any) -> list[tuple[str, str]]:
+    """Each one's name in a file, and in the class."""
+    names = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
+    return [(name.lstrip("_"), name) for name in names]

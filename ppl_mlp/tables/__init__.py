@@ -1,0 +1,1 @@
+"""Reading users' tables: `files` gives cells, `layout` finds the table, `values` types it."""

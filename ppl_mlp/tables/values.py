@@ -1,0 +1,153 @@
+"""Columns of text as numbers, dates, truth values or labels."""
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import pandas as pd
+
+from ppl_mlp.tables import spellings
+from ppl_mlp.tables.spellings import MISSING_ANYWHERE, YEAR_LAST, is_missing, matches, mostly
+
+_TRUTHS = {"true": True, "false": False}
+
+
+class DataWarning(UserWarning):
+    """Something in the data was guessed at, or may not be what it seems."""
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What the user said of a table's cells, and how to speak of them."""
+
+    decimal: str | None = None
+    day_first: bool | None = None
+    missing: Collection[str] = ()
+    is_text: Callable[[Any], bool] = lambda _: False
+    separator: str | None = None
+    in_file: bool = True
+
+
+def typed(cells: pd.DataFrame, given: Conventions) -> pd.DataFrame:
+    """`cells` holds trimmed text. An ambiguous column follows the table's other columns."""
+    columns = {name: _Column(name, column, given) for name, column in cells.items()}
+    marks = {column.decimal for column in columns.values()} - {None}
+    orders = {column.day_first for column in columns.values()} - {None}
+    # Where numbers are missing as "NA", so are labels. Elsewhere it may be North America.
+    usual = MISSING_ANYWHERE.union(*(column.gaps for column in columns.values()))
+    decimal = given.decimal or (marks.pop() if len(marks) == 1 else None)
+    day_first = orders.pop() if len(orders) == 1 else None
+    return pd.DataFrame(
+        {name: column.read(decimal, day_first, usual) for name, column in columns.items()}
+    )
+
+
+def parsed(column: pd.Series) -> pd.Series:
+    """A DataFrame's column of text or mixed objects, read as if it came from a file."""
+    column = column.infer_objects()
+    if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
+        return column
+    cells = column.astype(spellings.TEXT).str.strip().reset_index(drop=True)
+    return typed(cells.to_frame(), Conventions(in_file=False)).iloc[:, 0].set_axis(column.index)
+
+
+class _Column:
+    """First what a column shows by itself, and then its values."""
+
+    def __init__(self, name: Hashable, cells: pd.Series, given: Conventions) -> None:
+        self.name, self.given = name, given
+        self.cells = cells.mask(cells.isin(["", *given.missing]))
+        self.kind = "text"
+        self.decimal: str | None = None
+        self.day_first: bool | None = None
+        self.gaps: set[str] = set()
+        if given.is_text(name):
+            return
+        absent = is_missing(self.cells)
+        self.present = present = self.cells[~absent]
+        marks = given.decimal or ".,"
+        fits = {mark: spellings.is_number(present, mark) for mark in marks}
+        best = max(marks, key=lambda mark: fits[mark].sum())
+        if present.empty:
+            self.kind = "numbers" if is_missing(self.cells, MISSING_ANYWHERE).all() else "text"
+        elif mostly(present, fits[best]):
+            self._require(fits[best], "numbers")
+            self.decimal = None if all(each.all() for each in fits.values()) else best
+        elif mostly(present, shaped := spellings.is_date(present)):
+            self._examine_dates(shaped)
+        elif present.str.lower().isin(_TRUTHS).all():
+            self.kind = "truths"
+        if self.kind != "text":
+            self.gaps = set(self.cells[absent].dropna().str.lower().unique())
+
+    def _examine_dates(self, shaped: pd.Series) -> None:
+        numeric = self.present[matches(self.present, YEAR_LAST)]
+        if matches(numeric, r"\d+\D00?\D.*").any():  # Times of day, such as 18.00.00.
+            return
+        self._require(shaped, "dates")
+        over_12 = r"(?:1[3-9]|[23]\d)\D.*"
+        days = {True: matches(numeric, over_12), False: matches(numeric, rf"\d+\D{over_12}")}
+        self.day_first = self.given.day_first
+        if self.day_first is None and (days[True].any() or days[False].any()):
+            self.day_first = bool(days[True].sum() >= days[False].sum())
+        elif self.day_first is None and matches(numeric, r"\d+\..*").any():
+            self.day_first = True
+        if self.day_first is not None:
+            order = "day" if self.day_first else "month"
+            self._require(~days[not self.day_first], f"dates with the {order} first")
+            self.kind = "dates"
+
+    def read(self, decimal: str | None, day_first: bool | None, usual: frozenset[str]) -> pd.Series:
+        if self.given.is_text(self.name):
+            return self.cells.astype(object).astype("category")
+        if self.kind == "text":
+            labels = self.cells.mask(is_missing(self.cells, usual))
+            return pd.Series(labels.to_numpy(object, na_value=float("nan")), labels.index)
+        cells = self.present.reindex(self.cells.index)
+        if self.kind == "truths":
+            return cells.str.lower().map(_TRUTHS).astype("boolean" if cells.hasnans else bool)
+        if self.kind == "dates":
+            return self._dates(cells, day_first if self.day_first is None else self.day_first)
+        if self.present.empty:
+            return pd.Series(float("nan"), cells.index)
+        values = spellings.numbers(cells, self.decimal or self._settle(decimal))
+        markers = pd.to_numeric(pd.Series(list(self.given.missing), dtype=object), errors="coerce")
+        marked = values.isin(markers.dropna())
+        return values.mask(marked) if marked.any() else values
+
+    def _settle(self, decimal: str | None) -> str:
+        """The decimal mark of a column whose every cell reads either way."""
+        separator = self.given.separator
+        if self.given.decimal or (decimal and separator):
+            return self.given.decimal or decimal or "."
+        doubtful = {None: "", ",": "", ";": "[.,]"}.get(separator, ",")
+        if doubtful and (marked := matches(self.present, f".*{doubtful}.*")).any():
+            self._refuse(marked, "has either three decimals or thousands. Name the `decimal` mark")
+        return "."
+
+    def _dates(self, cells: pd.Series, day_first: bool | None) -> pd.Series:
+        values = spellings.dates(cells, bool(day_first))
+        self._require(values[self.present.index].notna(), "dates")
+        if day_first is None:
+            doubtful = matches(cells, YEAR_LAST) & (values.dt.day != values.dt.month)
+            if doubtful.any():
+                remedy = "Set `day_first`" if self.given.in_file else "Use pandas.to_datetime"
+                self._refuse(doubtful, f"may have the day or the month first. {remedy}")
+        return values
+
+    def _require(self, fits: pd.Series, kind: str) -> None:
+        self.kind = kind
+        if not fits.all():
+            remedy = (
+                "`skip` that line, list the value under `missing`, or the column under `text`"
+                if self.given.in_file
+                else 'or give the column the dtype "category" if it holds labels'
+            )
+            self._refuse(~fits, f"stands among {kind}. Correct it, {remedy}")
+
+    def _refuse(self, where: pd.Series, reason: str) -> NoReturn:
+        place: Any = where.idxmax()
+        raise ValueError(
+            f"{self.cells[place]!r} in column {self.name!r}, "
+            f"{'line' if self.given.in_file else 'row'} {place}, {reason}."
+        )

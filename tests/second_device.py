@@ -1,0 +1,82 @@
+"""A stand-in for a GPU: tensors that claim the meta device, and keep their values on the CPU.
+
+Like a real device, it refuses to mix with CPU tensors or to become a NumPy array, and it counts
+the times that the host has to wait for it. It cannot check CUDA graphs.
+"""
+
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DEVICE, CPU, aten = torch.device("meta"), torch.device("cpu"), torch.ops.aten
+MAY_MIX = (aten.copy_, aten.index, aten.index_put_, aten.index_put)
+WAITS = (aten._local_scalar_dense, aten.nonzero, aten.equal)
+
+
+class Far(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        layout = values.shape, values.stride(), values.storage_offset()
+        made = cls._make_wrapper_subclass(cls, *layout, dtype=values.dtype, device=DEVICE)
+        made.held = values
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        return dispatch(function, args, kwargs or {})
+
+
+def dispatch(function, args, kwargs):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    far, asked = any(isinstance(each, Far) for each in tensors), kwargs.get("device")
+    if not far and asked != DEVICE:
+        return function(*args, **kwargs)
+    near = [each for each in tensors if not isinstance(each, Far) and each.dim()]
+    indexes_near = function.overloadpacket in MAY_MIX[1:] and not isinstance(args[0], Far)
+    if far and near and (function.overloadpacket not in MAY_MIX or indexes_near):
+        raise TypeError(f"{function} mixes devices")
+    plain, options = tree_map_only(Far, lambda each: each.held, (args, kwargs))
+    result = function(*plain, **(options | {"device": CPU} if asked else options))
+    if asked == CPU or (function.overloadpacket is aten.copy_ and not isinstance(args[0], Far)):
+        return result
+    return return_and_correct_aliasing(
+        function, args, kwargs, tree_map_only(torch.Tensor, Far, result)
+    )
+
+
+class Kernels(TorchDispatchMode):
+    waits = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.waits += function.overloadpacket in WAITS and isinstance(args[0], Far)
+        return dispatch(function, args, kwargs or {})
+
+
+class Transfers(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function is torch.Tensor.__getitem__:  # Torch would make a list a true meta tensor.
+            listed = partial(torch.tensor, device=CPU)
+            return function(args[0], tree_map_only(range, listed, args[1]))
+        if function is torch.Tensor.new_tensor and args[0].is_meta:
+            return torch.tensor(args[1], dtype=args[0].dtype, device=CPU).to(DEVICE)
+        if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == DEVICE:
+            if isinstance(args[0], torch.Tensor):
+                return args[0].to(DEVICE, kwargs.get("dtype"))
+            return function(*args, **kwargs | {"device": CPU}).to(DEVICE)
+        if function in (torch.Tensor.tolist, torch.Tensor.numpy) and args[0].is_meta:
+            if function is torch.Tensor.numpy and not kwargs.get("force"):
+                raise TypeError("a device's tensor cannot become a NumPy array")
+            return function(args[0].cpu(), **kwargs)
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def second_device():
+    with Transfers(), Kernels() as kernels:
+        yield kernels

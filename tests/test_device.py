@@ -1,0 +1,145 @@
+"""The device path: on a stand-in everywhere, and on a real card where there is one."""
+
+import numpy as np
+import pytest
+import torch
+from cases import (
+    QUICK,
+    exact_linear_posterior,
+    linear,
+    quiet_fit,
+    regression_function,
+    seeded,
+    sine,
+    target_of,
+    with_ones,
+)
+from pyro.infer.autoguide import AutoNormal
+from second_device import DEVICE, second_device
+
+from ppl_mlp import (
+    HMC,
+    MAP,
+    MCLMC,
+    MLP,
+    NUTS,
+    SGHMC,
+    SVI,
+    Dropout,
+    Ensemble,
+    Laplace,
+    PyroSVI,
+    Until,
+    compare,
+    load,
+)
+from ppl_mlp.gpu import placement
+from ppl_mlp.inference.hamiltonian import leapfrog
+from ppl_mlp.inference.isokinetic import isokinetic_steps
+from ppl_mlp.likelihoods import Gaussian
+from ppl_mlp.priors import Normal
+from ppl_mlp.target.autodiff import BatchedGradient
+
+with_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+BRIEF = {"chains": 2, "warmup": 3, "draws": 3, "warm_start": 2}
+FIXED = MLP((3,), prior="normal", likelihood=Gaussian(0.3))
+LEARNED = MLP((3,), skip=True, init="linear")
+STAND_IN = [
+    (LEARNED, MCLMC(**BRIEF | {"warmup": 20}, steps=1)),
+    (LEARNED, HMC(**BRIEF, steps=2)),
+    (LEARNED, NUTS(**BRIEF, max_depth=2)),
+    (FIXED, SGHMC(**BRIEF, steps=2, batch_size=10)),
+    (LEARNED, SVI(steps=3, warm_start=2, draws=10, batch_size=10, local=True)),
+    (LEARNED, Dropout(steps=2, warm_start=2, rate=0.1, draws=10)),
+    (LEARNED, MAP(steps=3, early_stopping=True)),
+    (FIXED, Laplace(steps=2, optimizer="newton", curvature="kronecker", draws=10)),
+    (FIXED, Ensemble(steps=3, members=2, optimizer="lbfgs")),
+    (regression_function, MAP(steps=3, optimizer="gradient_descent")),
+    (regression_function, PyroSVI(AutoNormal, steps=2, warm_start=0, draws=3)),
+]
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    monkeypatch.setattr(
+        placement, "find_device", lambda name: DEVICE if name == "cpu:1" else placement.CPU
+    )
+    monkeypatch.setattr(BatchedGradient, "_record", lambda self, *_: self._eager)
+    with second_device() as kernels:
+        yield kernels
+
+
+@pytest.mark.parametrize(("model", "method"), STAND_IN, ids=[type(m).__name__ for _, m in STAND_IN])
+def test_methods_keep_to_their_device_and_bring_their_results_back(stand_in, model, method):
+    x, y = sine(30)
+    there = quiet_fit(model, x, y, method, device="cpu:1").predict(x)
+    here = quiet_fit(model, x, y, method, gradient="pyro").predict(x)
+    np.testing.assert_allclose(there.mean, here.mean, atol=1e-3)
+
+
+def test_sampling_on_to_a_goal_works_on_a_device(stand_in):
+    method = MCLMC(**BRIEF, steps=1)
+    posterior = quiet_fit(FIXED, *sine(30), method, device="cpu:1", until=Until(ess=1, seconds=20))
+    assert posterior.draws["output_bias"].shape[1] >= 8
+
+
+def test_no_step_waits_for_the_device(stand_in):
+    target = placement.target_on(DEVICE, target_of(MLP((3,)), *sine(30)))
+    with placement.working_on(DEVICE):
+        state = target.state(target.initial(2, seeded()))
+        ones, stand_in.waits = torch.ones_like(state.position), 0
+        leapfrog(target, state, ones, 0.01 * ones, 3)
+        isokinetic_steps(
+            target, state, ones, ones, 0.01 * ones[:, 0].double(), ones[:, None], 3, 3, 9.0
+        )
+        assert stand_in.waits == 0
+        state.log_density.sum().item()
+        assert stand_in.waits == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [("cuda:99", 'Use device="cpu"'), ("gpu", "expected")]
+)
+def test_a_device_that_is_not_there_is_refused(device, message):
+    with pytest.raises(ValueError, match=message):
+        quiet_fit(MLP(), *sine(30), "map", device=device)
+    with pytest.raises(ValueError, match=message):
+        compare(MLP(), *sine(30), device=device)
+
+
+@with_card
+@pytest.mark.parametrize("method", QUICK)
+def test_a_fit_made_on_a_card_loads_on_the_cpu(method, tmp_path):
+    x, y = sine(100)
+    posterior = quiet_fit(MLP((8,)), x, y, QUICK[method], device="cuda")
+    posterior.save(tmp_path / "fit")
+    mean = load(tmp_path / "fit").predict(x).mean
+    np.testing.assert_array_equal(mean, posterior.predict(x).mean)
+    assert np.std(mean - np.sin(x[:, 0])) < 0.2
+
+
+@with_card
+def test_nuts_on_a_card_finds_the_exact_posterior():
+    X, y = linear()
+    model = MLP((), prior=Normal(2, fan_in=False), likelihood=Gaussian(0.5))
+    posterior = quiet_fit(
+        model, X, y, NUTS(chains=32, warmup=200, draws=100), standardize=False, device="cuda"
+    )
+    mean, precision, _ = exact_linear_posterior(with_ones(X), y, 2, 0.5)
+    errors = posterior.draws["output_weight"].mean((0, 1))[0] - mean[:-1]
+    assert (np.abs(errors) < 0.2 * np.sqrt(np.linalg.inv(precision).diagonal()[:-1])).all()
+
+
+@with_card
+def test_replayed_steps_equal_the_plain_ones():
+    device, plain = placement.find_device("cuda"), target_of(MLP((8,)), *sine(100))
+    target, start = placement.target_on(device, plain), plain.state(plain.initial(4, seeded()))
+    for seed in range(8):
+        momentum = torch.randn(start.position.shape, generator=seeded(seed))
+        arguments = (start, momentum, torch.full_like(momentum, 1e-3), 5)
+        with placement.working_on(device):
+            found = leapfrog(target, *placement.moved(arguments, device))
+        torch.testing.assert_close(found[0].position.cpu(), leapfrog(plain, *arguments)[0].position)
+    assert target._graphs
+    assert target.gradient_evaluations == 8 * 4 * 5
