@@ -1,6 +1,6 @@
 """The search behind the MNIST recipes, on the last 10,000 training images. Resumable.
 
-Usage: mnist_tuning.py [few] [mixture] [methods]
+Usage: mnist_tuning.py [few] [mixture] [longer] [methods]
 """
 
 import math
@@ -45,6 +45,13 @@ def mixture() -> None:
             trial(f"mixture {kl_weight}", 400, prior, method)
 
 
+def longer() -> None:
+    """The best prior of `mixture`, for three times as long."""
+    for kl_weight in (0.1, 0.03, 0.2):
+        method = SVI(epochs=30, kl_weight=kl_weight, initial_sd=0.03, warm_start=0, draws=20)
+        trial(f"longer {kl_weight}", 400, ScaleMixture(0.25, 0.368, 0.00248), method)
+
+
 def methods() -> None:
     svi = SVI(epochs=10, warm_start=0, draws=20, initial_sd=0.03)
     sghmc = SGHMC(chains=1, warmup=5, draws=15, steps=200, batch_size=128)
@@ -66,4 +73,4 @@ def methods() -> None:
 
 
 if __name__ == "__main__":
-    main(few, mixture, methods)
+    main(few, mixture, longer, methods)

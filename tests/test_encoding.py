@@ -25,7 +25,7 @@ def shop(rows=120):
         }
     )
     effects = X["size"].fillna(3) + 2 * X["town"].eq("Oslo") - X["member"].eq("yes")
-    return X, (effects + np.sin(2 * np.pi * X["day"].dt.weekday / 7)).rename("sales")
+    return X, (effects + np.sin(2 * np.pi * X["day"].dt.day_of_week / 7)).rename("sales")
 
 
 @pytest.fixture(scope="module")

@@ -117,7 +117,7 @@ class Curvature:
             self._prior_diagonal([(len(lefts[i]), len(rights[i])) for i in lefts])
         ):
             (a, left), (b, right) = (
-                (part.to(prior) for part in torch.linalg.eigh(_finite(m[i])))
+                (part.to(prior).contiguous() for part in torch.linalg.eigh(_finite(m[i])))
                 for m in (lefts, rights)
             )
             values = a.clamp(min=0).outer(b.clamp(min=0)) + left.T.square() @ prior @ right.square()
@@ -177,4 +177,4 @@ def _cholesky(matrix: Tensor, damping: float) -> Tensor:
         values, vectors = torch.linalg.eigh(matrix)
         values = values.abs().clamp(min=1e-12 * float(values.abs().max()))
         root = torch.linalg.cholesky((vectors * values) @ vectors.T)
-    return root
+    return root.contiguous()  # As a saved one is, so that both round alike.
