@@ -2,6 +2,7 @@ from . import datasets as datasets
 from . import estimators as estimators
 from . import inference as inference
 from . import likelihoods as likelihoods
+from . import plots as plots
 from . import priors as priors
 from .analysis.diagnosis import Diagnosis as Diagnosis
 from .analysis.diagnosis import FitWarning as FitWarning

@@ -11,8 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_mlp.analysis import export, weights
-from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
+from ppl_mlp.analysis.diagnosis import HEADLINES, Diagnosis, diagnose
 from ppl_mlp.inference.method import Method
+from ppl_mlp.pages import fragment
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.record import Record
 from ppl_mlp.storage.fits import read_fit, write_fit
@@ -133,11 +134,23 @@ class Posterior:
         }
         return export.to_arviz(self._record, attrs)
 
-    def __repr__(self) -> str:
+    def _summary(self) -> str:
         return (
-            f"<Posterior by {type(self.method).__name__}: {self._record.draws} draws of "
+            f"Posterior by {type(self.method).__name__}: {self._record.draws} draws of "
             f"{self._record.program.dim} parameters, {self.seconds:.1f} s on the "
-            f"{self.gradient_path} path, {self._diagnosis.verdict}>"
+            f"{self.gradient_path} path"
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self._summary()}, {self._diagnosis.verdict}>"
+
+    def _repr_html_(self) -> str:
+        model, headline = (
+            getattr(self.model, "__name__", self.model),
+            HEADLINES[self._diagnosis.verdict],
+        )
+        return fragment(
+            "posterior", self._summary(), headline, model, repr(self.method), self.account
         )
 
 

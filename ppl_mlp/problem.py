@@ -1,5 +1,6 @@
 """A user's model and data, checked and encoded, ready for any method."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -66,6 +67,7 @@ def prepare(
     whiten: bool = False,
     squash: bool = False,
     validation: Any = 0.2,
+    left_out: Mapping[Hashable, str] | None = None,
 ) -> Problem:
     if isinstance(model, type) or not callable(model):
         raise ValueError(
@@ -74,7 +76,9 @@ def prepare(
     (inputs, targets), kept = examples_for(model, X, y)
     scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
     # A function may read its columns by position, and may want a constant or an index.
-    input_code = Inputs.learn(inputs, keep_numbers=not isinstance(model, MLP), **scaling)
+    input_code = Inputs.learn(
+        inputs, keep_numbers=not isinstance(model, MLP), left_out=left_out, **scaling
+    )
     guessed = isinstance(model, MLP) and model.likelihood == "auto"
     dtype = torch.float32 if isinstance(model, MLP) else torch.get_default_dtype()
     x = _tensor(input_code.encode(inputs), dtype)

@@ -125,7 +125,11 @@ class Mine:
 
 
 @pytest.mark.parametrize(
-    ("model", "method"), [(regression_function, MAP(steps=5)), (MLP((), prior="normal", likelihood=Gaussian(0.5)), Mine())]
+    ("model", "method"),
+    [
+        (regression_function, MAP(steps=5)),
+        (MLP((), prior="normal", likelihood=Gaussian(0.5)), Mine()),
+    ],
 )
 def test_a_users_code_is_reused_only_under_a_version(model, method, tmp_path):
     def reused(version, method=method):

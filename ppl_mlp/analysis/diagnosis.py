@@ -15,6 +15,7 @@ from ppl_mlp.analysis.health import Health, bullet, training_health
 from ppl_mlp.analysis.probes import LOG_LIKELIHOOD, NOISE, Probes, probe
 from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.pages import fragment
 from ppl_mlp.record import Record
 
 Verdict = Literal["good", "unchecked", "rough", "unreliable"]
@@ -86,24 +87,35 @@ class Diagnosis:
         texts = (*self.findings, *(finding.text for finding in findings))
         return replace(self, verdict=max(verdicts, key=list(HEADLINES).index), findings=texts)
 
-    def __repr__(self) -> str:
-        lines = [HEADLINES[self.verdict], *(bullet(text) for text in self.findings), ""]
+    def _mixing_cells(self) -> pd.DataFrame | None:
         if self.table is None:
-            lines.append("R-hat and ESS: not applicable.")
-        else:
-            lines.append(
-                self.table.round(2)
-                .round({"ess": 0, "ess_worst": 0})
-                .to_string(float_format="{:g}".format)
-            )
+            return None
+        cells = {
+            name: column.map(("{:.0f}" if "ess" in str(name) else "{:.2f}").format)
+            for name, column in self.table.items()
+        }
+        return pd.DataFrame(cells)
+
+    def _remarks(self) -> list[str]:
+        lines = ["R-hat and ESS: not applicable."] * (self.table is None)
         if self.divergences is not None:
             lines.append(f"Divergences: {self.divergences}")
         if self.depth_saturation is not None:
             lines.append(f"Trajectories at the depth limit: {self.depth_saturation:.0%}")
-        lines += [textwrap.fill(note, 96) for note in self.notes]
+        return [*lines, *self.notes]
+
+    def __repr__(self) -> str:
+        lines = [HEADLINES[self.verdict], *(bullet(text) for text in self.findings), ""]
+        if (cells := self._mixing_cells()) is not None:
+            lines.append(cells.to_string())
+        lines += [textwrap.fill(remark, 96) for remark in self._remarks()]
         if self.health is not None:
             lines += ["", repr(self.health)]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        parts = self.findings, self._mixing_cells(), self._remarks(), self.health
+        return fragment("diagnosis", HEADLINES[self.verdict], *parts)
 
 
 def diagnose(record: Record) -> Diagnosis:

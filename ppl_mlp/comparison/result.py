@@ -14,8 +14,9 @@ from ppl_mlp.comparison.pooling import Design, ranked
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.comparison.table import printed, tabulate
+from ppl_mlp.pages import fragment
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.storage.files import write_csv
+from ppl_mlp.storage.files import check_writable, replacing, write_csv
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +28,13 @@ class Comparison:
             Over several splits, each figure is a mean.
         runs: One row for each fit, with its split, settings, figures, file and any error.
         posteriors: The fits of the first split that finished, by label.
-        summary: The verdict, in plain sentences.
     """
 
     table: pd.DataFrame
     runs: pd.DataFrame
     posteriors: Mapping[str, Posterior]
-    summary: str
+    _opening: str
+    _remarks: Sequence[str]
     _split: Split = field(repr=False)
     """The first."""
     _account: str
@@ -54,6 +55,7 @@ class Comparison:
         train_rows, test_rows = np.mean([split.sizes for split in splits], axis=0)
         design = Design(len(splits), test_rows / train_rows, one_split)
         pooled = ranked(entries, design)
+        opening, *remarks = verdict.sentences(pooled, _scope(design, round(test_rows)))
         about = pd.DataFrame(
             {"label": entry.label, "method": repr(entry.method), "split": i // each}
             | {"seed": splits[i // each].seed}
@@ -65,14 +67,32 @@ class Comparison:
             tabulate(pooled),
             about.join(tabulate(entries).reset_index(drop=True)),
             {e.label: e.posterior for e in entries[:each] if e.posterior is not None},
-            "\n".join(verdict.sentences(pooled, _scope(design, round(test_rows)))),
+            opening,
+            remarks,
             splits[0],
             account,
             asked,
         )
 
     def report(self, path: str | Path, *, csv: str | Path | None = None) -> None:
-        write_csv(Path(csv or Path(path).with_suffix(".csv")), self.table.reset_index())
+        """Write one self-contained HTML page, and `table` as CSV: by default, beside it."""
+        from ppl_mlp.comparison.report import report  # Matplotlib takes a second to import.
+
+        path, csv = Path(path), Path(csv or Path(path).with_suffix(".csv"))
+        if path == csv:
+            raise ValueError(f"Got {path} for both the page and its table; end the page in .html.")
+        check_writable(path)
+        write_csv(csv, self.table.reset_index())
+        with replacing(path) as draft:
+            draft.write_text(report(self), "utf-8")
+
+    @property
+    def summary(self) -> str:
+        """The verdict, in plain sentences."""
+        return "\n- ".join([self._opening, *self._remarks])
+
+    def _repr_html_(self) -> str:
+        return fragment("comparison", self._opening, printed(self.table), self._remarks)
 
     def __repr__(self) -> str:
         wrapped = (

@@ -96,9 +96,10 @@ def compare(
         "squash": squash,
         "validation": validation,
     }
+    left_out = {}
     for position, (name, each) in enumerate(models.items()):
         whole = prepare(each, X, y, **preparation)
-        models[name] = for_every_split(each, whole)
+        models[name], left_out[name] = for_every_split(each, whole), whole.encoding.inputs.left_out
         if position == 0:
             splits, account = splitting.splits(whole, X, y, seed), whole.account
         if splitting.given_test:
@@ -110,7 +111,7 @@ def compare(
     for split in splits:
         own = replace(options, seed=split.seed, progress=progress and workers.here)
         for name, each in models.items():
-            setup = Setup(each, split, preparation, own, tune, first)
+            setup = Setup(each, split, preparation | {"left_out": left_out[name]}, own, tune, first)
             jobs += [Job(setup, f"{name}/{k}" if name else k, m) for k, m in labelled.items()]
     entries = _finish(jobs, workers, Store(folder, version, Progress(progress)), Progress(progress))
     for start in range(0, len(jobs), len(labelled)):

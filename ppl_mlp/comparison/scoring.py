@@ -1,5 +1,6 @@
 """One fit's row in a comparison."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,9 @@ from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.models.distributions import Joint, Margins
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction import Prediction
+from ppl_mlp.record import Record
+from ppl_mlp.tables.values import DataWarning
 
 _MOST_DISTANCE_ROWS = 1000
 
@@ -35,7 +39,7 @@ class Entry:
 
 def score(label: str, posterior: Posterior, X: pd.DataFrame, y: pd.DataFrame) -> Entry:
     record, diagnosis = posterior._record, posterior.diagnose()
-    prediction = posterior.predict(X)
+    prediction = _predict(record, X)
     log_probs = prediction.log_prob(y)
     if np.isnan(log_probs).any():
         raise RuntimeError("The predictions are not numbers. " + " ".join(diagnosis.findings))
@@ -55,6 +59,12 @@ def score(label: str, posterior: Posterior, X: pd.DataFrame, y: pd.DataFrame) ->
     return Entry(label, posterior.method, posterior, log_probs=log_probs, figures=figures)
 
 
+def _predict(record: Record, X: pd.DataFrame) -> Prediction:
+    """A split leaves some rare categories to the test rows, through no fault of the data."""
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        return record.predict(X)
+
+
 def _measure(components: Any) -> str:
     """What kind of number `lpd` is. Only those of one kind compare."""
     if isinstance(components, Joint):
@@ -72,11 +82,11 @@ def add_distances(entries: Iterable[Entry], reference: Entry, X: pd.DataFrame) -
     if reference.posterior is None:
         return
     X, record = X.iloc[:: -(-len(X) // _MOST_DISTANCE_ROWS)], reference.posterior._record
-    theirs = record.predict(X)
+    theirs = _predict(record, X)
     for entry in entries:
         if entry.posterior is not None and entry is not reference:
-            entry.figures |= scores.distances(entry.posterior.predict(X), theirs)
+            entry.figures |= scores.distances(_predict(entry.posterior._record, X), theirs)
     if record.draws > 1:
         halves = record.positions[None].tensor_split(2, dim=1)
-        first, second = (replace(record, approximation=Draws(half)).predict(X) for half in halves)
+        first, second = (_predict(replace(record, approximation=Draws(half)), X) for half in halves)
         reference.figures |= scores.distances(first, second)

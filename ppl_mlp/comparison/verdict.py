@@ -36,6 +36,10 @@ def judge(entry: Entry) -> tuple[str, list[str]]:
             if spread < _NARROW
         ]
     reasons = [HEADLINES[diagnosis.verdict], *diagnosis.findings] if diagnosis.findings else []
+    if doubts and figures["draws"] > 1:
+        doubts.append(
+            "Take uncertainty from another method; if all are too narrow, change the model."
+        )
     if doubts and diagnosis.verdict != "unreliable":
         return "too narrow", doubts + reasons
     return diagnosis.verdict, reasons + doubts
@@ -47,7 +51,7 @@ def _by_task(figures: Mapping[str, Any], name: str) -> list[tuple[str, float]]:
 
 
 def sentences(ranked: Sequence[Entry], scope: str) -> Iterator[str]:
-    """One paragraph on the ranking, then a bullet for each fit that needs a remark."""
+    """One paragraph on the ranking, then one for each fit that needs a remark."""
     finished = [entry for entry in ranked if not entry.error]
     groups = [list(g) for _, g in itertools.groupby(finished, lambda e: e.figures["measure"])]
     opening = [sentence for group in groups for sentence in _ranking(group)]
@@ -63,7 +67,7 @@ def sentences(ranked: Sequence[Entry], scope: str) -> Iterator[str]:
         if entry.is_reference:
             remarks = [*_as_reference(entry), *remarks]
         if remarks:
-            yield f"- {entry.label}: {' '.join(remarks)}"
+            yield f"{entry.label}: {' '.join(remarks)}"
 
 
 def _ranking(group: Sequence[Entry]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """How a fit sees its inputs and its targets."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -25,15 +25,27 @@ class Inputs:
     scaling: Scaling
 
     @classmethod
-    def learn(cls, frame: pd.DataFrame, *, keep_numbers: bool = False, **scaling: bool) -> Self:
-        """Numeric columns all stay if they are unnamed, or with `keep_numbers`."""
+    def learn(
+        cls,
+        frame: pd.DataFrame,
+        *,
+        keep_numbers: bool = False,
+        left_out: Mapping[Hashable, str] | None = None,
+        **scaling: bool,
+    ) -> Self:
+        """Numeric columns all stay if they are unnamed, or with `keep_numbers`.
+
+        `left_out` gives the reasons that more rows than these have shown.
+        """
         columns = distinct_columns(frame, "X")
         keep_numbers = keep_numbers or not is_named(columns)
         coders: Coders
         if keep_numbers and (values := _plain(frame)) is not None:
             coders = tuple(Number(mean, False) for mean in values.mean(0).tolist())
         else:
-            coders = _learn([parsed(column) for _, column in frame.items()], keep_numbers)
+            coders = _learn(
+                [parsed(column) for _, column in frame.items()], keep_numbers, left_out or {}
+            )
         used = {
             name: coder
             for name, coder in zip(columns, coders, strict=True)
@@ -48,6 +60,11 @@ class Inputs:
     def used(self) -> dict[Hashable, Coder]:
         pairs = zip(self.columns, self.coders, strict=True)
         return {name: coder for name, coder in pairs if not isinstance(coder, str)}
+
+    @property
+    def left_out(self) -> dict[Hashable, str]:
+        pairs = zip(self.columns, self.coders, strict=True)
+        return {name: coder for name, coder in pairs if isinstance(coder, str)}
 
     @property
     def names(self) -> list[Hashable]:
@@ -76,8 +93,11 @@ class Encoding:
     targets: Targets
 
 
-def _learn(columns: list[pd.Series], keep_numbers: bool) -> Coders:
-    reasons = [None if keep_numbers and c.dtype.kind in "biuf" else why_useless(c) for c in columns]
+def _learn(columns: list[pd.Series], keep_numbers: bool, known: Mapping[Any, str]) -> Coders:
+    reasons = [
+        None if keep_numbers and c.dtype.kind in "biuf" else known.get(c.name) or why_useless(c)
+        for c in columns
+    ]
     if all(reasons):
         # Whole numbers are more likely a quantity than an identifier, if they are all there is.
         reasons = [

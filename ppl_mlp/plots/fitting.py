@@ -1,0 +1,89 @@
+"""How a fit went: its chains in function space, and its optimiser's curve."""
+
+from typing import Any, Literal
+
+import numpy as np
+import scipy.stats
+from matplotlib.axes import Axes
+
+from ppl_mlp.analysis import bridge
+from ppl_mlp.analysis.probes import AT_DATA, AWAY, probe
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.plots.style import Fits, axes, colour_of, colours, legend, name_of, styled
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.settings import unknown
+
+_BINS, _MOST_POINTS = 12, 400
+
+
+def traces(posterior: Posterior, *, quantity: str = AT_DATA, ax: Axes | None = None) -> Axes:
+    """Each chain's path. Chains that have mixed overlap, and show no trend.
+
+    Args:
+        quantity: A row of the diagnosis's table. Of its predictions, the worst mixed is shown.
+    """
+    values, title = _worst(posterior, quantity)
+    ax = axes(ax)
+    for chain, colour in zip(values, colours(), strict=False):
+        ax.plot(chain, color=colour, linewidth=0.6, alpha=0.8, rasterized=True)
+    what = f"prediction {quantity}" if quantity in (AT_DATA, AWAY) else quantity
+    ax.set(xlabel="draw", ylabel=f"{what}, standardised", title=title)
+    return ax
+
+
+def ranks(posterior: Posterior, *, quantity: str = AT_DATA, ax: Axes | None = None) -> Axes:
+    """How each chain's draws rank among all (Vehtari et al. 2021). Mixed chains are flat.
+
+    Args:
+        quantity: As in `traces`.
+    """
+    values, title = _worst(posterior, quantity)
+    shares = (scipy.stats.rankdata(values).reshape(values.shape) - 0.5) / values.size
+    ax, edges = axes(ax), np.linspace(0, 1, _BINS + 1)
+    counts = np.array([np.histogram(chain, edges)[0] for chain in shares])
+    unit = 0.9 / max(counts.max(), 2 * counts.mean())
+    for chain, heights in enumerate(counts * unit):
+        ax.stairs(chain + heights, edges, baseline=chain, fill=True, color=colour_of(posterior))
+        ax.axhline(chain + counts.mean() * unit, color="k", linewidth=0.6, linestyle="--")
+    ax.set(xlabel="rank among all draws", ylabel="chain", yticks=range(len(values)), title=title)
+    return ax
+
+
+def _worst(posterior: Posterior, quantity: str) -> tuple[Floats, str]:
+    record = posterior._record
+    if record.approximation.kind != "chains":
+        raise ValueError(f"{name_of(posterior)} has no chains. Plot its `training` instead.")
+    if not len(record.x):
+        raise ValueError("A loaded fit lacks the training rows that chains are compared on.")
+    found = probe(record).traces
+    if quantity not in found:
+        raise ValueError(unknown("quantity", quantity, found))
+    r_hat = np.nan_to_num(bridge.r_hat_and_ess(found[quantity].numpy())[0])
+    return found[quantity][r_hat.argmax()].numpy(), f"{name_of(posterior)}: R-hat {r_hat.max():.2f}"
+
+
+def training(
+    fits: Fits, *, curve: Literal["objective", "validation"] = "objective", ax: Axes | None = None
+) -> Axes:
+    """A column of each fit's `history`. Higher is better; a dot marks the best validation step."""
+    found: list[tuple[Any, Any]] = [
+        (each, each.posterior.history[curve].dropna())
+        for each in styled(fits)
+        if each.posterior.history is not None and curve in each.posterior.history
+    ]
+    if not found:
+        raise ValueError(
+            f"No fit has a curve named {curve!r}. Optimisers record an 'objective', and with "
+            "early_stopping=True a 'validation' curve."
+        )
+    ax = axes(ax)
+    for each, values in found:
+        # Single steps are kept at the start, where the curve moves fast, and averaged later.
+        blocks = (np.log(values.index) * _MOST_POINTS / 10).astype(int)
+        shown = values.reset_index().groupby(blocks).mean()
+        ax.plot(*shown.to_numpy().T, color=each.color, linestyle=each.linestyle, label=each.label)
+        if curve == "validation":
+            ax.plot(values.idxmax(), values.max(), "o", color=each.color)
+    names = {"objective": "log density or ELBO", "validation": "validation log likelihood of a row"}
+    ax.set(xlabel="step", xscale="log", ylabel=names[curve])
+    return legend(ax)

@@ -1,0 +1,60 @@
+"""Single weights and inputs."""
+
+import itertools
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+
+from ppl_mlp.plots.style import axes, colour_of, literal, name_of
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.settings import unknown
+
+
+def weights(
+    posterior: Posterior, *, site: str | None = None, most: int = 20, ax: Axes | None = None
+) -> Axes:
+    """The posterior of each of a site's first `most` values. Swapped units show as several modes.
+
+    Args:
+        site: A name in ``posterior.draws``. If left out, the first block of weights.
+    """
+    draws = posterior.draws
+    site = site or next((name for name in draws if name.endswith("_weight")), next(iter(draws)))
+    if site not in draws:
+        raise ValueError(unknown("site", site, draws))
+    shape = draws[site].shape[2:]
+    values = draws[site].reshape(-1, int(np.prod(shape)))[:, :most].T
+    ax, colour, places = axes(ax), colour_of(posterior), np.arange(len(values))
+    if (varies := np.ptp(values, axis=1) > 0).any():
+        violins = ax.violinplot(list(values[varies]), places[varies], widths=0.9, showextrema=False)
+        plt.setp(violins["bodies"], facecolor=colour, alpha=0.5)
+    ax.plot(places, np.median(values, axis=1), ".", color=colour)
+    ax.axhline(0, color="k", linewidth=0.5)
+    indices = [",".join(map(str, index)) for index in itertools.islice(np.ndindex(shape), most)]
+    ax.set_xticks(places, indices, rotation=90)
+    ax.set(xlabel="index", ylabel=literal(site), title=name_of(posterior))
+    return ax
+
+
+def signal_to_noise(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
+    """How many of an `SVI` fit's weights have each ``abs(mean) / sd``. The low ones can go."""
+    ratios = np.concatenate([block.ravel() for block in posterior.signal_to_noise().values()])
+    ratios, ax = ratios[ratios > 0].clip(min=1e-4), axes(ax)
+    ax.hist(
+        ratios,
+        np.geomspace(ratios.min() / 1.01, ratios.max() * 1.01, 50).tolist(),
+        color=colour_of(posterior),
+    )
+    ax.axvline(1, color="k", linewidth=0.7, linestyle="--")
+    ax.set(xscale="log", xlabel="|mean| / sd", ylabel="weights", title=name_of(posterior))
+    return ax
+
+
+def relevance(posterior: Posterior, *, most: int = 15, ax: Axes | None = None) -> Axes:
+    """The `most` relevant inputs, by `Posterior.relevance`."""
+    found, ax = posterior.relevance().nlargest(most)[::-1], axes(ax)
+    ax.barh(range(len(found)), found, color=colour_of(posterior))
+    ax.set_yticks(range(len(found)), [literal(name, 26) for name in found.index])
+    ax.set(xlabel="prior scale, relative to the largest", title=name_of(posterior))
+    return ax

@@ -1,0 +1,102 @@
+"""How good fits are on held-out rows."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ppl_mlp.data.checks import Floats, select
+from ppl_mlp.plots.style import MARKERS, Fits, axes, legend, styled
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction import (
+    MarginPrediction,
+    MultiLabelPrediction,
+    RegressionPrediction,
+    TaskPrediction,
+)
+
+_SAMPLES, _MOST_ROWS = 400, 5000
+
+
+def calibration(
+    fits: Fits, X: Any, y: Any, *, output: Hashable | None = None, ax: Axes | None = None
+) -> Axes:
+    """What was promised against what came true, on held-out rows. Below the line is overconfident.
+
+    For regression: how often central intervals hold the target. For classes: how often the
+    likeliest one is right, in bins of equally many rows.
+
+    Args:
+        output: The task to show, if there are several.
+    """
+    curves = [(each, *_curve(each.posterior, X, y, output)) for each in styled(fits)]
+    ax = axes(ax)
+    for each, promised, found, (xlabel, ylabel) in curves:
+        ax.plot(promised, found, ".", color=each.color, linestyle=each.linestyle, label=each.label)
+        ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.axline((1, 1), slope=1, color="k", linewidth=0.7, zorder=0)
+    return legend(ax)
+
+
+def _curve(posterior: Posterior, X: Any, y: Any, output: Any) -> tuple[Floats, Floats, Any]:
+    prediction: Any = posterior.predict(X)
+    y = select(y, prediction._targets.columns, "y")
+    if len(y) != len(prediction):
+        raise ValueError(f"y has {len(y)} rows, but X has {len(prediction)}.")
+    if isinstance(prediction, TaskPrediction):
+        output = next(iter(prediction)) if output is None else output
+        prediction, y = prediction[output], y.iloc[:, [list(prediction).index(output)]]
+    rows = np.flatnonzero(y.notna().all(axis="columns"))
+    rows = rows[:: -(-len(rows) // _MOST_ROWS)]
+    prediction, y = prediction._of_rows(rows), y.iloc[rows]
+    if isinstance(prediction, MarginPrediction):
+        raise ValueError("The hinge gives no probabilities, so it has no calibration.")
+    if isinstance(prediction, RegressionPrediction):
+        samples, truth = (
+            prediction.sample(_SAMPLES),
+            y.to_numpy(float).reshape(prediction.mean.shape),
+        )
+        # Counts tie with their samples, and take a random place among those.
+        among = np.random.default_rng(0).random(truth.shape) * (samples == truth).mean(0)
+        needed, levels = (
+            np.abs(2 * ((samples < truth).mean(0) + among) - 1),
+            np.linspace(0.05, 0.95, 10),
+        )
+        covered = (needed.reshape(-1, 1) <= levels).mean(0)
+        return levels, covered, ("level of the interval", "share of targets inside")
+    if isinstance(prediction, MultiLabelPrediction):
+        probs, truth = prediction.probs.ravel(), prediction._targets.encode(y).ravel()
+        confidence, right = np.maximum(probs, 1 - probs), np.where(probs > 0.5, truth, 1 - truth)
+    else:
+        confidence, truth = prediction.probs.max(1), prediction._targets.shares(y)
+        right = truth[np.arange(len(truth)), prediction.probs.argmax(1)]
+    bins = np.array_split(confidence.argsort(), np.clip(len(right) // 30, 2, 10))
+    promised, found = (np.array([values[b].mean() for b in bins]) for values in (confidence, right))
+    return promised, found, ("probability of the likeliest class", "share that is right")
+
+
+def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:
+    """A `Comparison`'s held-out log density against seconds. Up and left is better.
+
+    Bars are two paired standard errors of the difference from the best, so one that reaches the
+    line is within noise of it. A hollow marker is a fit whose uncertainty should not be trusted.
+    """
+    table, ax = comparison.table.dropna(subset="lpd"), axes(ax)
+    fits = {label: fit for label, fit in comparison.posteriors.items() if label in table.index}
+    for i, (label, each) in enumerate(zip(fits, styled(fits), strict=True)):
+        row = table.loc[label]
+        doubtful = row["verdict"] in ("too narrow", "unreliable")
+        ax.errorbar(
+            row["seconds"], row["lpd"], 2 * row["lpd_diff_se"], color=each.color, linewidth=1
+        )
+        face = "w" if doubtful else each.color
+        ax.plot(
+            row["seconds"], row["lpd"], MARKERS[i % 8], color=each.color, mfc=face, label=each.label
+        )
+    ax.axhline(table["lpd"].max(), color="k", linewidth=0.5, linestyle="--", zorder=0)
+    ax.set(xscale="log", xlabel="seconds", ylabel="held-out log density")
+    ax.set_xlim(table["seconds"].min() / 3, table["seconds"].max() * 3)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.tick_params(axis="x", which="minor", labelbottom=False)
+    return legend(ax)
