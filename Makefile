@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint peers
+.PHONY: demo test lint peers gpu-benchmark
 
 demo: .venv/.installed
 	$(BIN)/ppl-mlp compare --model models/small.toml --out results
@@ -24,6 +24,12 @@ peers:
 	$(PYTHON) -m venv .venv-laplace
 	.venv-laplace/bin/pip install torch==2.13.0 numpy scipy einops opt_einsum torchmetrics tqdm unfoldNd einconv
 	.venv-laplace/bin/pip install --no-deps laplace-torch curvlinops-for-pytorch==2.0.1 backpack-for-pytorch asdfghjkl==0.1a4
+
+gpu-benchmark: .venv/.installed
+	$(PYTHON) -m venv .venv-jax-gpu
+	.venv-jax-gpu/bin/pip install "jax[cuda12]==0.10.2" numpyro==0.22.0 blackjax==1.7.1
+	$(BIN)/pytest -q tests/test_device.py
+	$(BIN)/python benchmarks/gpu.py
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

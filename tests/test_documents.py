@@ -1,5 +1,5 @@
 """Every Python example in the README and docs runs, as a script with no main guard; so does
-every notebook, in a real kernel."""
+every notebook, in a real kernel. All but the README run at reduced size."""
 
 import re
 import subprocess
@@ -10,6 +10,7 @@ import nbformat
 import pytest
 from cases import ROOT
 
+REDUCE = f"import runpy; runpy.run_path({str(ROOT / 'tests' / 'reduced.py')!r})"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES
@@ -18,13 +19,18 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("page", [page for page, examples in EXAMPLES.items() if examples])
 def test_examples_run(page, tmp_path):
-    (tmp_path / "example.py").write_text("\n".join(EXAMPLES[page]), "utf-8")
+    (tmp_path / "example.py").write_text(
+        "\n".join([REDUCE] * (page != "README.md") + EXAMPLES[page]), "utf-8"
+    )
     subprocess.run([sys.executable, "example.py"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
 def test_notebooks_run(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
+    stored = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in stored)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(REDUCE))
     nbclient.NotebookClient(
         notebook, timeout=300, resources={"metadata": {"path": tmp_path}}
     ).execute()

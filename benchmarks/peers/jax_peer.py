@@ -17,6 +17,8 @@ os.environ["XLA_FLAGS"] = (
     "--xla_cpu_experimental_ynn_fusion_type="
 )
 
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
 import blackjax
 import jax
 import jax.numpy as jnp
@@ -26,7 +28,8 @@ from numpyro.infer import HMC, NUTS
 from serving import serve
 
 CHAINS = 4
-assert jax.device_count() == CHAINS
+assert jax.device_count("cpu") == CHAINS
+jax.config.update("jax_default_matmul_precision", "highest")
 
 loaded: dict[str, Any] = {}
 
@@ -136,5 +139,20 @@ def blackjax_speed(steps: int) -> dict[str, float]:
     return _timed("mclmc", chain)[1] | {"gradients": 2 * steps * CHAINS}
 
 
+def blackjax_vectorised(steps: int) -> float:
+    """Gradients a second, with all the chains as one batch on the first device."""
+    algorithm = blackjax.mclmc(loaded["log_density"], L=1.0, step_size=0.005)
+
+    def chain(key: Any, start: Any) -> Any:
+        keys, first = jax.random.split(key, steps), algorithm.init(start, key)
+        return jax.lax.scan(lambda state, k: (algorithm.step(k, state)[0], None), first, keys)[0]
+
+    run, starts = jax.jit(jax.vmap(chain)), loaded["starts"]
+    for _ in range(2):  # The first time through compiles it.
+        started = time.perf_counter()
+        jax.block_until_ready(run(jax.random.split(jax.random.PRNGKey(0), len(starts)), starts))
+    return 2 * steps * len(starts) / (time.perf_counter() - started)
+
+
 if __name__ == "__main__":
-    serve(load, numpyro_speed, numpyro_nuts, blackjax_speed)
+    serve(load, numpyro_speed, numpyro_nuts, blackjax_speed, blackjax_vectorised)

@@ -14,7 +14,8 @@ def account(encoding: Encoding, rows: int, without_target: int, *, guessed: bool
     """`guessed` says whether the task was left to the data."""
     inputs, targets = encoding.inputs, encoding.targets
     opening = f"{rows:,} rows and {_counted(len(inputs.names), 'input')}, for {_task(targets)}."
-    if guessed and not isinstance(targets, TaskColumns):
+    worded = isinstance(targets, Labels) and targets.classes.dtype.kind not in "iuf"
+    if guessed and not worded and not isinstance(targets, TaskColumns):
         other = "regression" if isinstance(targets, Labels | Indicators) else "classification"
         opening += f' To overrule that: likelihood="{other}", or --task {other}.'
     groups: dict[str, list[str]] = defaultdict(list)

@@ -19,6 +19,8 @@ _BINS, _MOST_POINTS = 12, 400
 def traces(posterior: Posterior, *, quantity: str = AT_DATA, ax: Axes | None = None) -> Axes:
     """Each chain's path. Chains that have mixed overlap, and show no trend.
 
+    Predictions and noise are in the standardised units that the network works in.
+
     Args:
         quantity: A row of the diagnosis's table. Of its predictions, the worst mixed is shown.
     """
@@ -27,7 +29,7 @@ def traces(posterior: Posterior, *, quantity: str = AT_DATA, ax: Axes | None = N
     for chain, colour in zip(values, colours(), strict=False):
         ax.plot(chain, color=colour, linewidth=0.6, alpha=0.8, rasterized=True)
     what = f"prediction {quantity}" if quantity in (AT_DATA, AWAY) else quantity
-    ax.set(xlabel="draw", ylabel=f"{what}, standardised", title=title)
+    ax.set(xlabel="draw", ylabel=what, title=title)
     return ax
 
 

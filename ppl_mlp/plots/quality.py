@@ -35,7 +35,8 @@ def calibration(
     for each, promised, found, (xlabel, ylabel) in curves:
         ax.plot(promised, found, ".", color=each.color, linestyle=each.linestyle, label=each.label)
         ax.set(xlabel=xlabel, ylabel=ylabel)
-    ax.axline((1, 1), slope=1, color="k", linewidth=0.7, zorder=0)
+    lowest = min(0.5, *(min(promised.min(), found.min()) for _, promised, found, _ in curves))
+    ax.plot([lowest, 1], [lowest, 1], color="k", linewidth=0.7, zorder=0)
     return legend(ax)
 
 

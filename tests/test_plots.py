@@ -1,0 +1,122 @@
+"""Plots show the fit's own numbers, and users' text stays text in them and in the report."""
+
+import base64
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from cases import QUICK, quiet_fit, sine
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+
+from ppl_mlp import MLP, SVI, compare, plots
+
+NASTY = "<b>$x_$ & \\frac"
+METHODS = {"<i>mclmc": QUICK["mclmc"], "=_svi$^$": QUICK["svi"]}
+
+
+def blank():
+    return Figure().add_subplot()
+
+
+@pytest.fixture(scope="module")
+def data():
+    x, y = sine(150)
+    X = pd.DataFrame({"noise": np.cos(np.arange(150)), NASTY: x[:, 0], "kind": ["a", "b"] * 75})
+    return X, pd.Series(y, name=f"{NASTY} y")
+
+
+@pytest.fixture(scope="module")
+def study(data):
+    return compare(MLP((6,)), *data, methods=METHODS, progress=False)
+
+
+def test_bands_are_the_function_and_the_predictive_interval(study, data):
+    posterior, ax = study.posteriors["<i>mclmc"], blank()
+    assert plots.bands(posterior, *data, along=NASTY, margin=0, ax=ax) is ax
+    grid, mean = ax.lines[0].get_data()
+    np.testing.assert_allclose(mean, np.sin(grid), atol=0.25)
+    outer, inner = (band.get_paths()[0].vertices for band in ax.collections)
+    outer, inner = (np.ptp(band[band[:, 0] == grid[100], 1]) for band in (outer, inner))
+    assert outer == pytest.approx(2 * 1.645 * 0.2, rel=0.25)
+    assert 0 < inner < outer / 2
+    with pytest.raises(ValueError, match="set `along`"):
+        plots.bands(posterior, *data)
+
+
+def test_bands_run_along_dates():
+    X = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=50, freq="7D")})
+    posterior = quiet_fit(MLP(()), X, np.linspace(0, 1, 50), QUICK["mclmc"])
+    days, mean = plots.bands(posterior, X, margin=0, ax=blank()).lines[0].get_data()
+    assert (days[0], days[-1]) == (X["day"].min(), X["day"].max())
+    np.testing.assert_allclose(mean[[0, -1]], [0, 1], atol=0.05)
+
+
+def test_a_method_has_one_colour(study, data):
+    svi = study.posteriors["=_svi$^$"]
+    colours = [
+        plots.bands(svi, *data, along=NASTY, ax=blank()).lines[0].get_color(),
+        plots.calibration(study.posteriors, *data, ax=blank()).lines[1].get_color(),
+        plots.training(svi, ax=blank()).lines[0].get_color(),
+        plots.tradeoff(study, ax=blank()).lines[-2].get_color(),
+        plots.weights(svi, ax=blank()).lines[0].get_color(),
+        plots.relevance(svi, ax=blank()).patches[0].get_facecolor(),
+        plots.signal_to_noise(svi, ax=blank()).patches[0].get_facecolor(),
+    ]
+    assert len(set(map(to_hex, colours))) == 1
+
+
+def test_calibration_shows_overconfidence():
+    posterior = quiet_fit(MLP((6,)), *sine(300), QUICK["mclmc"])
+    for noise, expected in [(0.2, 0.85), (0.6, 0.37)]:
+        levels, covered = (
+            plots.calibration(posterior, *sine(1000, noise, 1), ax=blank()).lines[0].get_data()
+        )
+        assert np.interp(0.85, levels, covered) == pytest.approx(expected, abs=0.06)
+
+
+def test_traces_and_ranks_need_chains(study):
+    chains, svi = study.posteriors.values()
+    assert [len(line.get_ydata()) for line in plots.traces(chains, ax=blank()).lines] == [50, 50]
+    assert len(plots.ranks(chains, quantity="noise", ax=blank()).patches) == 2
+    with pytest.raises(ValueError, match="no chains"):
+        plots.traces(svi)
+    with pytest.raises(ValueError, match="No fit has a curve"):
+        plots.training(chains)
+
+
+def test_the_surface_draws_the_boundary_where_it_is():
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    y = np.where(X[:, 0] > X[:, 1], NASTY, "_other")
+    posterior = quiet_fit(MLP(()), X, y, SVI(steps=500, draws=50))
+    ax = plots.surface(posterior, X, y, ax=blank())
+    boundary = ax.collections[-1].get_paths()[0].vertices
+    assert np.abs(boundary[:, 0] - boundary[:, 1]).max() < 0.5
+    assert len(ax.get_legend().get_texts()) == 2
+    ax.figure.draw_without_rendering()
+
+
+def test_the_report_is_whole_and_keeps_text_as_text(study, tmp_path):
+    study.report(tmp_path / "new" / "report.html")
+    page = (tmp_path / "new" / "report.html").read_text("utf-8")
+    places = [page.index(part) for part in ("did best", "<table", "<img", "remedies", "Versions")]
+    assert places == sorted(places)
+    assert not re.search(r'<[bi]>|<script|(src|href)="(?!data:)', page)
+    pictures = [base64.b64decode(each) for each in re.findall(r'base64,([^"]+)"', page)]
+    texts = {text.strip() for each in pictures for text in ElementTree.fromstring(each).itertext()}
+    assert len(pictures) == 6
+    assert {f"{NASTY} y", *METHODS} <= texts
+    table = pd.read_csv(tmp_path / "new" / "report.csv")
+    assert set(table["label"]) == {"<i>mclmc", "'=_svi$^$"}
+    np.testing.assert_allclose(table["lpd"], study.table["lpd"])
+
+
+def test_notebook_displays_escape_text(study):
+    posterior = study.posteriors["<i>mclmc"]
+    shown = [each._repr_html_() for each in (study, posterior, posterior.diagnose())]
+    assert not re.search("<[bi]>", "".join(shown))
+    assert "&lt;i&gt;mclmc" in shown[0]
+    assert "&lt;b&gt;" in shown[1]
+    assert "at the data" in shown[2]
