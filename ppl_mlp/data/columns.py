@@ -198,4 +198,5 @@ def _labels(column: pd.Series) -> pd.Series:
     """As trimmed text, so that 3, 3.0 and " 3" are one category."""
     codes, seen = pd.factorize(column)
     names = [str(int(v) if isinstance(v, float) and v.is_integer() else v).strip() for v in seen]
+    names = [name.replace("\u00a0", " ") for name in names]
     return pd.Series(np.array([*names, None], dtype=object)[codes], dtype=object)

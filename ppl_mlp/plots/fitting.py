@@ -69,7 +69,7 @@ def training(
 ) -> Axes:
     """A column of each fit's `history`. Higher is better; a dot marks the best validation step."""
     found: list[tuple[Any, Any]] = [
-        (each, each.posterior.history[curve].dropna())
+        (each, each.posterior.history[curve].dropna().loc[1:])
         for each in styled(fits)
         if each.posterior.history is not None and curve in each.posterior.history
     ]

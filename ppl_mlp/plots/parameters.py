@@ -31,7 +31,7 @@ def weights(
         plt.setp(violins["bodies"], facecolor=colour, alpha=0.5)
     ax.plot(places, np.median(values, axis=1), ".", color=colour)
     ax.axhline(0, color="k", linewidth=0.5)
-    indices = [",".join(map(str, index)) for index in itertools.islice(np.ndindex(shape), most)]
+    indices = [str(list(index)) for index in itertools.islice(np.ndindex(shape), most)]
     ax.set_xticks(places, indices, rotation=90)
     ax.set(xlabel="index", ylabel=literal(site), title=name_of(posterior))
     return ax

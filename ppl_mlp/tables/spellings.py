@@ -1,5 +1,6 @@
 """How people write numbers, dates and missing cells. Each function takes a column of text."""
 
+import re
 from collections.abc import Callable
 
 import pandas as pd
@@ -27,6 +28,7 @@ MISSING = MISSING_ANYWHERE | {
 
 _CURRENCY = "[$€£¥₹]"
 _SPACERS = "[ '\u2019_\u00a0\u202f\u2009]"
+_UNIT = r"(?: |(?=(?:[kcm]?[mgl]|°[CF])$))([^\W\d][^\s]{0,5}|°[CF]?)"
 _ZONE = r"(?: ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))?"
 _TIME = rf"(?:,?[ T]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?{_ZONE})?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?"
@@ -59,10 +61,20 @@ def numbers(cells: pd.Series, decimal: str) -> pd.Series:
     noise = f"{_CURRENCY}|{_SPACERS}|[%)+{',' if decimal == '.' else '.'}]"
     plain = cells.str.replace(noise, "", regex=True).str.replace("[(\u2212]", "-", regex=True)
     plain = plain.str.replace(",", ".")
-    if not percent.any() and (matches(plain, r"-?\d{1,18}") | plain.isna()).all():
+    if not percent.any() and (matches(plain, r"-?\d{1,18}(?:\.0*)?") | plain.isna()).all():
+        plain = plain.str.replace(r"\..*", "", regex=True)
         return plain.astype("int64[pyarrow]").astype("Int64" if plain.hasnans else "int64")
     values = plain.astype("float64[pyarrow]").astype("float64")
     return values.mask(percent, values / 100)
+
+
+def without_unit(cells: pd.Series) -> pd.Series:
+    """If every cell is a number and the same unit, as in "12 kg", the numbers alone."""
+    first = re.fullmatch(rf".*\d{_UNIT}", cells.iloc[0]) if len(cells) else None
+    if first is None or not cells.str.endswith(first[1]).all():
+        return cells
+    bare = cells.str.removesuffix(first[1]).str.strip()
+    return bare if (is_number(bare, ".") | is_number(bare, ",")).all() else cells
 
 
 def is_date(cells: pd.Series) -> pd.Series:

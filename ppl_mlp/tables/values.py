@@ -64,7 +64,7 @@ class _Column:
         if given.is_text(name):
             return
         absent = is_missing(self.cells)
-        self.present = present = self.cells[~absent]
+        self.present = present = spellings.without_unit(self.cells[~absent])
         marks = given.decimal or ".,"
         fits = {mark: spellings.is_number(present, mark) for mark in marks}
         best = max(marks, key=lambda mark: fits[mark].sum())
@@ -101,7 +101,7 @@ class _Column:
         if self.given.is_text(self.name):
             return self.cells.astype(object).astype("category")
         if self.kind == "text":
-            labels = self.cells.mask(is_missing(self.cells, usual))
+            labels = self.cells.mask(is_missing(self.cells, usual)).str.replace("\u00a0", " ")
             return pd.Series(labels.to_numpy(object, na_value=float("nan")), labels.index)
         cells = self.present.reindex(self.cells.index)
         if self.kind == "truths":
