@@ -126,7 +126,7 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
 
     Attributes:
         classes_: The label of each column of `predict_proba`.
-        posterior_: The `Posterior`, whose classes are positions in `classes_`.
+        posterior_: The `Posterior`, for its diagnosis, its uncertainty and saving.
     """
 
     _task = "classification"
@@ -134,14 +134,13 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
     def fit(self, X: Any, y: Any) -> Self:
         y = column_or_1d(self._targets(y), warn=True)
         check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise ValueError("y holds one class; classification needs at least two.")
-        return self._fit(X, codes)
+        return self._fit(X, y)
 
     def predict(self, X: Any) -> NDArray[Any]:
-        codes = self._predict(X).labels
-        return self.classes_[codes]
+        return self._predict(X).labels.astype(self.classes_.dtype)
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
         return self._predict(X).probs.copy()

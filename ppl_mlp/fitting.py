@@ -68,7 +68,7 @@ def fit(
     if until is not None and not isinstance(chosen, Sampler):
         raise ValueError(f"`until` needs a sampler; {type(chosen).__name__} cannot go on.")
     if start is None:
-        scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
+        scaling: dict[str, Any] = {"standardize": standardize, "whiten": whiten, "squash": squash}
         problem = prepare(model, X, y, validation=validation, **scaling)
     else:
         problem = resume(start, model, X, y, validation)

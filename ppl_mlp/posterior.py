@@ -46,8 +46,6 @@ class Posterior:
     account: str
     _record: Record = field(repr=False)
     _diagnosis: Diagnosis = field(repr=False)
-    _missing: tuple[str, ...] = ()
-    """The markers of missing cells that the command line was told of."""
 
     def predict(self, X: Any) -> Prediction:
         """The predictive distribution of the rows `X`, in the units of the training data."""

@@ -24,6 +24,7 @@ from ppl_mlp.data.targets import (
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.tables.values import Habits
 from ppl_mlp.target import NetworkProgram, Program, Target
 from ppl_mlp.target.density import Rows, Start
 from ppl_mlp.target.program import Model
@@ -68,6 +69,7 @@ def prepare(
     squash: bool = False,
     validation: Any = 0.2,
     left_out: Mapping[Hashable, str] | None = None,
+    habits: Habits = Habits(),
 ) -> Problem:
     if isinstance(model, type) or not callable(model):
         raise ValueError(
@@ -77,7 +79,11 @@ def prepare(
     scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
     # A function may read its columns by position, and may want a constant or an index.
     input_code = Inputs.learn(
-        inputs, keep_numbers=not isinstance(model, MLP), left_out=left_out, **scaling
+        inputs,
+        keep_numbers=not isinstance(model, MLP),
+        left_out=left_out,
+        habits=Habits.of(habits, X),
+        **scaling,
     )
     guessed = isinstance(model, MLP) and model.likelihood == "auto"
     dtype = torch.float32 if isinstance(model, MLP) else torch.get_default_dtype()

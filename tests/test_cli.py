@@ -96,6 +96,18 @@ def test_fit_then_predict(run, tmp_path):
         assert message in result.stderr
 
 
+def test_predict_reads_a_doubtful_file_as_the_fit_read_its_own(run, tmp_path):
+    lines = [f"{i}\t{i},{i}5\t{i:02}/02/2024\t{i % 3}" for i in range(1, 20)]
+    (tmp_path / "a.tsv").write_text("\n".join([*lines, "9\t2,500\t03/02/2024\tword"]))
+    (tmp_path / "one.tsv").write_text("?\t2,500\t03/02/2024\t1")
+    (tmp_path / "shifted.tsv").write_text("2,500\t03/02/2024\t1")
+    run("fit a.tsv --target 1 --task regression --drop -1 --method =short.toml --out a.fit")
+    run("predict a.fit a.tsv --out all.csv")
+    run("predict a.fit one.tsv --out one.csv")
+    assert pd.read_csv("one.csv")["mean"][0] == pytest.approx(pd.read_csv("all.csv")["mean"][19])
+    assert "the fit's had 4" in run("predict a.fit shifted.tsv --out p.csv").stderr
+
+
 def test_labels_stay_text_in_predictions(run):
     x = sine(60)[0][:, 0]
     pd.DataFrame({"x": x, "side": np.where(x > 0, "+SUM(A1)", "@left")}).to_csv(

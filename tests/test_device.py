@@ -141,5 +141,6 @@ def test_replayed_steps_equal_the_plain_ones():
         with placement.working_on(device):
             found = leapfrog(target, *placement.moved(arguments, device))
         torch.testing.assert_close(found[0].position.cpu(), leapfrog(plain, *arguments)[0].position)
+    assert all(target._graphs.values())
     assert target._graphs
     assert target.gradient_evaluations == 8 * 4 * 5

@@ -91,10 +91,10 @@ def test_a_stray_word_never_makes_categories():
         prepare(MLP(), X, y)
 
 
-def test_a_count_that_is_the_only_input_or_is_named_as_a_time_stays():
+def test_a_count_that_is_the_only_input_or_is_named_as_a_quantity_stays():
     y = np.linspace(0, 1, 30)
-    assert prepare(MLP(), pd.DataFrame({"dose": range(30)}), y).x.shape == (30, 1)
-    assert prepare(MLP(), pd.DataFrame({"week": range(30), "a": y}), y).x.shape == (30, 2)
+    assert prepare(MLP(), pd.DataFrame({"number": range(30)}), y).x.shape == (30, 1)
+    assert prepare(MLP(), pd.DataFrame({"dose": range(30), "a": y}), y).x.shape == (30, 2)
 
 
 def test_the_task_can_be_overruled():
@@ -113,3 +113,25 @@ def test_limits_say_what_to_change():
         prepare(MLP(), np.ones((len(X), 1)), X["code"])
     with pytest.raises(ValueError, match="fewer `chains` or `draws`"):
         quiet_fit(MLP(), *shop(), NUTS(draws=10**7))
+
+
+def test_a_row_alone_is_read_as_it_was_among_the_training_rows():
+    X = pd.DataFrame(
+        {
+            "size": ["1,125", "2,25", "1,5", "0,5"],
+            "day": ["12.01.2023", "01.13.2023", "02.14.2023", "03.15.2023"],
+            "weight": ["1 kg", "2 kg", "3 kg", "5 kg"],
+            "time": pd.date_range("2024", periods=4, freq="5h", tz="Asia/Tokyo"),
+        }
+    )
+    inputs = prepare(MLP(), X, [0.5, 1.5, 2.5, 3.5]).encoding.inputs
+    alone = X[:1].assign(time=X["time"][:1].astype(str))
+    np.testing.assert_array_equal(inputs.encode(alone), inputs.encode(X)[:1])
+    with pytest.raises(ValueError, match=r"'5 lb'.*not in kg"):
+        inputs.encode(alone.assign(weight="5 lb"))
+
+
+def test_columns_named_by_numbers_match_by_name():
+    X = pd.DataFrame({2019: [1.0, 2, 4], 2020: [5.0, 3, 1]})
+    inputs = prepare(MLP(), X, [0.5, 1.5, 2.5]).encoding.inputs
+    np.testing.assert_array_equal(inputs.encode(X[[2020, 2019]]), inputs.encode(X))

@@ -204,3 +204,40 @@ def test_too_large_a_file_is_refused_by_its_unpacked_size(tmp_path, monkeypatch)
     monkeypatch.setattr(limits, "FILE_BYTES", 10**5)
     with pytest.raises(ValueError, match="Export fewer rows"):
         read_table(tmp_path / "packed.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("grade,x\ngood,1\naverage,3\n", 2),
+        ("grade,x\ngood,1\n\nbad,\ngood,\n", 3),
+        ("order,x\n#1,2\n#2,3\n#3,\n", 3),
+        ('times\n10\n""\n20\n', 3),
+        ("land,x\nPeru,1\nSubtotal,1\nMali,2\n\nSource: World Bank, 2020\n", 2),
+        ("land,x\nPeru,1\nMali,2\nTotal (2),3\n", 2),
+        ("sample,400,410\na,1.5,2.5\nb,3.5,4.5\n", 2),
+    ],
+)
+def test_only_rows_of_data_are_kept_and_all_of_those(read, text, rows):
+    assert len(read(text)) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("price,town\n$12,x\n€15,y\n", [12, 15]),
+        ("engine size\n1.5\n2.5\n", [1.5, 2.5]),
+        ("w\n5 kg\n6 kg\n7\n", [5, 6, 7]),
+        ("v,x\n1.2.10,1\n1.3.11,2\n", ["1.2.10", "1.3.11"]),
+    ],
+)
+def test_short_files(read, text, values):
+    assert read(text).iloc[:, 0].tolist() == values
+
+
+@pytest.mark.parametrize(
+    "cells", [["3 kg", "4 kg", "5 kg", "unknown"], ["12%", "20%", "15"], ["24-01-05", "24-02-07"]]
+)
+def test_doubtful_cells_are_refused(read, cells):
+    with pytest.raises(ValueError, match=r"column 'x', line \d"):
+        read("x,y\n" + "".join(f"{cell},1\n" for cell in cells))

@@ -140,6 +140,15 @@ def test_a_users_code_is_reused_only_under_a_version(model, method, tmp_path):
     assert not reused("a", replace(method, steps=6))
 
 
+def test_functions_that_differ_only_in_what_they_close_over_are_kept_apart(tmp_path):
+    def scaled(factor):
+        return lambda x, y=None: regression_function(factor * x, y)
+
+    options = {"methods": [MAP(steps=5)], "folds": None, "folder": tmp_path, "version": 1}
+    runs = [study(scaled(factor), *linear(), **options).runs for factor in (1, 2, 1)]
+    assert [each["reused"].item() for each in runs] == [False, False, True]
+
+
 def test_results_do_not_depend_on_the_number_of_processes(plain):
     pd.testing.assert_frame_equal(figures(study(n_jobs=2)), figures(plain), check_exact=True)
 

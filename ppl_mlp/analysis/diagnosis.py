@@ -199,8 +199,8 @@ def _check_mixing(
         yield Finding(
             "unreliable" if r_hat > _USABLE_R_HAT else "rough",
             f"The chains have not mixed fully: R-hat {r_hat:.2f} (worst 5%: {r_hat_worst:.2f}), "
-            f"ESS {ess:.0f} (worst 5%: {ess_worst:.0f}). To sample on, pass "
-            "until=Until(ess=200, seconds=60).",
+            f"ESS {ess:.0f} (worst 5%: {ess_worst:.0f}). Take more `draws`, or sample on to a "
+            "goal with fit(..., until=Until(ess=200, seconds=60)).",
         )
 
 

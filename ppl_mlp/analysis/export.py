@@ -12,7 +12,7 @@ from ppl_mlp.handlers import isolated, unvalidated
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.record import Record
 
-MOST_VALUES = 50_000_000
+MOST_VALUES = 20_000_000
 """Beyond this many draws times rows, a fixed random choice of the rows is exported."""
 
 

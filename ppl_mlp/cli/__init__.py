@@ -21,6 +21,7 @@ app = typer.Typer(
 
 _AS_FLAGS = {
     r"`(separator|decimal|header|skip|missing|text|sheet|encoding|test|folds)`": r"--\1",
+    r"from 1, or False for none": "from 1, or 0 for none",
     r"`day_first`": "--day-first or --month-first",
     r'likelihood="(regression|classification)"': r"--task \1",
 }

@@ -13,7 +13,7 @@ def folded(name: object) -> str:
 def spelled(wanted: Sequence[str] | None) -> set[str]:
     """Every name that `wanted` may stand for, before the table is read."""
     parts = [part for each in wanted or () for part in (each, *each.split(","))]
-    return {folded(name) for part in parts for name in (part, f"column_{part}")}
+    return set(map(folded, parts))
 
 
 def find(wanted: Sequence[str] | None, names: Iterable[str]) -> list[str]:

@@ -15,6 +15,7 @@ from ppl_mlp.analysis.diagnosis import FitWarning
 from ppl_mlp.cli.columns import find, folded, spelled
 from ppl_mlp.data.checks import is_named
 from ppl_mlp.data.columns import Categories
+from ppl_mlp.data.encoding import Inputs
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MLP, MODELS
 from ppl_mlp.posterior import load
@@ -23,13 +24,13 @@ from ppl_mlp.recipes import load_recipe
 from ppl_mlp.settings import Catalogue
 from ppl_mlp.storage.files import check_writable, replacing, write_csv
 from ppl_mlp.tables.reading import read_table
+from ppl_mlp.tables.values import Habits
 
 
 def compare(given: Given) -> Iterator[str]:
     methods = _labelled(given.method or comparison.DEFAULT_METHODS, METHODS)
     models = {k: _for_task(m, given) for k, m in _labelled(given.model or ["mlp"], MODELS).items()}
-    X, y = _examples(given)
-    groups = X.pop(find([given.groups], X.columns)[0]) if given.groups else None
+    X, y, groups = _examples(given, given.groups)
     for name in ("report.html", "comparison.csv"):
         _check_output(given.out / name, given.file)
     warnings.simplefilter("ignore", FitWarning)
@@ -59,11 +60,11 @@ def compare(given: Given) -> Iterator[str]:
 def fit(given: Given) -> Iterator[str]:
     model = _for_task(load_recipe(given.model, MODELS), given)
     method = load_recipe(given.method, METHODS)
-    X, y = _examples(given)
-    _check_output(given.out, given.file)
+    X, y, _ = _examples(given)
+    _check_output(given.out, given.file, Path(given.model), Path(given.method))
     warnings.simplefilter("ignore", FitWarning)
     posterior = fitting.fit(model, X, y, method=method, seed=given.seed, device=given.device)
-    replace(posterior, _missing=tuple(given.missing or ())).save(given.out)
+    posterior.save(given.out)
     yield f"{posterior.model}\n\n{posterior.diagnose()}\n\nSaved the fit as {given.out}"
 
 
@@ -71,8 +72,10 @@ def predict(given: Given) -> Iterator[str]:
     posterior = load(given.fit)
     inputs = posterior._record.encoding.inputs
     measured = {name for name, coder in inputs.used.items() if not isinstance(coder, Categories)}
-    given.missing = [*posterior._missing, *(given.missing or ())]
-    table = _read(given, lambda name: is_named(inputs.columns) and name not in measured)
+    table = _read(
+        given, lambda name: is_named(inputs.columns) and name not in measured, inputs.habits
+    )
+    _check_width(table, inputs)
     kept = table[find(given.keep, table.columns)]
     _check_output(given.out, given.file, given.fit)
     summaries = posterior.predict(table).to_frame(given.level)
@@ -94,40 +97,59 @@ def _for_task(model: MLP, given: Given) -> MLP:
     return replace(model, likelihood=given.task) if given.task else model
 
 
-def _read(given: Given, is_text: Callable[[str], bool]) -> pd.DataFrame:
+def _read(
+    given: Given, is_text: Callable[[str], bool], before: Habits = Habits(), *, quiet: bool = False
+) -> pd.DataFrame:
     as_text = spelled(given.text)
     table = read_table(
         given.file,
         header="auto" if given.header is None else given.header or False,
         skip=given.skip or (),
         missing=given.missing or (),
+        _before=before,
         text=lambda name: folded(name) in as_text or is_text(name),
         **{
             k: getattr(given, k) for k in ("separator", "decimal", "day_first", "sheet", "encoding")
         },
     )
     for note in table.attrs.pop("notes", ()):
-        Progress().say(note)
+        Progress(not quiet).say(note)
     return table.astype(dict.fromkeys(find(given.text, table.columns), "category"))
 
 
-def _examples(given: Given) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _examples(given: Given, groups: str | None = None) -> tuple[pd.DataFrame, pd.DataFrame, Any]:
     if given.file is None:
         from sklearn.datasets import load_diabetes  # Slow, and for the demo alone.
 
         table = load_diabetes(as_frame=True, scaled=False).frame
         given.target = given.target or ["target"]
     else:
-        table = _read(given, lambda name: folded(name) in spelled(given.drop))
+        unread = spelled(given.drop)
+        if any(re.fullmatch(r"-?\d+", name) for name in unread):  # Positions need the names first.
+            unread = spelled(find(given.drop, _read(given, lambda _: True, quiet=True).columns))
+        table = _read(given, lambda name: folded(name) in unread)
     if not given.target:
         raise ValueError(f"Name the column to predict with --target: {', '.join(table.columns)}.")
     targets, dropped = find(given.target, table.columns), find(given.drop, table.columns)
     for name in set(targets) & set(dropped):
         raise ValueError(f"{name!r} is given to both --target and --drop.")
-    return table.drop(columns=targets + dropped), table[targets]
+    grouping = find([groups], table.columns)[:1] if groups else []
+    X = table.drop(columns=targets + dropped + grouping)
+    return X, table[targets], table[grouping[0]] if grouping else None
+
+
+def _check_width(table: pd.DataFrame, inputs: Inputs) -> None:
+    """With no header, a column that is lacking would shift the others in silence."""
+    width, fitted = Habits.of(table).width, inputs.habits.width
+    in_front = list(inputs.columns) == list(table.columns)
+    if width and fitted and width != fitted and not in_front:
+        raise ValueError(
+            f"The table has no header and {width} columns, where the fit's had {fitted}. Keep "
+            "every column in its place, with ? for the target."
+        )
 
 
 def _check_output(path: Path, *inputs: Path | None) -> None:
-    if path.exists() and any(each and path.samefile(each) for each in inputs):
+    if path.exists() and any(each and each.exists() and path.samefile(each) for each in inputs):
         raise ValueError(f"--out would overwrite {path}, which is an input. Name another file.")
     check_writable(path)

@@ -96,10 +96,11 @@ def compare(
         "squash": squash,
         "validation": validation,
     }
-    left_out = {}
+    known = {}
     for position, (name, each) in enumerate(models.items()):
         whole = prepare(each, X, y, **preparation)
-        models[name], left_out[name] = for_every_split(each, whole), whole.encoding.inputs.left_out
+        models[name], inputs = for_every_split(each, whole), whole.encoding.inputs
+        known[name] = {"left_out": inputs.left_out, "habits": inputs.habits}
         if position == 0:
             splits, account = splitting.splits(whole, X, y, seed), whole.account
         if splitting.given_test:
@@ -111,14 +112,14 @@ def compare(
     for split in splits:
         own = replace(options, seed=split.seed, progress=progress and workers.here)
         for name, each in models.items():
-            setup = Setup(each, split, preparation | {"left_out": left_out[name]}, own, tune, first)
+            setup = Setup(each, split, preparation | known[name], own, tune, first)
             jobs += [Job(setup, f"{name}/{k}" if name else k, m) for k, m in labelled.items()]
     entries = _finish(jobs, workers, Store(folder, version, Progress(progress)), Progress(progress))
     for start in range(0, len(jobs), len(labelled)):
         found = dict(zip(labelled, entries[start:], strict=False))
         if reference is not None:
-            inputs = jobs[start].setup.split.testing.inputs
-            scoring.add_distances(found.values(), found[reference], inputs)
+            rows = jobs[start].setup.split.testing.inputs
+            scoring.add_distances(found.values(), found[reference], rows)
 
     asked: dict[str, Any] = {
         "folds": folds,

@@ -25,6 +25,7 @@ from ppl_mlp.storage.files import check_writable
 from ppl_mlp.storage.fits import read_fit, write_fit
 
 _DEEPEST = 8
+_OPTIONS = (str, int, float, tuple, np.ndarray, torch.Tensor)
 
 
 class Store:
@@ -46,7 +47,7 @@ class Store:
         versioned = own.has_code or shared.has_code
         if versioned and self._version is None:
             return None
-        digest = _Digest(own.hex, shared.hex, self._version if versioned else None)
+        digest = _Digest(own.hex, shared.hex, (self._version, job.label) if versioned else None)
         return self.folder / f"{digest.hex[:32]}.fit"
 
     def get(self, job: Job, path: Path | None) -> Entry | None:
@@ -127,7 +128,9 @@ class _Digest:
         self.has_code |= package not in ("ppl_mlp", "pyro")
         self._write(getattr(named, "__qualname__", ""))
         if inspect.isfunction(value):
-            return [value.__defaults__, value.__kwdefaults__]
+            held = inspect.getclosurevars(value).nonlocals.values()
+            options = [each for each in held if isinstance(each, _OPTIONS)]
+            return [value.__defaults__, value.__kwdefaults__, options]
         if dataclasses.is_dataclass(value) and named is not value:
             return [getattr(value, each.name) for each in dataclasses.fields(value)]
         return [] if named is value else [getattr(value, "__dict__", None)]

@@ -88,7 +88,7 @@ def distinct_columns(frame: pd.DataFrame, role: str) -> tuple[Hashable, ...]:
 def select(values: Any, columns: Sequence[Hashable], role: str) -> pd.DataFrame:
     """The `columns` that a fit used. Named columns match by name, others by position."""
     frame = as_frame(values, role)
-    if isinstance(values, pd.DataFrame) and is_named(columns) and is_named(frame.columns):
+    if max(len(columns), frame.shape[1]) > 1 and is_named(columns) and is_named(frame.columns):
         missing = [name for name in columns if name not in frame.columns]
         if missing:
             raise ValueError(f"{role} lacks the columns {missing}, which the fit used.")
@@ -103,7 +103,8 @@ def select(values: Any, columns: Sequence[Hashable], role: str) -> pd.DataFrame:
 
 
 def is_named(columns: Sequence[Hashable] | pd.Index) -> bool:
-    return any(isinstance(name, str) for name in columns)
+    """An array's columns are just 0, 1, 2 and so on."""
+    return list(columns) != list(range(len(columns)))
 
 
 def as_numbers(frame: pd.DataFrame, role: str) -> Floats:

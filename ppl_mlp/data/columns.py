@@ -1,7 +1,7 @@
 """Maps from one column of a user's table to a network's inputs, learned from training rows.
 
-Each gives ``(rows, units)``. A missing cell gets the training mean and, if the training rows
-had some, a last unit that flags it.
+Numbers and dates come already parsed. Each gives ``(rows, units)``. A missing cell gets the
+training mean and, if the training rows had some, a last unit that flags it.
 """
 
 import re
@@ -14,11 +14,13 @@ import pandas as pd
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.tables.spellings import MISSING
-from ppl_mlp.tables.values import DataWarning, parsed
+from ppl_mlp.tables.values import DataWarning
 
 _DAYS_IN = {"year": 365.2425, "week": 7.0, "day": 1.0}
-_NAMES_A_ROW = re.compile(r"(.*[\W_])?(?i:id|uuid|index|key)|.*[a-z]I[Dd]|Unnamed: \d+")
-_NAMES_A_QUANTITY = re.compile(r"(.*[\W_])?([txn]|time|day|week|month|year|age|step)s?", re.I)
+_IDENTIFIER = re.compile(r"(.*[\W_])?(?i:id|uuid)|.*[a-z]I[Dd]|(?i:index|key)|Unnamed: \d+")
+_COUNTER = re.compile(
+    r"(.*[\W_])?(row\w*|n[or]\.?|num|number|instant|serial|record|obs|#)|column_1", re.I
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +129,11 @@ def why_useless(column: pd.Series) -> str | None:
     if distinct <= 1:
         return "empty" if present.empty else None if column.hasnans else "constant"
     if column.dtype.kind in "iu":
-        named = _NAMES_A_ROW.fullmatch(str(column.name)) and distinct > len(present) / 2
-        return "an identifier" if named or _counts_rows(present) else None
+        named = _IDENTIFIER.fullmatch(str(column.name)) and distinct > len(present) / 2
+        counts = distinct == len(present) >= 10 and present.max() - present.min() < 1.2 * distinct
+        return (
+            "an identifier" if named or (counts and _COUNTER.fullmatch(str(column.name))) else None
+        )
     if column.dtype.kind != "O":
         return None
     words = np.mean([len(str(label).split()) for label in present.unique()[:1000]])
@@ -136,13 +141,6 @@ def why_useless(column: pd.Series) -> str | None:
     if unique or (words >= 5 and distinct > 7 and column.dtype != "category"):
         return "free text" if words > 2 else "an identifier"
     return None
-
-
-def _counts_rows(column: pd.Series) -> bool:
-    """Some numbers may be lacking, since a split has taken their rows."""
-    if _NAMES_A_QUANTITY.fullmatch(str(column.name)) or len(column) < 20:
-        return False
-    return column.is_unique and column.min() >= 0 and column.max() < 2 * len(column)
 
 
 def _filled(values: Floats, absent: Any, fill: Any, flagged: bool, name: Any) -> Floats:
@@ -159,15 +157,14 @@ def _filled(values: Floats, absent: Any, fill: Any, flagged: bool, name: Any) ->
 
 
 def _as(column: pd.Series, kinds: str, expected: str) -> pd.Series:
-    read = parsed(column.astype(object) if column.dtype == "category" else column)
-    if read.dtype.kind not in kinds and read.notna().any():
-        others = read.dropna()[~read.dropna().astype(str).str.lower().isin(MISSING)]
+    if column.dtype.kind not in kinds and column.notna().any():
+        others = column.dropna()[~column.dropna().astype(str).str.lower().isin(MISSING)]
         if len(others):
             raise ValueError(
                 f"Column {column.name!r} of X holds {others.tolist()[0]!r}, where {expected} were "
                 "expected. Correct it, or leave the cell empty."
             )
-    return read if read.dtype.kind in kinds else pd.Series(np.nan, read.index)
+    return column if column.dtype.kind in kinds else pd.Series(np.nan, column.index)
 
 
 def _floats(column: pd.Series) -> Floats:
@@ -183,8 +180,7 @@ def _floats(column: pd.Series) -> Floats:
 
 
 def _days(column: pd.Series) -> Floats:
-    """By the clock on the wall, since that is what daily habits follow."""
-    moments = pd.to_datetime(_as(column, "M", "dates")).dt.tz_localize(None)
+    moments = pd.to_datetime(_as(column, "M", "dates"), utc=True).dt.tz_localize(None)
     return np.array((moments - pd.Timestamp(0).as_unit("s")) / pd.Timedelta(days=1), np.float64)
 
 
@@ -195,8 +191,8 @@ def _with_cycles(days: Floats, cycles: tuple[str, ...]) -> Floats:
 
 
 def _labels(column: pd.Series) -> pd.Series:
-    """As trimmed text, so that 3, 3.0 and " 3" are one category."""
+    """As trimmed text, so that 3, 3.0 and " 03" are one category."""
     codes, seen = pd.factorize(column)
     names = [str(int(v) if isinstance(v, float) and v.is_integer() else v).strip() for v in seen]
-    names = [name.replace("\u00a0", " ") for name in names]
+    names = [re.sub(r"^0+(?=\d+$)", "", name).replace("\u00a0", " ") for name in names]
     return pd.Series(np.array([*names, None], dtype=object)[codes], dtype=object)

@@ -12,7 +12,7 @@ from ppl_mlp.data.checks import Floats, as_frame, distinct_columns, is_named, se
 from ppl_mlp.data.columns import Categories, Coder, Number, learn_coder, why_useless
 from ppl_mlp.data.scaling import Scaling
 from ppl_mlp.data.targets import Targets
-from ppl_mlp.tables.values import parsed
+from ppl_mlp.tables.values import Habits, parsed
 
 Coders = tuple[Coder | str, ...]
 """For each column, its coder or the reason that it is left out."""
@@ -23,6 +23,7 @@ class Inputs:
     columns: tuple[Hashable, ...]
     coders: Coders
     scaling: Scaling
+    habits: Habits
 
     @classmethod
     def learn(
@@ -31,11 +32,12 @@ class Inputs:
         *,
         keep_numbers: bool = False,
         left_out: Mapping[Hashable, str] | None = None,
+        habits: Habits = Habits(),
         **scaling: bool,
     ) -> Self:
         """Numeric columns all stay if they are unnamed, or with `keep_numbers`.
 
-        `left_out` gives the reasons that more rows than these have shown.
+        `left_out` and `habits` are what the file, or more rows than these, have shown.
         """
         columns = distinct_columns(frame, "X")
         keep_numbers = keep_numbers or not is_named(columns)
@@ -43,9 +45,9 @@ class Inputs:
         if keep_numbers and (values := _plain(frame)) is not None:
             coders = tuple(Number(mean, False) for mean in values.mean(0).tolist())
         else:
-            coders = _learn(
-                [parsed(column) for _, column in frame.items()], keep_numbers, left_out or {}
-            )
+            read = [parsed(column, habits) for _, column in frame.items()]
+            habits = Habits.of(habits, *read)
+            coders = _learn(read, keep_numbers, left_out or {})
         used = {
             name: coder
             for name, coder in zip(columns, coders, strict=True)
@@ -53,8 +55,8 @@ class Inputs:
         }
         _check_width(used, len(frame))
         indicators = np.array([flag for coder in used.values() for flag in _indicators(coder)])
-        values = _encode(frame.loc[:, [name in used for name in columns]], list(used.values()))
-        return cls(columns, coders, Scaling.learn(values, indicators, **scaling))
+        values = _encode(frame.loc[:, [name in used for name in columns]], used, habits)
+        return cls(columns, coders, Scaling.learn(values, indicators, **scaling), habits)
 
     @property
     def used(self) -> dict[Hashable, Coder]:
@@ -77,14 +79,21 @@ class Inputs:
 
     def select(self, values: Any) -> pd.DataFrame:
         """The columns that are used. By position, `values` has those that are left out too."""
-        used = self.used
-        if is_named(self.columns) and is_named(as_frame(values, "X").columns):
-            return select(values, list(used), "X")
-        frame = select(values, self.columns, "X").set_axis(list(self.columns), axis="columns")
-        return frame if len(used) == len(self.columns) else frame[list(used)]
+        used, frame = self.used, as_frame(values, "X")
+        if not (is_named(self.columns) and is_named(frame.columns)):
+            frame = select(frame, self.columns, "X").set_axis(list(self.columns), axis="columns")
+        if missing := [name for name in used if name not in frame.columns]:
+            raise ValueError(f"X lacks the columns {missing}, which the fit used.")
+        frame = frame if list(frame.columns) == list(used) else frame[list(used)]
+        distinct_columns(frame, "X")
+        return frame
+
+    def read(self, values: Any) -> dict[Hashable, pd.Series]:
+        """The columns that are used, with numbers and dates parsed."""
+        return _read(self.select(values), self.used, self.habits)
 
     def encode(self, values: Any) -> Floats:
-        return self.scaling.apply(_encode(self.select(values), list(self.used.values())))
+        return self.scaling.apply(_encode(self.select(values), self.used, self.habits))
 
 
 @dataclass(frozen=True)
@@ -133,10 +142,17 @@ def _plain(frame: pd.DataFrame) -> Floats | None:
     return values if np.isfinite(values).all() else None
 
 
-def _encode(frame: pd.DataFrame, coders: list[Coder]) -> Floats:
-    simple = all(isinstance(coder, Number) and not coder.flagged for coder in coders)
-    if simple and (values := _plain(frame)) is not None:
+def _read(frame: pd.DataFrame, coders: Mapping[Any, Coder], habits: Habits) -> dict[Any, pd.Series]:
+    def read(column: pd.Series) -> pd.Series:
+        return habits.masked(
+            parsed(column.astype(object) if column.dtype == "category" else column, habits)
+        )
+
+    return {n: c if isinstance(coders[n], Categories) else read(c) for n, c in frame.items()}
+
+
+def _encode(frame: pd.DataFrame, coders: Mapping[Any, Coder], habits: Habits) -> Floats:
+    simple = all(isinstance(coder, Number) and not coder.flagged for coder in coders.values())
+    if simple and not habits.missing and (values := _plain(frame)) is not None:
         return values
-    return np.hstack(
-        [c.encode(column) for c, (_, column) in zip(coders, frame.items(), strict=True)]
-    )
+    return np.hstack([coders[name].encode(c) for name, c in _read(frame, coders, habits).items()])

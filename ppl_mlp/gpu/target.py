@@ -31,7 +31,7 @@ class DeviceTarget(Target):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._gradient.calls_before_recording = 2
-        self._graphs: dict[Any, _Graph] = {}
+        self._graphs: dict[Any, _Graph | None] = {}
         self._calls: Counter[Any] = Counter()
         self._within = False
         loops: tuple[Any, ...] = (leapfrog, isokinetic_steps)
@@ -51,15 +51,13 @@ class DeviceTarget(Target):
         key = (function, *((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in leaves))
         if key not in self._graphs:
             self._calls[key] += 1
-            ready = self._calls[key] > _CALLS_BEFORE_CAPTURE and self._gradient.is_static
-            self._within = True
-            try:
-                if not ready or len(self._graphs) >= _MOST_GRAPHS:
-                    return function(self, *arguments)
-                self._graphs[key] = self._capture(function, leaves, structure)
-            finally:
-                self._within = False
-        graph = self._graphs[key]
+            if self._calls[key] <= _CALLS_BEFORE_CAPTURE or not self._gradient.is_static:
+                return function(self, *arguments)
+            if len(self._graphs) >= _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[key] = self._capture(function, leaves, structure)
+        if (graph := self._graphs[key]) is None:
+            return function(self, *arguments)
         for held, given in zip(graph.arguments, leaves, strict=True):
             if isinstance(held, Tensor):
                 held.copy_(given)
@@ -67,13 +65,19 @@ class DeviceTarget(Target):
         self.gradient_evaluations += graph.evaluations
         return tree_map_only(Tensor, Tensor.clone, graph.result)
 
-    def _capture(self, function: Callable[..., Any], leaves: list[Any], structure: Any) -> _Graph:
+    def _capture(self, function: Any, leaves: list[Any], structure: Any) -> _Graph | None:
+        """None for a model that waits for the host, such as by a mask or a Cholesky factor."""
         held, before = tree_map_only(Tensor, Tensor.clone, leaves), self.gradient_evaluations
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            result = function(self, *tree_unflatten(held, structure))
-        evaluations, self.gradient_evaluations = self.gradient_evaluations - before, before
-        return _Graph(graph, held, result, evaluations)
+        graph, stream, self._within = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.x.device), True
+        try:
+            # The outer context restores the caller's stream even if the capture fails.
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+                result = function(self, *tree_unflatten(held, structure))
+            return _Graph(graph, held, result, self.gradient_evaluations - before)
+        except RuntimeError:
+            return None
+        finally:
+            self._within, self.gradient_evaluations = False, before
 
 
 def _loop(function: Callable[..., Any], target: DeviceTarget, *arguments: Any) -> Any:

@@ -13,7 +13,6 @@ from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, liter
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import ClassPrediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.settings import unknown
-from ppl_mlp.tables.values import parsed
 
 _ALONG, _ACROSS, _MOST_POINTS = 200, 60, 2000
 
@@ -38,7 +37,7 @@ def bands(
         output: The target to show, if there are several.
         margin: How far to go beyond the rows, as a share of their range.
     """
-    table = _table(posterior, X)
+    table = _table(posterior, X, y)
     (name,) = _inputs(posterior, None if along is None else [along], 1)
     grid = _grid(table[name], margin, _ALONG)
     columns = posterior._record.encoding.targets.columns
@@ -90,7 +89,7 @@ def surface(
     """
     if shade not in ("mutual_information", "entropy"):
         raise ValueError(unknown("shade", shade, ["mutual_information", "entropy"]))
-    table, names = _table(posterior, X), _inputs(posterior, along, 2)
+    table, names = _table(posterior, X, y), _inputs(posterior, along, 2)
     mesh = np.meshgrid(*(_grid(table[name], margin, _ACROSS) for name in names))
     prediction = posterior.predict(
         _typical(table, dict(zip(names, map(np.ravel, mesh), strict=True)))
@@ -118,11 +117,14 @@ def surface(
     return legend(ax)
 
 
-def _table(posterior: Posterior, X: Any) -> pd.DataFrame:
+def _table(posterior: Posterior, X: Any, y: Any) -> pd.DataFrame:
     inputs = posterior._record.encoding.inputs
-    columns = inputs.select(X).reset_index(drop=True).items()
-    found = {n: c if isinstance(inputs.used[n], Categories) else parsed(c) for n, c in columns}
-    table = pd.DataFrame(found)
+    if y is not None and len(y) != len(X):
+        raise ValueError(f"y has {len(y)} rows, but X has {len(X)}.")
+    found = {name: column.reset_index(drop=True) for name, column in inputs.read(X).items()}
+    table = pd.DataFrame(
+        {n: c.dt.total_seconds() if c.dtype.kind == "m" else c for n, c in found.items()}
+    )
     # Unnamed columns go by position, so those that the fit left out keep their places.
     return table if is_named(inputs.columns) else table.reindex(columns=list(inputs.columns))
 

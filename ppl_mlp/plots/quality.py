@@ -83,6 +83,8 @@ def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:
     Bars are two paired standard errors of the difference from the best, so one that reaches the
     line is within noise of it. A hollow marker is a fit whose uncertainty should not be trusted.
     """
+    if not hasattr(comparison, "table"):
+        raise ValueError(f"Got a {type(comparison).__name__}; expected what `compare` returns.")
     table, ax = comparison.table.dropna(subset="lpd"), axes(ax)
     fits = {label: fit for label, fit in comparison.posteriors.items() if label in table.index}
     for i, (label, each) in enumerate(zip(fits, styled(fits), strict=True)):

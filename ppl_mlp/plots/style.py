@@ -61,6 +61,11 @@ def colours() -> Iterator[str]:
 
 
 def styled(fits: Fits) -> Iterator[Styled]:
+    if not isinstance(fits, Posterior | Mapping):
+        raise ValueError(
+            f"Got a {type(fits).__name__}; expected a Posterior, or {{label: posterior}} such as "
+            "a comparison's `posteriors`."
+        )
     seen: Counter[str] = Counter()
     for label, posterior in (fits if isinstance(fits, Mapping) else {name_of(fits): fits}).items():
         colour = colour_of(posterior)

@@ -17,6 +17,7 @@ from ppl_mlp.analysis.diagnosis import Diagnosis
 from ppl_mlp.analysis.health import Health
 from ppl_mlp.data import columns, encoding, scaling, targets
 from ppl_mlp.inference import precisions, results
+from ppl_mlp.tables.values import Habits
 
 RECORDS: dict[str, Any] = {
     "draws": results.Draws,
@@ -29,6 +30,7 @@ RECORDS: dict[str, Any] = {
     "encoding": encoding.Encoding,
     "inputs": encoding.Inputs,
     "scaling": scaling.Scaling,
+    "habits": Habits,
     "number": columns.Number,
     "dates": columns.Dates,
     "categories": columns.Categories,

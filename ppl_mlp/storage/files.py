@@ -18,7 +18,7 @@ def replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     draft = path.with_name(f".{secrets.token_hex(6)}.part")
     try:
-        draft.touch()
+        draft.touch(path.stat().st_mode & 0o777 if path.exists() else 0o666)
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
-from ppl_mlp.tables.spellings import TEXT, is_value
+from ppl_mlp.tables.spellings import TEXT, is_value, without_unit
 
 WHITESPACE = " "
 
@@ -39,8 +39,8 @@ def lines(text: Iterable[str], separator: str, *, strict: bool = True) -> Iterat
             number = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
-            f"line {number} has a quotation mark that is stray or never closed ({error}). "
-            "Correct it, or double each mark inside a quoted cell."
+            f"line {number} has a quotation mark that is stray or never closed, or a huge cell "
+            f"({error}). Correct it, or double each mark inside a quoted cell."
         ) from error
 
 
@@ -65,8 +65,8 @@ def find_separator(text: str) -> str:
 def _regularity(rows: list[list[str]]) -> float:
     lengths = Counter(len(cells) for cells in rows)
     most = max((count for length, count in lengths.items() if length > 1), default=0)
-    return most / len(rows) if most > 0.3 * len(rows) else 0.0
+    return most / len(rows) if most > 0.3 * len(rows) and most >= min(2, len(rows)) else 0.0
 
 
 def _values(cells: Iterable[str]) -> pd.Series:
-    return is_value(pd.Series([cell.strip() for cell in cells], dtype=TEXT))
+    return is_value(without_unit(pd.Series([cell.strip() for cell in cells], dtype=TEXT))[0])

@@ -42,7 +42,8 @@ def check_size(size: int, cells: int = 0) -> None:
 
 def read_text(path: Path, separator: str | None, encoding: str | None) -> Grid:
     encodings = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
-    decoded = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=1).best()
+    found = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=1)
+    decoded = min(found, key=lambda each: "utf_8" not in each.could_be_from_charset, default=None)
     if decoded is None or "\0" in (text := str(decoded)):
         raise ValueError(
             f"it is no workbook, Parquet file or text in {', '.join(encodings)}. Unpack it if it "
@@ -112,5 +113,7 @@ def _grid(rows: Iterator[Line], separator: str | None) -> Grid:
     cells = pd.concat(parts).apply(
         lambda column: column.fillna("").str.strip().str.replace(r"^[,;]+$", "", regex=True)
     )
+    if width == 1 and separator:  # A lone empty cell is written as "", and is no blank line.
+        cells = cells.replace("", "?")
     used = cells.ne("").any(axis="columns").to_numpy(bool)
     return Grid(cells[used], pd.Series(lengths, cells.index)[used], separator)

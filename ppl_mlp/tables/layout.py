@@ -1,7 +1,8 @@
 """Finding the table among titles, headers, totals and footers."""
 
+import itertools
 import re
-from collections import Counter
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,8 +14,12 @@ from ppl_mlp.tables.spellings import by_cell, is_missing, is_value, matches
 Header = int | bool | Literal["auto"]
 
 _TOP, _BOTTOM = 200, 30
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt):?", re.I)
-_REMARK = re.compile(r"[#*©]|(sources?|notes?|generated|exported|end of)\b|\(?\d+ rows?\b", re.I)
+_TOTAL = re.compile(r"((grand )?totals?|summe|gesamt)( ?\(.*\))?:?", re.I)
+_SUMMARY = re.compile(r"(sum|average|mean|count):?", re.I)
+"""These may be labels too."""
+_REMARK = re.compile(
+    r"[#*©]+ |(sources?|notes?):|(generated|exported|end of) |\(?\d+ rows?\b", re.I
+)
 
 
 class Table(NamedTuple):
@@ -28,14 +33,14 @@ class Table(NamedTuple):
 class _Rows:
     """What the first and last rows look like, beside the columns' usual contents."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, missing: Collection[str]) -> None:
         cells = pd.concat([grid.cells[:_TOP], grid.cells[_TOP:][-_BOTTOM:]])
         self.cells, self.lengths = cells, grid.lengths[cells.index]
         self.filled = cells.ne("").sum(axis="columns")
         self.full = self.filled > self.filled.quantile(0.75) / 2
         self.length = self.lengths[self.full].mode().max()
         values = by_cell(cells, is_value)
-        words = ~(values | by_cell(cells, is_missing))
+        words = ~(values | by_cell(cells, is_missing) | cells.isin(missing))
         self.typed = values[self.full].sum() >= words[self.full].sum().clip(lower=1)
         self.values = values.loc[:, self.typed].sum(axis="columns")
         self.words = words.loc[:, self.typed].sum(axis="columns")
@@ -82,12 +87,13 @@ class _Rows:
             or not matches(typed.astype(rest.dtypes.iloc[0]), r"\d{1,4}").all()
         ):
             return False
-        years = r"(19|20)\d\d"
+        numbers, below, years = typed.astype(int).to_numpy(), rest[typed.index], r"(19|20)\d\d"
+        rising = len(numbers) > 1 and (np.diff(numbers) > 0).all()
         if all(re.fullmatch(years, cell) for cell in typed):
-            return not by_cell(rest[typed.index], lambda c: matches(c, years)).any(axis=None)
-        whole = by_cell(rest[typed.index], lambda c: matches(c, r"-?\d*")).all(axis=None)
-        counting = typed.astype(int).tolist() == list(range(len(typed)))
-        return counting and len(typed) > 1 and not whole
+            return bool(by_cell(below, lambda c: matches(c, years)).to_numpy().mean() < 0.5)
+        fractional = by_cell(below, lambda c: ~matches(c, r"-?\d*")).mean()
+        counting = numbers[0] == 0 and numbers[-1] == len(numbers) - 1
+        return bool(rising and (fractional.any() if counting else fractional.min() > 0.8))
 
     def footer(self, after: int) -> list[int]:
         """The last lines, as far up as they hold no data."""
@@ -96,34 +102,42 @@ class _Rows:
         gaps = lines[1:][np.diff(lines) > 1]
         apart = gaps[-1] if 0 < len(gaps) <= 3 else np.inf
         for line in lines[:0:-1]:
-            first, sparse = self.first_cell(line), not self.full[line] or self.filled[line] == 1
-            alone = self.cells.eq(first).sum(axis=None) == 1
-            short = self.lengths[line] < self.length
-            if self.typed.any():
-                odd = short or line >= apart or (self.words[line] and sparse and self.length > 1)
-                remark = not self.values[line] and (odd or _REMARK.match(first))
-            else:
-                remark = sparse and self.length > 1 and (short or line >= apart)
-            if not (
-                remark or (sparse and _REMARK.match(first)) or (alone and _TOTAL.fullmatch(first))
-            ):
+            if not self._is_footer(line, line >= apart):
                 break
             found.append(line)
         return found
 
+    def _is_footer(self, line: int, apart: bool) -> bool:
+        first = self.first_cell(line)
+        sparse = self.length > 1 and (not self.full[line] or self.filled[line] == 1)
+        if self.cells.eq(first).sum(axis=None) > 1 and not self.words[line]:
+            return False
+        if _TOTAL.fullmatch(first) or (_REMARK.match(first) and (sparse or apart)):
+            return True
+        if _SUMMARY.fullmatch(first) and (
+            apart or self.words[line] or self.filled[line] < self.length
+        ):
+            return True
+        prose = self.lengths[line] < self.length or (apart and " " in first)
+        if not self.typed.any():
+            return bool(sparse and prose)
+        return not self.values[line] and bool(prose or (sparse and self.words[line]))
 
-def find_table(grid: Grid, header: Header) -> Table:
+
+def find_table(grid: Grid, header: Header, missing: Collection[str]) -> Table:
     if grid.cells.empty:
         raise ValueError("it is empty.")
-    rows = _Rows(grid)
+    rows = _Rows(grid, missing)
     if isinstance(header, bool):
-        start, has_header = rows.cells.index[rows.full][0], header
+        start, has_header = rows.cells.index[rows.full | (rows.values > 0)][0], header
     elif header == "auto":
         start, has_header = rows.find_header()
     elif header in grid.cells.index:
         start, has_header = header, True
     else:
-        raise ValueError(f"`header` is line {header}, which is empty. Lines count from 1.")
+        raise ValueError(
+            f"`header` is {header}; expected a line that is not empty, from 1, or False for none."
+        )
     body = grid.cells.loc[start + has_header :].drop(index=rows.footer(start))
     names = grid.cells.loc[start] if has_header else pd.Series("", body.columns)
     body = body.drop(index=_interruptions(body, names))
@@ -138,12 +152,13 @@ def find_table(grid: Grid, header: Header) -> Table:
 
 
 def _interruptions(body: pd.DataFrame, names: pd.Series) -> pd.Index:
-    """Headers that are repeated, their titles, and comments."""
+    """Headers that are repeated, their titles, comments and subtotals."""
     repeated = body.eq(names).all(axis="columns").astype(bool)
     lone = body.ne("").sum(axis="columns").eq(1) & (body.shape[1] > 1)
     titles = lone & repeated.shift(-1, fill_value=False)
     comments = lone & body.iloc[:, 0].str.startswith("# ")
-    return body.index[(repeated | titles | comments).to_numpy(bool)]
+    subtotals = matches(body.iloc[:, 0], "(?i:sub-?total):?")
+    return body.index[(repeated | titles | comments | subtotals).to_numpy(bool)]
 
 
 def _check_lengths(body: pd.DataFrame, lengths: pd.Series, start: int, needed: int) -> None:
@@ -161,10 +176,9 @@ def _check_lengths(body: pd.DataFrame, lengths: pd.Series, start: int, needed: i
 
 
 def _distinct(names: list[str]) -> list[str]:
-    seen: Counter[str] = Counter()
-    found = []
+    found: dict[str, None] = {}
     for position, given in enumerate(names, start=1):
         name = " ".join(given.split()) or f"column_{position}"
-        seen[name] += 1
-        found.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return found
+        numbered = (f"{name} ({n})" if n > 1 else name for n in itertools.count(1))
+        found[next(each for each in numbered if each not in found)] = None
+    return list(found)

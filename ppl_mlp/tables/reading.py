@@ -12,10 +12,11 @@ from typing import Any
 import pandas as pd
 from python_calamine import CalamineError
 
+from ppl_mlp.settings import unknown
 from ppl_mlp.tables import files
 from ppl_mlp.tables.layout import Header, Table, find_table
 from ppl_mlp.tables.spellings import TEXT
-from ppl_mlp.tables.values import Conventions, DataWarning, typed
+from ppl_mlp.tables.values import Conventions, DataWarning, Habits, typed
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -33,6 +34,7 @@ def read_table(
     day_first: bool | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
+    _before: Habits = Habits(),
 ) -> pd.DataFrame:
     """The table in a file of delimited text, a workbook or a Parquet file.
 
@@ -60,7 +62,13 @@ def read_table(
     is_text = text if callable(text) else _listed(text).__contains__
     path, given = (
         Path(path),
-        Conventions(decimal, day_first, [*map(str, _listed(missing))], is_text),
+        Conventions(
+            decimal,
+            day_first,
+            (*map(str, _listed(missing)), *_before.missing),
+            is_text,
+            before=_before,
+        ),
     )
     try:
         files.check_size(path.stat().st_size)
@@ -73,14 +81,20 @@ def read_table(
         else:
             grid = files.read_text(path, separator, encoding and codecs.lookup(encoding).name)
         table = find_table(
-            grid._replace(cells=grid.cells.drop(_listed(skip), errors="ignore")), header
+            grid._replace(cells=grid.cells.drop(_listed(skip), errors="ignore")),
+            header,
+            given.missing,
         )
         frame = typed(table.cells, replace(given, separator=grid.separator))
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (ValueError, LookupError, csv.Error, CalamineError, zipfile.BadZipFile) as error:
         raise ValueError(f"Cannot read {path}: {error}") from error
+    if not callable(text):
+        for name in set(_listed(text)) - set(frame):
+            raise ValueError(unknown("column", name, frame))
     _warn_of_markers(frame)
+    replace(Habits.of(frame), width=None if table.has_header else frame.shape[1]).note_on(frame)
     frame = frame.reset_index(drop=True)
     frame.attrs["notes"] = _notes(table)
     return frame
@@ -96,11 +110,15 @@ def _tidied(frame: pd.DataFrame, given: Conventions) -> pd.DataFrame:
     kinds = {name: pd.api.types.infer_dtype(column) for name, column in frame.items()}
     words = [name for name, kind in kinds.items() if kind in ("string", "decimal")]
     cells = frame[words].astype(TEXT).apply(lambda column: column.str.strip())
-    markers = pd.to_numeric(pd.Series(list(given.missing), dtype=object), errors="coerce").dropna()
-    frame = frame.mask(frame.isin(markers.tolist()))
-    for name, column in typed(cells.set_axis(cells.index + 1), given).items():
+    frame, read = (
+        Habits(missing=given.missing).masked(frame),
+        typed(cells.set_axis(cells.index + 1), given),
+    )
+    for name, column in read.items():
         frame[name] = column.array
-    return frame.astype({name: "category" for name in frame if given.is_text(name)})
+    Habits.of(read).note_on(frame)
+    codes = [name for name, kind in kinds.items() if kind in ("integer", "floating", "boolean")]
+    return frame.astype({name: "category" for name in codes if given.is_text(name)})
 
 
 def _notes(table: Table) -> list[str]:

@@ -33,7 +33,8 @@ _ZONE = r"(?: ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))?"
 _TIME = rf"(?:,?[ T]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?{_ZONE})?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?"
 YEAR_FIRST = rf"\d{{4}}(?:[-/.]\d\d?[-/.]\d\d?{_TIME}|-(?:0[1-9]|1[0-2]))"
-YEAR_LAST = rf"\d\d?[-/.]\d\d?[-/.](?:\d\d|\d{{4}}){_TIME}"
+# 1.2.10 is more likely a version.
+YEAR_LAST = rf"(?:\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d){_TIME}"
 _NAMED_MONTH = rf"(?:\d\d?\.?[- ]{_MONTH},?[- ]\d\d(?:\d\d)?|{_MONTH} (?:\d\d?,? )?\d{{4}}){_TIME}"
 
 
@@ -68,13 +69,14 @@ def numbers(cells: pd.Series, decimal: str) -> pd.Series:
     return values.mask(percent, values / 100)
 
 
-def without_unit(cells: pd.Series) -> pd.Series:
-    """If every cell is a number and the same unit, as in "12 kg", the numbers alone."""
-    first = re.fullmatch(rf".*\d{_UNIT}", cells.iloc[0]) if len(cells) else None
-    if first is None or not cells.str.endswith(first[1]).all():
-        return cells
-    bare = cells.str.removesuffix(first[1]).str.strip()
-    return bare if (is_number(bare, ".") | is_number(bare, ",")).all() else cells
+def without_unit(cells: pd.Series) -> tuple[pd.Series, str]:
+    """Without the unit, as in "12 kg", that most of them have, and that unit."""
+    pattern = rf"[-+]?[\d.,]*\d{_UNIT}"
+    units = [found[1] for cell in cells.iloc[:50] if (found := re.fullmatch(pattern, cell))]
+    unit = max(units, key=units.count, default="")
+    if 2 * units.count(unit) <= min(len(cells), 50):
+        return cells, ""
+    return cells.str.replace(rf"(\d) ?{re.escape(unit)}$", r"\1", regex=True), unit
 
 
 def is_date(cells: pd.Series) -> pd.Series:
@@ -99,7 +101,7 @@ def is_value(cells: pd.Series) -> pd.Series:
 
 def mostly(cells: pd.Series, fits: pd.Series) -> bool:
     """Whether those of the present `cells` that do not fit are strays among the rest."""
-    if not fits.any() or fits.mean() >= 0.9:
+    if not fits.any() or fits.mean() >= 0.75:
         return bool(fits.any())
     words = cells[~fits].nunique()
     return words <= 3 and cells[fits].nunique() > words

@@ -1,14 +1,15 @@
 """Columns of text as numbers, dates, truth values or labels."""
 
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, NoReturn, Self
 
 import pandas as pd
 
 from ppl_mlp.tables import spellings
 from ppl_mlp.tables.spellings import MISSING_ANYWHERE, YEAR_LAST, is_missing, matches, mostly
 
+_HABITS = "habits"
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -17,15 +18,54 @@ class DataWarning(UserWarning):
 
 
 @dataclass(frozen=True)
+class Habits:
+    """How a table was written. A fit keeps them, to read new rows as it read the old ones."""
+
+    decimal: str | None = None
+    day_first: bool | None = None
+    missing: tuple[str, ...] = ()
+    units: Mapping[str, str] = field(default_factory=dict)
+    """By column."""
+    width: int | None = None
+    """The number of columns, if there was no header."""
+
+    @classmethod
+    def of(cls, *sources: Any) -> Self:
+        """Merged from other habits, or from tables that they are noted on. The first one wins."""
+        found: dict[str, Any] = {}
+        units: dict[str, str] = {}
+        for source in reversed(sources):
+            noted = (
+                asdict(source)
+                if isinstance(source, Habits)
+                else getattr(source, "attrs", {}).get(_HABITS, {})
+            )
+            found |= {name: value for name, value in noted.items() if value not in (None, [], ())}
+            units |= noted.get("units", {})
+        found |= {"missing": tuple(found.get("missing", ())), "units": units}
+        return cls(**found)
+
+    def note_on(self, table: pd.DataFrame | pd.Series) -> None:
+        table.attrs[_HABITS] = asdict(self) | {"missing": list(self.missing)}
+
+    def masked(self, values: Any) -> Any:
+        """With the numbers that mark missing cells made missing."""
+        markers = pd.to_numeric(pd.Series(self.missing, dtype=object), errors="coerce").dropna()
+        return values.mask(values.isin(markers.tolist())) if len(markers) else values
+
+
+@dataclass(frozen=True)
 class Conventions:
     """What the user said of a table's cells, and how to speak of them."""
 
     decimal: str | None = None
     day_first: bool | None = None
-    missing: Collection[str] = ()
+    missing: tuple[str, ...] = ()
     is_text: Callable[[Any], bool] = lambda _: False
     separator: str | None = None
     in_file: bool = True
+    before: Habits = Habits()
+    """Those of the table that a fit was made on, which settle what is still in doubt."""
 
 
 def typed(cells: pd.DataFrame, given: Conventions) -> pd.DataFrame:
@@ -36,19 +76,23 @@ def typed(cells: pd.DataFrame, given: Conventions) -> pd.DataFrame:
     # Where numbers are missing as "NA", so are labels. Elsewhere it may be North America.
     usual = MISSING_ANYWHERE.union(*(column.gaps for column in columns.values()))
     decimal = given.decimal or (marks.pop() if len(marks) == 1 else None)
-    day_first = orders.pop() if len(orders) == 1 else None
-    return pd.DataFrame(
+    day_first = orders.pop() if len(orders) == 1 else given.before.day_first
+    table = pd.DataFrame(
         {name: column.read(decimal, day_first, usual) for name, column in columns.items()}
     )
+    units = {str(name): column.unit for name, column in columns.items() if column.unit}
+    Habits(decimal, day_first, given.missing, units).note_on(table)
+    return table
 
 
-def parsed(column: pd.Series) -> pd.Series:
+def parsed(column: pd.Series, before: Habits) -> pd.Series:
     """A DataFrame's column of text or mixed objects, read as if it came from a file."""
     column = column.infer_objects()
     if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
         return column
     cells = column.astype(spellings.TEXT).str.strip().reset_index(drop=True)
-    return typed(cells.to_frame(), Conventions(in_file=False)).iloc[:, 0].set_axis(column.index)
+    given = Conventions(missing=before.missing, in_file=False, before=before)
+    return typed(cells.to_frame(), given).iloc[:, 0].set_axis(column.index)
 
 
 class _Column:
@@ -61,10 +105,12 @@ class _Column:
         self.decimal: str | None = None
         self.day_first: bool | None = None
         self.gaps: set[str] = set()
+        self.unit = ""
         if given.is_text(name):
             return
         absent = is_missing(self.cells)
-        self.present = present = spellings.without_unit(self.cells[~absent])
+        present, unit = spellings.without_unit(self.cells[~absent])
+        self.present = present
         marks = given.decimal or ".,"
         fits = {mark: spellings.is_number(present, mark) for mark in marks}
         best = max(marks, key=lambda mark: fits[mark].sum())
@@ -72,6 +118,7 @@ class _Column:
             self.kind = "numbers" if is_missing(self.cells, MISSING_ANYWHERE).all() else "text"
         elif mostly(present, fits[best]):
             self._require(fits[best], "numbers")
+            self._examine_unit(unit)
             self.decimal = None if all(each.all() for each in fits.values()) else best
         elif mostly(present, shaped := spellings.is_date(present)):
             self._examine_dates(shaped)
@@ -79,6 +126,17 @@ class _Column:
             self.kind = "truths"
         if self.kind != "text":
             self.gaps = set(self.cells[absent].dropna().str.lower().unique())
+
+    def _examine_unit(self, unit: str) -> None:
+        if (percent := self.present.str.endswith("%").astype(bool)).any():
+            self._require(percent | matches(self.present, "0"), "percentages")
+        self.kind, self.unit = "numbers", "%" if percent.any() else unit
+        if self.unit and self.given.before.units.get(str(self.name), self.unit) != self.unit:
+            wanted = self.given.before.units[str(self.name)]
+            self._refuse(
+                self.cells.str.endswith(self.unit).fillna(False),
+                f"is not in {wanted}, as the fit's were",
+            )
 
     def _examine_dates(self, shaped: pd.Series) -> None:
         numeric = self.present[matches(self.present, YEAR_LAST)]
@@ -88,9 +146,12 @@ class _Column:
         over_12 = r"(?:1[3-9]|[23]\d)\D.*"
         days = {True: matches(numeric, over_12), False: matches(numeric, rf"\d+\D{over_12}")}
         self.day_first = self.given.day_first
+        known = self.day_first is not None or self.given.before.day_first is not None
+        if len(numeric) and not known and (short := matches(numeric, r"\d\d-\d\d-[0-3]\d")).all():
+            self._refuse(short, "may have the year first. Write years in full, or set `day_first`")
         if self.day_first is None and (days[True].any() or days[False].any()):
             self.day_first = bool(days[True].sum() >= days[False].sum())
-        elif self.day_first is None and matches(numeric, r"\d+\..*").any():
+        elif not known and matches(numeric, r"\d+\..*").any():
             self.day_first = True
         if self.day_first is not None:
             order = "day" if self.day_first else "month"
@@ -111,15 +172,17 @@ class _Column:
         if self.present.empty:
             return pd.Series(float("nan"), cells.index)
         values = spellings.numbers(cells, self.decimal or self._settle(decimal))
-        markers = pd.to_numeric(pd.Series(list(self.given.missing), dtype=object), errors="coerce")
-        marked = values.isin(markers.dropna())
-        return values.mask(marked) if marked.any() else values
+        return Habits(missing=self.given.missing).masked(values)
 
     def _settle(self, decimal: str | None) -> str:
         """The decimal mark of a column whose every cell reads either way."""
         separator = self.given.separator
         if self.given.decimal or (decimal and separator):
             return self.given.decimal or decimal or "."
+        before, commas = self.given.before.decimal, matches(self.present, ".*,.*").any()
+        # A workbook's own numbers, and those between commas, have points whatever came before.
+        if before and (commas or not self.given.in_file or separator not in (None, ",")):
+            return before
         doubtful = {None: "", ",": "", ";": "[.,]"}.get(separator, ",")
         if doubtful and (marked := matches(self.present, f".*{doubtful}.*")).any():
             self._refuse(marked, "has either three decimals or thousands. Name the `decimal` mark")
