@@ -12,10 +12,11 @@ from ppl_mlp import MAP, MLP, SVI, fit
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 
-STEPS, TUNING_STEPS, SEEDS, TUNING_SEED = 5000, 1500, (1, 2, 3), 0
+STEPS, TUNING_STEPS, SEEDS, TUNING_SEED = 5000, 3000, (1, 2, 3), 0
 FIRST_AT_RANDOM, REFIT_EVERY, BUFFER = 20, 20, 4096
 TRAINING = {"steps": 64, "batch_size": 64, "learning_rate": 0.003}
-PRIOR_SDS = (0.1, 0.3, 1.0)
+# Three settings of the prior's sd and the KL weight for each agent. MAP has no KL.
+FOR_THOMPSON, FOR_GREEDY = [(0.3, 1), (0.3, 0.1), (1.0, 0.1)], [(0.3, 1), (1.0, 1), (3.0, 1)]
 AGENTS = {"Thompson": None, "greedy": 0.0, "1% at random": 0.01, "5% at random": 0.05}
 REWARD_UNIT = 10
 
@@ -26,14 +27,14 @@ ACTIONS = np.eye(2, dtype=np.float32)
 """Pass, and eat."""
 
 
-def play(epsilon: float | None, prior_sd: float, seed: int, steps: int) -> np.ndarray:
+def play(epsilon: float | None, setting: tuple, seed: int, steps: int) -> np.ndarray:
     """The expected regret so far, after each step. One `seed` deals every agent the same hand."""
     rng = np.random.default_rng(seed)
     dealt, luck, chance = rng.integers(len(FEATURES), size=steps), *rng.random((2, steps))
     actions = rng.integers(2, size=steps)
-    prior = Normal(prior_sd, fan_in=False)
+    prior = Normal(setting[0], fan_in=False)
     model = MLP((100, 100), activation="relu", prior=prior, likelihood=Gaussian(noise=0.5))
-    thompson = SVI(**TRAINING, kl_weight=1, warm_start=0, draws=REFIT_EVERY)
+    thompson = SVI(**TRAINING, kl_weight=setting[1], warm_start=0, draws=REFIT_EVERY)
     method = thompson if epsilon is None else MAP(**TRAINING, optimizer="adam")
     posterior, rows, rewards = None, [], []
     for step, mushroom in enumerate(dealt):
@@ -49,22 +50,25 @@ def play(epsilon: float | None, prior_sd: float, seed: int, steps: int) -> np.nd
     return np.where(EDIBLE[dealt], 5 * (1 - actions), 15 * actions).cumsum()
 
 
-def regrets(name: str, prior_sd: float, seed: int, steps: int) -> list[int]:
-    return stored(f"bandit/{name}-{prior_sd}-{seed}", play, AGENTS[name], prior_sd, seed, steps)
+def regrets(name: str, setting: tuple, seed: int, steps: int) -> list[int]:
+    return stored(f"bandit/{name}-{setting}-{seed}", play, AGENTS[name], setting, seed, steps)
 
 
 if __name__ == "__main__":
     rows, axes = {}, plt.figure(figsize=(6, 3.6), layout="constrained").add_subplot()
     for name, colour in zip(AGENTS, ["#0072B2", "#D55E00", "#009E73", "#CC79A7"], strict=True):
-        prior_sd = min(PRIOR_SDS, key=lambda sd: regrets(name, sd, TUNING_SEED, TUNING_STEPS)[-1])
-        curves = np.array([regrets(name, prior_sd, seed, STEPS) for seed in SEEDS])
+        settings = FOR_THOMPSON if AGENTS[name] is None else FOR_GREEDY
+        setting = min(settings, key=lambda s: regrets(name, s, TUNING_SEED, TUNING_STEPS)[-1])
+        curves = np.array([regrets(name, setting, seed, STEPS) for seed in SEEDS])
         axes.plot(curves.T, color=colour, alpha=0.3, linewidth=0.7)
         axes.plot(curves.mean(0), color=colour, label=name)
         rows[name] = {
-            "Prior sd": prior_sd,
+            "Prior sd": setting[0],
+            "KL weight": setting[1] if AGENTS[name] is None else "-",
             "Regret": mean_and_error(curves[:, -1], 0),
             "In the last 1,000 steps": mean_and_error(curves[:, -1] - curves[:, -1001], 0),
         }
-    axes.set(xlabel="step", ylabel="cumulative regret").legend(frameon=False)
+    axes.set(xlabel="step", ylabel="cumulative regret")
+    axes.legend(frameon=False)
     plt.savefig(ROOT / "docs" / "bandit.png", dpi=110)
     publish("bandit", pd.DataFrame(rows).T)
