@@ -22,7 +22,7 @@ from ppl_mlp.inference.climbing import Climb, Climbed, Optimizer
 from ppl_mlp.inference.curvature import Curvature, structure_for
 from ppl_mlp.inference.precisions import Precision
 from ppl_mlp.inference.quasi_newton import maximize
-from ppl_mlp.inference.starts import CLOSE, LOOSE, STIFF
+from ppl_mlp.inference.starts import CLOSE, LOOSE, RIGID, STIFF
 from ppl_mlp.progress import Progress
 from ppl_mlp.target import NetworkProgram
 
@@ -54,7 +54,7 @@ class EvidenceSearch:
             return Climbed(*self._follow(positions, progress)[1:])
         fits = [
             self._follow(self._program.with_scales(positions, self._target.y, *start), progress)
-            for start in ([LOOSE] if self._costly else [STIFF, LOOSE, CLOSE])
+            for start in ([LOOSE] if self._costly else [RIGID, STIFF, LOOSE, CLOSE])
         ]
         return Climbed(*max(fits, key=lambda fit: fit.log_evidence)[1:])
 

@@ -22,7 +22,8 @@ class Closeness(NamedTuple):
     """Relative to the target's sd."""
 
 
-STIFF, LOOSE, CLOSE = Closeness(-1.0, 0.0), Closeness(0.0, -1.0), Closeness(0.5, -2.5)
+RIGID, STIFF = Closeness(-2.0, 0.0), Closeness(-1.0, 0.0)
+LOOSE, CLOSE = Closeness(0.0, -1.0), Closeness(0.5, -2.5)
 
 _LEARNING_RATE = 0.02
 _QUASI_NEWTON_STEPS = 100
