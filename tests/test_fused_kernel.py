@@ -144,7 +144,7 @@ def test_a_subclass_takes_the_pyro_path():
             return 10.0
 
     model = MLP((3,), prior=Wider())
-    assert quiet_fit(model, *sine(30), QUICK["map"]).gradient_path == "pyro"
+    assert quiet_fit(model, *sine(30), QUICK["svi"]).gradient_path == "pyro"
     for unknown in (model, regression_function):
         with pytest.raises(ValueError, match="fused kernel knows only"):
             quiet_fit(unknown, *sine(30), QUICK["map"], gradient="fused")

@@ -129,7 +129,10 @@ def test_a_nonlinear_network_matches_pyros_nuts_in_function_space():
     ours = posterior.predict(grid).function_draws.T.reshape(7, 4, -1)
 
     with isolated(0):
-        mcmc = MCMC(pyro.infer.NUTS(model, max_tree_depth=6), 500, 150, disable_progbar=True)
+        kernel = pyro.infer.NUTS(
+            model, max_tree_depth=6, jit_compile=True, ignore_jit_warnings=True
+        )
+        mcmc = MCMC(kernel, 500, 150, disable_progbar=True)
         mcmc.run(torch.tensor(x).float(), torch.tensor(y).float())
     w = {name: value.numpy() for name, value in mcmc.get_samples().items()}
     hidden = np.tanh(grid @ w["hidden1_weight"].mT + w["hidden1_bias"][:, None])

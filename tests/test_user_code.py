@@ -27,7 +27,7 @@ from ppl_mlp.target.autodiff import CALLS_BEFORE_RECORDING
 
 X, Y = linear()
 WITH_PYROS = FOR_FUNCTIONS | {
-    "pyro-svi": PyroSVI(AutoLowRankMultivariateNormal, steps=300, draws=50),
+    "pyro-svi": PyroSVI(AutoLowRankMultivariateNormal, steps=50, warm_start=50, draws=50),
     "pyro-mcmc": PyroMCMC(
         lambda m: pyro.infer.NUTS(m, max_tree_depth=3), chains=1, warmup=40, draws=20
     ),
