@@ -6,11 +6,13 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
-from cases import exact_linear_posterior, linear, quiet_fit, with_ones
+import torch
+from cases import exact_linear_posterior, linear, quiet_fit, seeded, target_of, with_ones
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 
 from ppl_mlp import HMC, MAP, MCLMC, MLP, NUTS, SGHMC, SVI, Ensemble, Laplace, PyroMCMC, PyroSVI
 from ppl_mlp.analysis.bridge import r_hat_and_ess
+from ppl_mlp.inference.batches import batches
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 
@@ -105,3 +107,15 @@ def test_laplace_gives_the_exact_evidence_and_predictions(model):
     variance = np.einsum("ri,ij,rj->r", new, np.linalg.inv(PRECISION), new)
     np.testing.assert_allclose(prediction.mean, new @ MEAN, atol=1e-3)
     np.testing.assert_allclose(prediction.std**2, variance + NOISE**2, rtol=1e-3)
+
+
+def test_sghmc_undoes_a_cycle_that_blows_up_and_cools_again():
+    target = target_of(network(), X, Y, standardize=False)
+    state = target.state(torch.tensor(MEAN).float().expand(20, -1).clone())
+    stable = 2 / np.linalg.eigvalsh(PRECISION).max() ** 0.5
+    method, stream = SGHMC(steps=200, friction=0.3), batches(len(X), None, seeded())
+    for share, expected in [(0.5, True), (1.02, False)]:
+        stride = torch.full_like(state.position, share * stable)
+        after, _, sound = method._cycle(target, state, stride, stream, seeded())
+        assert (sound.float().mean() > 0.5) == expected
+        assert torch.equal(after.position[~sound], state.position[~sound])

@@ -17,6 +17,7 @@ from ppl_mlp.target import NetworkProgram, State, Target
 
 _POWER_STEPS = 6
 _LARGEST_GROWTH = 3.0
+_STEPS_BETWEEN_READINGS = 10
 
 
 @settings
@@ -25,7 +26,9 @@ class SGHMC(Sampler):
 
     In each cycle the step falls to zero along a cosine, and the cycle's end is a draw. Long
     steps travel, and short ones shed the heat of the minibatches' noise. Warm-up divides each
-    coordinate by its gradient's root mean square, which keeps that noise below 1.
+    coordinate by its gradient's root mean square, which keeps that noise below 1. Later on, steps
+    can only shrink: for a coordinate whose gradient grows, and after a cycle that overheats,
+    which is undone and counted as a divergence.
 
     Args:
         chains, warm_start: As in `MCLMC`.
@@ -55,6 +58,8 @@ class SGHMC(Sampler):
         stream = batches(target.rows, self.batch_size, generator)
         scale = torch.ones_like(state.position)
         stride, squares = self._stride(target, state.position, scale, stream, generator), None
+        _, at_rest, _ = self._cycle(target, state, 0 * stride, stream, generator)
+        stride = stride.fmin(self._bearable(at_rest))
         for _ in progress(range(self.warmup), "warming up"):
             state, seen, sound = self._cycle(target, state, stride, stream, generator)
             squares = seen if squares is None else squares.lerp(seen, 0.3)
@@ -64,11 +69,16 @@ class SGHMC(Sampler):
 
         def advance() -> tuple[State, dict[str, Tensor]]:
             nonlocal state, stride
-            state, _, sound = self._cycle(target, state, stride, stream, generator)
-            stride = stride.where(sound[:, None], stride / 2)
+            state, seen, sound = self._cycle(target, state, stride, stream, generator)
+            # A unit that slept through warm-up has far too long a stride once it wakes.
+            stride = stride.fmin(2 * self._bearable(seen)).where(sound[:, None], stride / 2)
             return state, {"diverging": ~sound}
 
         return self._segments(advance, progress)
+
+    def _bearable(self, squared_gradient: Tensor) -> Tensor:
+        """The stride at which the friction can still shed the heat of such gradients."""
+        return self.step_size * (self.friction / squared_gradient).sqrt()
 
     def _stride(
         self,
@@ -104,7 +114,7 @@ class SGHMC(Sampler):
         """The next state, the mean squared gradient, and which chains did not have to be undone."""
         position, squares = state.position.clone(), torch.zeros_like(stride)
         momentum = torch.randn(position.shape, generator=generator).to(position)
-        kept = 1 - self.friction
+        kept, temperatures = 1 - self.friction, []
         for step, noise in enumerate(normals(target, self.steps, len(position), generator)):
             size = math.cos(0.5 * math.pi * step / self.steps) ** 2
             value, gradient = target.value_and_grad(position, rows=next(stream))
@@ -113,7 +123,11 @@ class SGHMC(Sampler):
             position.addcmul_(stride, momentum, value=size / 2)
             momentum.mul_(kept).add_(noise, alpha=math.sqrt(1 - kept**2))
             position.addcmul_(stride, momentum, value=size / 2)
-        sound = value.isfinite() & (momentum.square().mean(1) < 100) & squares.sum(1).isfinite()
+            if (self.steps - 1 - step) % _STEPS_BETWEEN_READINGS == 0:
+                temperatures.append(momentum.square().mean(1))
+        # The right temperature is 1. A chain that blew up midway has cooled by the cycle's end.
+        cool = torch.stack(temperatures).amax(0) < 5 + 100 / target.dim
+        sound = cool & value.isfinite() & squares.sum(1).isfinite()
         squares = squares.where(sound[:, None], state.gradient.square())
         return State(position, value, gradient).where(sound, state), squares, sound
 
