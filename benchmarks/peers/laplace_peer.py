@@ -27,7 +27,7 @@ def network(arrays: dict[str, torch.Tensor]) -> nn.Module:
     layers: list[nn.Module] = []
     for name in (key.removesuffix("_bias") for key in arrays if key.endswith("_bias")):
         layer = nn.Linear(*arrays[f"{name}_weight"].shape[::-1])
-        layer.weight.data, layer.bias.data = arrays[f"{name}_weight"], arrays[f"{name}_bias"][:, 0]
+        layer.weight.data, layer.bias.data = arrays[f"{name}_weight"], arrays[f"{name}_bias"]
         layers += [layer, nn.ReLU()]
     return nn.Sequential(*layers[:-1])
 
