@@ -22,8 +22,8 @@ peers:
 	$(PYTHON) -m venv .venv-bde
 	.venv-bde/bin/pip install sklearn-contrib-bde==1.0.2
 	$(PYTHON) -m venv .venv-laplace
-	.venv-laplace/bin/pip install torch==2.13.0 numpy scipy einops opt_einsum torchmetrics tqdm unfoldNd einconv
-	.venv-laplace/bin/pip install --no-deps laplace-torch curvlinops-for-pytorch==2.0.1 backpack-for-pytorch asdfghjkl==0.1a4
+	.venv-laplace/bin/pip install torch==2.13.0 numpy scipy einops opt_einsum torchmetrics tqdm unfoldNd einconv linear_operator
+	.venv-laplace/bin/pip install --no-deps laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 backpack-for-pytorch asdfghjkl==0.1a4
 
 gpu-benchmark: .venv/.installed
 	$(PYTHON) -m venv .venv-jax-gpu
