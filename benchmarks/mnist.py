@@ -178,6 +178,7 @@ def both_laplaces(call: Any, x: np.ndarray, hidden: tuple, curvature: str) -> di
 def laplace() -> None:
     coarse = X[:5200].reshape(-1, 7, 4, 7, 4).mean((2, 4)).reshape(-1, 49)
     with peer("laplace") as call:
+        both_laplaces(call, coarse, (30,), "diagonal")  # Until both sides have started up.
         rows = {"full": both_laplaces(call, coarse, (30,), "full")} | {
             curvature: both_laplaces(call, X, (200, 200), curvature)
             for curvature in ("kronecker", "diagonal", "last_layer")

@@ -38,6 +38,19 @@ def test_the_curvature_of_a_linear_model_is_its_hessian(classes):
     torch.testing.assert_close(root @ root.T, -hessian[weights][:, weights])
 
 
+@pytest.mark.parametrize("add", [curvature._add_by_panel, curvature._add_by_unit])
+def test_either_way_of_summing_gives_the_gauss_newton_matrix(add):
+    X, _ = linear(rows=7)
+    target = target_of(MLP((4, 3), skip=True), X, np.arange(7) % 3)
+    position = torch.randn(target.dim, generator=seeded()).double()
+    factors = target.program.factors(position, target.x.double())
+    jacobian, root = dense(factors), torch.randn(7, 3, 3, generator=seeded()).double()
+    expected = torch.einsum("rai,rab,rbj->ij", jacobian, root @ root.mT, jacobian)
+    found = torch.zeros_like(expected)
+    add(found, factors, root @ root.mT)
+    torch.testing.assert_close(found.tril(), expected.tril())
+
+
 def test_a_networks_jacobian_matches_autograd():
     X, _ = linear(rows=5)
     target = target_of(MLP((4, 3), likelihood="heteroscedastic", skip=True), X, X[:, :2])

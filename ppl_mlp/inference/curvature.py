@@ -23,6 +23,8 @@ Structure = Literal["full", "kronecker", "diagonal", "last_layer"]
 LARGEST_FULL = 5000
 """The side of the largest matrix that is factorised unasked."""
 _PANEL = 512
+_COST_OF_A_UNIT = 30
+"""Building one number of a unit's Jacobian takes about as long as this many products."""
 
 
 def structure_for(program: Program) -> Structure:
@@ -85,11 +87,9 @@ class Curvature:
         for x, factors in self._chunks():
             fisher = self._information(self._position, x, factors)
             for rows, part in jacobians(factors, size):
-                jacobian = dense(part)
-                left, right = jacobian.flatten(0, 1), (fisher[rows] @ jacobian).flatten(0, 1)
-                for start in range(0, size, _PANEL):  # The lower triangle is all that is read.
-                    stop = start + _PANEL
-                    matrix[start:stop, :stop] += left[:, start:stop].T @ right[:, :stop]
+                units = sum(deltas.shape[2] for deltas, _ in part)
+                many_columns = (fisher.shape[1] - 1) * size > _COST_OF_A_UNIT * units
+                (_add_by_unit if many_columns else _add_by_panel)(matrix, part, fisher[rows])
         return Dense(_cholesky(matrix, damping))
 
     def _diagonal(self) -> Factored:
@@ -158,6 +158,26 @@ class Curvature:
         diagonal = prior if prior.dim() == 1 else prior.diagonal().abs()
         pieces = diagonal.split([units * fan_in for units, fan_in in shapes])
         return [piece.reshape(*shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def _add_by_panel(matrix: Tensor, factors: Sequence[Factor], fisher: Tensor) -> None:
+    """Add J' F J to the lower triangle, which is all that is read."""
+    jacobian = dense(factors)
+    left, right = jacobian.flatten(0, 1), (fisher @ jacobian).flatten(0, 1)
+    for start in range(0, len(matrix), _PANEL):
+        stop = start + _PANEL
+        matrix[start:stop, :stop] += left[:, start:stop].T @ right[:, :stop]
+
+
+def _add_by_unit(matrix: Tensor, factors: Sequence[Factor], fisher: Tensor) -> None:
+    """The same, with the outputs summed out first, so that their number costs nothing."""
+    start = 0
+    for link, (deltas, sources) in enumerate(factors):
+        for unit in (fisher @ deltas).mT.split(1, dim=1):
+            right = dense([Factor(unit @ d, s) for d, s in factors[: link + 1]])[:, 0]
+            stop = start + sources.shape[1]
+            matrix[start:stop, :stop] += sources.T @ right[:, :stop]
+            start = stop
 
 
 def _finite(matrix: Tensor) -> Tensor:
