@@ -76,6 +76,15 @@ def test_mclmc_refuses_a_model_with_one_parameter():
         quiet_fit(model, *sine(20), "mclmc")
 
 
+def test_a_noise_head_does_not_hide_the_weights_that_a_mode_has_spent():
+    """With as many effective weights as inputs, least squares divides by rows less those."""
+    X, y = linear(rows=60, inputs=20, noise=0.5)
+    model = MLP((), likelihood="heteroscedastic")
+    prediction = quiet_fit(model, X, y, "map").predict(X)
+    spent = len(y) - np.sum(((y - prediction.mean) / prediction.std) ** 2)
+    assert spent == pytest.approx(21, abs=4)
+
+
 def test_a_diverging_step_is_undone_and_counted():
     def walled(x, y=None):
         w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([3]).to_event(1))

@@ -23,6 +23,7 @@ from ppl_mlp.inference.curvature import Curvature, structure_for
 from ppl_mlp.inference.precisions import Precision
 from ppl_mlp.inference.quasi_newton import maximize
 from ppl_mlp.inference.starts import CLOSE, LOOSE, RIGID, STIFF
+from ppl_mlp.models.likelihoods import NOISE_HEAD, role
 from ppl_mlp.progress import Progress
 from ppl_mlp.target import NetworkProgram
 
@@ -58,6 +59,30 @@ class EvidenceSearch:
         ]
         return Climbed(*max(fits, key=lambda fit: fit.log_evidence)[1:])
 
+    def with_corrected_noise(self, positions: Tensor) -> Tensor:
+        """The same weights under the noise that the evidence asks for.
+
+        A noise head undoes each update of the noise, since at the mode it fits the training
+        residuals as they are. So the last update must come after the last step of the weights.
+        """
+        target, program = self._target, self._program
+        own = program.likelihood_coordinates
+        if NOISE_HEAD not in map(role, program.layers.heads) or not len(own):
+            return positions
+        positions = positions.to(target.x)
+        curvature = Curvature(target, positions[0], self._rows)
+        tangent = self._tangent(
+            positions[0], curvature, curvature.precision(structure_for(program))
+        )
+
+        def surrogate(position: Tensor) -> tuple[Tensor, Tensor]:
+            value, gradient = target.one_value_and_grad(position)
+            return value + tangent.double() @ position.double(), gradient + tangent
+
+        now = positions[0, own].double().numpy(force=True)
+        bounds = (now - _LARGEST_LOG_CHANGE, now + _LARGEST_LOG_CHANGE)
+        return program.rescaled(positions, maximize(surrogate, positions[0], own, 8, bounds=bounds))
+
     def _follow(self, positions: Tensor, progress: Progress) -> _Fit:
         target, climb = self._target, self._climb
         fits: list[_Fit] = []
@@ -78,14 +103,18 @@ class EvidenceSearch:
             positions = self._update(positions, curvature, precision)
         return max(fits, key=lambda fit: fit.log_evidence)
 
+    def _tangent(self, position: Tensor, curvature: Curvature, precision: Precision) -> Tensor:
+        """Of minus half the log determinant, by the likelihood's parameters."""
+        tangent, own = torch.zeros_like(position), self._program.likelihood_coordinates
+        if len(own):
+            tangent[own] = -0.5 * curvature.slope_through_information(precision)[own].to(position)
+        return tangent
+
     def _update(self, positions: Tensor, curvature: Curvature, precision: Precision) -> Tensor:
         """The same weights under better scales."""
         target, program, first = self._target, self._program, positions[0]
         determined = (1 - program.prior_precision(first) * precision.variances()).to(first)
-        tangent = torch.zeros_like(first)
-        own = program.likelihood_coordinates
-        if len(own):
-            tangent[own] = -0.5 * curvature.slope_through_information(precision)[own].to(first)
+        tangent = self._tangent(first, curvature, precision)
         weights = positions[0, program.linear] * program.multipliers(first)
 
         rows = self._rows if self._costly else None

@@ -105,14 +105,17 @@ class ModeSearch(Stepping):
     ) -> Modes:
         optimizer, climb = self._plan(target, generator, progress)
         program, positions = target.program, target.initial(count, generator)
+        search = None
         if isinstance(program, NetworkProgram) and len(program.scale_coordinates):
-            positions, history = EvidenceSearch(program, optimizer, climb).run(positions, progress)
-            scales = "evidence"
-        else:
-            (positions, history), scales = optimizer(climb, positions), "mode"
+            search = EvidenceSearch(program, optimizer, climb)
+        positions, history = (
+            search.run(positions, progress) if search else optimizer(climb, positions)
+        )
         if self.optimizer == "auto" and (not is_costly(target) or program.lasso_rates().any()):
             positions = _settle(climb, positions)
-        return Modes(positions.to(program.output_dtype), scales, history)
+        if search:
+            positions = search.with_corrected_noise(positions)
+        return Modes(positions.to(program.output_dtype), "evidence" if search else "mode", history)
 
 
 def _settle(climb: Climb, positions: Tensor) -> Tensor:
