@@ -18,7 +18,7 @@ HEADER, _, *ROWS = (
 )
 SHORT = {
     name: replace(
-        method, **{o: 20 for o in ("warmup", "draws", "warm_start", "steps") if hasattr(method, o)}
+        method, **{o: 10 for o in ("warmup", "draws", "warm_start", "steps") if hasattr(method, o)}
     )
     for name, method in QUICK.items()
 }

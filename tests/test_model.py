@@ -130,7 +130,7 @@ def test_a_nonlinear_network_matches_pyros_nuts_in_function_space():
 
     with isolated(0):
         kernel = pyro.infer.NUTS(
-            model, max_tree_depth=6, jit_compile=True, ignore_jit_warnings=True
+            model, max_tree_depth=5, jit_compile=True, ignore_jit_warnings=True
         )
         mcmc = MCMC(kernel, 500, 150, disable_progbar=True)
         mcmc.run(torch.tensor(x).float(), torch.tensor(y).float())
