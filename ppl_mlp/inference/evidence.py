@@ -21,7 +21,7 @@ from ppl_mlp.inference.batches import is_costly
 from ppl_mlp.inference.climbing import Climb, Climbed, Optimizer
 from ppl_mlp.inference.curvature import Curvature, structure_for
 from ppl_mlp.inference.precisions import Precision
-from ppl_mlp.inference.quasi_newton import maximize
+from ppl_mlp.inference.quasi_newton import Objective, maximize
 from ppl_mlp.inference.starts import CLOSE, LOOSE, RIGID, STIFF
 from ppl_mlp.models.likelihoods import NOISE_HEAD, role
 from ppl_mlp.progress import Progress
@@ -79,9 +79,7 @@ class EvidenceSearch:
             value, gradient = target.one_value_and_grad(position)
             return value + tangent.double() @ position.double(), gradient + tangent
 
-        now = positions[0, own].double().numpy(force=True)
-        bounds = (now - _LARGEST_LOG_CHANGE, now + _LARGEST_LOG_CHANGE)
-        return program.rescaled(positions, maximize(surrogate, positions[0], own, 8, bounds=bounds))
+        return self._improved(positions, surrogate, own)
 
     def _follow(self, positions: Tensor, progress: Progress) -> _Fit:
         target, climb = self._target, self._climb
@@ -128,7 +126,11 @@ class EvidenceSearch:
                 (slope,) = torch.autograd.grad(occam + (moved * gradient[0]).sum(), scales)
             return value[0] + occam.detach(), slope
 
-        now = first[program.scale_coordinates].double().numpy(force=True)
+        return self._improved(positions, surrogate, program.scale_coordinates)
+
+    def _improved(self, positions: Tensor, surrogate: Objective, moving: Tensor) -> Tensor:
+        """The same weights, after a bounded climb of `surrogate` by the scales in `moving`."""
+        now = positions[0, moving].double().numpy(force=True)
         bounds = (now - _LARGEST_LOG_CHANGE, now + _LARGEST_LOG_CHANGE)
-        best = maximize(surrogate, first, program.scale_coordinates, 8, bounds=bounds)
-        return program.rescaled(positions, best)
+        best = maximize(surrogate, positions[0], moving, 8, bounds=bounds)
+        return self._program.rescaled(positions, best)

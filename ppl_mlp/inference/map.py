@@ -168,8 +168,9 @@ class MAP(PointEstimate):
     """The maximum a posteriori point: one network, with no uncertainty about its weights.
 
     For an `MLP`, learned scales and noise are set by the evidence, and the weights are the mode
-    given those. For a user's function it is the mode of the unconstrained density, Jacobians
-    included, which is also the centre of `Laplace`.
+    given those; a noise that varies with the inputs is then raised once more. For a user's
+    function it is the mode of the unconstrained density, Jacobians included, which is also the
+    centre of `Laplace`.
 
     Args:
         optimizer: ``"auto"`` is Adam, finished by second-order steps if those are cheap.
