@@ -128,13 +128,13 @@ def test_a_rows_summaries_do_not_depend_on_the_others(method):
 def test_many_rows_are_predicted_in_bounded_memory():
     code = """
 import resource, numpy as np, ppl_mlp
-x = np.linspace(-3, 3, 50_000)
+x = np.linspace(-3, 3, 100_000)
 for method in (ppl_mlp.Laplace(), ppl_mlp.SVI(draws=2000)):
-    posterior = ppl_mlp.fit(ppl_mlp.MLP((4,)), x[::499], np.sin(x[::499]), method=method)
+    posterior = ppl_mlp.fit(ppl_mlp.MLP((4,)), x[::999], np.sin(x[::999]), method=method)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    assert np.isfinite(posterior.predict(x).std).sum() == 50_000
+    assert np.isfinite(posterior.predict(x).std).sum() == 100_000
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    assert grown < 600_000, grown  # KiB. All the draws at once would take 0.8 GB.
+    assert grown < 600_000, grown  # KiB. All the draws at once would take 1.6 GB.
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
