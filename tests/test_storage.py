@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 from cases import QUICK, linear, quiet_fit, regression_function, sine
-from saved import make_more
+from saved import make_more, make_v2
 from saved.make import FITS, FOLDER, X, line
 
 from ppl_mlp import MLP, load
@@ -85,6 +85,17 @@ def test_version_1_draws_and_encodings_do_not_follow_todays_code(
     found = make_more.predictions(load(tmp_path / "migrated"), name)
     expected = pd.read_csv(FOLDER / f"{name}.v1.csv")
     pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", make_v2.FITS)
+def test_version_2_files_still_predict_what_they_did(name, tmp_path):
+    make_v2.loaded(FOLDER / f"{name}.v2.fit", name).save(tmp_path / "migrated")
+    posterior = make_v2.loaded(tmp_path / "migrated", name)
+    expected = pd.read_csv(FOLDER / f"{name}.v2.csv")
+    found = make_v2.predictions(posterior, name)[expected.columns]
+    pd.testing.assert_frame_equal(found, expected, atol=1e-5, rtol=1e-5, check_dtype=False)
+    assert posterior.method == make_v2.FITS[name][3]
+    assert posterior.diagnose().verdict in repr(posterior)
 
 
 @pytest.mark.parametrize("kind", records.RECORDS)
