@@ -16,8 +16,8 @@ from cases import (
 )
 
 from ppl_mlp import MAP, MLP, Grow, Search, compare, priors
+from ppl_mlp.density.warm_start import widened
 from ppl_mlp.likelihoods import Gaussian
-from ppl_mlp.target.warm_start import widened
 
 WAVES = sine(200, noise=0.1, low=-8, high=8)
 FIXED = MLP((1,), prior=priors.Normal(3), likelihood=Gaussian(0.1))

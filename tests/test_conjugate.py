@@ -35,11 +35,11 @@ from ppl_mlp import (
     PyroSVI,
 )
 from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
+from ppl_mlp.density import program
 from ppl_mlp.inference.mcmc.sghmc_cycle import sghmc_cycle
 from ppl_mlp.inference.optim.batches import batches
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
-from ppl_mlp.target import program
 
 PRIOR_SD, NOISE = 0.7, 0.5
 X, Y = linear(rows=30)

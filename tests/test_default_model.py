@@ -13,10 +13,10 @@ from cases import QUICK, SILENT, mostly_slow, quiet_fit, seeded, sine, target_of
 
 from ppl_mlp import MCLMC, MLP, load
 from ppl_mlp.backends.selection import select_backend
+from ppl_mlp.density.program import dense
 from ppl_mlp.fitting.problem import prepare
 from ppl_mlp.inference.mcmc.run_length import drift
 from ppl_mlp.likelihoods import Gaussian, Heteroscedastic, StudentT, Warped
-from ppl_mlp.target.program import dense
 
 BRIEF = MCLMC(chains=4, warmup=30, draws=130, steps=4, warm_start=200)
 

@@ -39,11 +39,11 @@ from ppl_mlp import (
 )
 from ppl_mlp.backends.cuda import placement
 from ppl_mlp.backends.cuda.target import _no_collection, waits_for_host
+from ppl_mlp.density.autodiff import BatchedGradient
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps
 from ppl_mlp.inference.mcmc.leapfrog import leapfrog
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
-from ppl_mlp.target.autodiff import BatchedGradient
 
 with_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -19,10 +19,10 @@ from cases import (
 from sklearn.datasets import load_iris
 
 from ppl_mlp import MLP, Laplace, priors
+from ppl_mlp.density import FunctionProgram
+from ppl_mlp.density.program import dense
 from ppl_mlp.inference.curvature import fisher, gauss_newton
 from ppl_mlp.inference.curvature.gauss_newton import Curvature
-from ppl_mlp.target import FunctionProgram
-from ppl_mlp.target.program import dense
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -13,9 +13,9 @@ from test_fused_kernel import assert_matches_pyro
 from ppl_mlp import MAP, MLP, SGHMC, SVI, Dropout, Laplace
 from ppl_mlp.backends.fused.wide import WideTarget
 from ppl_mlp.backends.selection import select_backend
+from ppl_mlp.density import program
 from ppl_mlp.inference import results
 from ppl_mlp.priors import Normal
-from ppl_mlp.target import program
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_wide_network_learns_digits(method):
 @pytest.mark.parametrize("method", ["svi", "laplace", "dropout"])
 def test_streamed_draws_are_those_that_the_posterior_lists(method, monkeypatch):
     monkeypatch.setattr(results, "_MOST_HELD", 0)
-    monkeypatch.setattr("ppl_mlp.posterior.state.CHUNK", 25)
+    monkeypatch.setattr("ppl_mlp.prediction.state.CHUNK", 25)
     X, y = linear()
     posterior = quiet_fit(MLP((3,)), X, y, QUICK[method])
     state, prediction = posterior._state, posterior.predict(X)

@@ -12,10 +12,10 @@ from cases import QUICK, ROOT, exact_linear_posterior, linear, quiet_fit, seeded
 
 from ppl_mlp import MLP, NUTS, SMC, SWAG, Dropout, Search, compare, load
 from ppl_mlp.analysis.loo import highest_k, psis_loo
+from ppl_mlp.density import State
 from ppl_mlp.inference.mcmc.nuts_tree import nuts_tree
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
-from ppl_mlp.target import State
 
 X, Y = linear(rows=30)
 CONJUGATE = MLP((), prior=Normal(0.7, fan_in=False), likelihood=Gaussian(0.5))

@@ -24,7 +24,7 @@ from cases import (
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal
 
 from ppl_mlp import MLP, PyroMCMC, PyroSVI, compare
-from ppl_mlp.target.autodiff import CALLS_BEFORE_RECORDING
+from ppl_mlp.density.autodiff import CALLS_BEFORE_RECORDING
 
 X, Y = linear()
 WITH_PYROS = FOR_FUNCTIONS | {

@@ -5,7 +5,7 @@ import pytest
 from cases import quiet_fit
 
 from ppl_mlp import MAP, MLP, Grow, Search, compare
-from ppl_mlp.target.validation import Validation
+from ppl_mlp.density.validation import Validation
 
 ROW = np.arange(60.0)
 Y = np.sin(ROW / 9)

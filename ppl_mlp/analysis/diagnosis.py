@@ -15,7 +15,7 @@ from ppl_mlp.analysis.health import Health, bullet, training_health
 from ppl_mlp.analysis.probes import AWAY, Probes, probe
 from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.inference.results import Draws
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction.state import FitState
 
 HEADLINES: dict[Verdict, str] = {
     "good": "No fault found: the chains agree at the data, and the residuals look like noise.",

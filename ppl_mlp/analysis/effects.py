@@ -12,9 +12,9 @@ from ppl_mlp._internal.settings import unknown
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.tables.values import DataWarning
-from ppl_mlp.posterior.prediction import Prediction, TaskPrediction
-from ppl_mlp.posterior.prediction.base import tails
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction import Prediction, TaskPrediction
+from ppl_mlp.prediction.base import tails
+from ppl_mlp.prediction.state import FitState
 
 _MOST_VALUES, _MOST_LEVELS = 15, 30
 """By default an effect is taken at so many values. Each costs a prediction of all the rows."""

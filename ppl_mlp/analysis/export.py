@@ -15,7 +15,7 @@ from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Labels, Numbers, SoftLabels, Targets, TaskColumns
 from ppl_mlp.inference.results import Draws
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction.state import FitState
 
 MOST_VALUES = 20_000_000
 """Beyond this many draws times rows times columns, a fixed random subset of rows is exported.

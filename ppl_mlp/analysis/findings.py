@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_mlp.analysis.probes import AT_DATA, NOISE, Probes
 from ppl_mlp.analysis.residuals import residual_structure
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction.state import FitState
 
 Verdict = Literal["good", "unchecked", "rough", "unreliable"]
 

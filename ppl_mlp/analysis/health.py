@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density import NetworkProgram, Target
 from ppl_mlp.inference.curvature.gauss_newton import Curvature
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.models.activations import ACTIVATIONS
-from ppl_mlp.posterior.state import FitState
-from ppl_mlp.target import NetworkProgram, Target
+from ppl_mlp.prediction.state import FitState
 
 # These are heuristics. The two sizes trade precision for time, and the four thresholds trade
 # missed faults against false alarms.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction.state import FitState
 
 _BATCHES, _PER_ANCHOR = 1000, 5
 """Osband et al. 2022 score batches of ten rows around two anchors."""

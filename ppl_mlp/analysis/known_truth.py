@@ -18,7 +18,7 @@ from ppl_mlp.analysis.findings import Verdict
 from ppl_mlp.analysis.scores import LEVEL, standard_error
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction.state import FitState
 
 GOOD_COVERAGE, USABLE_COVERAGE = 0.8, 0.6
 """For a Gaussian error, 90% bands that cover so little are 1.3 and 2 times too narrow."""

@@ -10,8 +10,8 @@ import torch
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.data.targets import is_pseudo
-from ppl_mlp.posterior.state import FitState
-from ppl_mlp.target import Target
+from ppl_mlp.density import Target
+from ppl_mlp.prediction.state import FitState
 
 MOST_HIGH = 0.1
 """With a larger share of rows above `highest_k`, the estimate says little. It is a heuristic."""

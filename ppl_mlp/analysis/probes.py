@@ -13,7 +13,7 @@ from torch import Tensor
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.outliers import wild_cells
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction.state import FitState
 
 AT_DATA, AWAY, LOG_LIKELIHOOD, NOISE = "at the data", "away from it", "log likelihood", "noise"
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction.state import FitState
 
 _MOST_ROWS, _FEWEST_ROWS, _DRAWS, _MOST_INPUTS = 2000, 16, 48, 64
 """These cap the cost, which is then a few percent of a default fit's."""

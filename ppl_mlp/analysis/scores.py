@@ -7,7 +7,7 @@ import pandas as pd
 import scipy.stats
 
 from ppl_mlp.data.checks import Floats, select
-from ppl_mlp.posterior.prediction import (
+from ppl_mlp.prediction import (
     ClassPrediction,
     MarginPrediction,
     MultiLabelPrediction,

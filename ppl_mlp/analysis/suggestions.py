@@ -11,8 +11,8 @@ from ppl_mlp._internal.settings import unknown
 from ppl_mlp.analysis.effects import functions
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import is_pseudo
-from ppl_mlp.posterior.prediction import Prediction, RegressionPrediction, TaskPrediction
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction import Prediction, RegressionPrediction, TaskPrediction
+from ppl_mlp.prediction.state import FitState
 
 _GOALS = ("max", "min", "learn")
 

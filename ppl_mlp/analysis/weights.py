@@ -7,11 +7,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ppl_mlp.density import NetworkProgram
 from ppl_mlp.inference.results import MeanField
 from ppl_mlp.models.layers import INPUT
 from ppl_mlp.models.priors import scale_site
-from ppl_mlp.posterior.state import FitState
-from ppl_mlp.target import NetworkProgram
+from ppl_mlp.prediction.state import FitState
 
 
 def relevance(state: FitState) -> pd.Series:

@@ -10,8 +10,8 @@ from ppl_mlp.backends.fused.kernel import FusedKernel
 from ppl_mlp.backends.fused.wide import WideTarget
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.target import NativeTarget
-from ppl_mlp.target import Target
-from ppl_mlp.target.recording import RecordingError, disagreement
+from ppl_mlp.density import Target
+from ppl_mlp.density.recording import RecordingError, disagreement
 
 _ROWS_CHECKED = 1500
 

@@ -23,7 +23,7 @@ from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.fitting.fit import fit as fit_model
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MLP, MODELS
-from ppl_mlp.posterior.result import Posterior, load
+from ppl_mlp.posterior import Posterior, load
 from ppl_mlp.storage.files import check_writable, replacing, write_csv
 from ppl_mlp.storage.recipes import load_recipe
 

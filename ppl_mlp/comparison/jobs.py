@@ -18,11 +18,11 @@ from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.data.tables.values import DataWarning
+from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.problem import Problem, prepare
 from ppl_mlp.fitting.running import RunOptions, checker, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
 from ppl_mlp.inference.method import Method
-from ppl_mlp.target.program import Model
 
 R = TypeVar("R")
 

@@ -22,7 +22,7 @@ from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.plots.effects import bars
 from ppl_mlp.plots.predictive import varying
 from ppl_mlp.plots.style import literal
-from ppl_mlp.posterior.result import Posterior
+from ppl_mlp.posterior import Posterior
 
 _PACKAGES = ("ppl-mlp", "torch", "pyro-ppl", "numba", "numpy", "pandas", "arviz")
 _MOST_FITS_PICTURED = 6

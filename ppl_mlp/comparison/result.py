@@ -17,7 +17,7 @@ from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.comparison.table import printed, tabulate
 from ppl_mlp.data.rows import RowValues
-from ppl_mlp.posterior.result import Posterior
+from ppl_mlp.posterior import Posterior
 from ppl_mlp.storage.files import check_writable, replacing, write_csv
 
 

@@ -19,6 +19,7 @@ from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Splitting, for_every_split
 from ppl_mlp.comparison.store import Store
 from ppl_mlp.data.rows import RowOptions
+from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.problem import prepare
 from ppl_mlp.fitting.running import Gradient, RunOptions
 from ppl_mlp.fitting.tuning import Grow, Search
@@ -30,7 +31,6 @@ from ppl_mlp.inference.names import METHODS
 from ppl_mlp.inference.nuts import NUTS
 from ppl_mlp.inference.pyro_methods import PyroMCMC
 from ppl_mlp.inference.smc import SMC
-from ppl_mlp.target.program import Model
 
 DEFAULT_METHODS = ("map", "laplace", "svi", "nuts", "mclmc")
 

@@ -22,9 +22,9 @@ from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import with_probabilities
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.inference.results import Draws
-from ppl_mlp.posterior.prediction import Prediction, prediction_of
-from ppl_mlp.posterior.result import Posterior
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction import Prediction, prediction_of
+from ppl_mlp.prediction.state import FitState
 
 _MOST_DISTANCE_ROWS = 1000
 """Distances use at most this many test rows: a heuristic that trades precision for time."""

@@ -10,10 +10,10 @@ from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.data.checks import Examples
 from ppl_mlp.data.splits import Splitter
 from ppl_mlp.data.targets import Labels, Numbers, SoftLabels
+from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.problem import Problem, examples_for, given_rows
 from ppl_mlp.models.likelihoods import AmongClasses
 from ppl_mlp.models.resolved import NeuralModel
-from ppl_mlp.target.program import Model
 
 
 @dataclass(frozen=True, eq=False)

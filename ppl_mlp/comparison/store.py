@@ -22,7 +22,7 @@ from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.fitting.running import checker
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.models.mlp import MLP
-from ppl_mlp.posterior.result import Posterior
+from ppl_mlp.posterior import Posterior
 from ppl_mlp.storage.files import check_writable
 from ppl_mlp.storage.fits import read_fit, write_fit
 

@@ -15,8 +15,8 @@ from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.inference.mclmc import MCLMC
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.nuts import NUTS
-from ppl_mlp.posterior.result import Posterior
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction.state import FitState
 
 
 @dataclass(frozen=True, eq=False)

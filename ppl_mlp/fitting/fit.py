@@ -6,6 +6,7 @@ from typing import Any
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.analysis.diagnosis import HEADLINES, FitWarning, UnreliableFitWarning
 from ppl_mlp.backends.cuda.placement import find_device
+from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.problem import prepare, resume
 from ppl_mlp.fitting.running import Gradient, RunOptions, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
@@ -13,8 +14,7 @@ from ppl_mlp.fitting.until import Until
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
-from ppl_mlp.posterior.result import Posterior
-from ppl_mlp.target.program import Model
+from ppl_mlp.posterior import Posterior
 
 
 def fit(

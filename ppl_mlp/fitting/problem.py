@@ -31,15 +31,15 @@ from ppl_mlp.data.targets import (
     TaskColumns,
     with_merged_labels,
 )
+from ppl_mlp.density import FunctionProgram, NetworkProgram, Program, Target, program_of
+from ppl_mlp.density.program import Model
+from ppl_mlp.density.target import Start
+from ppl_mlp.density.validation import Validation
 from ppl_mlp.models import defaults, likelihoods
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import LearnedScales
 from ppl_mlp.models.resolved import NeuralModel
-from ppl_mlp.posterior.result import Posterior
-from ppl_mlp.target import FunctionProgram, NetworkProgram, Program, Target, program_of
-from ppl_mlp.target.density import Start
-from ppl_mlp.target.program import Model
-from ppl_mlp.target.validation import Validation
+from ppl_mlp.posterior import Posterior
 
 
 @dataclass(frozen=True, eq=False)

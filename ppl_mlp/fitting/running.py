@@ -12,6 +12,7 @@ from ppl_mlp._internal.settings import unknown
 from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.backends.cuda import placement
 from ppl_mlp.backends.selection import select_backend
+from ppl_mlp.density import Target
 from ppl_mlp.fitting.checking import Checker
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.fitting.until import Until, sample_until
@@ -20,9 +21,8 @@ from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.method import Method, refuse_unsuited
 from ppl_mlp.inference.pyro_methods import PyroMethod
 from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.posterior.result import Posterior
-from ppl_mlp.posterior.state import FitState
-from ppl_mlp.target import Target
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction.state import FitState
 
 Gradient = Literal["auto", "fused", "pyro"]
 

@@ -14,6 +14,8 @@ from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, CountOrZero, settings
 from ppl_mlp.analysis.scores import standard_error
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density.target import Start
+from ppl_mlp.density.warm_start import widened
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.fitting.running import RunOptions, run
 from ppl_mlp.inference.laplace import Laplace
@@ -23,9 +25,7 @@ from ppl_mlp.inference.smc import SMC
 from ppl_mlp.models.mlp import MLP, widths
 from ppl_mlp.models.observation import log_mixture
 from ppl_mlp.models.priors import PRIORS, Prior
-from ppl_mlp.posterior.result import Posterior
-from ppl_mlp.target.density import Start
-from ppl_mlp.target.warm_start import widened
+from ppl_mlp.posterior import Posterior
 
 _Trials = Annotated[
     Method | str, pydantic.BeforeValidator(lambda m: m if m == "auto" else METHODS.parse(m))

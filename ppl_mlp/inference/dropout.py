@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Fraction, settings
+from ppl_mlp.density import NetworkProgram, Target
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import GradientMethod, batches, is_costly
@@ -19,7 +20,6 @@ from ppl_mlp.inference.results import Approximation, DropoutMasks, draws_for, sc
 from ppl_mlp.models.layers import INPUT, WeightBlock, plain_product
 from ppl_mlp.models.observation import log_mixture
 from ppl_mlp.models.requirements import Requirement
-from ppl_mlp.target import NetworkProgram, Target
 
 _RATES, _COSTLY_RATES = (0.002, 0.01, 0.05, 0.15, 0.4), (0.05, 0.2, 0.5)
 """The dropout rates that ``rate="auto"`` tries. Heuristic grids; each rate costs a fit."""

@@ -4,9 +4,9 @@ import torch
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.map import PointEstimate
 from ppl_mlp.inference.results import Approximation
-from ppl_mlp.target import Target
 
 
 @settings

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Count, settings
+from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
 from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE, draw_momentum, energy, leapfrog
-from ppl_mlp.target import State, Target
 
 _JITTER = 0.3
 """The step size's relative jitter. A heuristic: more avoids periodicity, but lowers acceptance."""

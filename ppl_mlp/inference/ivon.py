@@ -8,12 +8,12 @@ from torch.nn.functional import softplus
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Fraction, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim.batches import LARGE_BATCH, batches, normals
 from ppl_mlp.inference.results import Approximation, MeanField, draws_for, scheme_for
 from ppl_mlp.inference.variational.elbo import GAUSSIAN_ENTROPY
 from ppl_mlp.inference.variational.mean_field import MeanFieldMethod
-from ppl_mlp.target import Target
 
 _STEPS, _LEARNING_RATE, _MOMENTUM = 6000, 0.05, 0.9
 _MEMORIES = 20

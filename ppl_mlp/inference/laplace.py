@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, Positive, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.curvature.gauss_newton import (
     Curvature,
     Structure,
@@ -19,7 +20,6 @@ from ppl_mlp.inference.map import ModeSearch
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.results import Approximation, Linearized, draws_for, scheme_for
 from ppl_mlp.models.requirements import Requirement
-from ppl_mlp.target import Target
 
 _NOTES = {
     "kronecker": "The curvature is Kronecker-factored, so layers are taken as independent.",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, Positive, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.curvature.gauss_newton import LARGEST_FULL
 from ppl_mlp.inference.optim.adam import adam
 from ppl_mlp.inference.optim.batches import GradientMethod, is_costly
@@ -20,7 +21,6 @@ from ppl_mlp.inference.optim.starts import LOOSE, warm_starts
 from ppl_mlp.inference.optim.stopping import STOPPED_EARLY, EarlyStopping, with_noise_of
 from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.models.requirements import Requirement
-from ppl_mlp.target import Target
 
 
 class _Choice(NamedTuple):

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, settings
+from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.adaptation import RunningVariance, windows
 from ppl_mlp.inference.mcmc.isokinetic import MCLMCParameters, MCLMCState, mclmc_step
 from ppl_mlp.inference.mcmc.isokinetic_adaptation import (
@@ -21,7 +22,6 @@ from ppl_mlp.inference.mcmc.isokinetic_adaptation import (
 from ppl_mlp.inference.mcmc.run_length import drift
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.results import Draws
-from ppl_mlp.target import State, Target
 
 _HOT_START = 10.0
 """Warm-up begins with this many times the energy variance, to leave the starting point sooner."""

@@ -5,9 +5,9 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp.density import Program, Target
 from ppl_mlp.inference.results import Approximation
 from ppl_mlp.models.requirements import Requirement
-from ppl_mlp.target import Program, Target
 
 
 @runtime_checkable

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Auto, Fraction, settings
+from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
 from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE, draw_momentum
 from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo, nuts_tree
-from ppl_mlp.target import State, Target
 
 
 @settings

@@ -4,9 +4,9 @@ import torch
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.target import Target
 
 
 @settings

@@ -10,11 +10,11 @@ from torch.nn.functional import normalize
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, CountOrZero, Fraction, Positive, settings
+from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.mcmc.sghmc_cycle import sghmc_cycle
 from ppl_mlp.inference.optim.batches import Batches, batches
 from ppl_mlp.inference.results import Draws
-from ppl_mlp.target import State, Target
 
 _POWER_STEPS = 6
 """The power iterations that estimate lambda_max. A heuristic: each costs a gradient."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, Fraction, Positive, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.mcmc.particles import (
     Mover,
     effective_share,
@@ -16,7 +17,6 @@ from ppl_mlp.inference.mcmc.particles import (
     resampled,
 )
 from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.target import Target
 
 _FEW_PARAMETERS = 20
 _TRUSTED_PARAMETERS = 120

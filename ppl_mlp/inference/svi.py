@@ -12,6 +12,7 @@ from torch.nn.functional import softplus
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import batches, normals
@@ -25,7 +26,6 @@ from ppl_mlp.inference.variational.elbo import (
     minibatch_steps,
 )
 from ppl_mlp.inference.variational.mean_field import MeanFieldMethod
-from ppl_mlp.target import Target
 
 _STEPS, _LEARNING_RATE, _LARGEST_FULL_BATCH = 20_000, 0.003, 4096
 """The defaults unless the network is wide. Heuristics that trade convergence for time."""

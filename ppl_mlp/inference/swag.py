@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, Positive, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.inference.map import ModeSearch
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.results import Approximation, LowRank, draws_for, scheme_for
 from ppl_mlp.models.requirements import Requirement
-from ppl_mlp.target import Target
 
 _BATCHES_FOR_NOISE, _ROWS_FOR_CURVATURE, _TRIES = 30, 1000, 6
 _SNAPSHOTS_EACH = 10

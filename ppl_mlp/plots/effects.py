@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from ppl_mlp.analysis.effects import differences
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.plots.style import axes, colour_of, colours, legend, literal, name_of
-from ppl_mlp.posterior.result import Posterior
+from ppl_mlp.posterior import Posterior
 
 
 def effect(

@@ -11,7 +11,7 @@ from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.analysis.probes import AT_DATA, AWAY, probe
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.plots.style import Fits, axes, colour_of, colours, legend, name_of, styled
-from ppl_mlp.posterior.result import Posterior
+from ppl_mlp.posterior import Posterior
 
 _BINS, _MOST_POINTS = 12, 400
 """These heuristic counts, of rank bins and of points on a curve, trade detail for legibility."""

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.plots.style import axes, colour_of, literal, name_of
-from ppl_mlp.posterior.result import Posterior
+from ppl_mlp.posterior import Posterior
 
 
 def weights(

@@ -12,8 +12,8 @@ from ppl_mlp._internal.settings import unknown
 from ppl_mlp.data.checks import as_frame, is_named, select
 from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, literal, name_of
-from ppl_mlp.posterior.prediction import ClassPrediction, RegressionPrediction, TaskPrediction
-from ppl_mlp.posterior.result import Posterior
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction import ClassPrediction, RegressionPrediction, TaskPrediction
 
 _ALONG, _ACROSS, _MOST_POINTS = 200, 60, 2000
 """These count the grid points of a band and of a surface's side, and the rows drawn.

@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 
 from ppl_mlp.data.checks import Floats, select
 from ppl_mlp.plots.style import MARKERS, Fits, axes, legend, styled
-from ppl_mlp.posterior.prediction import (
+from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction import (
     MarginPrediction,
     MultiLabelPrediction,
     RegressionPrediction,
     TaskPrediction,
 )
-from ppl_mlp.posterior.result import Posterior
 
 _SAMPLES, _MOST_ROWS = 400, 5000
 """These heuristic counts, of samples a row and of rows, trade a curve's noise for time."""

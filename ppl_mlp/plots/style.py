@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from ppl_mlp.inference.names import METHODS
-from ppl_mlp.posterior.result import Posterior
+from ppl_mlp.posterior import Posterior
 
 Fits = Posterior | Mapping[str, Posterior]
 

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density import NetworkProgram, Program, program_of
+from ppl_mlp.density.program import Model
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MLP, MODELS
 from ppl_mlp.models.network import Network
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction.state import FitState
 from ppl_mlp.storage.codec import Arrays, decode, encode
 from ppl_mlp.storage.container import read_container, write_container
 from ppl_mlp.storage.migrations import migrate
 from ppl_mlp.storage.schema import NamedMethod, is_listed, plain
-from ppl_mlp.target import NetworkProgram, Program, program_of
-from ppl_mlp.target.program import Model
 
 _PLAIN_KEYS = (
     "account",

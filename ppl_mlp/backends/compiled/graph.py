@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppl_mlp.backends.compiled.operations import Op
-from ppl_mlp.target.recording import RecordingError
+from ppl_mlp.density.recording import RecordingError
 
 Codes = NDArray[np.int64]
 

@@ -16,7 +16,7 @@ from ppl_mlp.backends.compiled.graph import (
     tags_of,
 )
 from ppl_mlp.backends.compiled.operations import Op
-from ppl_mlp.target.recording import RecordingError
+from ppl_mlp.density.recording import RecordingError
 
 _index = torch.ops.aten.index
 

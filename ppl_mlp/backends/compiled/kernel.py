@@ -15,7 +15,7 @@ from ppl_mlp.backends.compiled.tape import Compiled, Tape
 from ppl_mlp.backends.compiled.tracing import Rewriting, Tracer
 from ppl_mlp.backends.native.arrays import tiled_rows
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.target.recording import RecordingError, recordable
+from ppl_mlp.density.recording import RecordingError, recordable
 
 Densities = Callable[[Tensor, Batch], tuple[Tensor, Tensor]]
 

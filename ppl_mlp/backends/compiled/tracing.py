@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ppl_mlp.backends.compiled.decompositions import decomposition_of
 from ppl_mlp.backends.compiled.graph import Codes, Graph, Stage
 from ppl_mlp.backends.compiled.rules import MOVERS, RULES
-from ppl_mlp.target.recording import RecordingError
+from ppl_mlp.density.recording import RecordingError
 
 
 class Tracer(TorchDispatchMode):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ppl_mlp.backends.cuda.target import DeviceTarget
-from ppl_mlp.target import Target
+from ppl_mlp.density import Target
 
 CPU = torch.device("cpu")
 

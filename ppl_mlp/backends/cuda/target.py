@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density import Target
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps
 from ppl_mlp.inference.mcmc.leapfrog import leapfrog
-from ppl_mlp.target import Target
 
 _CALLS_BEFORE_CAPTURE = 4
 """The eager calls before a capture. A heuristic that avoids capturing rarely used shapes."""

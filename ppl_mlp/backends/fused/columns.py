@@ -10,9 +10,9 @@ from torch import Tensor
 from ppl_mlp.backends.fused.plan import LEVEL
 from ppl_mlp.backends.native.arrays import Floats, Table, tiled_rows
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density import NetworkProgram
 from ppl_mlp.models.layers import INPUT
 from ppl_mlp.models.likelihoods import Warped
-from ppl_mlp.target import NetworkProgram
 
 _FEWEST_LEVELS, _FEWEST_GATHERED = 10, 40
 """Dense products are as quick for a smaller category, or for fewer one-hot columns in all."""

@@ -20,7 +20,7 @@ from ppl_mlp.backends.native.calls import as_array
 from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.target import NetworkProgram
+from ppl_mlp.density import NetworkProgram
 
 
 @inline

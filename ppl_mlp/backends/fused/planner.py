@@ -25,12 +25,12 @@ from ppl_mlp.backends.fused.priors import PRIORS
 from ppl_mlp.backends.native.arrays import Floats, Table
 from ppl_mlp.backends.native.simd import PARTS, TILE
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density import NetworkProgram
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.layers import EMBEDDING, INPUT, WeightBlock
 from ppl_mlp.models.likelihoods.hurdle import ZERO_HEAD
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import LearnedScales, scale_site
-from ppl_mlp.target import NetworkProgram
 
 _BLOCK_BYTES = 2**19
 

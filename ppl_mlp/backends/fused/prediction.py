@@ -22,9 +22,9 @@ from ppl_mlp.backends.native.arrays import Floats, aligned_zeros
 from ppl_mlp.backends.native.jit import entry
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density import NetworkProgram
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.warping import standard_nodes
-from ppl_mlp.target import NetworkProgram
 
 _SMALLEST_TAIL = 1e-3
 """Farther out, a distribution function in single precision has too few digits."""

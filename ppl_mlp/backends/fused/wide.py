@@ -15,7 +15,7 @@ from ppl_mlp.backends.native.arrays import Floats
 from ppl_mlp.backends.native.jit import entry
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.target import NetworkProgram, Target
+from ppl_mlp.density import NetworkProgram, Target
 
 
 @entry

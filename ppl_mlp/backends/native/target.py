@@ -13,8 +13,8 @@ from ppl_mlp.backends.native.calls import evaluate
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.simd import TILE
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo
-from ppl_mlp.target import State, Target
 
 _SHARD_TILES = 4096 // TILE
 """A gradient is split over rows in fixed shards, whatever the number of threads."""

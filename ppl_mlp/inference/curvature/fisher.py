@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.target.program import Program
+from ppl_mlp.density.program import Program
 
 _SAMPLES = 256
 """The draws per row of a Monte Carlo estimate. A heuristic: for Gaussian scores, the relative error

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density import Program, Target
+from ppl_mlp.density.program import JacobianFactor, dense
 from ppl_mlp.inference.curvature.fisher import censored_information, information
 from ppl_mlp.inference.curvature.precisions import Dense, Eigenbasis, Factored, Precision, jacobians
 from ppl_mlp.models.resolved import shifted
-from ppl_mlp.target import Program, Target
-from ppl_mlp.target.program import JacobianFactor, dense
 
 Structure = Literal["full", "kronecker", "diagonal", "last_layer"]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks
-from ppl_mlp.target.program import JacobianFactor, dense
+from ppl_mlp.density.program import JacobianFactor, dense
 
 
 class Precision(ABC):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.target import Target
+from ppl_mlp.density import Target
 
 
 def largest_eigenvalue(

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Fraction, settings
+from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.adaptation import DualAveraging, RunningVariance, windows
 from ppl_mlp.inference.mcmc.leapfrog import draw_momentum, energy, leapfrog
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.results import Draws
-from ppl_mlp.target import State, Target
 
 _ACCEPT, _NETWORK_ACCEPT = 0.9, 0.95
 """What ``target_accept="auto"`` becomes. Both are above Pyro's 0.8, to cut divergences. NUTS's

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ppl_mlp.target import State, Target, inner_loop
+from ppl_mlp.density import State, Target, inner_loop
 
 
 def turn(velocity: Tensor, force: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,9 +4,9 @@ import math
 
 import torch
 
+from ppl_mlp.density import State
 from ppl_mlp.inference.mcmc.adaptation import RunningVariance
 from ppl_mlp.inference.mcmc.isokinetic import MCLMCInfo, MCLMCParameters
-from ppl_mlp.target import State
 
 _LENGTHS_PER_RADIUS = 4.0
 """Robnik et al. 2023 start from one radius of the typical set. This was raised by trial."""

@@ -7,7 +7,7 @@ tensor that is the step size times each coordinate's scale.
 import torch
 from torch import Tensor
 
-from ppl_mlp.target import State, Target, inner_loop
+from ppl_mlp.density import State, Target, inner_loop
 
 DIVERGENCE = 1000.0
 """An energy error beyond this is a divergence, as in Stan."""

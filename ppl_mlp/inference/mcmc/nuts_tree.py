@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_mlp.density import State, Target, inner_loop
 from ppl_mlp.inference.mcmc.leapfrog import energy, leapfrog
-from ppl_mlp.target import State, Target, inner_loop
 
 
 class NUTSInfo(NamedTuple):

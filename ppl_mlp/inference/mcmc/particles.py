@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
+from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.leapfrog import draw_momentum, energy, leapfrog
 from ppl_mlp.inference.method import draw_seed
-from ppl_mlp.target import State, Target
 
 _ACCEPTANCE, _STEP_RANGE = 0.7, 6.0
 """Each trajectory's step is log-uniform over this factor, since particles differ in stiffness."""

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ppl_mlp.density import Target
 from ppl_mlp.models.observation import log_mixture
-from ppl_mlp.target import Target
 
 _ROWS, _DRAWS = 128, 512
 """These trade the precision of `drift` against its time."""

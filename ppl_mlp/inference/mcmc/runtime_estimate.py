@@ -3,8 +3,8 @@
 import time
 import warnings
 
+from ppl_mlp.density import Target
 from ppl_mlp.inference.mcmc.sampler import Sampler
-from ppl_mlp.target import Target
 
 LONG_SECONDS = 600
 """A longer estimate triggers the warning. A heuristic for how long a user expects to wait."""

@@ -11,9 +11,9 @@ from torch import Tensor
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, CountOrZero, Positive, settings
+from ppl_mlp.density import State, Target
 from ppl_mlp.inference.optim.starts import warm_starts
 from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.target import State, Target
 
 
 @settings

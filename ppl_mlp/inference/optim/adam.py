@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
+from ppl_mlp.density import Target, inner_loop
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.optim.config import OptimizerConfig, OptimizeResult
-from ppl_mlp.target import Target, inner_loop
 
 DECAYS = (0.9, 0.99)
 """Adam's betas. The first is the paper's. The second is a heuristic, below the paper's 0.999: it

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Auto, Count, Positive, settings
-from ppl_mlp.target import Target
+from ppl_mlp.density import Target
 
 Batches = Iterator[Tensor | None]
 """An endless iterator over each step's row indices, where None means all the rows."""

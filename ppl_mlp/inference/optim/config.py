@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp.density import Target
 from ppl_mlp.inference.optim.batches import Batches, batches
-from ppl_mlp.target import Target
 
 Callback = Callable[[Tensor, int], bool]
 """A callback takes the positions and the number of steps so far, and returns True to stop."""

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp.density.weight_program import WeightProgram
 from ppl_mlp.inference.curvature.gauss_newton import Curvature, structure_for
 from ppl_mlp.inference.curvature.precisions import Precision
 from ppl_mlp.inference.optim.batches import is_costly
@@ -26,7 +27,6 @@ from ppl_mlp.inference.optim.config import Optimizer, OptimizerConfig, OptimizeR
 from ppl_mlp.inference.optim.quasi_newton import Objective, maximize
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, RIGID, STIFF
 from ppl_mlp.models.likelihoods import NOISE_HEAD, role
-from ppl_mlp.target.weight_program import WeightProgram
 
 _MOST_ROUNDS, _MOST_COSTLY_ROUNDS = 12, 4
 """The limits on rounds of re-optimising and updating. Heuristics that bound the run time."""

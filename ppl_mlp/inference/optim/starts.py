@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp.density import Target
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim.adam import adam
 from ppl_mlp.inference.optim.batches import GradientMethod
 from ppl_mlp.inference.optim.config import OptimizerConfig
 from ppl_mlp.inference.optim.quasi_newton import lbfgs
-from ppl_mlp.target import Target
 
 
 class InitScales(NamedTuple):

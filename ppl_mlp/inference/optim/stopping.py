@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ppl_mlp.density import Target
 from ppl_mlp.inference.optim.quasi_newton import maximize
 from ppl_mlp.models.observation import log_mixture
-from ppl_mlp.target import Target
 
 
 def held_out(validation: Target, positions: Tensor) -> Tensor:

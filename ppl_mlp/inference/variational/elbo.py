@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from ppl_mlp.density import Target, inner_loop
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.models.layers import WeightBlock, plain_product
-from ppl_mlp.target import Target, inner_loop
 
 Estimator = Callable[[Target, Tensor, Tensor, float, Tensor | None], tuple[Tensor, Tensor]]
 

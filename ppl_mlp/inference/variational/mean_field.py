@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, settings
+from ppl_mlp.density import Target
 from ppl_mlp.inference.optim.batches import GradientMethod, is_costly
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, InitScales, warm_starts
 from ppl_mlp.inference.optim.stopping import held_out
 from ppl_mlp.inference.results import MeanField
-from ppl_mlp.target import Target
 
 _TEMPERED_TRIALS = ((0.3, LOOSE), (0.3, CLOSE), (0.1, CLOSE))
 """The KL weights and starts that ``kl_weight="auto"`` tries. A heuristic grid; each costs a fit."""

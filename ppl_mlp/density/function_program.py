@@ -12,13 +12,13 @@ from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Targets
+from ppl_mlp.density.consistency import check_fixed_function, needs_all_rows
+from ppl_mlp.density.execution import OBSERVED
+from ppl_mlp.density.family import Family, site_weights
+from ppl_mlp.density.ordinary_parameters import WithPriors, first_trace
+from ppl_mlp.density.program import TRACED_ROWS, JacobianFactor, Model, Program
 from ppl_mlp.models.network import refuse_training_mode
 from ppl_mlp.models.observation import ObservationModel
-from ppl_mlp.target.consistency import check_fixed_function, needs_all_rows
-from ppl_mlp.target.execution import OBSERVED
-from ppl_mlp.target.family import Family, site_weights
-from ppl_mlp.target.ordinary_parameters import WithPriors, first_trace
-from ppl_mlp.target.program import TRACED_ROWS, JacobianFactor, Model, Program
 
 
 class FunctionProgram(Program):

@@ -14,11 +14,11 @@ from ppl_mlp._internal.pages import fragment
 from ppl_mlp.analysis import effects, export, suggestions, weights
 from ppl_mlp.analysis.diagnosis import HEADLINES, Diagnosis, diagnose
 from ppl_mlp.analysis.known_truth import Check
+from ppl_mlp.density.program import Model
 from ppl_mlp.inference.method import Method
-from ppl_mlp.posterior.prediction import Prediction
-from ppl_mlp.posterior.state import FitState
+from ppl_mlp.prediction import Prediction
+from ppl_mlp.prediction.state import FitState
 from ppl_mlp.storage.fits import read_fit, write_fit
-from ppl_mlp.target.program import Model
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.target.recording import disagreement, has_dynamic_shapes, recordable
+from ppl_mlp.density.recording import disagreement, has_dynamic_shapes, recordable
 
 Evaluation = Callable[..., tuple[Tensor, Tensor]]
 

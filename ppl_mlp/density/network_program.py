@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density.program import JacobianFactor
+from ppl_mlp.density.warm_start import copy_weights, linear_fit
+from ppl_mlp.density.weight_program import Named, WeightProgram
 from ppl_mlp.models.layers import EMBEDDING, PERIODIC, Layers, Product
 from ppl_mlp.models.likelihoods import NOISE_HEAD, role
 from ppl_mlp.models.mlp import MLP
-from ppl_mlp.target.program import JacobianFactor
-from ppl_mlp.target.warm_start import copy_weights, linear_fit
-from ppl_mlp.target.weight_program import Named, WeightProgram
 
 _ROWS_COMPARED = 500
 """A subclass's `__call__` is checked on this many rows, a heuristic cap on the check's time."""

@@ -20,14 +20,14 @@ from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.rows import SHIFTS
 from ppl_mlp.data.targets import Labels, is_pseudo
+from ppl_mlp.density import Program
+from ppl_mlp.density.new_levels import NewLevels, outputs_with
 from ppl_mlp.inference.results import Approximation, Linearized
 from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.models.resolved import shifted
-from ppl_mlp.posterior.new_rows import encode_rows
-from ppl_mlp.posterior.prediction import Prediction, prediction_of
-from ppl_mlp.posterior.prediction.classification import class_probabilities
-from ppl_mlp.target import Program
-from ppl_mlp.target.new_levels import NewLevels, outputs_with
+from ppl_mlp.prediction import Prediction, prediction_of
+from ppl_mlp.prediction.classification import class_probabilities
+from ppl_mlp.prediction.new_rows import encode_rows
 
 _STREAMED_BUDGET = 2**25
 """A chunk holds this many floats when each chunk must regenerate the draws.

@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Numbers
-from ppl_mlp.posterior.prediction.base import Prediction, tails
+from ppl_mlp.prediction.base import Prediction, tails
 
 
 class RegressionPrediction(Prediction):

@@ -10,7 +10,7 @@ from ppl_mlp.data.batch import Batch
 from ppl_mlp.models.layers import INPUT, OUTPUT
 
 if TYPE_CHECKING:
-    from ppl_mlp.target.network_program import NetworkProgram
+    from ppl_mlp.density.network_program import NetworkProgram
 
 Named = dict[str, Tensor]
 

@@ -11,13 +11,13 @@ from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.outliers import without_wild
+from ppl_mlp.density.execution import Execution
+from ppl_mlp.density.program import Program
 from ppl_mlp.models.layers import WeightBlock
 from ppl_mlp.models.likelihoods import NOISE, NOISE_HEAD, Likelihood, role
 from ppl_mlp.models.priors import scale_site
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.resolved import NeuralModel
-from ppl_mlp.target.execution import Execution
-from ppl_mlp.target.program import Program
 
 Named = dict[str, Tensor]
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
+from ppl_mlp.density.network_program import NetworkProgram
 from ppl_mlp.models.layers import INPUT, Product, WeightBlock, plain_product
-from ppl_mlp.target.network_program import NetworkProgram
 
 
 class NewLevels(NamedTuple):

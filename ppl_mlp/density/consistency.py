@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.target.program import Program
+from ppl_mlp.density.program import Program
 
 _ROWS = 200
 

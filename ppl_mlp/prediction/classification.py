@@ -12,7 +12,7 @@ from torch.distributions import Bernoulli
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Indicators, Labels
-from ppl_mlp.posterior.prediction.base import Prediction, tails
+from ppl_mlp.prediction.base import Prediction, tails
 
 
 def class_probabilities(components: Any) -> Tensor:

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density.consistency import check_fixed_function
+from ppl_mlp.density.program import JacobianFactor
+from ppl_mlp.density.weight_program import Named, WeightProgram
 from ppl_mlp.models.network import ModuleLayers, Network
-from ppl_mlp.target.consistency import check_fixed_function
-from ppl_mlp.target.program import JacobianFactor
-from ppl_mlp.target.weight_program import Named, WeightProgram
 
 
 class ModuleProgram(WeightProgram):

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
+from ppl_mlp.density.function_program import FunctionProgram
+from ppl_mlp.density.module_program import ModuleProgram
+from ppl_mlp.density.network_program import NetworkProgram
+from ppl_mlp.density.program import Model, Program
+from ppl_mlp.density.target import State, Target, inner_loop
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.network import Network
-from ppl_mlp.target.density import State, Target, inner_loop
-from ppl_mlp.target.function_program import FunctionProgram
-from ppl_mlp.target.module_program import ModuleProgram
-from ppl_mlp.target.network_program import NetworkProgram
-from ppl_mlp.target.program import Model, Program
 
 __all__ = [
     "FunctionProgram",

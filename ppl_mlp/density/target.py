@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.target.autodiff import BatchedGradient
-from ppl_mlp.target.program import Program
-from ppl_mlp.target.validation import Validation
+from ppl_mlp.density.autodiff import BatchedGradient
+from ppl_mlp.density.program import Program
+from ppl_mlp.density.validation import Validation
 
 P = ParamSpec("P")
 R = TypeVar("R")

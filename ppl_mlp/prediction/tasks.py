@@ -13,13 +13,13 @@ from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, Targets, TaskColumns
 from ppl_mlp.models.observation import ObservationModel
-from ppl_mlp.posterior.prediction.base import Mixture, Prediction
-from ppl_mlp.posterior.prediction.classification import (
+from ppl_mlp.prediction.base import Mixture, Prediction
+from ppl_mlp.prediction.classification import (
     ClassPrediction,
     MarginPrediction,
     MultiLabelPrediction,
 )
-from ppl_mlp.posterior.prediction.regression import RegressionPrediction
+from ppl_mlp.prediction.regression import RegressionPrediction
 
 
 def prediction_of(mixture: Mixture, batch: Batch, targets: Targets) -> Prediction:

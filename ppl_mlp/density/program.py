@@ -14,16 +14,16 @@ from torch.distributions import Distribution, biject_to
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density.execution import OBSERVED, Execution, lay_out
+from ppl_mlp.density.family import has_weights, site_weights
+from ppl_mlp.density.observing import Observing
 from ppl_mlp.models.layers import Layers
 from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.resolved import shifted
-from ppl_mlp.target.execution import OBSERVED, Execution, lay_out
-from ppl_mlp.target.family import has_weights, site_weights
-from ppl_mlp.target.observing import Observing
 
 if TYPE_CHECKING:
-    from ppl_mlp.target.network_program import NetworkProgram
+    from ppl_mlp.density.network_program import NetworkProgram
 
 Model = Callable[..., Any]
 

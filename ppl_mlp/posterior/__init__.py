@@ -1,1 +1,0 @@
-"""The result of a fit, the state behind it, and its predictions."""
