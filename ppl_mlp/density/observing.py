@@ -6,14 +6,15 @@ from pyro.poutine.messenger import Messenger
 
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.models.censoring import Censored
+from ppl_mlp.models.observation import ObservationModel
 
 
 class Observing(Messenger):
     """This Pyro handler censors and scales the site `name`, as the `batch` says."""
 
-    def __init__(self, name: str, batch: Batch) -> None:
+    def __init__(self, name: str, batch: Batch, likelihood: ObservationModel) -> None:
         super().__init__()
-        self._name, self._batch = name, batch
+        self._name, self._batch, self._likelihood = name, batch, likelihood
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["name"] != self._name:

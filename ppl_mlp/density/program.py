@@ -168,7 +168,7 @@ class Program(ABC):
     def run(self, batch: Batch) -> Any:
         """Run the Pyro model on `batch`, with its offsets, weights and censoring."""
         offset = {} if batch.offset is None else {"offset": batch.offset}
-        with Observing(self.observed, batch):
+        with Observing(self.observed, batch, self.likelihood):
             return self.function(batch.x, batch.y, **offset)
 
     def densities(self, position: Tensor, batch: Batch) -> Densities:
