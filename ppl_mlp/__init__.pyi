@@ -34,6 +34,6 @@ from .inference.svi import SVI as SVI
 from .inference.swag import SWAG as SWAG
 from .models.mlp import MLP as MLP
 from .models.network import Network as Network
-from .posterior.prediction import Prediction as Prediction
-from .posterior.result import Posterior as Posterior
-from .posterior.result import load as load
+from .posterior import Posterior as Posterior
+from .posterior import load as load
+from .prediction import Prediction as Prediction
