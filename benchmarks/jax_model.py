@@ -16,7 +16,8 @@ def load_into(jax: Peer, problem: Problem, starts: torch.Tensor) -> None:
         y=problem.data.y,
         sites={name: (s.span.start, s.span.stop, s.shape) for name, s in program.sites.items()},
         links=[
-            (block.name, block.layer, block.source, block.fan_in) for block in program.layers.blocks
+            (block.name, block.layer, block.source, block.fan_in)
+            for block in program.network.layers.blocks
         ],
         bound=getattr(problem.model.likelihood, "bound", None),
         df=getattr(problem.model.likelihood, "df", None),

@@ -204,7 +204,7 @@ def both_laplaces(call: Any, x: np.ndarray, hidden: tuple, curvature: str) -> di
     variances = precision.covariance(factors).diagonal(dim1=1, dim2=2).numpy()
     fitting, predicting = fitted - started, time.perf_counter() - fitted
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:
-        np.savez(file.name, x=x[:5000], y=y, new=new, **program.weights(mode.float()))
+        np.savez(file.name, x=x[:5000], y=y, new=new, **program.network.weights(mode.float()))
         theirs = call("approximate", path=file.name, curvature=curvature, prior_sd=0.3)
     return {
         "Network": "-".join(map(str, [x.shape[1], *hidden, 10])),

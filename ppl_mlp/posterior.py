@@ -27,7 +27,9 @@ class Posterior:
 
     Attributes:
         model: The resolved `MLP` or `Network`, or the user's function.
-        method: The method's settings.
+        method: The method's settings, as they were given.
+        resolved_method: The same with every ``"auto"`` option replaced by the value that ran, so
+            that it repeats the fit under the same seed. None for a file saved before 0.3.0.
         gradient_path: ``"fused"``, ``"compiled"`` or ``"pyro"``.
         gradient_evaluations: The number of gradients computed, summed over chains.
         seconds: The time that inference took, compilation left out.
@@ -39,6 +41,7 @@ class Posterior:
 
     model: Model
     method: Method
+    resolved_method: Method | None
     gradient_path: str
     gradient_evaluations: int
     seconds: float
@@ -52,7 +55,7 @@ class Posterior:
     @property
     def log_evidence_se(self) -> float | None:
         """Return the Monte Carlo error of `SMC`'s `log_evidence`, from its independent runs."""
-        return getattr(self._state.approximation, "log_evidence_se", None)
+        return self._state.approximation.evidence()[1]
 
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Prediction:
         """Return the posterior predictive distribution at `X`, in the training data's units.
@@ -166,10 +169,8 @@ class Posterior:
 
         The index is the step. A method that records no such curve gives None.
         """
-        objective, checks = (
-            self._state.approximation.history,
-            self._state.approximation.validation_history,
-        )
+        found = self._state.approximation
+        objective, checks = found.history, found.validation_history
         if objective is None:
             return None
         curves = {"objective": pd.Series(objective.numpy(), index=range(1, len(objective) + 1))}
@@ -193,7 +194,7 @@ class Posterior:
     def pruned(self, share: float) -> Self:
         """Return this `SVI` fit with the `share` of weights of least signal to noise set to 0."""
         state = weights.pruned(self._state, share)
-        diagnosis = diagnose(state, self.method) if state.data.rows else self._diagnosis
+        diagnosis = diagnose(state) if state.data.rows else self._diagnosis
         return replace(self, _state=state, _diagnosis=diagnosis, _checker=None)
 
     def thompson(self, X: Any, *, seed: int) -> int:
@@ -232,13 +233,9 @@ class Posterior:
         return f"<{self._summary()}, {self._diagnosis.verdict}>"
 
     def _repr_html_(self) -> str:
-        model, headline = (
-            getattr(self.model, "__name__", self.model),
-            HEADLINES[self._diagnosis.verdict],
-        )
-        return fragment(
-            "posterior", self._summary(), headline, model, repr(self.method), self.account
-        )
+        model = getattr(self.model, "__name__", self.model)
+        headline, method = HEADLINES[self._diagnosis.verdict], self.resolved_method or self.method
+        return fragment("posterior", self._summary(), headline, model, repr(method), self.account)
 
 
 def load(path: str | Path, *, model: Model | None = None) -> Posterior:

@@ -29,19 +29,20 @@ from ppl_mlp.inference import Progress
 ROOT = Path(__file__).parent.parent
 SILENT = Progress(enabled=False)
 
+BRIEF_SEARCH = {"starts": 1, "rounds": 3}
 # Every method, cut short where a test asks about shapes and plumbing rather than accuracy.
 QUICK = {
-    "map": MAP(steps=500),
-    "laplace": Laplace(steps=500, draws=200),
+    "map": MAP(steps=500, **BRIEF_SEARCH),
+    "laplace": Laplace(steps=500, draws=200, **BRIEF_SEARCH),
     "svi": SVI(steps=500, warm_start=200, draws=200, kl_weight=1),
     "hmc": HMC(chains=2, warmup=40, draws=50, steps=8, warm_start=200),
     "nuts": NUTS(chains=2, warmup=40, draws=50, max_depth=4, warm_start=200),
     "mclmc": MCLMC(chains=2, warmup=40, draws=50, steps=8, warm_start=200),
     "sghmc": SGHMC(chains=2, warmup=15, draws=30, steps=20, warm_start=200),
-    "dropout": Dropout(rate=0.02, steps=200, draws=200),
-    "ensemble": Ensemble(members=3, steps=500),
+    "dropout": Dropout(rate=0.02, steps=200, draws=200, warm_start=300, starts=1),
+    "ensemble": Ensemble(members=3, steps=500, **BRIEF_SEARCH),
     "smc": SMC(runs=2, particles=50, moves=2, steps=8, ess=0.6),
-    "swag": SWAG(steps=500, sgd_steps=200, draws=200),
+    "swag": SWAG(steps=500, sgd_steps=200, draws=200, **BRIEF_SEARCH),
     "ivon": IVON(steps=2000, warm_start=200, draws=200, kl_weight=1),
 }
 FOR_FUNCTIONS = {name: method for name, method in QUICK.items() if name != "dropout"}

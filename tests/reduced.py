@@ -5,7 +5,7 @@ from dataclasses import replace
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.optim.batches import GradientMethod
 
-full_run, full_budget = Sampler.run, GradientMethod._budget
+full_run, full_budget = Sampler.run, GradientMethod.budget
 
 
 def short_run(self, target, **options):
@@ -17,4 +17,4 @@ def short_budget(self, *arguments):
     return budget._replace(steps=min(budget.steps, 40))
 
 
-Sampler.run, GradientMethod._budget = short_run, short_budget
+Sampler.run, GradientMethod.budget = short_run, short_budget

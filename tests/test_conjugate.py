@@ -34,8 +34,8 @@ from ppl_mlp import (
     PyroMCMC,
     PyroSVI,
 )
+from ppl_mlp._internal import limits
 from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
-from ppl_mlp.density import program
 from ppl_mlp.inference.mcmc.sghmc_cycle import sghmc_cycle
 from ppl_mlp.inference.optim.batches import batches
 from ppl_mlp.likelihoods import Gaussian
@@ -162,7 +162,9 @@ def test_sghmc_undoes_a_cycle_that_blows_up_and_cools_again():
     options = {"steps": 200, "friction": 0.3, "stream": batches(len(X), None, seeded())}
     for share, expected in [(0.5, True), (1.02, False)]:
         stride = torch.full_like(state.position, share * stable)
-        after, (_, sound) = sghmc_cycle(target, state, stride, generator=seeded(), **options)
+        after, (_, sound) = sghmc_cycle(
+            target, state, stride, generator=seeded(), reuse_noise=False, **options
+        )
         assert (sound.float().mean() > 0.5) == expected
         assert torch.equal(after.position[~sound], state.position[~sound])
 
@@ -177,11 +179,11 @@ def test_sghmc_undoes_a_cycle_that_blows_up_and_cools_again():
 )
 def test_the_noise_that_wide_networks_reuse_leaves_the_answer_right(method, monkeypatch):
     """Every step's noise overlaps every other's, and each row sums a long run of the weights."""
-    monkeypatch.setattr(program, "_WIDE", 0)
+    monkeypatch.setattr(limits, "WIDE", 0)
     design, y = np.kron(np.eye(4), np.ones(1500)) / 1500**0.5, np.array([1.0, -1.0, 2.0, 0.0])
     model = MLP((), bias=False, prior=Normal(1.0, fan_in=False), likelihood=Gaussian(1.0))
     posterior = quiet_fit(model, design, y, method, standardize=False)
-    assert posterior._state.program.wide
+    assert limits.is_wide(posterior._state.program.dim)
     found = posterior.predict(design)
     sd = (1 + 1 / 1500 if isinstance(method, SVI) else 2) ** -0.5
     np.testing.assert_allclose(found.mean, y / 2, atol=0.15)

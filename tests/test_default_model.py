@@ -47,7 +47,7 @@ def test_the_fused_gradient_equals_pyros(model):
     fused = select_backend(plain, required=True, progress=SILENT)
     plan = fused._runner.kernel._plan
     assert len(plan.embedded) == 2 and len(plan.gathered) == 2 * bool(
-        plain.program.layers.categories
+        plain.program.network.layers.categories
     )
     positions = 0.3 * torch.randn(3, plain.dim, generator=seeded())
     for rows in (None, torch.arange(7, 150, 2)):

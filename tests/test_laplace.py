@@ -21,6 +21,7 @@ from sklearn.datasets import load_iris
 from ppl_mlp import MLP, Laplace, priors
 from ppl_mlp.density import FunctionProgram
 from ppl_mlp.density.program import dense
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature import fisher, gauss_newton
 from ppl_mlp.inference.curvature.gauss_newton import Curvature
 
@@ -140,7 +141,7 @@ def naive_precision(target, position, structure):
     fishers = p.diag_embed() - p[:, :, None] * p[:, None]
     full = (jacobian.mT @ fishers @ jacobian).sum(0)
     if structure == "kronecker":
-        weights = program.weights(position)
+        weights = program.network.weights(position)
         hidden = (x @ weights["hidden1_weight"].T + weights["hidden1_bias"]).tanh()
         blocks = []
         for sources, bias in [(x, slice(12, 16)), (hidden, slice(28, 31))]:
@@ -191,5 +192,5 @@ def test_the_curvature_is_chosen_by_size_and_refused_if_it_cannot_fit(monkeypatc
         )
     with pytest.raises(ValueError, match="layers of an MLP"):
         quiet_fit(regression_function, *linear(), Laplace(curvature="kronecker"))
-    monkeypatch.setattr(gauss_newton, "LARGEST_FULL", 10)
+    monkeypatch.setattr(defaults, "LARGEST_FULL", 10)
     assert "Kronecker" in str(quiet_fit(MLP((8,)), *sine(30), "laplace").diagnose())

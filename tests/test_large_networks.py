@@ -11,16 +11,16 @@ from sklearn.datasets import load_digits
 from test_fused_kernel import assert_matches_pyro
 
 from ppl_mlp import MAP, MLP, SGHMC, SVI, Dropout, Laplace
+from ppl_mlp._internal import limits
 from ppl_mlp.backends.fused.wide import WideTarget
 from ppl_mlp.backends.selection import select_backend
-from ppl_mlp.density import program
 from ppl_mlp.inference import results
 from ppl_mlp.priors import Normal
 
 
 @pytest.fixture
 def all_wide(monkeypatch):
-    monkeypatch.setattr(program, "_WIDE", 0)
+    monkeypatch.setattr(limits, "WIDE", 0)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -46,7 +46,7 @@ def test_a_wide_network_learns_digits(method):
     X, y = load_digits(return_X_y=True)
     model = MLP((200, 200), activation="relu", prior=Normal(3))
     posterior = quiet_fit(model, X[::2] / 8, y[::2], method, standardize=False)
-    assert posterior._state.program.wide
+    assert limits.is_wide(posterior._state.program.dim)
     assert np.mean(posterior.predict(X[1::2] / 8).labels == y[1::2]) > 0.9
 
 

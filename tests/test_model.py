@@ -99,7 +99,7 @@ def test_normal_prior_scales(fan_in, expected):
 @pytest.mark.parametrize("prior", ["normal", "hierarchical"])
 def test_weights_start_at_glorots_scale(prior):
     target = target_of(MLP((100, 60), prior=prior), X, X[:, 0])
-    weights = target.program.weights(target.initial(1, seeded())[0])
+    weights = target.program.network.weights(target.initial(1, seeded())[0])
     assert weights["hidden2_weight"].std() == pytest.approx((2 / 160) ** 0.5, rel=0.05)
 
 

@@ -77,7 +77,12 @@ def test_local_sums_estimate_the_same_gradient_with_less_noise():
     noises = torch.randn(400, 1, target.dim, generator=generator)
     shared = torch.stack([elbo_and_gradient(target, parameters, eps, 0.5)[1] for eps in noises])
     local = torch.stack(
-        [local_elbo_and_gradient(generator, target, parameters, eps, 0.5)[1] for eps in noises]
+        [
+            local_elbo_and_gradient(
+                target.program.network, generator, target, parameters, eps, 0.5
+            )[1]
+            for eps in noises
+        ]
     )
     error = ((shared.var(0) + local.var(0)) / len(noises)).sqrt()
     assert ((shared.mean(0) - local.mean(0)).abs() < 4 * error).all()

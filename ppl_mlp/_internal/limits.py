@@ -1,4 +1,4 @@
-"""Sizes past which work is refused at once, rather than left to exhaust the memory."""
+"""Sizes past which work is refused or done otherwise, rather than left to exhaust the memory."""
 
 # All are heuristics, which trade the largest work accepted against the risk to the memory.
 FILE_BYTES = 2 * 10**9
@@ -13,6 +13,12 @@ WEIGHTS = 2 * 10**8
 """This limits a network's weights, of which any method holds several copies."""
 DRAW_BYTES = 8 * 10**9
 """This limits the float32 draws that a fit holds at once."""
+WIDE = 50_000
+"""A model with more parameters is wide: one copy of them outgrows the processor's cache."""
+
+
+def is_wide(dim: int) -> bool:
+    return dim > WIDE
 
 
 def check_draws(draws: int, dim: int, remedy: str) -> None:

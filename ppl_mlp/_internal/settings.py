@@ -8,7 +8,7 @@ import dataclasses
 import difflib
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Generic, Literal, TypeVar, dataclass_transform
+from typing import Annotated, Any, Generic, Literal, TypeVar, cast, dataclass_transform
 
 import pydantic
 
@@ -63,6 +63,12 @@ def _explain(cls: Any, error: pydantic.ValidationError) -> str:
         if problem["loc"][0] == where
     )
     return f"{cls.__name__} got {option}={first['input']!r}; expected {', or '.join(expected)}."
+
+
+def known(value: T | Auto) -> T:
+    """Return an option that has been resolved, under a type that says so."""
+    assert value != "auto"
+    return cast(T, value)
 
 
 def unknown(kind: str, name: object, known: Iterable[object]) -> str:

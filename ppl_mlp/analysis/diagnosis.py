@@ -14,6 +14,7 @@ from ppl_mlp.analysis.findings import Finding, Verdict
 from ppl_mlp.analysis.health import Health, bullet, training_health
 from ppl_mlp.analysis.probes import AWAY, Probes, probe
 from ppl_mlp.data.targets import is_pseudo
+from ppl_mlp.inference.method import BuiltIn, Method, Remedies
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.prediction.state import FitState
 
@@ -70,8 +71,8 @@ class Diagnosis:
         """The state of an `MLP`'s layers and curvature. It is measured when first asked for."""
         return training_health(self._health) if isinstance(self._health, FitState) else self._health
 
-    def _adding(self, *more: Finding) -> Self:
-        """With more findings, and the gravest of the verdicts."""
+    def adding(self, *more: Finding) -> Self:
+        """Return this diagnosis with `more` findings, and the gravest of the verdicts."""
         verdicts = [self.verdict, *(finding.verdict for finding in more)]
         texts = (*self.findings, *(finding.text for finding in more))
         return replace(self, verdict=max(verdicts, key=list(HEADLINES).index), findings=texts)
@@ -86,7 +87,7 @@ class Diagnosis:
         return pd.DataFrame(cells)
 
     def _remarks(self) -> list[str]:
-        lines = ["R-hat and ESS: not applicable."] * (self.table is None)
+        lines = ["R-hat and ESS: not applicable."] if self.table is None else []
         if self.divergences is not None:
             lines.append(f"Divergences: {self.divergences}")
         if self.depth_saturation is not None:
@@ -107,9 +108,10 @@ class Diagnosis:
         return fragment("diagnosis", HEADLINES[self.verdict], *parts)
 
 
-def diagnose(state: FitState, method: Any = None) -> Diagnosis:
+def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     """Run every check that applies. The remedies name the options of `method`."""
     approximation, probes = state.approximation, probe(state)
+    remedies = method.remedies if isinstance(method, BuiltIn) else Remedies()
     stats = approximation.stats if isinstance(approximation, Draws) else {}
     chains = approximation.kind == "chains"
     table = _mixing(probes) if chains else None
@@ -120,20 +122,15 @@ def diagnose(state: FitState, method: Any = None) -> Diagnosis:
         found += findings.check_residuals(state) if probes.finite else ()
     if chains:
         found += findings.check_stuck(probes)
-        found += findings.check_mixing(state, probes, figures, method)
+        found += findings.check_mixing(state, probes, figures, remedies)
         found += findings.check_signal(state, probes)
     if table is not None and AWAY in table.index:
         found += findings.check_extrapolation(table["r_hat"][AWAY])
-    found += findings.check_divergences(stats, method)
+    found += findings.check_divergences(stats, remedies)
     found.sort(key=lambda finding: finding.verdict != "unreliable")
-    diverging, saturated = (
-        stats.get("steps_undone", stats.get("diverging")),
-        stats.get("reached_max_treedepth"),
-    )
-    notes = (
-        *(finding.text for finding in found if finding.verdict == "good"),
-        *approximation.notes,
-    )
+    diverging = stats.get("steps_undone", stats.get("diverging"))
+    saturated = stats.get("reached_max_treedepth")
+    notes = (*(each.text for each in found if each.verdict == "good"), *approximation.notes)
     if approximation.kl_weight != 1:
         notes += (f"The KL weight is {approximation.kl_weight:g}, so this posterior is tempered.",)
     if approximation.temperature != 1:
@@ -151,11 +148,11 @@ def diagnose(state: FitState, method: Any = None) -> Diagnosis:
         depth_saturation=None if saturated is None else float(saturated.float().mean()),
         _health=state,
         **figures,
-    )._adding(*(finding for finding in found if finding.verdict != "good"))
+    ).adding(*(finding for finding in found if finding.verdict != "good"))
 
 
 def _mixing(probes: Probes) -> pd.DataFrame | None:
-    """None if there are too few draws, or they never vary."""
+    """Tabulate R-hat and ESS, or return None if the draws are too few or never vary."""
     figures = {}
     for kind, traces in probes.traces.items():
         spread = traces.flatten(1).std(1, correction=0)

@@ -9,11 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from ppl_mlp._internal import limits
+from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Labels, Numbers, SoftLabels, Targets, TaskColumns
+from ppl_mlp.density.prior_draws import prior_draws
+from ppl_mlp.inference.method import unmet
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.prediction.state import FitState
 
@@ -44,11 +49,8 @@ def to_arviz(state: FitState, attrs: Mapping[str, str | int | float], most_draws
     groups, dims, coords = _whole(state)
     if most_draws:
         for name in groups.keys() - {"observed_data"}:
-            most = (
-                most_draws // 4
-                if name.startswith("prior") and "posterior" in groups
-                else most_draws
-            )
+            is_aside = name.startswith("prior") and "posterior" in groups
+            most = most_draws // 4 if is_aside else most_draws
             groups[name] = {k: _compact(_thinned(v, max(most, 1))) for k, v in groups[name].items()}
     return arviz_compat.inference_data(groups, dims, coords, attrs)
 
@@ -97,9 +99,9 @@ def _whole(state: FitState) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
 def _prior(state: FitState) -> FitState | None:
     """Return the model under its prior, unless that is improper or its draws are too large."""
     program = state.program
-    if program.wide or "a proper prior" in program.unmet():
+    if limits.is_wide(program.dim) or "a proper prior" in unmet(program):
         return None
-    positions = program.prior_draws(_PRIOR_DRAWS, 0)
+    positions = prior_draws(program, _PRIOR_DRAWS, 0)
     return replace(state, approximation=Draws(positions[None], kind="prior"))
 
 
@@ -121,9 +123,9 @@ def _groups(
         dims[f"{prefix}prediction"] = ["row", last][: values.ndim - 1]
     found |= {_safe(site): values for site, values in named_draws(state).items()}
     with torch.no_grad():
-        for site, values in state.program.deterministic(state.positions, batch.x).items():
+        for site, values in _deterministic(state, batch.x).items():
             found[_safe(site)] = _by_chain(state, values.numpy().copy())
-            dims[_safe(site)] = ["row"] * (values.shape[1:2] == (batch.rows,))
+            dims[_safe(site)] = ["row"] if values.shape[1:2] == (batch.rows,) else []
     try:
         with isolated(0), unvalidated():
             simulated = _in_units(targets, state.components(batch).sample().numpy())
@@ -132,6 +134,20 @@ def _groups(
         return {name: found}
     dims["y"] = ["row", "output"][: simulated.ndim - 1]
     return {name: found, f"{name}_predictive": {"y": _by_chain(state, simulated)}}
+
+
+def _deterministic(state: FitState, x: Tensor) -> dict[str, Tensor]:
+    """Return the value of each `pyro.deterministic` site on rows `x`, as ``(draws, ...)``."""
+    program, positions = state.program, state.positions
+
+    def values(position: Tensor) -> dict[str, Tensor]:
+        messages = program.execute(position, x.to(position)).messages.items()
+        return {n: m["value"] for n, m in messages if m["infer"].get("_deterministic")}
+
+    if not values(positions[0]):
+        return {}
+    parts = [over_draws(values, positions[p]) for p in chunks(state.draws, len(x) * program.width)]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def _by_chain(state: FitState, values: NDArray[Any]) -> NDArray[Any]:

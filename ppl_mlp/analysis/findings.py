@@ -5,13 +5,15 @@ whose second half measures them, and whose `remedies` tries each remedy.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppl_mlp.analysis.probes import AT_DATA, NOISE, Probes
 from ppl_mlp.analysis.residuals import residual_structure
+from ppl_mlp.density.weights import MLPWeights
+from ppl_mlp.inference.method import Remedies
 from ppl_mlp.prediction.state import FitState
 
 Verdict = Literal["good", "unchecked", "rough", "unreliable"]
@@ -22,16 +24,19 @@ _GOOD_NETWORK_R_HAT, _GOOD_SHIFT = 1.5, 0.3
 """A network's chains seldom cross between modes. Their mixture must barely depend on the seed."""
 _NOTABLE_R_HAT, _USABLE_R_HAT = 1.05, 2.0
 _STUCK_NOISY, _STUCK_CLASSES = 0.7, 0.15
-"""In nats a row: twice the noise, and its like for classes."""
+"""A chain is stuck if its mean log likelihood is this far below the best chain's.
+
+For numbers, 0.7 is the cost of errors twice as large. The bound for classes was set by simulation.
+"""
 _INTERPOLATING = 2 / 3
-"""Best chains with a leverage over 0.7 predicted no better than the rest; those under 0.6 did."""
+"""Above this leverage a chain fits the noise, so its close fit says nothing of new rows."""
 _GOOD_DIVERGENCES, _USABLE_DIVERGENCES = 0.01, 0.1
 _COLLAPSED = 0.005
 _SUSPECT_P, _CERTAIN_P, _LEAST_SHARE = 0.02, 0.001, 0.1
 _GOOD_RATIO, _USABLE_RATIO = 1.25, 1.8
 """An error of so many epistemic sds leaves about 80% and 60% of rows within a 90% band."""
 _WEAK_SIGNAL = 2.35
-"""Of the simulated fits below this, two in three had bands that held under 80% of the truth."""
+"""If predictions vary over the rows by fewer epistemic sds, the bands are usually too narrow."""
 
 
 class Finding(NamedTuple):
@@ -95,9 +100,8 @@ def check_residuals(state: FitState) -> Iterator[Finding]:
     if worst.along is not None:
         where = f"along the input {state.encoding.inputs.names[worst.along]!r}"
         terms = "splines of that input (scikit-learn's SplineTransformer)"
-    layers = (
-        "Add a hidden layer, or give" if state.program.layers and not _is_network(state) else "Give"
-    )
+    is_linear = isinstance(state.program.network, MLPWeights) and not _is_network(state)
+    layers = "Add a hidden layer, or give" if is_linear else "Give"
     yield Finding(
         "unreliable" if grave else "rough",
         f"The residuals have structure {where}: about {min(worst.share, 1):.0%} of what the fit "
@@ -118,7 +122,7 @@ def check_signal(state: FitState, probes: Probes) -> Iterator[Finding]:
 
 
 def check_mixing(
-    state: FitState, probes: Probes, figures: Mapping[str, float], method: Any = None
+    state: FitState, probes: Probes, figures: Mapping[str, float], remedies: Remedies
 ) -> Iterator[Finding]:
     """Judge R-hat and ESS. A finding whose verdict is ``"good"`` is only a note."""
     if not figures:
@@ -135,12 +139,11 @@ def check_mixing(
             "Take more `warmup` and `draws`. If R-hat stays high, the posterior has several modes, "
             "and a narrower prior can rule some out."
         )
-    remedy = getattr(method, "_more_mixing", remedy)
     if not good:
         yield Finding(
             "unreliable" if r_hat > _USABLE_R_HAT else "rough",
             f"The chains have not mixed: R-hat {r_hat:.2f} (worst 5%: {worst:.2f}), ESS {ess:.0f}. "
-            f"{seed} {remedy}",
+            f"{seed} {remedies.more_mixing or remedy}",
         )
     elif r_hat > _NOTABLE_R_HAT:
         yield Finding("good", f"The chains lie in somewhat different modes. {seed}")
@@ -199,7 +202,7 @@ def check_stuck(probes: Probes) -> Iterator[Finding]:
         )
 
 
-def check_divergences(stats: Mapping[str, Tensor], method: Any) -> Iterator[Finding]:
+def check_divergences(stats: Mapping[str, Tensor], remedies: Remedies) -> Iterator[Finding]:
     """An undone step loses only itself, whereas a divergence ends a whole trajectory."""
     if "steps_undone" in stats:
         share = float(stats["steps_undone"].sum() / stats["n_steps"].sum())
@@ -208,7 +211,7 @@ def check_divergences(stats: Mapping[str, Tensor], method: Any) -> Iterator[Find
         share = float(stats.get("diverging", torch.zeros(1)).bool().float().mean())
         what = f"{share:.0%} of the draws met a divergence"
     if share > _GOOD_DIVERGENCES:
-        option = getattr(method, "_smaller_steps", None)
+        option = remedies.smaller_steps
         yield Finding(
             "unreliable" if share > _USABLE_DIVERGENCES else "rough",
             f"{what}, so part of the posterior may be missed. Take smaller steps"
@@ -217,4 +220,4 @@ def check_divergences(stats: Mapping[str, Tensor], method: Any) -> Iterator[Find
 
 
 def _is_network(state: FitState) -> bool:
-    return state.program.depth > 0
+    return state.program.network is not None and state.program.network.depth > 0

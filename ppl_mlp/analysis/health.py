@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.density import NetworkProgram, Target
+from ppl_mlp.density import Target
+from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.inference.curvature.gauss_newton import Curvature
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.models.activations import ACTIVATIONS
@@ -57,7 +58,7 @@ class Health:
     findings: tuple[str, ...]
 
     def __repr__(self) -> str:
-        table = [self.layers.to_string(float_format="{:.2g}".format)] * (len(self.layers) > 0)
+        table = [self.layers.to_string(float_format="{:.2g}".format)] if len(self.layers) else []
         curvature = (
             f"Curvature: largest eigenvalue {self.largest_eigenvalue:.3g}, "
             f"condition number {self.condition_number:.2g}."
@@ -71,46 +72,37 @@ def bullet(text: str) -> str:
 
 def training_health(state: FitState) -> Health | None:
     position = state.approximation.typical()[0].double()
-    if state.program.layers is None or not position.isfinite().all():
+    program, network = state.program, state.program.network
+    if not isinstance(network, MLPWeights) or not position.isfinite().all():
         return None
-    program = state.program.network("Training health", "")
     rows = state.some_rows(_ROWS)
     target = Target(program, state.data)
-    layers = _layers(program, position, state.data.take(rows).to(position))
+    layers = _layers(network, position, state.data.take(rows).to(position))
     largest = largest_eigenvalue(target, position, program.linear, rows)
     if len(program.linear) <= _LARGEST_DENSE:
-        smallest = (
-            torch.linalg.svdvals(Curvature(target, position, rows).dense(len(program.linear)).root)[
-                -1
-            ]
-            ** 2
-        )
+        root = Curvature(target, position, rows).dense(len(program.linear)).root
+        smallest = torch.linalg.svdvals(root)[-1] ** 2
     else:
         smallest = program.prior_precision(position).min()
     condition = max(1.0, largest * target.rows / float(smallest))
-    findings = (*_check_layers(layers, program.layers.activation), *_check(largest, condition))
+    findings = (*_check_layers(layers, network.layers.activation), *_check(largest, condition))
     return Health(layers, largest, condition, findings)
 
 
-def _layers(program: NetworkProgram, position: Tensor, batch: Batch) -> pd.DataFrame:
+def _layers(network: MLPWeights, position: Tensor, batch: Batch) -> pd.DataFrame:
     with torch.enable_grad():
-        run = program.layers.forward(program.weights(position.clone().requires_grad_()), batch.x)
-        log_likelihood = program.log_likelihood(run.outputs, position, batch)
+        run = network.layers.forward(network.weights(position.clone().requires_grad_()), batch.x)
+        log_likelihood = network.log_likelihood(run.outputs, position, batch)
         slopes = torch.autograd.grad(log_likelihood, list(run.preactivations.values()))
-    flat_beyond = ACTIVATIONS[program.layers.activation].saturates_beyond
+    flat_beyond = ACTIVATIONS[network.layers.activation].saturates_beyond
     figures = {}
     for (layer, preactivations), slope in zip(run.preactivations.items(), slopes, strict=True):
         if layer in run.activations:
             variances = run.activations[layer].detach().var(0, correction=0)
             saturated = (preactivations.abs() > flat_beyond).double().mean(0) >= 0.9
             dead = (variances < 1e-8) & ~saturated
-            each = (
-                saturated,
-                dead,
-                preactivations.detach().abs(),
-                variances,
-                slope.var(0, correction=0),
-            )
+            sizes = preactivations.detach().abs()
+            each = saturated, dead, sizes, variances, slope.var(0, correction=0)
             figures[layer] = [float(values.double().mean()) for values in each]
     columns = ["saturated", "dead", "mean_abs_sum", "activation_variance", "gradient_variance"]
     return pd.DataFrame.from_dict(figures, orient="index", columns=columns)
@@ -118,13 +110,11 @@ def _layers(program: NetworkProgram, position: Tensor, batch: Batch) -> pd.DataF
 
 def _check_layers(layers: pd.DataFrame, activation: str) -> Iterator[str]:
     rescale = "Standardise the inputs, pass squash=True if some are extreme, or narrow the prior."
+    large = 1.5 * min(ACTIVATIONS[activation].saturates_beyond, _LARGE_SUM)
     for name, layer in layers.iterrows():
         if layer["saturated"] > 0.25:
             yield f"{layer['saturated']:.0%} of {name} is saturated, and barely learns. {rescale}"
-        elif layer["mean_abs_sum"] > 1.5 * min(
-            ACTIVATIONS[activation].saturates_beyond, _LARGE_SUM
-        ):
-            size = layer["mean_abs_sum"]
+        elif (size := layer["mean_abs_sum"]) > large:
             yield f"The pre-activations of {name} are large, {size:.3g} each. {rescale}"
         if layer["dead"] > 0.5:
             yield (

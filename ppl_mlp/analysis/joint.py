@@ -43,7 +43,8 @@ def far_rows(state: FitState) -> Batch:
     x, random = batch.x.double(), np.random.default_rng(0)
     low, high = x.amin(0), x.amax(0)
     spread = low + (high - low) * torch.from_numpy(random.random((_CANDIDATES, x.shape[1])))
-    spread = state.program.extrapolated(spread, (low + high) / 2, _STRETCH)
+    if network := state.program.network:  # A user's function may take only certain values.
+        spread = network.extrapolated(spread, (low + high) / 2, _STRETCH)
     usual = batch.take(torch.from_numpy(random.integers(len(x), size=_CANDIDATES)))
     discrete = (x == x.round()).all(0) | torch.from_numpy(state.encoding.inputs.indicators)
     candidates = usual.x.double().where(discrete | ((x == low) | (x == high)).all(0), spread)

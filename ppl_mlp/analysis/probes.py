@@ -26,7 +26,7 @@ _MEDIAN_CHI_SQUARED = 0.455
 
 class Probes(NamedTuple):
     traces: dict[str, Tensor]
-    """By kind, each ``(quantities, chains, draws)``. The log likelihood is a mean over rows."""
+    """Maps each kind of quantity to ``(quantities, chains, draws)``."""
     fit: Tensor
     """The mean log likelihood of more rows, under a few draws: ``(chains, draws)``."""
     explained: float
@@ -62,7 +62,7 @@ def probe(state: FitState) -> Probes:
 
 
 def _leverage(values: Tensor, y: Tensor) -> Tensor:
-    """Estimate it from ``(chains, draws, rows, outputs)``, by medians over the rows.
+    """Estimate each chain's leverage from the function's ``(chains, draws, rows, outputs)``.
 
     At a row of leverage h, the function's variance is h times the noise's, and the squared residual
     is 1 - h times it.
@@ -113,13 +113,17 @@ def _explained(values: Tensor, y: Tensor) -> float:
 
 
 def _unfamiliar(state: FitState, batch: Batch) -> Batch:
-    """Make rows whose columns come from different training rows, stretched outwards if allowed."""
+    """Make rows whose columns come from different training rows, and stretch them outwards.
+
+    A user's function may take only certain values, such as group indices, so its rows stay.
+    """
     x, generator = batch.x, torch.Generator().manual_seed(0)
     mixed = x.gather(0, torch.randint(len(x), (_AWAY, x.shape[1]), generator=generator))
-    return Batch(state.program.extrapolated(mixed, x.mean(0), _STRETCH))
+    network = state.program.network
+    return Batch(network.extrapolated(mixed, x.mean(0), _STRETCH) if network else mixed)
 
 
 def _one_for_each_row(values: Tensor) -> Tensor:
-    """Of ``(draws, rows, outputs)``, taking the outputs in turn."""
+    """From ``(draws, rows, outputs)``, keep output 0 of row 0, output 1 of row 1, and so on."""
     rows = torch.arange(values.shape[1])
     return values[:, rows, rows % values.shape[2]]

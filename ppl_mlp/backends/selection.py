@@ -4,6 +4,7 @@ import warnings
 
 import torch
 
+from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.backends.fused import planner
 from ppl_mlp.backends.fused.kernel import FusedKernel
@@ -21,17 +22,17 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
 
     With `required`, anything but the fused kernel is an error.
     """
-    program = target.program
+    program, wide = target.program, limits.is_wide(target.dim)
     if planner.supports(program, target.data):
         runner = KernelRunner(FusedKernel(program, target.data), program.dtype, progress)
-        fast: Target = (WideTarget if program.wide else NativeTarget)(target, runner)
+        fast: Target = (WideTarget if wide else NativeTarget)(target, runner)
     elif required:
         raise ValueError(
             "The fused kernel knows only MLP itself with the built-in priors and likelihoods, "
             "and censoring only of Gaussian or log-normal noise. "
             'Use gradient="auto" for this model.'
         )
-    elif program.wide:  # Its time goes into products, which torch does well.
+    elif wide:  # Its time goes into products, which torch does well.
         return target
     else:
         try:
@@ -79,7 +80,7 @@ def _disagreement(target: Target, fast: Target) -> float:
     generator = torch.Generator().manual_seed(1)
     position = target.program.initial(3, generator)
     # Much noise on a wide layer's many weights would saturate its units, and hide a fault.
-    jitter = 0.01 if target.program.wide else 0.2
+    jitter = 0.01 if limits.is_wide(target.dim) else 0.2
     position += jitter * torch.randn(position.shape, generator=generator, dtype=position.dtype)
     rows = None
     if target.rows > _ROWS_CHECKED:

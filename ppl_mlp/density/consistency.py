@@ -17,11 +17,8 @@ def check_fixed_function(program: Program, data: Batch) -> None:
     """Refuse a model whose predictions are random, or depend on other rows or on the targets."""
     batch = data.take(torch.linspace(0, data.rows - 1, min(data.rows, _ROWS)).long())
     # Unequal parts, in another order, have other sizes, means and neighbours.
-    parts = [
-        part
-        for part in torch.arange(batch.rows).flip(0).tensor_split([batch.rows // 3])
-        if len(part)
-    ]
+    backwards = torch.arange(batch.rows).flip(0)
+    parts = [part for part in backwards.tensor_split([batch.rows // 3]) if len(part)]
     for position in _positions(program):
         with isolated(0):
             whole, again = (program.outputs(position[None], batch.x)[0] for _ in range(2))

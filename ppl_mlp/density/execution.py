@@ -78,10 +78,8 @@ class Execution(Messenger):
                     f"Site {name!r} appears in some runs of the model only; "
                     "the model needs a fixed structure."
                 )
-            free, transform = (
-                self._free[name].reshape(self._sites[name].shape),
-                biject_to(fn.support),
-            )
+            free = self._free[name].reshape(self._sites[name].shape)
+            transform = biject_to(fn.support)
             value = msg["value"] = transform(free)
             self._jacobians.append(lambda: transform.log_abs_det_jacobian(free, value).sum())
 

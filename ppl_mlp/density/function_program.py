@@ -16,6 +16,7 @@ from ppl_mlp.density.consistency import check_fixed_function, needs_all_rows
 from ppl_mlp.density.execution import OBSERVED
 from ppl_mlp.density.family import Family, site_weights
 from ppl_mlp.density.ordinary_parameters import WithPriors, first_trace
+from ppl_mlp.density.prior_draws import prior_draw
 from ppl_mlp.density.program import TRACED_ROWS, JacobianFactor, Model, Program
 from ppl_mlp.models.network import refuse_training_mode
 from ppl_mlp.models.observation import ObservationModel
@@ -33,7 +34,7 @@ class FunctionProgram(Program):
         with_priors = WithPriors(model, example)
         function = with_priors if with_priors.is_needed else model
         self.observed, self._starts = _observed_site(function, example), with_priors.starts
-        self.notes = (with_priors.note,) * bool(self._starts)
+        self.notes = (with_priors.note,) if self._starts else ()
         super().__init__(model, x, function)
         self._prior_rows = Batch(self.example)
 
@@ -44,10 +45,8 @@ class FunctionProgram(Program):
         def samples_double(dtype: torch.dtype) -> bool:
             with isolated(0):
                 trace = first_trace(model, x[torch.arange(TRACED_ROWS) % len(x)].to(dtype))
-            values = (
-                trace.nodes[name]["value"] for name in trace.stochastic_nodes + trace.param_nodes
-            )
-            return any(value.dtype == torch.float64 for value in values)
+            names = trace.stochastic_nodes + trace.param_nodes
+            return any(trace.nodes[name]["value"].dtype == torch.float64 for name in names)
 
         if isinstance(model, torch.nn.Module):
             refuse_training_mode(model)
@@ -60,6 +59,7 @@ class FunctionProgram(Program):
     def _describe(self, observed: Distribution, rows: int) -> None:
         self.family = Family.of(observed, rows)
         self.row_shape, self.columns = self.family.row_shape, self.family.columns
+        self.linear = torch.arange(self.dim)
         if issubclass(self.family.cls, Categorical):
             self.y_dtype = torch.long
 
@@ -70,11 +70,11 @@ class FunctionProgram(Program):
                 f"y has {targets.shape[1]} columns, but site {self.observed!r} has "
                 f"{self.family.row_size} for each row."
             )
-        example = self.distribution(self._outputs(self.prior_draw(0), self.example))
+        example = self.distribution(self._outputs(prior_draw(self, 0), self.example))
         return self.likelihood.encoding_for(example, targets)
 
     def check(self, data: Batch) -> None:
-        position = self.prior_draw(0)
+        position = prior_draw(self, 0)
         for batch in map(data.take, chunks(data.rows, self.width)):
             site = self.execute(position, batch.x, batch.y).messages[self.observed]
             if not site["is_observed"]:
@@ -94,21 +94,15 @@ class FunctionProgram(Program):
             return self.execute(position, rows.x, rows.y).log_prior()
 
     def column_weights(self, batch: Batch) -> Tensor:
-        return (
-            super().column_weights(batch)
-            if batch.weight is None
-            else self.family.spread(batch.weight)
-        )
+        if batch.weight is None:
+            return super().column_weights(batch)
+        return self.family.spread(batch.weight)
 
     def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
         """Start near the prior's median, with a little noise to break symmetry."""
         seed = int(torch.randint(2**31, (), generator=generator))
-        draws = [self.prior_draw(seed + i) for i in range(15)]
-        low, median, high = (
-            torch.stack(draws)
-            .to(self.dtype)
-            .quantile(torch.tensor([0.25, 0.5, 0.75], dtype=self.dtype), dim=0)
-        )
+        draws = torch.stack([prior_draw(self, seed + i) for i in range(15)])
+        low, median, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), dim=0)
         # A vague prior says nothing about where to start, so begin near the origin.
         spread = (high - low).clamp(max=1.0)
         centre = torch.where(high - low > 2, 0.0, median)
@@ -162,7 +156,9 @@ def _observed_site(model: Model, x: Tensor) -> str:
     # What the model simulates with an entry for each row has the shape and dtype of its targets.
     simulated = [value for value in names.values() if value.shape[:1] == (len(x),)]
     latent = sampled(simulated[-1] if simulated else x.new_zeros(len(x)))
-    found = [name for name in names if name not in latent] or [OBSERVED] * (OBSERVED in names)
+    found = [name for name in names if name not in latent]
+    if not found and OBSERVED in names:
+        return OBSERVED
     if len(found) != 1:
         cause = f"observes y at the sites {found}" if found else "has no site that observes y"
         raise ValueError(

@@ -20,9 +20,9 @@ class NewLevels(NamedTuple):
     """The unseen levels of one category, among some rows."""
 
     category: int
-    """This is its place in the model's `categories`."""
+    """This is the category's place in the model's `categories`."""
     hashes: Tensor
-    """Each row has its level's, or 0 for a known level."""
+    """This holds a hash of each row's level, or 0 if the level is known."""
     height: float
     """This is the value of a level's own input, in the rows that have that level."""
 
@@ -31,20 +31,21 @@ def outputs_with(
     program: NetworkProgram, positions: Tensor, draws: Tensor, x: Tensor, new: Sequence[NewLevels]
 ) -> Tensor:
     """Return `Program.outputs` with the `new` levels' effects. `draws` numbers the `positions`."""
-    multipliers = over_draws(program.block_multipliers, positions)
+    multipliers = over_draws(program.network.block_multipliers, positions)
     effects: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for category, hashes, height in new:
-        first, _, is_index = program.layers.categories[category]
+        first, _, is_index = program.network.layers.categories[category]
         levels, places = hashes.unique(return_inverse=True)
-        for number, block in enumerate(program.layers.blocks):
-            own = block.is_lookup and program.layers.lookups[block.source or ""][0] == first
+        for number, block in enumerate(program.network.layers.blocks):
+            own = block.is_lookup and program.network.layers.lookups[block.source or ""][0] == first
             if own or (block.source == INPUT and not is_index):
-                precision = program.resolved.prior_of(block).precision(block, x.new_zeros(()))
+                precision = program.network.resolved.prior_of(block).precision(
+                    block, x.new_zeros(())
+                )
                 sd = multipliers[block.name][:, 0, 0 if own else first] * precision.rsqrt()
                 noise = _normals(levels, (category, number), draws, block.units).to(x)
-                effects.setdefault(block.name, []).append(
-                    (noise * (sd * (1 if own else height))[:, None, None], places)
-                )
+                table = noise * (sd if own else sd * height)[:, None, None]
+                effects.setdefault(block.name, []).append((table, places))
 
     def products(part: slice) -> Product:
         def product(block: WeightBlock, weights: Tensor, source: Tensor | None) -> Tensor:
@@ -66,6 +67,5 @@ def _normals(levels: Tensor, key: tuple[int, int], draws: Tensor, units: int) ->
         for level in levels.tolist()
     ]
     # Antithetic pairs keep the effects' mean at 0.
-    return (
-        torch.from_numpy(np.stack(pairs, axis=1))[draws // 2] * (1 - 2 * (draws % 2))[:, None, None]
-    )
+    signs = 1 - 2 * (draws % 2)
+    return torch.from_numpy(np.stack(pairs, axis=1))[draws // 2] * signs[:, None, None]

@@ -180,16 +180,11 @@ class Target:
     def log_likelihood(self, position: Tensor) -> Tensor:
         """Return each training row's log likelihood, as ``(chains, rows)``."""
         program, position = self.program, position.to(self.x)
-        batches = map(self.data.take, chunks(self.rows, len(position) * program.columns))
-        return torch.cat(
-            [
-                program.log_likelihoods(
-                    program.outputs(position, b.x), program.weighted(position[0], b)
-                )
-                for b in batches
-            ],
-            dim=1,
-        )
+        parts = []
+        for batch in map(self.data.take, chunks(self.rows, len(position) * program.columns)):
+            outputs = program.outputs(position, batch.x)
+            parts.append(program.log_likelihoods(outputs, program.weighted(position[0], batch)))
+        return torch.cat(parts, dim=1)
 
     @contextmanager
     def tempered(self, temperature: float) -> Iterator[None]:

@@ -1,18 +1,13 @@
 """Starting a network from known weights: a linear fit's, or a smaller network's."""
 
-from typing import TYPE_CHECKING, Any
-
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.density.program import Program
+from ppl_mlp.density.weights import MLPWeights, Named, Weights
 from ppl_mlp.models.layers import INPUT, OUTPUT
-
-if TYPE_CHECKING:
-    from ppl_mlp.density.network_program import NetworkProgram
-
-Named = dict[str, Tensor]
 
 _COPIES = 16
 """A widened network gets at least this many starts, each with its own random new units.
@@ -21,7 +16,7 @@ It is a heuristic: chains beyond this number share a start.
 """
 
 
-def copy_weights(program: "NetworkProgram", positions: Tensor, given: Named) -> Tensor:
+def copy_weights(network: Weights, positions: Tensor, given: Named) -> Tensor:
     """Return `positions` with the weight blocks `given`, each ``(copies, ...)``, taken in turn.
 
     A smaller block fills the leading corner of the full one, and its units get zero weight from
@@ -29,37 +24,40 @@ def copy_weights(program: "NetworkProgram", positions: Tensor, given: Named) -> 
     """
     positions = positions.clone()
     for chain, position in enumerate(positions):
-        weights = program.weights(position.clone())
+        weights = network.weights(position.clone())
         for name, copies in given.items():
             block = copies[chain % len(copies)]
             weights[name][: len(block)] = 0.0
             weights[name][tuple(slice(size) for size in block.shape)] = block
         flat = torch.cat([block.reshape(-1) for block in weights.values()])
-        position[program.linear] = flat / program.multipliers(position)
+        position[network.coordinates] = flat / network.multipliers(position)
     return positions
 
 
-def widened(small: Any, positions: Tensor, large: Any, generator: torch.Generator) -> Tensor:
+def widened(
+    small: Program, positions: Tensor, large: Program, generator: torch.Generator
+) -> Tensor:
     """Return positions of the network `large` that compute what `positions` of `small` do."""
-    weights = over_draws(small.weights, positions.to(small.dtype))
-    return copy_weights(large, large.initial(max(_COPIES, len(positions)), generator), weights)
+    assert small.network and large.network
+    weights = over_draws(small.network.weights, positions.to(small.dtype))
+    starts = large.initial(max(_COPIES, len(positions)), generator)
+    return copy_weights(large.network, starts, weights)
 
 
-def linear_fit(program: "NetworkProgram", data: Batch) -> Named:
+def linear_fit(network: MLPWeights, data: Batch) -> Named:
     """Return the output weights that make the network the least-squares fit of its targets."""
-    x, y, found = program.layers.dense(data.x), data.y, {}
-    design = torch.cat([x, x.new_ones(len(x), int(program.layers.bias))], dim=1).double()
-    for likelihood, columns, prefix in program.resolved.tasks:
+    x, y, found = network.layers.dense(data.x), data.y, {}
+    design = torch.cat([x, x.new_ones(len(x), int(network.layers.bias))], dim=1).double()
+    for likelihood, columns, prefix in network.resolved.tasks:
         targets = y.reshape(len(y), -1)[:, columns].double()
         rows = ~targets.isnan().any(1)
-        response = likelihood.response(targets[rows]) - (
-            0 if data.offset is None else data.offset[rows, None]
-        )
+        offset = 0 if data.offset is None else data.offset[rows, None]
+        response = likelihood.response(targets[rows]) - offset
         root = 1.0 if data.weight is None else data.weight[rows, None].sqrt()
         system = (root * design[rows]).cpu(), (root * response).cpu()
         solution = torch.linalg.lstsq(*system, rcond=1e-5, driver="gelsd").solution.to(x.device)
         blocks = {INPUT: solution[: x.shape[1]].T, None: solution[-1]}
-        for block in program.layers.blocks:
+        for block in network.layers.blocks:
             if block.layer == prefix + OUTPUT:
                 found[block.name] = blocks.get(block.source, torch.zeros(block.shape))[None]
     return found

@@ -13,7 +13,7 @@ from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.inference.mclmc import MCLMC
-from ppl_mlp.inference.method import Method
+from ppl_mlp.inference.method import Method, unmet
 from ppl_mlp.inference.nuts import NUTS
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction.state import FitState
@@ -54,10 +54,10 @@ class Checker:
                 'do. Fit with likelihood="categorical".'
             )
         if source is None:
-            if unmet := problem.program.unmet().get("a proper prior"):
+            if why := unmet(problem.program).get("a proper prior"):
                 raise ValueError(
                     f"The check draws its true functions from a sampler, which needs a proper "
-                    f"prior: {unmet.partition('.')[0]}. Pass a fit of another model as `truth`."
+                    f"prior: {why.partition('.')[0]}. Pass a fit of another model as `truth`."
                 )
             options = replace(self.options, until=None)
             source = self.infer(replace(problem, start=None), self._sampler(), options, "truth")
@@ -76,9 +76,8 @@ class Checker:
                 data = data._replace(y=y.where(beyond, targets), censored=side * beyond)
             simulated = replace(problem, data=data, validation=validation, start=None)
             options = replace(self.options, seed=(int(self.options.seed) + trial) % 2**32)
-            found.append(
-                coverage_of(truth, self.infer(simulated, method, options, f"trial {trial}"))
-            )
+            refit = self.infer(simulated, method, options, f"trial {trial}")
+            found.append(coverage_of(truth, refit))
         return found
 
     def _sampler(self) -> Method:

@@ -135,7 +135,7 @@ def prepare(
         wild = _among_numbers(wild, target_code, targets)
     encoding = Encoding(input_code, target_code, options)
     data = _batch(program, encoding, examples, x)
-    hint = defaults.hint(targets, target_code) * guessed
+    hint = defaults.hint(targets, target_code) if guessed else ""
     told = account(encoding, len(x), int((~kept).sum()), guessed=guessed, hint=hint)
     extent = _extent(encoding, examples, unscaled, wild)
     problem = _checked(
@@ -284,7 +284,7 @@ def given_rows(problem: Problem, pair: Any, role: str) -> Examples:
 def _check_row_options(problem: Problem) -> None:
     data, program, targets = problem.data, problem.program, problem.encoding.targets
     if data.offset is not None:
-        heads = getattr(getattr(program, "architecture", None), "heads", {})
+        heads = program.network.resolved.layers.heads if program.network else {}
         if heads.get(likelihoods.OUTPUT) != 1:
             raise ValueError(
                 "An offset adds to one linear predictor, so it needs an MLP or a Network with one "

@@ -18,9 +18,10 @@ from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.fitting.until import Until, sample_until
 from ppl_mlp.inference.mcmc.runtime_estimate import warn_if_long
 from ppl_mlp.inference.mcmc.sampler import Sampler
-from ppl_mlp.inference.method import Method, refuse_unsuited
+from ppl_mlp.inference.method import BuiltIn, Method, refuse_unsuited
 from ppl_mlp.inference.pyro_methods import PyroMethod
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.inference.traits import Traits
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction.state import FitState
 
@@ -56,6 +57,8 @@ class RunOptions:
 class _Run(NamedTuple):
     state: FitState
     target: Target
+    method: Method
+    """This has the options that ran in place of ``"auto"``."""
     seconds: float
     diagnosis: Diagnosis | None
     """Only sampling to a goal makes one on its way."""
@@ -63,10 +66,11 @@ class _Run(NamedTuple):
 
 def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Posterior:
     """Do what `fit` does after its checks and before its warnings."""
-    state, target, seconds, diagnosis = _run(problem, method, options, label)
+    state, target, resolved, seconds, diagnosis = _run(problem, method, options, label)
     return Posterior(
         model=problem.model,
         method=method,
+        resolved_method=resolved,
         gradient_path=target.path,
         gradient_evaluations=target.gradient_evaluations,
         seconds=seconds,
@@ -74,7 +78,7 @@ def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Po
         log_evidence=state.log_evidence(),
         account=problem.account,
         _state=state,
-        _diagnosis=diagnosis or diagnose(state, method),
+        _diagnosis=diagnosis or diagnose(state, resolved),
         _checker=checker(problem, options),
     )
 
@@ -94,6 +98,8 @@ def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _
         target = _choose_path(problem.target(), method, options.gradient, progress)
     else:
         target = placement.target_on(device, problem.target())
+    if isinstance(method, BuiltIn):
+        method = method.resolved(Traits.of(problem.target()))
     generator = placement.generator_on(device, int(options.seed))
     if isinstance(method, Sampler):
         with placement.working_on(device):
@@ -111,15 +117,20 @@ def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _
     if options.until is not None and isinstance(method, Sampler):
         with placement.working_on(device):
             segments = placement.results_on_cpu(
-                method._tempered_stream(target, generator, progress), device
+                method.segments(target, generator, progress), device
             )
         draws, diagnosis = sample_until(
             options.until, segments, lambda found: diagnose(state_of(found), method), clock
         )
-        return _Run(state_of(draws), target, clock(), diagnosis)
+        return _Run(state_of(draws), target, _as_run(method, draws), clock(), diagnosis)
     with placement.working_on(device):
         result = _checked(method.run(target, generator=generator, progress=progress), target)
-    return _Run(state_of(placement.moved(result, placement.CPU)), target, clock(), None)
+    result = placement.moved(result, placement.CPU)
+    return _Run(state_of(result), target, _as_run(method, result), clock(), None)
+
+
+def _as_run(method: Method, found: Approximation) -> Method:
+    return method.replaced(found.chosen) if isinstance(method, BuiltIn) else method
 
 
 def _choose_path(target: Target, method: Method, gradient: Gradient, progress: Progress) -> Target:

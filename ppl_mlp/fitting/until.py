@@ -80,7 +80,7 @@ def _conclude(until: Until, diagnosis: Diagnosis, segments: int) -> Diagnosis:
     length = f"after {segments} times the sampler's usual draws"
     if unmet := until._unmet(diagnosis):
         text = f"The budget of {until.seconds:g} s ended {length}: {'; '.join(unmet)}."
-        return replace(diagnosis._adding(Finding("rough", text)), goal_reached=False)
+        return replace(diagnosis.adding(Finding("rough", text)), goal_reached=False)
     if not until._goals():
         return replace(diagnosis, notes=(*diagnosis.notes, f"The budget ended {length}."))
     notes = (*diagnosis.notes, f"The goal was reached {length}.")

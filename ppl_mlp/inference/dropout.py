@@ -1,34 +1,30 @@
 """Monte Carlo dropout."""
 
+import math
 from dataclasses import replace
 from operator import attrgetter
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import pydantic
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Fraction, settings
-from ppl_mlp.density import NetworkProgram, Target
+from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Fraction, Positive, known, settings
+from ppl_mlp.density import Target
+from ppl_mlp.density.weights import MLPWeights, of_mlp
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim import adam
-from ppl_mlp.inference.optim.batches import GradientMethod, batches, is_costly
+from ppl_mlp.inference.optim.batches import GradientMethod, batches
 from ppl_mlp.inference.optim.quasi_newton import maximize
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, InitScales, warm_starts
-from ppl_mlp.inference.results import Approximation, DropoutMasks, draws_for, scheme_for
+from ppl_mlp.inference.results import Approximation, DropoutMasks, scheme_for
+from ppl_mlp.inference.traits import Traits
 from ppl_mlp.models.layers import INPUT, WeightBlock, plain_product
 from ppl_mlp.models.observation import log_mixture
 from ppl_mlp.models.requirements import Requirement
 
-_RATES, _COSTLY_RATES = (0.002, 0.01, 0.05, 0.15, 0.4), (0.05, 0.2, 0.5)
-"""The dropout rates that ``rate="auto"`` tries. Heuristic grids; each rate costs a fit."""
-_STEPS, _LEARNING_RATE = 1000, 0.01
-"""Adam's defaults unless the network is wide. They are heuristics, and the same as `MAP`'s."""
-_WIDE_SCALES = InitScales(1.0, LOOSE.log_noise)
-"""A wide network's prior scales. At 1, the weight decay cost 3 points of validation accuracy."""
-_FEWEST_DROPPED = 3
-"""With fewer units dropped on average, over 5% of the draws are one and the same network."""
 _NOTES = {
     False: "Each hidden unit is dropped with probability {:g}.",
     True: "Each hidden unit has Gaussian noise, of the variance of dropout at a rate of {:g}.",
@@ -41,17 +37,19 @@ _SCORED_DRAWS = 100
 class Dropout(GradientMethod):
     """Units are dropped at random in training, and in prediction too (Gal and Ghahramani 2016).
 
-    The prior acts as weight decay. Learned scales are held, at whichever of a loose and a close
-    fit validates better; a costly fit tries only one.
-    The draws come from no posterior of this model, so only held-out rows can vouch for them.
+    The prior acts as weight decay. Learned scales are held. The draws come from no posterior of
+    this model, so only held-out rows can vouch for them.
 
     Args:
         steps, epochs, learning_rate, batch_size: Adam's options, as in `MAP`.
-        rate: The probability that a hidden unit is dropped. ``"auto"`` tries several on `fit`'s
-            validation rows. The final fit includes those rows. They also set the noise, unless
-            the training rows show more.
-            If so few units would be dropped that most masks keep them all, ``"auto"`` multiplies
-            them by Gaussian noise of the same variance instead (Srivastava et al. 2014).
+        rate: The probability that a hidden unit is dropped. ``"auto"`` is the best of `trials`.
+        trials: The rates that are fitted first, and scored on `fit`'s validation rows. Those rows
+            also set the noise, unless the training rows show more. The final fit is on all rows.
+        starts: With 2, the trials start from whichever of a loose and a close fit validates better.
+        prior_scale: The value at which the loose fit holds the prior's learned scales.
+        gaussian_below: At a lower rate, units are multiplied by Gaussian noise of the same variance
+            instead (Srivastava et al. 2014). ``"auto"`` is 0 for a given `rate`, and else the rate
+            that drops 3 units on average.
         input_rate: The probability that an input is dropped.
         warm_start: Adam steps without dropout, which every rate then starts from.
         draws: The number of draws behind a prediction. ``"auto"`` is 1,000, or 100 if large.
@@ -61,89 +59,91 @@ class Dropout(GradientMethod):
     input_rate: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
     warm_start: CountOrZero = 1000
     draws: Count | Auto = "auto"
+    trials: tuple[Fraction, ...] | Auto = "auto"
+    starts: Literal[1, 2] | Auto = "auto"
+    prior_scale: Positive | Auto = "auto"
+    gaussian_below: Annotated[float, pydantic.Field(ge=0)] | Auto = "auto"
 
-    _requires: ClassVar[tuple[Requirement, ...]] = ()
+    requires: ClassVar[tuple[Requirement, ...]] = ()
+    _defaults = defaults.dropout
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
-        if not target.program.depth:
+    def __post_init__(self) -> None:
+        GradientMethod.__post_init__(self)
+        tried = self.trials == "auto" or self.rate in self.trials
+        if not (tried or bool(self.trials) == (self.rate == "auto")):
+            raise ValueError(
+                f"Got rate={self.rate!r} and trials={self.trials}; the trials must hold the rate."
+            )
+
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
+        network = of_mlp(target.program.network, "Dropout", "Use SVI or Laplace.")
+        if not network.depth:
             raise ValueError("Dropout needs the hidden layers of an MLP. Use SVI or Laplace.")
-        program = target.program.network("Dropout", "Use SVI or Laplace.")
-        rates = (
-            (_COSTLY_RATES if is_costly(target) else _RATES)
-            if self.rate == "auto"
-            else (self.rate,)
-        )
-        scales = _WIDE_SCALES if program.wide else LOOSE
-        if len(rates) == 1 and not len(program.likelihood_coordinates):
-            start = warm_starts(target, 1, self.warm_start, generator, progress, scales)[0]
-            return self._train(target, program, rates[0], start, generator, progress)
+        rates, loose = known(self.trials), InitScales(math.log(known(self.prior_scale)), LOOSE[1])
+        if not rates:
+            start = warm_starts(target, 1, self.warm_start, generator, progress, loose)[0]
+            return self._train(target, network, known(self.rate), start, generator, progress)
         with target.validating(generator) as (training, validation):
 
             def trial(start: Tensor, rate: float) -> _Trial:
-                fit = self._train(training, program, rate, start, generator, progress)
-                return _with_fitted_noise(fit, rate, program, validation)
+                fit = self._train(training, network, rate, start, generator, progress)
+                return _with_fitted_noise(fit, rate, network, validation)
 
             # A loose fit may call a clean signal noise, and a close one fits real noise. The start
             # is chosen first, because all rates score alike from one that has missed the signal.
-            both = program.holds_scales and not (is_costly(target) or target.resumed)
             starts = [
                 warm_starts(training, 1, self.warm_start, generator, progress, each)[0]
-                for each in ((scales, CLOSE) if both else (scales,))
+                for each in (loose, CLOSE)[: known(self.starts)]
             ]
             start, first = max(
                 ((each, trial(each, rates[0])) for each in starts), key=lambda pair: pair[1].score
             )
-            best = max([first, *(trial(start, r) for r in rates[1:])], key=attrgetter("score"))
-        own = program.likelihood_coordinates
-        final = self._train(target, program, best.rate, best.position, generator, progress)
-        if len(own) and not is_costly(target):
+            trials = [first, *(trial(start, rate) for rate in rates[1:])]
+        best = max((t for t in trials if self.rate in ("auto", t.rate)), key=attrgetter("score"))
+        own = network.likelihood_coordinates
+        final = self._train(target, network, best.rate, best.position, generator, progress)
+        if len(own) and defaults.fits_scales_on_all_rows(Traits.of(target)):
             # Only by chance are a few held-out rows less noisy than the rows that were trained on.
-            in_sample = _with_fitted_noise(final, best.rate, program, target)
+            in_sample = _with_fitted_noise(final, best.rate, network, target)
             best = min(best, in_sample, key=attrgetter("score"))
         return replace(final, mean=final.mean.index_copy(0, own, best.position[own]))
 
     def _train(
         self,
         target: Target,
-        program: NetworkProgram,
+        network: MLPWeights,
         rate: float,
         start: Tensor,
         generator: torch.Generator,
         progress: Progress,
     ) -> DropoutMasks:
-        steps, learning_rate, size = self._budget(target, _STEPS, _LEARNING_RATE)
-        by_layer = {
-            block.source: rate
-            for block in program.layers.blocks
-            if block.source in program.layers.units
-        } | {INPUT: self.input_rate}
-        gaussian = self.rate == "auto" and rate * sum(program.layers.hidden) < _FEWEST_DROPPED
-        held = program.scale_coordinates[
-            : len(program.scale_coordinates) - len(program.likelihood_coordinates)
-        ]
-        multipliers = program.block_multipliers(start) if program.learns_prior else {}
+        steps, size = self.budget(target.rows)
+        sources = {block.source for block in network.blocks}
+        by_layer = {name: rate for name in network.layers.units if name in sources}
+        by_layer[INPUT] = self.input_rate
+        gaussian = rate < known(self.gaussian_below)
+        learned = len(network.scale_coordinates) - len(network.likelihood_coordinates)
+        held = network.scale_coordinates[:learned]
+        multipliers = network.block_multipliers(start) if network.learns_prior else {}
         state, stream, history = adam.start(start[None]), batches(target.rows, size, generator), []
-        for step_size in progress(adam.schedule(steps, learning_rate).tolist(), f"rate {rate:g}"):
+        for step_size in progress(adam.schedule(steps, self._rate).tolist(), f"rate {rate:g}"):
             batch = target.data.take(next(stream))
             log_prior, gradient = target.prior_value_and_grad(state[:, 0])
             with torch.enable_grad():
                 position = state[0, 0].detach().requires_grad_()
-                weights = program.by_block(position)
+                weights = network.by_block(position)
                 weights |= {name: weights[name] * factor for name, factor in multipliers.items()}
                 product = _Dropping(by_layer, gaussian, generator)
-                fit = program.noisy_log_likelihood(weights, product, position, batch) * (
-                    target.rows / batch.rows
-                )
+                fit = network.noisy_log_likelihood(weights, product, position, batch)
+                fit = fit * (target.rows / batch.rows)
                 gradient += torch.autograd.grad(fit, position)[0]
             adam.update(state, gradient.index_fill_(1, held, 0.0), step_size, adam.DECAYS)
             history.append(log_prior[0] + fit.detach())
-        sources, rates = _units(program, by_layer)
-        draws = draws_for(self.draws, 1000, target.dim)
+        units, rates = _units(network, target.dim, by_layer)
+        draws = known(self.draws)
         return DropoutMasks(
             mean=state[0, 0].clone(),
-            sources=sources,
+            sources=units,
             rates=rates,
             gaussian=gaussian,
             draws=draws,
@@ -152,6 +152,7 @@ class Dropout(GradientMethod):
             scales="validation",
             history=torch.stack(history),
             notes=(_NOTES[gaussian].format(rate),),
+            chosen={"rate": rate},
         )
 
 
@@ -178,16 +179,16 @@ class _Dropping:
         return torch.rand(source.shape, generator=self._generator).to(source).ge_(rate) / (1 - rate)
 
 
-def _units(program: NetworkProgram, by_layer: dict[str, float]) -> tuple[Tensor, Tensor]:
+def _units(network: MLPWeights, dim: int, by_layer: dict[str, float]) -> tuple[Tensor, Tensor]:
     """Return the `sources` and `rates` of `DropoutMasks`. Index 0 means never dropped."""
-    sources, rates = torch.zeros(program.dim, dtype=torch.long), [0.0]
+    sources, rates = torch.zeros(dim, dtype=torch.long), [0.0]
     for layer, rate in by_layer.items():
-        places = len(rates) + torch.arange(program.layers.units[layer])
+        places = len(rates) + torch.arange(network.layers.units[layer])
         rates += [rate] * len(places)
-        for block in program.layers.blocks:
+        for block in network.layers.blocks:
             if block.source == layer:
-                sources[program.span(block)] = places.repeat(block.units)
-    return sources, torch.tensor(rates, dtype=program.dtype)
+                sources[network.span(block)] = places.repeat(block.units)
+    return sources, torch.tensor(rates, dtype=torch.float32)
 
 
 class _Trial(NamedTuple):
@@ -198,22 +199,22 @@ class _Trial(NamedTuple):
 
 
 def _with_fitted_noise(
-    fit: DropoutMasks, rate: float, program: NetworkProgram, target: Target
+    fit: DropoutMasks, rate: float, network: MLPWeights, target: Target
 ) -> _Trial:
     """Fit the noise to the target's rows, under the mixture over dropout masks."""
-    scheme = scheme_for(_SCORED_DRAWS, program.dim, len(fit.rates))
-    own = program.likelihood_coordinates
+    scheme = scheme_for(_SCORED_DRAWS, target.dim, len(fit.rates))
+    own = network.likelihood_coordinates
     draws = replace(fit, draws=_SCORED_DRAWS, scheme=scheme).sample()[0]
-    heads = program.outputs(draws, target.x)[..., : program.heads]
+    heads = target.program.outputs(draws, target.x)[..., : network.heads]
 
     def log_density(position: Tensor) -> Tensor:
         outputs = torch.cat([heads, position[own].expand(*heads.shape[:2], -1)], dim=-1)
-        by_draw = program.log_likelihoods(outputs, target.data)
+        by_draw = target.program.log_likelihoods(outputs, target.data)
         return log_mixture(by_draw, target.data.weight).double().sum()
 
     def objective(position: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            value = log_density(position.requires_grad_()) + program.log_prior(position)
+            value = log_density(position.requires_grad_()) + target.program.log_prior(position)
             return value.detach(), torch.autograd.grad(value, position)[0]
 
     best = maximize(objective, fit.mean, own, steps=30) if len(own) else fit.mean

@@ -5,8 +5,10 @@ import torch
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.density import Target
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.map import PointEstimate
 from ppl_mlp.inference.results import Approximation
+from ppl_mlp.inference.traits import Traits
 
 
 @settings
@@ -24,7 +26,8 @@ class Ensemble(PointEstimate):
 
     members: Count = 10
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
+    def _defaults(self, traits: Traits) -> defaults.Options:
+        return defaults.point_estimate(self, traits, self.members)
+
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
         return self._points(target, self.members, generator, progress)

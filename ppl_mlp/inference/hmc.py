@@ -9,6 +9,7 @@ from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
 from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE, draw_momentum, energy, leapfrog
+from ppl_mlp.inference.traits import Traits
 
 _JITTER = 0.3
 """The step size's relative jitter. A heuristic: more avoids periodicity, but lowers acceptance."""
@@ -36,7 +37,7 @@ class HMC(Hamiltonian):
 
     steps: Count = 256
 
-    def _full_gradients(self, target: Target) -> int:
+    def full_gradients(self, traits: Traits) -> int:
         return self.steps
 
     def _transition(

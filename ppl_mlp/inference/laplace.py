@@ -6,19 +6,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Count, Positive, settings
+from ppl_mlp._internal.settings import Auto, Count, Positive, known, settings
 from ppl_mlp.density import Target
-from ppl_mlp.inference.curvature.gauss_newton import (
-    Curvature,
-    Structure,
-    check_structure,
-    structure_for,
-)
+from ppl_mlp.inference import defaults
+from ppl_mlp.inference.curvature.gauss_newton import Curvature, Structure, check_structure
 from ppl_mlp.inference.curvature.precisions import Precision
 from ppl_mlp.inference.map import ModeSearch
 from ppl_mlp.inference.method import draw_seed
-from ppl_mlp.inference.results import Approximation, Linearized, draws_for, scheme_for
+from ppl_mlp.inference.results import Approximation, Linearized, scheme_for
 from ppl_mlp.models.requirements import Requirement
 
 _NOTES = {
@@ -38,7 +35,8 @@ class Laplace(ModeSearch):
     learned scales and noise are set by the evidence while the mode is sought, and then held.
 
     Args:
-        optimizer, steps, epochs, learning_rate, batch_size, tau: As in `MAP`.
+        optimizer, steps, epochs, learning_rate, batch_size, tau, polish, starts, rounds: As in
+            `MAP`.
         curvature: ``"auto"`` is ``"full"`` up to 5,000 weights. Beyond, it is ``"kronecker"``,
             or ``"diagonal"`` for a function or a layer of over 5,000 units.
         draws: The number of draws behind a prediction. ``"auto"`` is 2,000, or 100 if large.
@@ -49,22 +47,21 @@ class Laplace(ModeSearch):
     draws: Count | Auto = "auto"
     temperature: Positive = 1.0
 
-    _requires: ClassVar[tuple[Requirement, ...]] = ("a proper prior", "a smooth mode", "curvature")
+    requires: ClassVar[tuple[Requirement, ...]] = ("a proper prior", "a smooth mode", "curvature")
+    _defaults = defaults.laplace
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
-        program = target.program
-        structure = structure_for(program) if self.curvature == "auto" else self.curvature
-        check_structure(program, structure)
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
+        assert self.curvature != "auto"
+        program, structure, draws = target.program, self.curvature, known(self.draws)
+        check_structure(target, structure)
         with target.tempered(self.temperature):
             (mode,), scales, history = self._find_modes(target, 1, generator, progress)
             precision = Curvature(target, mode).precision(structure)
             evidence = log_evidence(target, mode, precision)
-        held = "censored" * (
-            target.data.censored is not None and len(program.likelihood_coordinates) > 0
-        )
-        draws = draws_for(self.draws, 2000, target.dim)
+        notes = [_NOTES[structure]] if structure in _NOTES else []
+        learns_noise = program.network and len(program.network.likelihood_coordinates)
+        if learns_noise and target.data.censored is not None:
+            notes.append(_NOTES["censored"])
         return Linearized(
             mean=mode,
             varying=program.linear[-precision.size :],
@@ -76,7 +73,7 @@ class Laplace(ModeSearch):
             seed=draw_seed(generator),
             scales=scales,
             history=history,
-            notes=tuple(_NOTES[case] for case in (structure, held) if case in _NOTES),
+            notes=tuple(notes),
         )
 
 
@@ -86,6 +83,9 @@ def log_evidence(target: Target, mode: Tensor, precision: Precision) -> float:
     Weights that `precision` leaves out are treated as fixed, so their prior does not enter.
     """
     program, value = target.program, float(target.precise_value_and_grad(mode)[0])
-    if precision.size < len(program.linear):
-        value -= program.network("Last-layer curvature", "").log_prior_of_hidden(mode)
+    if (network := program.network) and precision.size < len(program.linear):
+        hidden = [b for b in network.blocks if b.layer not in network.resolved.layers.heads]
+        with unvalidated():
+            execution = program.execute(mode, program.example.to(mode))
+            value -= sum(float(execution.log_prob(network.site(b)).double().sum()) for b in hidden)
     return value + 0.5 * (precision.size * math.log(2 * math.pi) - precision.log_determinant())

@@ -1,7 +1,7 @@
 """Microcanonical Langevin Monte Carlo."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, settings
+from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, known, settings
 from ppl_mlp.density import State, Target
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.mcmc.adaptation import RunningVariance, windows
 from ppl_mlp.inference.mcmc.isokinetic import MCLMCParameters, MCLMCState, mclmc_step
 from ppl_mlp.inference.mcmc.isokinetic_adaptation import (
@@ -21,14 +22,14 @@ from ppl_mlp.inference.mcmc.isokinetic_adaptation import (
 )
 from ppl_mlp.inference.mcmc.run_length import drift
 from ppl_mlp.inference.mcmc.sampler import Sampler
+from ppl_mlp.inference.method import Remedies
 from ppl_mlp.inference.results import Draws
+from ppl_mlp.inference.traits import Traits
 
 _HOT_START = 10.0
 """Warm-up begins with this many times the energy variance, to leave the starting point sooner."""
-_FEWEST_STEPS, _MOST_STEPS, _GROWTH = 8, 120, 3
 _SETTLED = 0.005
-"""In nats a row. On validation rows, runs with less `drift` gained about 1% from going on."""
-_ENERGY_VARIANCE = 1e-4
+"""A run is long enough if its `drift` is below this, since a longer one then gains about 1%."""
 
 
 @settings
@@ -45,24 +46,27 @@ class MCLMC(Sampler):
         draws: Iterations kept from each chain.
         warm_start: Adam steps that move each chain towards a mode first.
         temperature: The likelihood is raised to ``1 / temperature``. Below 1 is a cold posterior.
-        steps: Steps in an iteration. Each costs one gradient. ``"auto"`` is 20 for a function.
-            A network starts with 8 to 27, and goes on with three times as many, up to twice, while
-            the two halves of its draws predict differently. Only the last run's draws are kept.
+        steps: Steps in an iteration. Each costs one gradient. ``"auto"`` is 20 for a function, and
+            24 to 120 for a network.
+        trials: The `steps` of shorter runs that come first. Each run goes on from the last, and the
+            first whose two halves predict alike is kept. If a network's `steps` are ``"auto"``,
+            these are a ninth and a third of them.
         energy_variance: The variance of a step's energy error, per dimension, that sets the
             step size, in a typical iteration. Lower means less bias and slower mixing. A network is
             far stiffer where its noise is small or its scales are large, and a step tuned
-            elsewhere expels the chain from there. Against NUTS on tables of 100 rows, 3e-3
-            overstated the noise by 40-80%, 3e-4 by 20% and 3e-5 by 5%. ``"auto"`` is 1e-4, and up
-            to 160 times less for a network with more weights than rows, whose error falls on the
-            few directions that the rows constrain.
+            elsewhere expels the chain from there. On tables of 100 rows, 3e-3 overstates the
+            noise by 40-80%, 3e-4 by 20% and 3e-5 by 5%. ``"auto"`` is 1e-4, and up to 160 times
+            less for a network with more weights than rows.
     """
 
     chains: Count = 8
     warmup: CountOrZero = 150
     draws: Count = 250
     steps: Count | Auto = "auto"
+    trials: tuple[Count, ...] | Auto = "auto"
     energy_variance: Positive | Auto = "auto"
 
+    _defaults = defaults.mclmc
     _notes: ClassVar[tuple[str, ...]] = (
         "MCLMC has no Metropolis correction, so its draws carry some bias.",
     )
@@ -75,7 +79,10 @@ class MCLMC(Sampler):
                 "MCLMC moves at constant speed, which needs at least two parameters; this model "
                 'has one. Use method="nuts".'
             )
-        point, lengths = self._start(target, generator, progress), self._lengths(target)
+        point, lengths = (
+            self._start(target, generator, progress),
+            (*known(self.trials), known(self.steps)),
+        )
         direction = torch.randn(point.position.shape, generator=generator, dtype=target.x.dtype)
         state, steps = MCLMCState(point, normalize(direction)), lengths[0]
         parameters = tuned = initial_parameters(point)
@@ -88,39 +95,24 @@ class MCLMC(Sampler):
             more["n_steps"] = torch.full_like(info.steps_undone, steps)
             return state.point, info._asdict() | more
 
-        segments = self._segments(advance, progress)
-        for steps in lengths:
+        segments = self._collect(advance, progress)
+        for number, steps in enumerate(lengths):
             state, tuned = self._warm_up(
-                target, state, tuned, steps, generator, progress, first=steps == lengths[0]
+                target, state, tuned, steps, generator, progress, first=number == 0
             )
             parameters = tuned
             found = next(segments)
-            if steps == lengths[-1] or drift(target, found.positions) < _SETTLED:
+            if number == len(lengths) - 1 or drift(target, found.positions) < _SETTLED:
                 break
-        yield found
+        yield replace(found, chosen={"steps": steps, "trials": lengths[:number]})
         yield from segments
 
     @property
-    def _smaller_steps(self) -> str:
-        given = _ENERGY_VARIANCE / 30 if self.energy_variance == "auto" else self.energy_variance
-        return f"energy_variance={given / 30:.1g}"
+    def remedies(self) -> Remedies:
+        return Remedies(f"energy_variance={known(self.energy_variance) / 30:.1g}")
 
-    def _energy_variance(self, target: Target) -> float:
-        if self.energy_variance != "auto":
-            return self.energy_variance
-        share = min(1.0, target.rows / target.dim) if target.program.depth else 1.0
-        return _ENERGY_VARIANCE * max(share, 1 / 30) ** 1.5
-
-    def _full_gradients(self, target: Target) -> int:
-        return self._lengths(target)[-1]
-
-    def _lengths(self, target: Target) -> list[int]:
-        """Return the steps in an iteration of each run that may be needed, shortest first."""
-        if self.steps != "auto" or not target.program.holds_scales:
-            return [20 if self.steps == "auto" else self.steps]
-        most = min(_MOST_STEPS, max(24, 80 * math.sqrt(1e6 / (target.rows * target.dim))))
-        lengths = (round(most / _GROWTH**k) for k in (2, 1, 0))
-        return [steps for steps in lengths if steps >= _FEWEST_STEPS]
+    def full_gradients(self, traits: Traits) -> int:
+        return known(self.steps)
 
     def _warm_up(
         self,
@@ -140,7 +132,7 @@ class MCLMC(Sampler):
             heat = _HOT_START ** max(0.0, first - iteration / (0.7 * warmup))
             updates += 1
             state, info = mclmc_step(target, state, parameters, steps, generator)
-            goal, gain = heat * self._energy_variance(target), max(0.2, updates**-0.5)
+            goal, gain = heat * known(self.energy_variance), max(0.2, updates**-0.5)
             parameters = adapt_step_size(parameters, info, goal, gain)
             if pending and iteration in pending[0]:
                 visited.add(state.point.position[:, None], state.point.gradient[:, None])

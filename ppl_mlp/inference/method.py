@@ -1,13 +1,17 @@
-"""The protocol that every inference method implements."""
+"""The protocol that every inference method implements, and what the built-in ones add to it."""
 
-from typing import Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.density import Program, Target
 from ppl_mlp.inference.results import Approximation
-from ppl_mlp.models.requirements import Requirement
+from ppl_mlp.inference.traits import Traits
+from ppl_mlp.models.requirements import Requirement, Unmet
 
 
 @runtime_checkable
@@ -23,16 +27,58 @@ class Method(Protocol):
         """
 
 
+class Remedies(NamedTuple):
+    """A method's own advice, which the diagnosis quotes."""
+
+    smaller_steps: str | None = None
+    """The setting that cures divergences, as a user would write it."""
+    more_mixing: str | None = None
+    """A sentence on what to do if the chains disagree."""
+
+
+class BuiltIn(ABC):
+    """A dataclass of options, whose ``"auto"`` values are resolved before its algorithm runs."""
+
+    requires: ClassVar[tuple[Requirement, ...]] = ("a proper prior",)
+    """A model that lacks one of these is refused."""
+
+    def run(
+        self, target: Target, *, generator: torch.Generator, progress: Progress
+    ) -> Approximation:
+        return self.resolved(Traits.of(target))._run(target, generator, progress)
+
+    def resolved(self, traits: Traits) -> Self:
+        """Return this method with the values that its rule in `defaults` gives for `traits`."""
+        return self.replaced(self._defaults(traits))
+
+    def replaced(self, options: Mapping[str, object]) -> Self:
+        own: Any = self
+        changes = {name: new for name, new in options.items() if getattr(self, name, new) != new}
+        return replace(own, **changes) if changes else self
+
+    @property
+    def remedies(self) -> Remedies:
+        return Remedies()
+
+    def _defaults(self, traits: Traits) -> Mapping[str, object]:
+        return {}
+
+    @abstractmethod
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
+        """Run the algorithm. Options that its trial fits decide go in the result's `chosen`."""
+
+
 def draw_seed(generator: torch.Generator) -> int:
     return int(torch.randint(2**31, (), generator=generator))
 
 
+def unmet(program: Program) -> Unmet:
+    """Return the requirements that a model fails. A user's function is taken to meet them all."""
+    return program.network.unmet if program.network else {}
+
+
 def refuse_unsuited(method: Method, program: Program) -> None:
     """Refuse a model that lacks what the method requires: by default, a proper prior."""
-    unmet = program.unmet()
-    requires: tuple[Requirement, ...] = getattr(method, "_requires", ("a proper prior",))
-    for requirement in requires:
-        if requirement in unmet:
-            raise ValueError(
-                f"{type(method).__name__} needs {requirement}, and {unmet[requirement]}"
-            )
+    for requirement in (method if isinstance(method, BuiltIn) else BuiltIn).requires:
+        if why := unmet(program).get(requirement):
+            raise ValueError(f"{type(method).__name__} needs {requirement}, and {why}")

@@ -11,6 +11,7 @@ from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
 from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE, draw_momentum
 from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo, nuts_tree
+from ppl_mlp.inference.traits import Traits
 
 
 @settings
@@ -33,9 +34,9 @@ class NUTS(Hamiltonian):
     target_accept: Fraction | Auto = "auto"
     max_depth: Annotated[int, pydantic.Field(ge=1, le=16)] = 10  # This is Pyro's default.
 
-    def _full_gradients(self, target: Target) -> int:
+    def full_gradients(self, traits: Traits) -> int:
         # For the runtime estimate, assume full trees for a network, and otherwise depth 6.
-        return 2 ** (self.max_depth if target.program.depth else min(self.max_depth, 6))
+        return 2 ** (self.max_depth if traits.depth else min(self.max_depth, 6))
 
     def _transition(
         self, target: Target, state: State, stride: Tensor, generator: torch.Generator

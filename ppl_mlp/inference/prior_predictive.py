@@ -5,12 +5,13 @@ import torch
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.density import Target
-from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.density.prior_draws import prior_draw
+from ppl_mlp.inference.method import BuiltIn, draw_seed
 from ppl_mlp.inference.results import Approximation, Draws
 
 
 @settings
-class PriorPredictive:
+class PriorPredictive(BuiltIn):
     """Ignores the likelihood, so `predict` gives the prior predictive distribution.
 
     The data only resolve the model and set its units.
@@ -18,11 +19,9 @@ class PriorPredictive:
 
     draws: Count = 500
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
         seed = draw_seed(generator)
         seeds = progress(range(seed, seed + self.draws), "drawing")
-        positions = torch.stack([target.program.prior_draw(each) for each in seeds])
+        positions = torch.stack([prior_draw(target.program, each) for each in seeds])
         note = "These are draws from the prior: nothing was learned from the data."
         return Draws(positions[None], kind="prior", notes=(note,))

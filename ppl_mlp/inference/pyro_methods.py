@@ -17,13 +17,14 @@ from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, CountOrZero, Positive, settings
 from ppl_mlp.density import Target
+from ppl_mlp.density.prior_draws import position_of
 from ppl_mlp.density.program import Model
-from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.inference.method import BuiltIn, draw_seed
 from ppl_mlp.inference.optim.starts import warm_starts
 from ppl_mlp.inference.results import Approximation, Draws
 
 
-class PyroMethod:
+class PyroMethod(BuiltIn):
     """A method that runs the model through Pyro itself, so the fused kernel cannot serve it."""
 
 
@@ -32,11 +33,9 @@ def _counted(target: Target) -> Model:
 
     def model(x: Tensor, y: Tensor | None = None) -> Any:
         target.gradient_evaluations += torch.is_grad_enabled()
-        return (
-            target.program.run(target.data)
-            if y is not None and len(x) == target.rows
-            else target.program.function(x, y)
-        )
+        if y is not None and len(x) == target.rows:
+            return target.program.run(target.data)
+        return target.program.function(x, y)
 
     return model
 
@@ -62,9 +61,7 @@ class PyroSVI(PyroMethod):
     warm_start: CountOrZero = 500
     draws: Count = 1000
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
         program, data, model = target.program, (target.x, target.y), _counted(target)
         start = program.named(warm_starts(target, 1, self.warm_start, generator, progress))
         with isolated(draw_seed(generator)), torch.enable_grad():
@@ -101,7 +98,7 @@ def _draw(target: Target, guide: Any) -> tuple[Tensor, Tensor]:
     if missing:
         raise ValueError(f"The guide does not sample the latent sites {missing}.")
     replayed = poutine.trace(poutine.replay(program.function, guided)).get_trace(x[:2], y[:2])
-    position = program.flatten(replayed)
+    position = position_of(program, replayed)
     return position, guided.log_prob_sum() + program.execute(position, x[:2]).log_jacobian()
 
 
@@ -119,9 +116,7 @@ class PyroMCMC(PyroMethod):
     warmup: CountOrZero = 500
     draws: Count = 500
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
         chains = [
             self._chain(target, start, draw_seed(generator), progress, f"chain {number}")
             for number, start in enumerate(target.initial(self.chains, generator), start=1)

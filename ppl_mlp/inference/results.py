@@ -20,8 +20,6 @@ then whitened, or one pair at a time.
 
 _MOST_HELD = 2**24
 """The most draws times coordinates held at once. A heuristic: it is 64 MiB in float32."""
-_FEW_DRAWS = 100
-"""The default draws of a larger model. A heuristic that trades Monte Carlo error for time."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,6 +42,8 @@ class Approximation(ABC):
     """The objective at each optimisation step."""
     validation_history: Tensor | None = None
     """Each check's step and mean validation log likelihood, as ``(checks, 2)``."""
+    chosen: Mapping[str, object] = field(default_factory=dict)
+    """The method's options that its trial fits decided, by name."""
 
     @property
     @abstractmethod
@@ -60,6 +60,10 @@ class Approximation(ABC):
     @abstractmethod
     def typical(self) -> Tensor:
         """Return a few representative positions, as ``(count, dim)``."""
+
+    def evidence(self) -> tuple[float | None, float | None]:
+        """Return the log evidence of the encoded targets, and its standard error, where known."""
+        return None, None
 
     @property
     def is_tempered(self) -> bool:
@@ -109,6 +113,9 @@ class Draws(Approximation):
 
     def log_q(self) -> Tensor | None:
         return self.stats.get("log_q")
+
+    def evidence(self) -> tuple[float | None, float | None]:
+        return self.log_evidence, self.log_evidence_se
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -212,6 +219,9 @@ class Linearized(Seeded):
     def log_q(self) -> Tensor | None:
         return self._log_q(len(self.varying), -self.precision.log_determinant())
 
+    def evidence(self) -> tuple[float | None, float | None]:
+        return self.log_evidence, None
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DropoutMasks(Seeded):
@@ -233,16 +243,13 @@ class DropoutMasks(Seeded):
         return self.mean * ((chances >= self.rates) / (1 - self.rates))[:, self.sources]
 
 
-def draws_for(given: int | str, usual: int, dim: int) -> int:
-    """Resolve ``draws="auto"`` to `usual`, or to fewer if those would be too many to hold."""
-    if isinstance(given, int):
-        return given
-    return usual if usual * dim <= _MOST_HELD else _FEW_DRAWS
+def can_hold(draws: int, dim: int) -> bool:
+    return draws * dim <= _MOST_HELD
 
 
 def scheme_for(draws: int, dim: int, varying: int) -> Scheme:
     """Choose how to make `draws` of `dim` coordinates, of which `varying` are random."""
-    if draws * dim > _MOST_HELD:
+    if not can_hold(draws, dim):
         return "streamed"
     # Whitening needs at least `varying` pairs. Twice that is a heuristic margin for conditioning.
     return "whitened" if draws // 2 >= 2 * varying else "antithetic"

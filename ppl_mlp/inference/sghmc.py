@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Count, CountOrZero, Fraction, Positive, settings
+from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Fraction, Positive, known, settings
 from ppl_mlp.density import State, Target
+from ppl_mlp.inference import defaults
+from ppl_mlp.inference.curvature.gauss_newton import least_precision
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.mcmc.sghmc_cycle import sghmc_cycle
+from ppl_mlp.inference.method import Remedies
 from ppl_mlp.inference.optim.batches import Batches, batches
 from ppl_mlp.inference.results import Draws
 
@@ -40,6 +43,7 @@ class SGHMC(Sampler):
         step_size: The longest step, relative to the lesser of ``1 / sqrt(lambda_max)``, which is
             half the limit of stability, and ``sqrt(friction)``.
         friction: The share of the momentum that each step replaces by noise.
+        reuse_noise: As in `SVI`.
     """
 
     warmup: CountOrZero = 30
@@ -48,7 +52,9 @@ class SGHMC(Sampler):
     batch_size: Count | None = 256
     step_size: Positive = 1.0
     friction: Fraction = 0.05
+    reuse_noise: bool | Auto = "auto"
 
+    _defaults = defaults.sghmc
     _notes: ClassVar[tuple[str, ...]] = (
         "SGHMC has no Metropolis correction, so its draws carry some bias.",
     )
@@ -65,6 +71,7 @@ class SGHMC(Sampler):
             friction=self.friction,
             stream=stream,
             generator=generator,
+            reuse_noise=known(self.reuse_noise),
         )
         scale = torch.ones_like(state.position)
         stride, squares = self._stride(target, state.position, scale, stream, generator), None
@@ -73,7 +80,7 @@ class SGHMC(Sampler):
         for _ in progress(range(self.warmup), "warming up"):
             state, (seen, sound) = cycle(state, stride)
             squares = seen if squares is None else squares.lerp(seen, 0.3)
-            scale = (squares + target.program.least_precision(state.position)).rsqrt()
+            scale = (squares + least_precision(target.program, state.position)).rsqrt()
             longest = stride * torch.where(sound, _LARGEST_GROWTH, 0.5)[:, None].to(stride)
             stride = self._stride(target, state.position, scale, stream, generator).fmin(longest)
 
@@ -84,11 +91,11 @@ class SGHMC(Sampler):
             stride = stride.fmin(2 * self._bearable(seen)).where(sound[:, None], stride / 2)
             return state, {"diverging": ~sound}
 
-        return self._segments(advance, progress)
+        return self._collect(advance, progress)
 
     @property
-    def _smaller_steps(self) -> str:
-        return f"step_size={self.step_size / 4:g}"
+    def remedies(self) -> Remedies:
+        return Remedies(f"step_size={self.step_size / 4:g}")
 
     def _bearable(self, squared_gradient: Tensor) -> Tensor:
         """Return the largest step sizes at which friction can offset this gradient noise."""
@@ -114,8 +121,6 @@ class SGHMC(Sampler):
             there = target.value_and_grad(position + reach * scale * change, rows=rows)[1]
             change = scale * (here - there) / reach
             largest = change.norm(dim=1, keepdim=True).nan_to_num(1e12, 1e12).clamp(min=1e-12)
-            change, reach = (
-                (change / largest).nan_to_num(0.0, 0.0, 0.0),
-                largest.rsqrt().clamp(max=1),
-            )
+            change = (change / largest).nan_to_num(0.0, 0.0, 0.0)
+            reach = largest.rsqrt().clamp(max=1)
         return self.step_size * reach.clamp(max=self.friction**0.5) * scale

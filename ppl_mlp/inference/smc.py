@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Count, Fraction, Positive, settings
+from ppl_mlp._internal.settings import Auto, Count, Fraction, Positive, known, settings
 from ppl_mlp.density import Target
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.mcmc.particles import (
     Mover,
     effective_share,
@@ -16,20 +17,22 @@ from ppl_mlp.inference.mcmc.particles import (
     next_exponent,
     resampled,
 )
+from ppl_mlp.inference.method import BuiltIn, Remedies
 from ppl_mlp.inference.results import Approximation, Draws
 
-_FEW_PARAMETERS = 20
 _TRUSTED_PARAMETERS = 120
-"""Seeds agreed on the evidence within its standard error at 103 parameters, and not at 329."""
+"""With more parameters, the runs share errors, so their spread understates the evidence's."""
 _MOST_STAGES = 1000
 _BAR = 100
+"""The progress bar has this many ticks, since the number of stages is not known ahead."""
 _USABLE_ERROR = 1.0
 """With a larger standard error in nats, one run holds nearly all of the estimated evidence."""
 _FEWEST_DISTINCT, _LEAST_SHARE = 0.5, 0.05
+"""The particles have collapsed if smaller shares of them are distinct, or ever effective."""
 
 
 @settings
-class SMC:
+class SMC(BuiltIn):
     """Particles from the prior are reweighted, resampled and moved as the likelihood is phased in.
 
     After Del Moral, Doucet and Jasra 2006, with the adaptive schedule of Jasra et al. 2011 and
@@ -53,20 +56,19 @@ class SMC:
     steps: Count | Auto = "auto"
     temperature: Positive = 1.0
 
+    _defaults = defaults.smc
+
     def __post_init__(self) -> None:
         if self.runs < 2 or (self.particles != "auto" and self.particles < 8):
             raise ValueError("SMC needs at least 2 `runs` of 8 `particles`, to estimate its error.")
 
     @property
-    def _more_mixing(self) -> str:
-        return f"Take more `particles`, and more moves, as in moves={4 * self.moves}."
+    def remedies(self) -> Remedies:
+        advice = f"Take more `particles`, and more moves, as in moves={4 * self.moves}."
+        return Remedies(more_mixing=advice)
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
-        count, steps = (512, 8) if target.dim <= _FEW_PARAMETERS else (128, 48)
-        count = count if self.particles == "auto" else self.particles
-        mover = Mover(steps if self.steps == "auto" else self.steps, self.moves)
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
+        count, mover = known(self.particles), Mover(known(self.steps), self.moves)
         limits.check_draws(8 * self.runs * count, target.dim, "Use fewer `particles`, or MCLMC.")
         positions, log_weights = from_prior(target, self.runs * count, generator)
         log_weights, shape = log_weights.reshape(self.runs, count), (self.runs, count)
@@ -118,8 +120,9 @@ class SMC:
             f"one stage left only {least:.1%} of them effective": least < _LEAST_SHARE,
             f"the runs disagree on the evidence by {error:.1f} nats": not error <= _USABLE_ERROR,
         }
+        advice = self.remedies.more_mixing
         found = "; ".join(sign for sign, holds in signs.items() if holds)
-        return (f"The particles have collapsed: {found}. {self._more_mixing}",) * bool(found)
+        return (f"The particles have collapsed: {found}. {advice}",) if found else ()
 
 
 def _log_likelihood(target: Target, positions: Tensor) -> Tensor:

@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Count, settings
+from ppl_mlp._internal.settings import Count, known, settings
 from ppl_mlp.density import Target
+from ppl_mlp.density.weights import of_mlp
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import batches, normals
 from ppl_mlp.inference.optim.stopping import STOPPED_EARLY, EarlyStopping
-from ppl_mlp.inference.results import Approximation, MeanField, draws_for, scheme_for
+from ppl_mlp.inference.results import Approximation, MeanField
 from ppl_mlp.inference.variational.elbo import (
     Estimator,
     elbo_and_gradient,
@@ -27,8 +29,6 @@ from ppl_mlp.inference.variational.elbo import (
 )
 from ppl_mlp.inference.variational.mean_field import MeanFieldMethod
 
-_STEPS, _LEARNING_RATE, _LARGEST_FULL_BATCH = 20_000, 0.003, 4096
-"""The defaults unless the network is wide. Heuristics that trade convergence for time."""
 _VALIDATION_DRAWS = 8
 """The draws behind each validation check. A heuristic that trades a noisier score for time."""
 
@@ -50,6 +50,8 @@ class SVI(MeanFieldMethod):
         kl_weight: Below 1, the posterior is tempered: narrower than Bayes' rule gives.
             ``"auto"`` is 1, unless validation rows show that a network then underfits. With
             more weights than rows, the ELBO's best mean-field fit can be a constant.
+        trials: The KL weights that are tried against 1 on validation rows: the first from a loose
+            start, and the rest from a close one. The fit goes on from a clear winner.
         kl_schedule: How an epoch's KL is shared among its M minibatches: evenly, or
             ``2**(M - i) / (2**M - 1)`` to minibatch i.
         kl_warmup: The share of the steps over which the KL weight rises from 0.
@@ -58,6 +60,8 @@ class SVI(MeanFieldMethod):
         early_stopping, patience: As in `MAP`, with a check after each epoch or 100 steps.
             Given ``validation=(X, y)``, the checks are recorded even without it.
         draws: The number of draws behind a prediction. ``"auto"`` is 1,000, or 100 if large.
+        reuse_noise: Cut the steps' random numbers from one long draw, which saves a wide network
+            most of its time.
     """
 
     samples: Count = 1
@@ -67,16 +71,22 @@ class SVI(MeanFieldMethod):
     early_stopping: bool = False
     patience: Count = 20
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
-        if self.local:
-            target.program.network("SVI(local=True)", "Leave `local` out for this model.")
+    _defaults = defaults.svi
+
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
+        self._estimator(target, generator)  # So that a refusal comes before any work.
         if not self.early_stopping and target.holdout.given is None:
             return self._fit(target, *self._begin(target, generator, progress), generator, progress)
         with target.validating(generator) as (training, validation):
             begun = self._begin(training, generator, progress)
             return self._fit(training, *begun, generator, progress, validation)
+
+    def _estimator(self, target: Target, generator: torch.Generator) -> Estimator:
+        if not self.local:
+            return elbo_and_gradient
+        remedy = "Leave `local` out for this model."
+        network = of_mlp(target.program.network, "SVI(local=True)", remedy)
+        return partial(local_elbo_and_gradient, network, generator)
 
     def _kl_shares(self, steps: int, epoch: int) -> Tensor:
         """Return each step's multiplier of the KL weight. After warm-up, an epoch's mean is 1."""
@@ -95,38 +105,28 @@ class SVI(MeanFieldMethod):
         progress: Progress,
         validation: Target | None = None,
     ) -> MeanField:
-        steps, rate, size = self._budget(target, _STEPS, _LEARNING_RATE, _LARGEST_FULL_BATCH)
-        epoch, stream, seed = (
-            target.rows // size,
-            batches(target.rows, size, generator),
-            draw_seed(generator),
-        )
-        weights = kl_weight * self._kl_shares(steps, epoch)
-        estimator: Estimator = (
-            partial(local_elbo_and_gradient, generator) if self.local else elbo_and_gradient
-        )
-        whole = size == target.rows and not self.local and not target.program.wide
+        steps, size = self.budget(target.rows)
+        epoch, stream = target.rows // size, batches(target.rows, size, generator)
+        seed, weights = draw_seed(generator), kl_weight * self._kl_shares(steps, epoch)
+        estimator, reuse = self._estimator(target, generator), known(self.reuse_noise)
+        whole = size == target.rows and not (self.local or reuse)
 
         def found(parameters: Tensor, draws: int) -> MeanField:
             mu, rho = parameters.chunk(2)
-            return MeanField(
-                mean=mu.clone(),
-                sd=softplus(rho),
-                draws=draws,
-                scheme=scheme_for(draws, target.dim, target.dim),
-                seed=seed,
-                scales="fitted",
-                kl_weight=kl_weight,
-            )
+            return self._found(mu, softplus(rho), kl_weight, draws, seed)
 
         patience = self.patience if self.early_stopping else math.inf
         callback = validation and EarlyStopping(
             validation, parameters, patience, lambda at: found(at, _VALIDATION_DRAWS).sample()[0]
         )
-        state, history, schedule = adam.start(parameters[None]), [], adam.schedule(steps, rate)
+        state, history, schedule = (
+            adam.start(parameters[None]),
+            [],
+            adam.schedule(steps, self._rate),
+        )
         for block in progress(torch.arange(steps).split(epoch * math.ceil(100 / epoch)), "fitting"):
             for part in block.split(100):
-                noise = normals(target, len(part), self.samples, generator)
+                noise = normals(target, len(part), self.samples, generator, reuse=reuse)
                 arguments = (target, state, noise, schedule[part], weights[part], adam.DECAYS)
                 state, values = (
                     elbo_steps(*arguments)
@@ -138,8 +138,8 @@ class SVI(MeanFieldMethod):
                 break
         best = callback.best if callback and self.early_stopping else state[0, 0]
         return replace(
-            found(best, draws_for(self.draws, 1000, target.dim)),
+            found(best, known(self.draws)),
             history=torch.cat(history),
             validation_history=torch.tensor(callback.history).double() if callback else None,
-            notes=(STOPPED_EARLY,) * self.early_stopping,
+            notes=(STOPPED_EARLY,) if self.early_stopping else (),
         )

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Count, Positive, settings
+from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, known, settings
 from ppl_mlp.density import Target
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.inference.map import ModeSearch
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim.batches import Batches
-from ppl_mlp.inference.results import Approximation, LowRank, draws_for, scheme_for
+from ppl_mlp.inference.results import Approximation, LowRank, scheme_for
 from ppl_mlp.models.requirements import Requirement
 
-_BATCHES_FOR_NOISE, _ROWS_FOR_CURVATURE, _TRIES = 30, 1000, 6
+_BATCHES_FOR_NOISE, _ROWS_FOR_CURVATURE = 30, 1000
 _SNAPSHOTS_EACH = 10
 """The moments take this many snapshots for each one that the low-rank part keeps."""
 
@@ -31,10 +32,13 @@ class SWAG(ModeSearch):
     rate and the batch size, so it is no posterior of this model.
 
     Args:
-        optimizer, steps, epochs, learning_rate, batch_size, tau: Find the mode, as in `MAP`.
+        optimizer, steps, epochs, learning_rate, batch_size, tau, polish, starts, rounds: As in
+            `MAP`, to find the mode.
         sgd_steps: The steps of SGD, of which the first tenth are dropped.
         sgd_rate: Multiplies the mean gradient per row. ``"auto"`` is the rate at which the iterates
             spread most like a posterior (Mandt, Hoffman and Blei 2017), up to 1 / lambda_max.
+        trials: The most runs of SGD. The first is at that estimated rate and each later one at a
+            third of the last, until one stays near the mode. A given `sgd_rate` is the final run's.
         sgd_batch_size: Rows in a step. ``"auto"`` is a tenth of them, up to 32, or 128 if large.
         rank: The snapshots in the low-rank part. They are spread over the whole run.
         draws: The number of draws behind a prediction. ``"auto"`` is 1,000, or 100 if large.
@@ -43,16 +47,15 @@ class SWAG(ModeSearch):
     sgd_steps: Count = 3000
     sgd_rate: Positive | Auto = "auto"
     sgd_batch_size: Count | Auto = "auto"
+    trials: CountOrZero | Auto = "auto"
     rank: Count = 20
     draws: Count | Auto = "auto"
 
-    _requires: ClassVar[tuple[Requirement, ...]] = ()
+    requires: ClassVar[tuple[Requirement, ...]] = ()
+    _defaults = defaults.swag
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
-        usual = max(1, min(target.rows // 10, 128 if target.program.wide else 32))
-        size = usual if self.sgd_batch_size == "auto" else self.sgd_batch_size
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
+        size, trials, draws = known(self.sgd_batch_size), known(self.trials), known(self.draws)
         if size >= target.rows or self.sgd_steps < 2 * self.rank or self.rank < 2:
             raise ValueError(
                 f"SWAG needs a `sgd_batch_size` below the {target.rows} rows, since its spread "
@@ -63,15 +66,15 @@ class SWAG(ModeSearch):
         stream = (torch.randint(target.rows, (size,), generator=generator) for _ in count())
         mode = mode.to(target.x)
         moving = torch.zeros_like(mode).index_fill(0, target.program.linear, 1.0)
-        rate = self.sgd_rate
-        if rate == "auto":
-            rate = _matching_rate(target, mode, stream, generator)
-        for _ in range(_TRIES if self.sgd_rate == "auto" else 1):
+        given = None if self.sgd_rate == "auto" else self.sgd_rate
+        rate = given if given and not trials else _matching_rate(target, mode, stream, generator)
+        for trial in count(1):
+            rate = given if given and trial >= trials else rate
             mean, variance, snapshots = self._walk(target, mode, rate * moving, stream, progress)
-            if is_stable := _is_stable(target, mode, mean, variance):
+            is_stable = _is_stable(target, mode, mean, variance)
+            if trial >= trials or (is_stable and not given):
                 break
             rate /= 3
-        draws = draws_for(self.draws, 1000, target.dim)
         return LowRank(
             mean=mean,
             sd=(variance / 2).sqrt(),
@@ -82,7 +85,8 @@ class SWAG(ModeSearch):
             scales=scales,
             history=history,
             notes=(f"SWAG's spread is that of SGD at a rate of {rate:.2g}, on batches of {size}.",),
-            problems=("SGD left the mode, or diverged. Lower `sgd_rate`.",) * (not is_stable),
+            problems=() if is_stable else ("SGD left the mode, or diverged. Lower `sgd_rate`.",),
+            chosen={} if given else {"sgd_rate": rate, "trials": trial},
         )
 
     def _walk(
@@ -118,6 +122,6 @@ def _matching_rate(
 
 
 def _is_stable(target: Target, mode: Tensor, mean: Tensor, variance: Tensor) -> bool:
-    """A posterior draw lies about half a nat below the mode for each coordinate; a mean, less."""
+    """Say whether `mean` is as likely as a posterior draw, which loses half a nat a coordinate."""
     here, there = target.value_and_grad(torch.stack([mode, mean]))[0]
     return bool(variance.isfinite().all() and there > here - 10 - min(target.dim, target.rows) / 2)

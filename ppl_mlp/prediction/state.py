@@ -16,11 +16,12 @@ from ppl_mlp._internal.batching import CHUNK, chunks
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.backends.fused.prediction import FusedPredictor
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.rows import SHIFTS
 from ppl_mlp.data.targets import Labels, is_pseudo
-from ppl_mlp.density import Program
+from ppl_mlp.density import NetworkProgram, Program
 from ppl_mlp.density.new_levels import NewLevels, outputs_with
 from ppl_mlp.inference.results import Approximation, Linearized
 from ppl_mlp.models.observation import ObservationModel
@@ -50,28 +51,31 @@ class FitState:
     approximation: Approximation
     data: Batch
     extent: Extent | None = None
-    """Release 0.1.0 saved none."""
+    """The reach of the training rows. A file of format 1 has none."""
     fused: bool = False
     """Whether the fused kernel made the fit, and so may predict from it."""
 
     @cached_property
-    def _predictor(self) -> Any:
+    def _predictor(self) -> FusedPredictor | None:
         """Return the fused predictor, if there are enough draws at hand to repay its setup."""
-        found = self.approximation
-        if not self.fused or self.program.wide or found.streamed or self.draws < _DRAWS_TO_FUSE:
+        program = self.program
+        if not (self.fused and isinstance(program, NetworkProgram)) or limits.is_wide(program.dim):
             return None
-        predictor = FusedPredictor(self.program.network("", ""), self.positions)
-        return predictor if predictor.agrees_with_pyro(self.program.example) else None
-
-    def _is_fused(self, batch: Batch) -> bool:
-        plain = batch.rows and not self._new_levels(batch)
-        return bool(plain and self._predictor and self._predictor.takes(batch.x))
-
-    def summaries(self, batch: Batch, levels: Any, moments: bool) -> Any:
-        linearized = isinstance(self.approximation, Linearized)
-        if linearized or batch.offset is not None or not self._is_fused(batch):
+        if self.approximation.streamed or self.draws < _DRAWS_TO_FUSE:
             return None
-        return self._predictor.summaries(batch.x, levels, moments)
+        predictor = FusedPredictor(program, self.positions)
+        return predictor if predictor.agrees_with_pyro(program.example) else None
+
+    def _predictor_for(self, batch: Batch) -> FusedPredictor | None:
+        predictor = self._predictor if batch.rows and not self._new_levels(batch) else None
+        return predictor if predictor and predictor.takes(batch.x) else None
+
+    def summaries(self, batch: Batch, levels: Floats, moments: bool) -> Floats | None:
+        """Return the fused kernel's moments and quantiles, or None where it does not apply."""
+        if isinstance(self.approximation, Linearized) or batch.offset is not None:
+            return None
+        predictor = self._predictor_for(batch)
+        return predictor.summaries(batch.x, levels, moments) if predictor else None
 
     @cached_property
     def positions(self) -> Tensor:
@@ -97,7 +101,7 @@ class FitState:
         return self.program.likelihood
 
     def log_evidence(self) -> float | None:
-        found = getattr(self.approximation, "log_evidence", None)
+        found = self.approximation.evidence()[0]
         if found is None or self.approximation.is_tempered:
             return None
         return found + float(self._log_jacobian(self.data).sum())
@@ -122,19 +126,13 @@ class FitState:
 
     def best_row(self, X: Any, seed: int) -> int:
         targets, draw = self.encoding.targets, np.random.default_rng(seed).integers(self.draws)
-        if (
-            len(targets.columns) > 1
-            or is_pseudo(targets)
-            or len(getattr(targets, "classes", ())) > 2
-        ):
+        classes = len(targets.classes) if isinstance(targets, Labels) else 0
+        if len(targets.columns) > 1 or is_pseudo(targets) or classes > 2:
             raise ValueError("Thompson sampling needs one reward: a single number, or two classes.")
         components = self.components(self.predict_or_rate(X)._batch, torch.tensor([draw]))
-        values = (
-            class_probabilities(components)[..., 1]
-            if isinstance(targets, Labels)
-            else self.likelihood.function(components)
-        )
-        return int(values.argmax())
+        if classes:
+            return int(class_probabilities(components)[..., 1].argmax())
+        return int(self.likelihood.function(components).argmax())
 
     def predict_encoded(self, batch: Batch) -> Prediction:
         return prediction_of(self, batch, self.encoding.targets)
@@ -144,33 +142,24 @@ class FitState:
     ) -> Distribution:
         """Return y's distribution under each draw, with batch shape ``(draws, rows, ...)``."""
         x, found = batch.x.to(self.program.output_dtype), self.approximation
+        listed, new = torch.arange(self.draws) if draws is None else draws, self._new_levels(batch)
         with torch.no_grad():
             if linearize and isinstance(found, Linearized):
-                parts = chunks(
-                    len(x), self.program.factor_width + self.draws * self.columns, _STREAMED_BUDGET
-                )
+                floats = self.program.factor_width + self.draws * self.columns
+                parts = chunks(len(x), floats, _STREAMED_BUDGET)
                 chosen = slice(None) if draws is None else draws
-                outputs = torch.cat(
-                    [self._linearized(found, x[rows])[chosen] for rows in parts], dim=1
-                )
-                if new := self._new_levels(batch):
-                    listed = torch.arange(self.draws)[chosen]
+                outputs = torch.cat([self._linearized(found, x[p])[chosen] for p in parts], dim=1)
+                if new:
                     modes = found.mean.to(x).expand(len(listed), -1)
-                    outputs += self._outputs(modes, listed, x, new) - self.program.outputs(
-                        modes[:1], x
-                    )
-            elif self._is_fused(batch):
-                listed = torch.arange(self.draws) if draws is None else draws
-                outputs = self._predictor.outputs(listed, x)
+                    plain = self.program.outputs(modes[:1], x)
+                    outputs += self._outputs(modes, listed, x, new) - plain
+            elif predictor := self._predictor_for(batch):
+                outputs = predictor.outputs(listed, x)
             else:
-                listed, done, pieces = torch.arange(self.draws) if draws is None else draws, 0, []
+                pieces = []
                 for some in self.some_positions(draws):
-                    pieces.append(
-                        self._outputs(
-                            some, listed[done : done + len(some)], x, self._new_levels(batch)
-                        )
-                    )
-                    done += len(some)
+                    pieces.append(self._outputs(some, listed[: len(some)], x, new))
+                    listed = listed[len(some) :]
                 outputs = torch.cat(pieces)
             return self.program.distribution(shifted(outputs.double(), batch.offset))
 
@@ -186,9 +175,9 @@ class FitState:
         ]
 
     def _outputs(self, positions: Tensor, draws: Tensor, x: Tensor, new: list[NewLevels]) -> Tensor:
-        if not new:
-            return self.program.outputs(positions, x)
-        return outputs_with(self.program.network("A new level", ""), positions, draws, x, new)
+        if new and isinstance(self.program, NetworkProgram):
+            return outputs_with(self.program, positions, draws, x, new)
+        return self.program.outputs(positions, x)
 
     def some_positions(self, draws: Tensor | None = None) -> Iterator[Tensor]:
         """Yield all the positions or the listed ones, in chunks that are safe to hold."""
@@ -209,9 +198,8 @@ class FitState:
         return torch.cat(parts, dim=1) + self._log_jacobian(batch)
 
     def _log_jacobian(self, batch: Batch) -> Tensor:
-        return (
-            torch.from_numpy(self.encoding.targets.log_jacobian(batch.y.numpy())) * batch.densities
-        )
+        by_density = self.encoding.targets.log_jacobian(batch.y.numpy())
+        return torch.from_numpy(by_density) * batch.densities
 
     @cached_property
     def weighted(self) -> Batch:

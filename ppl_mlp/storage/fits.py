@@ -12,6 +12,7 @@ import torch
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import NetworkProgram, Program, program_of
 from ppl_mlp.density.program import Model
+from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MLP, MODELS
 from ppl_mlp.models.network import Network
@@ -30,13 +31,14 @@ _PLAIN_KEYS = (
     "gradient_evaluations",
 )
 """Each holds the attribute of `Posterior` that has its name."""
+_METHOD_KEYS = ("method", "resolved_method")
 
 
 def write_fit(path: Path, parts: Mapping[str, Any]) -> None:
-    state, diagnosis, method = parts["state"], parts["diagnosis"], parts["method"]
+    state, diagnosis = parts["state"], parts["diagnosis"]
     program, arrays = state.program, Arrays()
     tree = {key: parts[key] for key in _PLAIN_KEYS} | {
-        "method": plain(method) if is_listed(method) else _without_addresses(repr(method)),
+        **{key: _described(parts[key]) for key in _METHOD_KEYS if parts[key] is not None},
         "diagnosis": replace(diagnosis, _health=diagnosis.health),
         "encoding": state.encoding,
         "approximation": state.approximation,
@@ -61,8 +63,8 @@ def read_fit(path: Path, function: Model | None) -> dict[str, Any]:
     version, text, arrays = read_container(path)
     try:
         parts = decode(migrate(json.loads(text), arrays, version), arrays)
-        method, named = parts["method"], isinstance(parts["model"], str)
-        parts["method"] = NamedMethod(method) if isinstance(method, str) else METHODS.parse(method)
+        parts |= {key: _method(parts[key]) for key in _METHOD_KEYS if key in parts}
+        named = isinstance(parts["model"], str)
         if not named:
             parts |= {"model": MODELS.parse(parts["model"]), "state": _with_network(parts)}
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -139,5 +141,10 @@ def _check(state: FitState) -> torch.Tensor:
         return program.outputs(state.approximation.typical()[:1].to(program.dtype), program.example)
 
 
-def _without_addresses(text: str) -> str:
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+def _described(method: Method) -> object:
+    """Return a method's options or, if it holds a user's code, a description without addresses."""
+    return plain(method) if is_listed(method) else re.sub(r" at 0x[0-9a-fA-F]+", "", repr(method))
+
+
+def _method(described: object) -> Method:
+    return NamedMethod(described) if isinstance(described, str) else METHODS.parse(described)

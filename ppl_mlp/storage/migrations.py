@@ -28,6 +28,7 @@ def _name_the_scheme_of_draws(tree: Tree, arrays: Arrays) -> None:
 
 MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
     1: (_name_the_scheme_of_draws,),
+    2: (),
 }
 """Each older version lists the steps that turn its tree into the next version's, in place."""
 

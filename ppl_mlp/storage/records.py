@@ -32,26 +32,22 @@ def _layout(cls: Any, keys: str, **defaults: Any) -> Layout:
     return Layout(cls, {key: attribute or key for key, _, attribute in pairs}, defaults)
 
 
-_APPROXIMATION = "kind scales kl_weight notes problems history validation_history"
-_SEEDED = f"{_APPROXIMATION} scheme mean draws seed"
+def _approximation(cls: type, keys: str, **defaults: object) -> Layout:
+    shared = "kind scales kl_weight notes problems history validation_history"
+    return _layout(cls, f"{shared} {keys}", temperature=1.0, chosen={}, **defaults)
+
+
+_SEEDED = "scheme mean draws seed"
 _MIXING = "r_hat r_hat_worst ess ess_worst table divergences depth_saturation goal_reached"
 
 RECORDS: dict[str, Layout] = {
-    "draws": _layout(
-        results.Draws,
-        f"{_APPROXIMATION} positions stats",
-        temperature=1.0,
-        log_evidence=None,
-        log_evidence_se=None,
+    "draws": _approximation(
+        results.Draws, "positions stats", log_evidence=None, log_evidence_se=None
     ),
-    "low_rank": _layout(results.LowRank, f"{_SEEDED} sd factors temperature"),
-    "mean_field": _layout(results.MeanField, f"{_SEEDED} sd", temperature=1.0),
-    "linearized": _layout(
-        results.Linearized, f"{_SEEDED} varying precision log_evidence", temperature=1.0
-    ),
-    "dropped": _layout(
-        results.DropoutMasks, f"{_SEEDED} sources rates", temperature=1.0, gaussian=False
-    ),
+    "low_rank": _approximation(results.LowRank, f"{_SEEDED} sd factors"),
+    "mean_field": _approximation(results.MeanField, f"{_SEEDED} sd"),
+    "linearized": _approximation(results.Linearized, f"{_SEEDED} varying precision log_evidence"),
+    "dropped": _approximation(results.DropoutMasks, f"{_SEEDED} sources rates", gaussian=False),
     "dense": _layout(precisions.Dense, "root"),
     "factored": _layout(precisions.Factored, "blocks"),
     "block": _layout(precisions.Eigenbasis, "values left right"),

@@ -1,4 +1,4 @@
-"""The leading units of the stack, which `plan` describes, and how rows are packed into them."""
+"""How rows are packed into the first units of the kernel's stack, which `plan` describes."""
 
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ class Columns:
     """With `gather`, large categories that are plainly one-hot in `data` become indices."""
 
     def __init__(self, program: NetworkProgram, data: Batch, *, gather: bool) -> None:
-        self._layers, self._outputs = program.layers, program.resolved.outputs
+        self._layers, self._outputs = program.network.layers, program.network.resolved.outputs
         self._options = [name for name in ("offset", "censored") if getattr(data, name) is not None]
         likelihood = program.likelihood
         self._warp = likelihood.warp if isinstance(likelihood, Warped) else None
@@ -49,12 +49,8 @@ class Columns:
         """Return where each kind of column begins. The weight comes last."""
         sizes = {None: 1, INPUT: len(self.dense), "targets": self._outputs}
         sizes |= {"gathered": len(self.spans), "cosines": len(self._layers.embedding.inputs)}
-        single = [
-            *self._layers.lookups,
-            *self._options,
-            *["log_slope"] * bool(self._warp),
-            "weight",
-        ]
+        warp = ["log_slope"] if self._warp else []
+        single = [*self._layers.lookups, *self._options, *warp, "weight"]
         sizes |= dict.fromkeys(single, 1)
         return dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
 
@@ -64,7 +60,7 @@ class Columns:
         return np.array([(i, low[i], height[i]) for span in self.spans for i in span], LEVEL)
 
     def runs(self) -> list[tuple[int, int, int]]:
-        """Return each stretch of dense inputs as its first, its length, and its place."""
+        """Return each stretch of dense inputs as its first input, its length and its first unit."""
         starts = [j for j, i in enumerate(self.dense) if j == 0 or self.dense[j - 1] != i - 1]
         ends = [*starts[1:], len(self.dense)]
         return [(self.dense[a], b - a, 1 + a) for a, b in zip(starts, ends, strict=False)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_mlp._internal import limits
 from ppl_mlp.backends.fused.backprop import add_weight_gradients, backward, forward
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.effects import add_effect_gradients, add_effects
@@ -75,7 +76,7 @@ class FusedKernel:
     log_density = staticmethod(log_density)
 
     def __init__(self, program: NetworkProgram, data: Batch) -> None:
-        self._columns = Columns(program, data, gather=not program.wide)
+        self._columns = Columns(program, data, gather=not limits.is_wide(program.dim))
         self._plan, self._dim = make_plan(program, self._columns), program.dim
         self.row_cost = int(self._plan.panels["units"] @ self._plan.panels["columns"])
         self.row_cost += int(self._plan.embedded["frequencies"].sum())

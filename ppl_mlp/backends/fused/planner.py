@@ -25,9 +25,10 @@ from ppl_mlp.backends.fused.priors import PRIORS
 from ppl_mlp.backends.native.arrays import Floats, Table
 from ppl_mlp.backends.native.simd import PARTS, TILE
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.density import NetworkProgram
+from ppl_mlp.density import NetworkProgram, Program
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.layers import EMBEDDING, INPUT, WeightBlock
+from ppl_mlp.models.likelihoods import Likelihood
 from ppl_mlp.models.likelihoods.hurdle import ZERO_HEAD
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import LearnedScales, scale_site
@@ -35,22 +36,20 @@ from ppl_mlp.models.priors import LearnedScales, scale_site
 _BLOCK_BYTES = 2**19
 
 Places = dict[Any, int]
-"""Where each layer and kind of column begins in the stack."""
+"""Maps each layer, and each kind of column, to its first unit in the kernel's stack."""
 
 
-def supports(program: Any, data: Batch) -> TypeGuard[NetworkProgram]:
+def supports(program: Program, data: Batch) -> TypeGuard[NetworkProgram]:
     """Say whether the kernel knows every part. Types must match: a subclass may differ."""
-    if type(program.model) is not MLP:
+    if type(program.model) is not MLP or program.network is None:
         return False
-    network: Any = program.resolved
-    given: Any = program.model
-    each = given.likelihood.tasks(network.outputs) + network.tasks
+    network, given = program.network.resolved, program.model.likelihood
+    each = network.tasks + (given.tasks(network.outputs) if isinstance(given, Likelihood) else [])
     if len(network.tasks) > 1 and any(type(t.likelihood) is likelihoods.Warped for t in each):
         return False
+    priors = [*network.priors, *network.likelihood.priors().values()]
     return (
-        all(
-            type(p) in PRIORS.rows for p in [*network.priors, *network.likelihood.priors().values()]
-        )
+        all(type(prior) in PRIORS.rows for prior in priors)
         and all(type(_base(task.likelihood)) in LIKELIHOODS.rows for task in each)
         and (data.censored is None or has_gaussian_tails(network.likelihood))
         and network.layers.activation in IN_REGISTERS | ACTIVATIONS.rows
@@ -63,7 +62,7 @@ def _base(likelihood: Any) -> Any:
 
 
 def make_plan(program: NetworkProgram, columns: Columns) -> Plan:
-    layers, first = program.layers, dict(columns.first)
+    layers, first = program.network.layers, dict(columns.first)
     top = packed = first["weight"] + 1
     for layer, units in list(layers.units.items())[1:]:
         first[layer], top = top, top + units
@@ -79,10 +78,10 @@ def make_plan(program: NetworkProgram, columns: Columns) -> Plan:
         outgoing, count = len(products), layers.embedding.frequencies
         products += [_backward(program, block, first, deltas, i) for block in from_inputs]
         place = 1 + columns.dense.index(i), first["cosines"] + j
-        offset = program.span(layers.blocks[0]).start + j * count
+        offset = program.network.span(layers.blocks[0]).start + j * count
         embedded.append((*place, offset, count, outgoing, len(products)))
     fed = [
-        (first[block.layer] + unit, program.span(block).start + unit * block.fan_in)
+        (first[block.layer] + unit, program.network.span(block).start + unit * block.fan_in)
         for block in from_inputs
         for unit in range(block.units)
     ]
@@ -113,9 +112,9 @@ def _panels(
 ) -> dict[str, Table]:
     """Return the rows of PANEL that feed each layer."""
     rows: dict[str, list[tuple[int, ...]]] = {}
-    for block in program.layers.blocks:
+    for block in program.network.layers.blocks:
         if not block.is_lookup and block.layer != EMBEDDING:
-            offset, delta = program.span(block).start, first[block.layer] + deltas
+            offset, delta = program.network.span(block).start, first[block.layer] + deltas
             whole = [(0, block.fan_in, first[block.source])]
             rows.setdefault(block.layer, []).extend(
                 (offset + start, block.fan_in, delta, block.units, place, count)
@@ -128,14 +127,14 @@ def _backward(
     program: NetworkProgram, block: WeightBlock, first: Places, deltas: int, column: int = 0
 ) -> tuple[int, ...]:
     """Return the PRODUCT that carries a layer's deltas back to its sources from `column` on."""
-    offset = program.span(block).start + column
+    offset = program.network.span(block).start + column
     return offset, 1, block.fan_in, first[block.layer] + deltas, block.units
 
 
 def _passes(
     program: NetworkProgram, panels: dict[str, Table], first: Places, deltas: int, *, seeded: bool
 ) -> tuple[Table, list[tuple[int, ...]]]:
-    layers = program.layers
+    layers = program.network.layers
     rows = []
     products: list[tuple[int, ...]] = []
     for layer, units in list(layers.units.items())[1:]:
@@ -166,13 +165,13 @@ def _start(program: NetworkProgram, site: str) -> int:
 def _blocks(program: NetworkProgram, first: Places, deltas: int) -> tuple[Table, Table]:
     rows: list[tuple[float, ...]] = []
     scale_of: list[int] = []
-    for block in program.layers.blocks:
+    for block in program.network.layers.blocks:
         scaling = (ABSENT, ABSENT, 1.0, 0.0)
-        if isinstance(prior := program.resolved.prior_of(block), LearnedScales):
+        if isinstance(prior := program.network.resolved.prior_of(block), LearnedScales):
             units = _start(program, scale_site(block.source)) if block.source else ABSENT
             layer = _start(program, scale_site(block.name))
             scaling = (layer, units, block.gain, prior.widest**-2)
-        place = (program.span(block).start, first.get(block.layer, 0) + deltas, block.units)
+        place = (program.network.span(block).start, first.get(block.layer, 0) + deltas, block.units)
         flags = len(scale_of) if block.scale_of else ABSENT, block.is_lookup
         source = first.get(block.source, ABSENT)
         rows.append((*place, source, block.fan_in, *scaling[:2], *flags, *scaling[2:]))
@@ -181,9 +180,9 @@ def _blocks(program: NetworkProgram, first: Places, deltas: int) -> tuple[Table,
 
 
 def _priors(program: NetworkProgram) -> Table:
-    network = program.resolved
+    network = program.network.resolved
     priors = {site: _prior(prior) for site, prior in network.likelihood.priors().items()}
-    for block in program.layers.blocks:
+    for block in program.network.layers.blocks:
         prior = network.prior_of(block)
         priors[prior.site(block)] = _prior(prior, block)
         if isinstance(prior, LearnedScales):
@@ -205,15 +204,12 @@ def _prior(prior: Any, block: WeightBlock | None = None) -> tuple[float, ...]:
 
 def _terms(program: NetworkProgram, first: Places) -> tuple[Table, Floats]:
     fixed: list[float] = []
-    terms = [_task_terms(program, task, first, fixed) for task in program.resolved.tasks]
+    terms = [_task_terms(program, task, first, fixed) for task in program.network.resolved.tasks]
     return np.concatenate(terms), np.array(fixed, np.float32)
 
 
 def _task_terms(
-    program: NetworkProgram,
-    task: likelihoods.Task,
-    first: Places,
-    fixed: list[float],
+    program: NetworkProgram, task: likelihoods.Task, first: Places, fixed: list[float]
 ) -> Table:
     """Make the task's rows of TERM, and append the logs of its fixed parameters to `fixed`."""
     likelihood, columns, prefix = task
@@ -223,9 +219,8 @@ def _task_terms(
     each, terms = np.arange(count), np.full(count, ABSENT, TERM)
     terms["kind"], terms["units"] = row.index, heads[likelihoods.OUTPUT] // count
     terms["target"] = first["targets"] + columns.start + each
-    terms["offset"], terms["censored"] = (
-        first.get(name, ABSENT) for name in ("offset", "censored")
-    )
+    terms["offset"] = first.get("offset", ABSENT)
+    terms["censored"] = first.get("censored", ABSENT)
     terms["hurdle"] = zeros
     for field, head in zip(("head", "second_head"), heads, strict=False):
         terms[field] = first[prefix + head] + each

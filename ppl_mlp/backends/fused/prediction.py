@@ -82,7 +82,7 @@ class FusedPredictor:
         def work(first: int) -> None:
             scratch, heads = self._scratch(), aligned_zeros(len(draws), units * TILE)
             for i in range(first, len(tiles), threads):
-                count = self._program.heads
+                count = self._program.network.heads
                 _heads(self._plan, scratch, self._weights, draws, tiles[i], count, heads)
                 finish(slice(i * TILE, min((i + 1) * TILE, len(x))), heads)
 
@@ -94,7 +94,7 @@ class FusedPredictor:
 
     def outputs(self, draws: Tensor, x: Tensor) -> Tensor:
         """Return `Program.outputs` under the listed draws."""
-        count, own = self._program.heads, self._program.likelihood_coordinates
+        count, own = self._program.network.heads, self._program.network.likelihood_coordinates
         found = np.empty((count + len(own), len(draws), len(x)))
         found[count:] = self._positions[:, own][draws].numpy().T[..., None]
 
@@ -117,9 +117,9 @@ class FusedPredictor:
             or base.tails not in (None, *range(4, 31, 2))
         ):
             return None
-        own = self._positions[:, None, program.likelihood_coordinates].double().exp()
+        own = self._positions[:, None, program.network.likelihood_coordinates].double().exp()
         learned = dict.fromkeys(base.priors(), own)
-        scales = base.given(own.new_zeros(len(own), 1, program.heads), learned).scale[:, 0]
+        scales = base.given(own.new_zeros(len(own), 1, program.network.heads), learned).scale[:, 0]
         rule, warp = (np.zeros(0), np.zeros(0)), (0.0,) * 4
         if isinstance(whole, likelihoods.Warped):
             rule = standard_nodes(base.tails)

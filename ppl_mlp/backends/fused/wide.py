@@ -67,18 +67,20 @@ class WideTarget(Target):
 
     def _backprop(self, batch: Batch) -> float:
         """Return the log likelihood at the scratch's weights, and leave its gradient there."""
-        program, scratch = self.program, self._context[1]
+        network, scratch = self.program.network, self._context[1]
         flat, gradients = (
             torch.from_numpy(a[: self.dim]) for a in (scratch.weights, scratch.gradients)
         )
-        first_own = self.dim - len(program.likelihood_coordinates)
-        weights, own = program.by_block(flat), flat[first_own:]
+        first_own = self.dim - len(network.likelihood_coordinates)
+        weights, own = network.by_block(flat), flat[first_own:]
         leaves = [leaf.requires_grad_() for leaf in (*weights.values(), own)]
-        sums, value = [*program.by_block(gradients.zero_()).values(), gradients[first_own:]], 0.0
-        for rows in map(batch.take, chunks(batch.rows, program.width)):
+        sums, value = [*network.by_block(gradients.zero_()).values(), gradients[first_own:]], 0.0
+        for rows in map(batch.take, chunks(batch.rows, self.program.width)):
             with torch.enable_grad():
-                heads = program.layers.forward(weights, rows.x).outputs
-                part = program.log_likelihood(heads, own, rows)
-                torch._foreach_add_(sums, torch.autograd.grad(part, leaves))
+                heads = network.layers.forward(weights, rows.x).outputs
+                part = network.log_likelihood(heads, own, rows)
+                found = torch.autograd.grad(part, leaves)
+            for total, gradient in zip(sums, found, strict=True):
+                total += gradient
             value += float(part.detach())
         return value

@@ -16,16 +16,15 @@ from ppl_mlp._internal.batching import chunks
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import Program, Target
 from ppl_mlp.density.program import JacobianFactor, dense
+from ppl_mlp.density.weights import of_mlp
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.fisher import censored_information, information
 from ppl_mlp.inference.curvature.precisions import Dense, Eigenbasis, Factored, Precision, jacobians
+from ppl_mlp.inference.traits import Traits
 from ppl_mlp.models.resolved import shifted
 
 Structure = Literal["full", "kronecker", "diagonal", "last_layer"]
 
-LARGEST_FULL = 5000
-"""The side of the largest matrix that is factorised by default. A heuristic: such a matrix takes
-200 MB in float64, and the time to factorise it grows with the cube of its side.
-"""
 _PANEL = 512
 """The rows of the matrix updated at once. A heuristic: narrower panels skip more of the upper
 triangle, and wider ones multiply more efficiently.
@@ -36,23 +35,19 @@ chooses between `_add_by_unit` and `_add_by_panel`, which give the same matrix.
 """
 
 
-def structure_for(program: Program) -> Structure:
-    if len(program.linear) <= LARGEST_FULL:
-        return "full"
-    factored = program.layers and max(_sides(program, "kronecker")) <= LARGEST_FULL
-    return "kronecker" if factored else "diagonal"
-
-
-def check_structure(program: Program, structure: Structure) -> None:
-    """Raise if the program lacks the layers for `structure`, or if it cannot fit in memory."""
+def check_structure(target: Target, structure: Structure) -> None:
+    """Raise if the model lacks the layers for `structure`, or if it cannot fit in memory."""
+    program = target.program
     if structure in ("kronecker", "last_layer"):
-        program.network(f'curvature="{structure}"', 'For a function, use "full" or "diagonal".')
+        remedy = 'For a function, use "full" or "diagonal".'
+        of_mlp(program.network, f'curvature="{structure}"', remedy)
     # This allows for three copies of each matrix, at 8 bytes an entry.
     needed = 3 * 8 * sum(side**2 for side in _sides(program, structure))
     if needed > (free := psutil.virtual_memory().available):
+        advised = defaults.curvature(Traits.of(target))
         raise ValueError(
             f'curvature="{structure}" needs {needed / 1e9:,.1f} GB for this model, and '
-            f'{free / 1e9:,.1f} GB is free. Use curvature="{structure_for(program)}".'
+            f'{free / 1e9:,.1f} GB is free. Use curvature="{advised}".'
         )
 
 
@@ -60,16 +55,20 @@ def _sides(program: Program, structure: Structure) -> list[int]:
     """Return the side of each square matrix that `structure` holds."""
     if structure == "diagonal":
         return []
-    if structure == "full" or program.layers is None:
+    if structure == "full" or program.network is None:
         return [len(program.linear)]
-    layers = program.layers
+    blocks, heads = program.network.blocks, program.network.resolved.layers.heads
     if structure == "last_layer":
-        return [
-            sum(
-                block.units * block.fan_in for block in layers.blocks if block.layer in layers.heads
-            )
-        ]
-    return [side for block in layers.blocks for side in (block.units, block.fan_in)]
+        return [sum(block.units * block.fan_in for block in blocks if block.layer in heads)]
+    return [side for block in blocks for side in (block.units, block.fan_in)]
+
+
+def least_precision(program: Program, positions: Tensor) -> Tensor:
+    """Return a lower bound on each coordinate's posterior precision: a network's prior's."""
+    if program.network is None:
+        return torch.full_like(positions, 1e-12)
+    precisions = torch.stack([program.prior_precision(position) for position in positions])
+    return torch.ones_like(positions).index_copy(1, program.linear, precisions)
 
 
 class Curvature:
@@ -126,10 +125,8 @@ class Curvature:
                     last, square = deltas, deltas.flatten(0, 1).T @ (fisher @ deltas).flatten(0, 1)
                 lefts[i] = lefts.get(i, 0) + square.double()
                 rights[i] = rights.get(i, 0) + (sources.T @ sources).double() / self._batch.rows
-        blocks = []
-        for i, prior in enumerate(
-            self._prior_diagonal([(len(lefts[i]), len(rights[i])) for i in lefts])
-        ):
+        blocks, shapes = [], [(len(lefts[i]), len(rights[i])) for i in lefts]
+        for i, prior in enumerate(self._prior_diagonal(shapes)):
             (a, left), (b, right) = (
                 (part.to(prior).contiguous() for part in torch.linalg.eigh(_finite(m[i])))
                 for m in (lefts, rights)
@@ -154,7 +151,7 @@ class Curvature:
         for rows in chunks(self._batch.rows, self._program.factor_width, budget=2**23):
             batch = self._batch.take(rows).to(self._position)
             factors = self._program.factors(self._position, batch.x)
-            for deltas in {id(deltas): deltas for deltas, _ in factors}.values():  # Blocks share.
+            for deltas in {id(deltas): deltas for deltas, _ in factors}.values():  # Once each.
                 deltas.mul_(self._root_weights[rows, :, None])
             yield batch, factors
 

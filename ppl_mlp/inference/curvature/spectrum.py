@@ -29,11 +29,8 @@ def largest_eigenvalue(
 
     def product(vector: Floats) -> Floats:
         direction = torch.zeros_like(at).index_copy(0, moving, torch.tensor(vector).ravel().to(at))
-        return (
-            torch.autograd.grad(gradient, at, direction, retain_graph=True)[0][moving]
-            .double()
-            .numpy(force=True)
-        )
+        (found,) = torch.autograd.grad(gradient, at, direction, retain_graph=True)
+        return found[moving].double().numpy(force=True)
 
     start = np.random.default_rng(0).standard_normal(len(moving))
     first = product(start)

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Fraction, settings
+from ppl_mlp._internal.settings import Auto, Fraction, known, settings
 from ppl_mlp.density import State, Target
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.mcmc.adaptation import DualAveraging, RunningVariance, windows
 from ppl_mlp.inference.mcmc.leapfrog import draw_momentum, energy, leapfrog
 from ppl_mlp.inference.mcmc.sampler import Sampler
+from ppl_mlp.inference.method import Remedies
 from ppl_mlp.inference.results import Draws
-
-_ACCEPT, _NETWORK_ACCEPT = 0.9, 0.95
-"""What ``target_accept="auto"`` becomes. Both are above Pyro's 0.8, to cut divergences. NUTS's
-trees are mostly full on a network, so there the smaller steps cost no time."""
 
 
 @settings
 class Hamiltonian(Sampler):
     target_accept: Fraction | Auto = 0.8  # This is Pyro's default.
+
+    _defaults = defaults.hamiltonian
 
     @abstractmethod
     def _transition(
@@ -31,14 +31,8 @@ class Hamiltonian(Sampler):
         """Return the next state, and a named tuple of its statistics under ArviZ's names."""
 
     @property
-    def _smaller_steps(self) -> str:
-        accept = _NETWORK_ACCEPT if self.target_accept == "auto" else self.target_accept
-        return f"target_accept={max(0.9, 1 - (1 - accept) / 10):.4g}"
-
-    def _target_accept(self, target: Target) -> float:
-        if self.target_accept != "auto":
-            return self.target_accept
-        return _NETWORK_ACCEPT if target.program.depth else _ACCEPT
+    def remedies(self) -> Remedies:
+        return Remedies(f"target_accept={max(0.9, 1 - (1 - known(self.target_accept)) / 10):.4g}")
 
     def _stream(
         self, target: Target, generator: torch.Generator, progress: Progress
@@ -52,13 +46,13 @@ class Hamiltonian(Sampler):
             state, info = self._transition(target, state, stride, generator)
             return state, {**info._asdict(), "step_size": step_size}
 
-        return self._segments(advance, progress)
+        return self._collect(advance, progress)
 
     def _warm_up(
         self, target: Target, state: State, generator: torch.Generator, progress: Progress
     ) -> tuple[State, Tensor, Tensor]:
         scale = torch.ones_like(state.position)
-        accept = self._target_accept(target)
+        accept = known(self.target_accept)
         tuner = DualAveraging(_first_step_size(target, state, scale, generator), accept)
         pending, variance = windows(self.warmup), RunningVariance()
         for iteration in progress(range(self.warmup), "warming up"):

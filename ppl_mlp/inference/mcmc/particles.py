@@ -1,12 +1,14 @@
 """The parts of a stage of sequential Monte Carlo. Log weights are ``(runs, particles)``."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp.density import State, Target
+from ppl_mlp.density.prior_draws import log_prior_ratio, prior_draws
 from ppl_mlp.inference.mcmc.leapfrog import draw_momentum, energy, leapfrog
 from ppl_mlp.inference.method import draw_seed
 
@@ -19,8 +21,8 @@ _MIXED = 0.2
 def from_prior(target: Target, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Draw from the model's sites, with log weights for any factor, scale or mask on the prior."""
     program = target.program
-    positions = program.prior_draws(count, draw_seed(generator)).to(target.x)
-    log_weights = over_draws(program.log_prior_ratio, positions)
+    positions = prior_draws(program, count, draw_seed(generator)).to(target.x)
+    log_weights = over_draws(partial(log_prior_ratio, program), positions)
     usable = positions.isfinite().all(1) & log_weights.isfinite()
     return positions.nan_to_num(0, 0, 0), log_weights.where(usable, -torch.inf)
 

@@ -5,6 +5,7 @@ import warnings
 
 from ppl_mlp.density import Target
 from ppl_mlp.inference.mcmc.sampler import Sampler
+from ppl_mlp.inference.traits import Traits
 
 LONG_SECONDS = 600
 """A longer estimate triggers the warning. A heuristic for how long a user expects to wait."""
@@ -15,7 +16,7 @@ the fused path.
 
 
 def warn_if_long(sampler: Sampler, target: Target) -> None:
-    steps = (sampler.warmup + sampler.draws) * sampler._full_gradients(target)
+    steps = (sampler.warmup + sampler.draws) * sampler.full_gradients(Traits.of(target))
     if steps * sampler.chains * target.rows * target.dim < _WORTH_TIMING:
         return
     positions, counted = target.x.new_zeros(sampler.chains, target.dim), target.gradient_evaluations

@@ -1,6 +1,6 @@
 """What the Markov chain samplers share."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import ClassVar
@@ -12,12 +12,14 @@ from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, CountOrZero, Positive, settings
 from ppl_mlp.density import State, Target
+from ppl_mlp.inference.method import BuiltIn
 from ppl_mlp.inference.optim.starts import warm_starts
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.inference.traits import Traits
 
 
 @settings
-class Sampler(ABC):
+class Sampler(BuiltIn):
     """Chains that run as one batch in one process, and can go on for as long as they are asked."""
 
     chains: Count = 4
@@ -28,15 +30,13 @@ class Sampler(ABC):
 
     _notes: ClassVar[tuple[str, ...]] = ()
 
-    def run(
-        self, target: Target, *, generator: torch.Generator, progress: Progress
-    ) -> Approximation:
-        return next(self._tempered_stream(target, generator, progress))
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
+        return next(self.segments(target, generator, progress))
 
-    def _tempered_stream(
+    def segments(
         self, target: Target, generator: torch.Generator, progress: Progress
     ) -> Iterator[Draws]:
-        """Warm up at once, and return the segments of `_stream` at this `temperature`."""
+        """Warm up at once, with resolved options. Return endless stretches of `draws` draws."""
         with target.tempered(self.temperature):
             stream = self._stream(target, generator, progress)
 
@@ -52,12 +52,7 @@ class Sampler(ABC):
     ) -> Iterator[Draws]:
         """Warm up, then yield the next `draws` draws of every chain, without end."""
 
-    @property
-    @abstractmethod
-    def _smaller_steps(self) -> str:
-        """Name the setting that would cure this sampler's divergences, as a user would write it."""
-
-    def _full_gradients(self, target: Target) -> int:
+    def full_gradients(self, traits: Traits) -> int:
         """Estimate how many full-batch gradients one iteration takes."""
         return 0
 
@@ -73,7 +68,7 @@ class Sampler(ABC):
             )
         return state
 
-    def _segments(
+    def _collect(
         self, advance: Callable[[], tuple[State, dict[str, Tensor]]], progress: Progress
     ) -> Iterator[Draws]:
         """Collect the states and statistics that `advance` returns, `draws` at a time."""

@@ -33,12 +33,14 @@ def sghmc_cycle(
     friction: float,
     stream: Batches,
     generator: torch.Generator,
+    reuse_noise: bool,
 ) -> tuple[State, SGHMCInfo]:
     """Take BAOAB steps whose size falls from `stride` to zero along a cosine."""
     position, squares = state.position.clone(), torch.zeros_like(stride)
     momentum = torch.randn(position.shape, generator=generator).to(position)
     kept, temperatures = 1 - friction, []
-    for step, noise in enumerate(normals(target, steps, len(position), generator)):
+    noises = normals(target, steps, len(position), generator, reuse=reuse_noise)
+    for step, noise in enumerate(noises):
         size = math.cos(0.5 * math.pi * step / steps) ** 2
         value, gradient = target.value_and_grad(position, rows=next(stream))
         squares.addcmul_(gradient, gradient, value=1 / steps)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.inference.optim.config import OptimizerConfig, one_at_a_time
+from ppl_mlp.inference.optim.lasso import lasso_rates
 
 _ROWS_FOR_CURVATURE = 2000
 """The most rows used to estimate lambda_max. A heuristic that trades accuracy for time."""
@@ -19,7 +20,7 @@ def descend(config: OptimizerConfig, position: Tensor) -> tuple[Tensor, list[flo
     as in proximal gradient descent.
     """
     target, mask, stream = config.target, config.mask(position), config.batches()
-    kinks = target.program.lasso_rates() * mask
+    kinks = lasso_rates(target.program) * mask
     rate, history = config.learning_rate or 0.0, []
     for step in range(config.steps):
         if config.learning_rate is None and (step == 0 or (step >= 8 and step.bit_count() == 1)):

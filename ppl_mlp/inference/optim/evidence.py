@@ -7,29 +7,29 @@ hyperpriors this is MacKay's fixed point: ``variance = sum(w^2) / gamma`` and
 ``noise^2 = sum(residual^2) / (rows - gamma)``, for gamma well-determined weights.
 
 The updates are local, and can lower the evidence, since they ignore how the mode moves. So the
-search starts from several initial scales and keeps the best evidence it sees. A single start
-overfitted the default model, and noisy tables often need the nearly linear start, `RIGID`.
+search starts from several initial scales and keeps the best evidence it sees.
 """
 
 import math
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp.density.weight_program import WeightProgram
-from ppl_mlp.inference.curvature.gauss_newton import Curvature, structure_for
+from ppl_mlp.density.weights import Weights
+from ppl_mlp.inference import defaults
+from ppl_mlp.inference.curvature.gauss_newton import Curvature
 from ppl_mlp.inference.curvature.precisions import Precision
-from ppl_mlp.inference.optim.batches import is_costly
 from ppl_mlp.inference.optim.config import Optimizer, OptimizerConfig, OptimizeResult
 from ppl_mlp.inference.optim.quasi_newton import Objective, maximize
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, RIGID, STIFF
+from ppl_mlp.inference.traits import Traits
 from ppl_mlp.models.likelihoods import NOISE_HEAD, role
 
-_MOST_ROUNDS, _MOST_COSTLY_ROUNDS = 12, 4
-"""The limits on rounds of re-optimising and updating. Heuristics that bound the run time."""
+_STARTS = (LOOSE, CLOSE, STIFF, RIGID)
+"""A search with fewer starts takes the first of these."""
 _SMALLEST_GAIN = 0.01
 """The search stops once two rounds gain fewer nats than this. A heuristic: 1% of the evidence."""
 _MOST_ROWS = 3000
@@ -48,21 +48,22 @@ class _Fit(NamedTuple):
 class EvidenceSearch:
     """Alternates an optimiser of a batch of networks with updates of their shared scales."""
 
-    def __init__(self, optimizer: Optimizer, config: OptimizerConfig) -> None:
-        self._target = config.target
-        self._program = cast(WeightProgram, config.target.program)  # No other kind has scales.
+    def __init__(self, optimizer: Optimizer, config: OptimizerConfig, network: Weights) -> None:
+        self._target, self._network, traits = config.target, network, Traits.of(config.target)
         self._optimizer, self._config = optimizer, replace(config, progress=_SILENT)
         self._rows = torch.randperm(config.target.rows, generator=config.generator)[:_MOST_ROWS]
-        self._costly = is_costly(config.target)
+        self._update_rows = None if defaults.fits_scales_on_all_rows(traits) else self._rows
+        self._structure = defaults.curvature(traits)
 
-    def run(self, positions: Tensor, progress: Progress) -> OptimizeResult:
+    def run(
+        self, positions: Tensor, starts: int, rounds: int, progress: Progress
+    ) -> OptimizeResult:
         """Return the positions whose first member has the best evidence, and their history."""
-        if self._target.resumed:
-            return OptimizeResult(*self._follow(positions, progress)[1:])
-        fits = [
-            self._follow(self._program.with_scales(positions, self._target.data, *start), progress)
-            for start in ([LOOSE] if self._costly else [RIGID, STIFF, LOOSE, CLOSE])
-        ]
+        begun = [positions]
+        if not self._target.resumed:
+            scales = sorted(_STARTS[:starts])
+            begun = [self._network.with_scales(positions, self._target.data, *s) for s in scales]
+        fits = [self._follow(each, rounds, progress) for each in begun]
         return OptimizeResult(*max(fits, key=lambda fit: fit.log_evidence)[1:])
 
     def with_corrected_noise(self, positions: Tensor) -> Tensor:
@@ -71,15 +72,13 @@ class EvidenceSearch:
         A noise head undoes each update of the noise, since at the mode it fits the training
         residuals as they are. So the last update must come after the last step of the weights.
         """
-        target, program = self._target, self._program
-        own = program.likelihood_coordinates
-        if NOISE_HEAD not in map(role, program.architecture.heads) or not len(own):
+        target, network = self._target, self._network
+        own = network.likelihood_coordinates
+        if NOISE_HEAD not in map(role, network.resolved.layers.heads) or not len(own):
             return positions
         positions = positions.to(target.x)
         curvature = Curvature(target, positions[0], self._rows)
-        tangent = self._tangent(
-            positions[0], curvature, curvature.precision(structure_for(program))
-        )
+        tangent = self._tangent(positions[0], curvature, curvature.precision(self._structure))
 
         def surrogate(position: Tensor) -> tuple[Tensor, Tensor]:
             value, gradient = target.one_value_and_grad(position)
@@ -87,22 +86,21 @@ class EvidenceSearch:
 
         return self._improved(positions, surrogate, own)
 
-    def _follow(self, positions: Tensor, progress: Progress) -> _Fit:
+    def _follow(self, positions: Tensor, rounds: int, progress: Progress) -> _Fit:
         target, config = self._target, self._config
         fits: list[_Fit] = []
         history = torch.empty(0)
-        for _ in progress(
-            range(_MOST_COSTLY_ROUNDS if self._costly else _MOST_ROUNDS), "setting scales"
-        ):
+        for _ in progress(range(rounds), "setting scales"):
             steps = math.ceil(config.steps / 2) if fits else config.steps
             positions, more = self._optimizer(replace(config, steps=steps), positions)
             positions, history = positions.to(target.x), torch.cat([history, more])
             value = float(target.one_value_and_grad(positions[0])[0])
             curvature = Curvature(target, positions[0], self._rows)
-            precision = curvature.precision(structure_for(self._program))
+            precision = curvature.precision(self._structure)
             fits.append(_Fit(value - 0.5 * precision.log_determinant(), positions, history))
             evidences = [fit.log_evidence for fit in fits]
-            if len(fits) > 2 and max(evidences[-2:]) < max(evidences[:-2]) + _SMALLEST_GAIN:
+            stalled = len(fits) > 2 and max(evidences[-2:]) < max(evidences[:-2]) + _SMALLEST_GAIN
+            if stalled or len(fits) == rounds:
                 break
             positions = self._update(positions, curvature, precision)
         return max(fits, key=lambda fit: fit.log_evidence)
@@ -112,34 +110,34 @@ class EvidenceSearch:
 
         It has shape ``(dim,)``, and is zero in every other coordinate.
         """
-        tangent, own = torch.zeros_like(position), self._program.likelihood_coordinates
+        tangent, own = torch.zeros_like(position), self._network.likelihood_coordinates
         if len(own):
             tangent[own] = -0.5 * curvature.log_determinant_gradient(precision)[own].to(position)
         return tangent
 
     def _update(self, positions: Tensor, curvature: Curvature, precision: Precision) -> Tensor:
         """Return `positions` after one update of the scales, with the weights unchanged."""
-        target, program, first = self._target, self._program, positions[0]
-        determined = (1 - program.prior_precision(first) * precision.variances()).to(first)
+        target, network, first = self._target, self._network, positions[0]
+        determined = (1 - target.program.prior_precision(first) * precision.variances()).to(first)
         tangent = self._tangent(first, curvature, precision)
-        weights = positions[0, program.linear] * program.multipliers(first)
-
-        rows = self._rows if self._costly else None
+        weights = positions[0, network.coordinates] * network.multipliers(first)
 
         def surrogate(scales: Tensor) -> tuple[Tensor, Tensor]:
             with torch.enable_grad():
-                multipliers = program.multipliers(scales.requires_grad_())
-                moved = scales.index_copy(0, program.linear, weights / multipliers)
-                value, gradient = target.value_and_grad(moved.detach()[None], rows=rows)
+                multipliers = network.multipliers(scales.requires_grad_())
+                moved = scales.index_copy(0, network.coordinates, weights / multipliers)
+                value, gradient = target.value_and_grad(
+                    moved.detach()[None], rows=self._update_rows
+                )
                 occam = (tangent * scales).sum() - (determined * multipliers.log()).double().sum()
                 (by_scales,) = torch.autograd.grad(occam + (moved * gradient[0]).sum(), scales)
             return value[0] + occam.detach(), by_scales
 
-        return self._improved(positions, surrogate, program.scale_coordinates)
+        return self._improved(positions, surrogate, network.scale_coordinates)
 
     def _improved(self, positions: Tensor, surrogate: Objective, moving: Tensor) -> Tensor:
         """Maximise `surrogate` over the scales in `moving`, within bounds, keeping the weights."""
         now = positions[0, moving].double().numpy(force=True)
         bounds = (now - _LARGEST_LOG_CHANGE, now + _LARGEST_LOG_CHANGE)
         best = maximize(surrogate, positions[0], moving, 8, bounds=bounds)
-        return self._program.rescaled(positions, best)
+        return self._network.rescaled(positions, best)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.inference.optim.config import OptimizerConfig, one_at_a_time
+from ppl_mlp.inference.optim.lasso import lasso_rates
 
 Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
 """An objective maps a ``(dim,)`` position to its value and its gradient."""
@@ -77,7 +78,7 @@ def _optimize(
     density = target.precise_value_and_grad if precise else target.one_value_and_grad
     position = position.to(target.program.output_dtype if precise else target.x.dtype)
     history = [float(density(position)[0])]
-    rates = target.program.lasso_rates().to(position)
+    rates = lasso_rates(target.program).to(position)
     kinked = rates.nonzero()[:, 0]
     rates = rates[kinked]
 
@@ -89,27 +90,22 @@ def _optimize(
         value, gradient = density(at)
         smooth = gradient[kinked] + rates * at[kinked].sign()
         overlap = 2 * (rates * parts[kinked].minimum(parts[dim:])).sum()
-        return value - overlap, torch.cat(
-            [gradient.index_copy(0, kinked, smooth - rates), -smooth - rates]
-        )
+        by_positive = gradient.index_copy(0, kinked, smooth - rates)
+        return value - overlap, torch.cat([by_positive, -smooth - rates])
 
     def stops(parts: Tensor, value: float) -> bool:
         history.append(value)
         return config.stops(joined(parts)[None], len(history) - 1)
 
     if not len(kinked):
-        return maximize(
-            density, position, config.moving, config.steps, method=method, stops=stops
-        ), history
+        best = maximize(density, position, config.moving, config.steps, method=method, stops=stops)
+        return best, history
     weights = position[kinked]
     parts = torch.cat([position.index_copy(0, kinked, weights.relu()), (-weights).relu()])
     moving = torch.cat([config.moving, dim + torch.arange(len(kinked))])
-    lower = torch.where(torch.isin(moving, kinked) | (moving >= dim), 0.0, -torch.inf).numpy(
-        force=True
-    )
-    parts = maximize(
-        split_density, parts, moving, config.steps, bounds=(lower, np.inf), stops=stops
-    )
+    lower = torch.where(torch.isin(moving, kinked) | (moving >= dim), 0.0, -torch.inf)
+    bounds = lower.numpy(force=True), np.inf
+    parts = maximize(split_density, parts, moving, config.steps, bounds=bounds, stops=stops)
     return joined(parts), history
 
 

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.density import Target
+from ppl_mlp.density.prior_draws import prior_draw
+from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim.adam import adam
-from ppl_mlp.inference.optim.batches import GradientMethod
 from ppl_mlp.inference.optim.config import OptimizerConfig
 from ppl_mlp.inference.optim.quasi_newton import lbfgs
+from ppl_mlp.inference.traits import Traits
 
 
 class InitScales(NamedTuple):
@@ -29,9 +31,8 @@ class InitScales(NamedTuple):
 RIGID, STIFF = InitScales(-2.0, 0.0), InitScales(-1.0, 0.0)
 LOOSE, CLOSE = InitScales(0.0, -1.0), InitScales(0.5, -2.5)
 
-_LEARNING_RATE, _LARGEST_RATE = 0.02, 0.5
-_QUASI_NEWTON_STEPS = 100
-"""These are heuristics: a start needs to be in the right basin, not at its mode."""
+_LEAST_RATE, _LARGEST_RATE, _QUASI_NEWTON_STEPS = 0.02, 0.5, 100
+"""These limit the search among a function's starts, which need only reach the right basin."""
 _MOST_PRIOR_STARTS, _SEARCH_WORK = 96, 400_000
 """96 draws find a basin of 5% prior mass 99 times in 100. Rows times coordinates cap the count."""
 _FINISHED = 4
@@ -55,38 +56,36 @@ def warm_starts(
     positions, program = target.initial(chains, generator), target.program
     if steps == 0 or target.resumed:
         return positions
-    _, rate, size = GradientMethod(steps=steps)._budget(target, steps, _LEARNING_RATE)
+    rate, size = defaults.warm_start(Traits.of(target))
     config = OptimizerConfig(target, program.linear, steps, generator, progress, rate, size)
-    if not program.holds_scales:
+    if not (network := program.network):
         return _search(replace(config, moving=_in_likelihood(target, positions)), positions)
     ends = torch.tensor([init_scales or LOOSE, init_scales or CLOSE], device="cpu").double()
     ladder = ends[0].lerp(ends[1], torch.linspace(0, 1, chains, device="cpu")[:, None].double())
     rungs = zip(positions.split(1), ladder.tolist(), strict=True)
-    held = [program.with_scales(position, target.data, *scales) for position, scales in rungs]
+    held = [network.with_scales(position, target.data, *scales) for position, scales in rungs]
     return adam(config, torch.cat(held)).positions
 
 
 def _search(config: OptimizerConfig, central: Tensor) -> Tensor:
     """Optimise a function's `central` starts and many from its prior, and keep the plausible ones.
 
-    A start is plausible if its mode may hold a fair share of the posterior: if its log density is
-    within 10, plus 1 for each coordinate's volume, of the best. Those from the prior alternate
-    with the central ones, so that the chains disagree where there are several such modes.
+    A lower mode may still hold much of the posterior if it is wider. So a start is plausible if its
+    log density is within 10, plus 1 for each coordinate, of the best. Starts from the prior
+    alternate with central ones, so that the chains disagree where there are several such modes.
     """
     target, chains = config.target, len(central)
     count = min(_MOST_PRIOR_STARTS, _SEARCH_WORK // (target.rows * target.dim))
     seed, pool = draw_seed(config.generator), central[:1].repeat(max(count, 1), 1)
-    draws = torch.stack([target.program.prior_draw(seed + i) for i in range(len(pool))])
+    draws = torch.stack([prior_draw(target.program, seed + i) for i in range(len(pool))])
     pool[:, config.moving] = draws[:, config.moving].to(pool)
     pool = pool.where(pool.isfinite(), central[:1])
     # The steps must be able to cross the prior, or the ranking would reflect the draws alone.
     reach = float((pool - central[:1]).abs().median(0).values.max())
-    rate = min(max(_LEARNING_RATE, 8 * reach / config.steps), _LARGEST_RATE)
+    rate = min(max(_LEAST_RATE, 8 * reach / config.steps), _LARGEST_RATE)
     pool = adam(replace(config, learning_rate=rate), pool).positions
-    central, best = (
-        adam(config, central).positions,
-        _log_density(target, pool).argsort(descending=True)[:_FINISHED],
-    )
+    central = adam(config, central).positions
+    best = _log_density(target, pool).argsort(descending=True)[:_FINISHED]
     # A function's parameters may be in raw units, much farther away than Adam can walk.
     finish = OptimizerConfig(target, config.moving, _QUASI_NEWTON_STEPS, config.generator)
     ends = lbfgs(finish, torch.cat([central, pool[best]])).positions

@@ -19,8 +19,8 @@ def held_out(validation: Target, positions: Tensor) -> Tensor:
 
 def with_noise_of(validation: Target, position: Tensor) -> Tensor:
     """Refit a network's noise to the validation rows, since training rows underestimate it."""
-    program, position = validation.program, position.to(validation.x)
-    if len(own := program.likelihood_coordinates):
+    network, position = validation.program.network, position.to(validation.x)
+    if network and len(own := network.likelihood_coordinates):
         return maximize(validation.one_value_and_grad, position, own, steps=50)
     return position
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ppl_mlp.density import Target, inner_loop
+from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.models.layers import WeightBlock, plain_product
@@ -53,6 +54,7 @@ def _mean(samples: Tensor) -> Tensor:
 
 
 def local_elbo_and_gradient(
+    network: MLPWeights,
     generator: torch.Generator,
     target: Target,
     parameters: Tensor,
@@ -65,10 +67,10 @@ def local_elbo_and_gradient(
     Each row draws its own pre-activations (Kingma, Salimans and Welling 2015). Given the scales, a
     pre-activation is Gaussian, with mean ``x mu`` and variance ``x^2 sd^2``.
     """
-    program, batch = target.program.network("Local reparameterisation", ""), target.data.take(rows)
+    batch = target.data.take(rows)
 
     def log_likelihood(mu: Tensor, sd: Tensor, position: Tensor) -> Tensor:
-        sds = program.scaled(sd, position)
+        sds = network.scaled(sd, position)
 
         def product(block: WeightBlock, means: Tensor, source: Tensor | None) -> Tensor:
             squares = source if source is None or block.is_lookup else source.square()
@@ -77,7 +79,7 @@ def local_elbo_and_gradient(
             # The 1e-16 keeps the square root's gradient finite at zero variance.
             return plain_product(block, means, source) + (variance + 1e-16).sqrt() * eps
 
-        return program.noisy_log_likelihood(program.scaled(mu, position), product, position, batch)
+        return network.noisy_log_likelihood(network.scaled(mu, position), product, position, batch)
 
     with torch.enable_grad():
         parameters = parameters.detach().requires_grad_()
@@ -117,7 +119,7 @@ def minibatch_steps(
 def elbo_steps(
     target: Target,
     state: Tensor,
-    noise: Tensor,
+    noise: Iterable[Tensor],
     rates: Tensor,
     kl_weights: Tensor,
     decays: tuple[float, float],

@@ -1,6 +1,6 @@
 """What the mean-field methods share: where they start, and whether they temper."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Annotated
 
 import pydantic
@@ -8,17 +8,13 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, settings
+from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, known, settings
 from ppl_mlp.density import Target
-from ppl_mlp.inference.optim.batches import GradientMethod, is_costly
+from ppl_mlp.inference.optim.batches import GradientMethod
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, InitScales, warm_starts
 from ppl_mlp.inference.optim.stopping import held_out
-from ppl_mlp.inference.results import MeanField
+from ppl_mlp.inference.results import MeanField, scheme_for
 
-_TEMPERED_TRIALS = ((0.3, LOOSE), (0.3, CLOSE), (0.1, CLOSE))
-"""The KL weights and starts that ``kl_weight="auto"`` tries. A heuristic grid; each costs a fit."""
-_FEWEST_TO_VALIDATE = 20
-"""With fewer training rows, tempering is not tried. A heuristic: too few could be held out."""
 _CLEAR_GAIN = 0.15
 """The gain, in nats per validation row, that a tempered fit must exceed, as it must its standard
 error. A heuristic that favours the untempered posterior.
@@ -26,13 +22,15 @@ error. A heuristic that favours the untempered posterior.
 
 
 @settings
-class MeanFieldMethod(GradientMethod, ABC):
+class MeanFieldMethod(GradientMethod):
     """Fits an independent Gaussian to each coordinate. See `SVI` for the options."""
 
     kl_weight: Positive | Auto = "auto"
     warm_start: CountOrZero = 1000
     initial_sd: Annotated[float, pydantic.Field(gt=0, le=10)] = 0.01
     draws: Count | Auto = "auto"
+    trials: tuple[Positive, ...] | Auto = "auto"
+    reuse_noise: bool | Auto = "auto"
 
     @abstractmethod
     def _fit(
@@ -49,14 +47,28 @@ class MeanFieldMethod(GradientMethod, ABC):
         self, target: Target, generator: torch.Generator, progress: Progress
     ) -> tuple[float, Tensor]:
         """Return the KL weight and the initial variational parameters."""
-        kl_weight = 1.0 if self.kl_weight == "auto" else self.kl_weight
+        given = None if self.kl_weight == "auto" else self.kl_weight
         if target.resumed and target.start is not None:
-            kl_weight = target.start.kl_weight if self.kl_weight == "auto" else kl_weight
-            return kl_weight, self._parameters(target.initial(1, generator)[0], target.start.sd)
-        if self.kl_weight == "auto" and (trial := self._try_tempering(target, generator, progress)):
+            return given or 1.0, self._parameters(target.initial(1, generator)[0], target.start.sd)
+        trial = self._try_tempering(target, generator, progress) if self.trials else None
+        if trial and given in (None, trial.kl_weight):
             # Going on from the validated fit keeps to its optimum; a new start may find another.
             return trial.kl_weight, self._parameters(trial.mean)
-        return kl_weight, self._warm(target, generator, progress)
+        return given or 1.0, self._warm(target, generator, progress)
+
+    def _found(
+        self, mean: Tensor, sd: Tensor, kl_weight: float, draws: int, seed: int
+    ) -> MeanField:
+        return MeanField(
+            mean=mean.clone(),
+            sd=sd,
+            draws=draws,
+            scheme=scheme_for(draws, len(mean), len(mean)),
+            seed=seed,
+            scales="fitted",
+            kl_weight=kl_weight,
+            chosen={"kl_weight": kl_weight},
+        )
 
     def _warm(
         self,
@@ -79,14 +91,10 @@ class MeanFieldMethod(GradientMethod, ABC):
         self, target: Target, generator: torch.Generator, progress: Progress
     ) -> MeanField | None:
         """Return the best tempered fit on validation rows, if it clearly beats the untempered."""
-        # From 4 rows per parameter, a heuristic threshold, underfitting is taken to be unlikely.
-        if not target.program.depth or not _FEWEST_TO_VALIDATE <= target.rows < 4 * target.dim:
-            return None
-        trials = ((0.1, LOOSE),) if is_costly(target) else _TEMPERED_TRIALS
         fits, scores = [], []
         with target.validating(generator) as (training, validation):
-            for weight, init_scales in ((1.0, LOOSE), *trials):
-                start = self._warm(training, generator, progress, init_scales)
+            for number, weight in enumerate((1.0, *known(self.trials))):
+                start = self._warm(training, generator, progress, LOOSE if number < 2 else CLOSE)
                 fits.append(self._fit(training, weight, start, generator, progress))
                 scores.append(held_out(validation, fits[-1].sample()[0]))
         best = int(torch.stack(scores).mean(1).nan_to_num(-torch.inf).argmax())

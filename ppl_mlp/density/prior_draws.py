@@ -1,0 +1,51 @@
+"""Draws from a model's prior, as unconstrained positions."""
+
+import torch
+from pyro import poutine
+from pyro.distributions import MaskedDistribution
+from torch import Tensor
+from torch.distributions import Distribution, Independent, biject_to
+
+from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp.density.program import Program
+
+
+def position_of(program: Program, trace: poutine.Trace) -> Tensor:
+    """Return the unconstrained position of the values in a Pyro `trace` of the model."""
+    nodes: list = [trace.nodes[name] for name in program.sites]
+    return torch.cat([biject_to(n["fn"].support).inv(n["value"]).reshape(-1) for n in nodes])
+
+
+def _draw(program: Program) -> Tensor:
+    trace = poutine.trace(program.function).get_trace(program.example, None)
+    return position_of(program, trace).detach().to(program.dtype)
+
+
+def prior_draw(program: Program, seed: int) -> Tensor:
+    with isolated(seed), unvalidated():
+        return _draw(program)
+
+
+def prior_draws(program: Program, count: int, seed: int) -> Tensor:
+    """Return `count` independent draws from the latent sites' own distributions."""
+    with isolated(seed), unvalidated():
+        try:
+            return torch.vmap(lambda _: _draw(program), randomness="different")(torch.arange(count))
+        except RuntimeError:  # vmap refuses some samplers. A real fault recurs in the loop.
+            return torch.stack([_draw(program) for _ in range(count)])
+
+
+def log_prior_ratio(program: Program, position: Tensor) -> Tensor:
+    """Return the log prior over the density of `prior_draws`. It is 0 for a plain prior."""
+    with unvalidated():
+        execution = program.execute(position, program.example.to(position))
+        drawn = execution.log_jacobian().double()
+        for msg in map(execution.messages.__getitem__, program.sites):
+            drawn = drawn + _unmasked(msg["fn"]).log_prob(msg["value"]).double().sum()
+        return execution.log_prior() - drawn
+
+
+def _unmasked(distribution: Distribution) -> Distribution:
+    while isinstance(distribution, MaskedDistribution | Independent):
+        distribution = distribution.base_dist
+    return distribution

@@ -1,0 +1,64 @@
+"""The few facts about a problem that a method's defaults may depend on."""
+
+from typing import NamedTuple, Self
+
+from ppl_mlp._internal import limits
+from ppl_mlp.density import Target
+from ppl_mlp.density.weights import MLPWeights
+from ppl_mlp.inference.optim.lasso import lasso_rates
+
+_COSTLY = 2e8
+"""At so many rows times parameters, a thousand full-batch gradients take about a minute."""
+
+
+class Traits(NamedTuple):
+    """Describes a model and its rows. The defaults are those of a user's own function."""
+
+    rows: int
+    dim: int
+    """The number of parameters."""
+    weights: int
+    """The number of parameters that curvature covers: all but a network's scales and noise."""
+    resumed_kl_weight: float | None = None
+    """The KL weight of the fit that this one goes on from, or None for a fresh start."""
+    is_network: bool = False
+    """Whether it is an `MLP` or a `Network`, even one without hidden layers."""
+    depth: int = 0
+    learns_prior: bool = False
+    learns_noise: bool = False
+    """Whether a network's likelihood has parameters to learn."""
+    has_lasso: bool = False
+    hidden_units: int = 0
+    widest_layer: int | None = None
+    """The most units on either side of an `MLP`'s weight matrices."""
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        start, network = target.start, target.program.network
+        kl_weight = start.kl_weight if start and start.resumed else None
+        traits = cls(target.rows, target.dim, len(target.program.linear), kl_weight)
+        if network:
+            traits = traits._replace(
+                is_network=True,
+                depth=network.depth,
+                learns_prior=network.learns_prior,
+                learns_noise=len(network.likelihood_coordinates) > 0,
+                has_lasso=bool(lasso_rates(target.program).any()),
+            )
+        if isinstance(network, MLPWeights):
+            widest = max(max(block.units, block.fan_in) for block in network.blocks)
+            traits = traits._replace(hidden_units=sum(network.layers.hidden), widest_layer=widest)
+        return traits
+
+    @property
+    def resumed(self) -> bool:
+        return self.resumed_kl_weight is not None
+
+    @property
+    def wide(self) -> bool:
+        return limits.is_wide(self.dim)
+
+    @property
+    def costly(self) -> bool:
+        """Return whether thousands of full-batch steps would take too long."""
+        return self.wide or self.rows * self.dim > _COSTLY
