@@ -9,21 +9,26 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import joblib
+import numpy as np
+import pandas as pd
 import threadpoolctl
 import torch
 
-from ppl_mlp.analysis.known_truth import Check
+from ppl_mlp.analysis.known_truth import Truth
+from ppl_mlp.analysis.scores import standard_error
 from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.density.program import Model
+from ppl_mlp.density.target import Start
 from ppl_mlp.fitting.problem import Problem, prepare
 from ppl_mlp.fitting.running import RunOptions, checker, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
 from ppl_mlp.inference.method import Method
 
+T = TypeVar("T")
 R = TypeVar("R")
 
 _TRIALS = 3
@@ -44,15 +49,15 @@ class Setup:
     options: RunOptions
     tune: Search | Grow | None
     tuning_method: Method
-    chosen: tuple[Any, ...] | None = None
+    chosen: tuple[Any, Start | None, pd.DataFrame | None] | None = None
     """After tuning, this holds the model, start and table that `choose` returned."""
     check: bool = False
-    truths: Any = None
+    truths: list[Truth] | str | None = None
     """With `check`, this holds what `simulate` returned."""
 
     def problem(self) -> Problem:
         inputs, targets, extras = self.split.training
-        # `compare` has warned of the whole table already.
+        # `compare` has already given these warnings, for the whole table.
         with warnings.catch_warnings(action="ignore", category=DataWarning):
             problem = prepare(self.model, inputs, targets, **{**extras, **self.preparation})
         if self.chosen is None:
@@ -66,16 +71,15 @@ class Setup:
 class Job:
     setup: Setup
     label: str
-    method: Any
-    """A method, or a `Baseline`."""
+    method: Method | Baseline
 
 
-def choose(setup: Setup) -> tuple[Any, ...]:
+def choose(setup: Setup) -> tuple[Model, Start | None, pd.DataFrame | None]:
     problem = tuned(setup.problem(), setup.tune, setup.tuning_method, setup.options)
     return problem.model, problem.start, problem.tuning
 
 
-def simulate(setup: Setup) -> Any:
+def simulate(setup: Setup) -> list[Truth] | str:
     """Draw the true functions that every method will face, or return why that failed."""
     try:
         return checker(setup.problem(), setup.options).truths(_TRIALS)
@@ -91,13 +95,11 @@ def attempt(job: Job) -> Entry:
             return scoring.score_baseline(job.label, job.method, problem, setup.options.seed, test)
         entry = scoring.score(job.label, run(problem, job.method, setup.options, job.label), test)
         if isinstance(setup.truths, str):
-            entry.figures |= {"truth_coverage": math.nan, "check_error": setup.truths}
+            entry.figures.truth_coverage, entry.figures.check_error = math.nan, setup.truths
         elif setup.truths is not None:
-            found = Check._of(checker(problem, setup.options).coverages(job.method, setup.truths))
-            entry.figures |= {
-                "truth_coverage": found.coverage,
-                "truth_coverage_se": found.coverage_se,
-            }
+            found = np.array(checker(problem, setup.options).coverages(job.method, setup.truths))
+            entry.figures.truth_coverage = float(found.mean())
+            entry.figures.truth_coverage_se = standard_error(found)
         return entry
     except Exception as error:  # One method's failure must not cost the others' results.
         return Entry(job.label, job.method, error=f"{type(error).__name__}: {error}")
@@ -120,7 +122,7 @@ class Workers:
     def here(self) -> bool:
         return self.client is None and self.n_jobs in (None, 1)
 
-    def run(self, function: Callable[[Any], R], items: Sequence[Any]) -> Iterator[tuple[int, R]]:
+    def run(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
         """Yield the index of each item and its result, in the order that they finish."""
         if self.client is not None and items:
             yield from _on_dask(self.client, function, items)
@@ -131,9 +133,8 @@ class Workers:
                 yield position, result
         else:
             calls = (joblib.delayed(_alone)(function, *pair) for pair in enumerate(items))
-            yield from joblib.Parallel(self.n_jobs, return_as="generator_unordered", batch_size=1)(
-                calls
-            )
+            parallel = joblib.Parallel(self.n_jobs, return_as="generator_unordered", batch_size=1)
+            yield from parallel(calls)
 
 
 @contextmanager
@@ -148,12 +149,12 @@ def _one_thread(wanted: bool = True) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-def _alone(function: Callable[[Any], R], position: int, item: Any) -> tuple[int, R]:
+def _alone(function: Callable[[T], R], position: int, item: T) -> tuple[int, R]:
     with _ONE_AT_A_TIME, _one_thread():
         return position, function(item)
 
 
-def _on_dask(given: Any, function: Callable[[Any], R], items: Sequence[Any]) -> Iterator[Any]:
+def _on_dask(given: Any, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
     """Run the items on a Dask cluster, which itself reruns the work of a lost worker."""
     try:
         import distributed

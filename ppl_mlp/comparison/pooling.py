@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from ppl_mlp.analysis.scores import standard_error
+from ppl_mlp.comparison.figures import Distances, Figures, Scores
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.comparison.verdict import judge
+from ppl_mlp.data.checks import Floats
 
-WITH_ERRORS = ("rmse", "crps", "coverage", "accuracy", "brier", "ece")
-_GRAVITY = ["good", "unchecked", "rough", "too narrow", "unreliable", "failed"]
+F = TypeVar("F", Figures, Scores, Distances)
+
+_GRAVITY = ("good", "unchecked", "rough", "unreliable")
 
 
 @dataclass(frozen=True)
@@ -24,26 +26,24 @@ class Design:
     """This is the ratio of test rows to training rows."""
     one_split: bool
     """This is True if the rows are the same every time, and only the seed differs."""
-    weights: Sequence[Any] = ()
+    weights: Sequence[Floats | None]
     """This holds the weights of each split's test rows, or None."""
 
-    def error(self, by_split: Any) -> float:
+    def error(self, by_split: Sequence[float] | pd.Series) -> float:
         """Return the standard error of a mean over splits, corrected for their overlap.
 
         Splits share training rows, so their scores agree more than new data's would.
-
         The correction is that of Nadeau and Bengio 2003: ``sd * sqrt(1 / splits + test_share)``.
         """
         overlap = 0.0 if self.one_split else self.test_share * self.splits
         return standard_error(np.asarray(by_split, float)) * (1 + overlap) ** 0.5
 
-    def mean_and_error(self, by_row: Sequence[Any]) -> tuple[float, float]:
+    def mean_and_error(self, by_row: Sequence[Floats]) -> tuple[float, float]:
         """Return the mean and standard error of a score, given for each split's test rows."""
         with np.errstate(invalid="ignore"):
-            weights = self.weights or [None] * len(by_row)
-            means = [np.average(v, weights=w) for v, w in zip(by_row, weights, strict=True)]
+            means = [np.average(v, weights=w) for v, w in zip(by_row, self.weights, strict=True)]
             same_rows = self.one_split or self.splits == 1
-            of_rows = standard_error(np.mean(by_row, axis=0), weights[0]) if same_rows else 0.0
+            of_rows = standard_error(np.mean(by_row, axis=0), self.weights[0]) if same_rows else 0.0
             of_fits = self.error(means) if self.splits > 1 else 0.0
             return float(np.mean(means)), float(np.hypot(of_rows, of_fits))
 
@@ -57,15 +57,15 @@ def ranked(entries: Sequence[Entry], design: Design) -> list[Entry]:
     for entry in entries:
         fits.setdefault(entry.label, []).append(entry)
     pooled, found = [_pooled(each, design) for each in fits.values()], []
-    for measure in sorted({entry.figures["measure"] for entry in pooled if not entry.error}):
-        group = [entry for entry in pooled if entry.figures.get("measure") == measure]
-        group.sort(key=lambda entry: -entry.figures["lpd"])
+    for measure in sorted({entry.figures.measure for entry in pooled if not entry.error}):
+        group = [entry for entry in pooled if not entry.error and entry.figures.measure == measure]
+        group.sort(key=lambda entry: -entry.figures.lpd)
         best_fit = next((entry for entry in group if entry.posterior is not None), group[0])
         for entry in group:
-            difference, error = _paired(fits[entry.label], fits[group[0].label], design)
-            entry.figures |= {"lpd_diff": difference, "lpd_diff_se": error}
-            gap, error = _paired(fits[best_fit.label], fits[entry.label], design)
-            entry.figures |= {"behind_best_fit": gap, "behind_best_fit_se": error}
+            figures, own = entry.figures, fits[entry.label]
+            figures.lpd_diff, figures.lpd_diff_se = _paired(own, fits[group[0].label], design)
+            figures.within_noise = -figures.lpd_diff <= 2 * figures.lpd_diff_se
+            figures.behind_best_fit = _paired(fits[best_fit.label], own, design)
         found += group
     return found + [entry for entry in pooled if entry.error]
 
@@ -83,14 +83,34 @@ def _pooled(fits: Sequence[Entry], design: Design) -> Entry:
     if failures := [entry for entry in fits if entry.error]:
         error = f"{failures[0].error} (in {len(failures)} of {len(fits)} splits)"
         return replace(failures[0], error=error)
-    worst = max(fits, key=lambda entry: _GRAVITY.index(judge(replace(entry, figures={}))[0]))
-    figures, table = dict(worst.figures), pd.DataFrame([entry.figures for entry in fits])
-    for name, values in table.select_dtypes("number").items():
-        kind, bracket, task = str(name).partition("[")
-        figures[str(name)] = values.median() if kind == "overconfidence_p" else values.mean()
-        if kind in WITH_ERRORS:
-            figures[f"{kind}_se{bracket}{task}"] = design.error(values)
-    if "truth_coverage_se" in table:  # Each split has truths of its own.
-        figures["truth_coverage_se"] = (table["truth_coverage_se"].pow(2).mean() / len(fits)) ** 0.5
-    figures["lpd"], figures["lpd_se"] = design.mean_and_error([entry.log_probs for entry in fits])
+    worst = max(fits, key=lambda entry: _GRAVITY.index(entry.diagnosed))
+    each = [entry.figures for entry in fits]
+    scores = {t: [f.scores.get(t, Scores()) for f in each] for own in each for t in own.scores}
+    distances = {
+        t: [f.distances.get(t, Distances()) for f in each] for own in each for t in own.distances
+    }
+    figures = _mean(each, worst.figures)
+    figures.scores = {task: _pooled_scores(own, design) for task, own in scores.items()}
+    figures.distances = {task: _mean(own, Distances()) for task, own in distances.items()}
+    if figures.truth_coverage_se is not None:  # Each split has truths of its own.
+        variance = _numbers(each)["truth_coverage_se"].pow(2).mean()
+        figures.truth_coverage_se = (variance / len(fits)) ** 0.5
+    figures.lpd, figures.lpd_se = design.mean_and_error([entry.log_probs for entry in fits])
     return replace(worst, figures=figures)
+
+
+def _pooled_scores(each: Sequence[Scores], design: Design) -> Scores:
+    table = _numbers(each)
+    chance = table.pop("overconfidence_p").median()
+    errors = {f"{name}_se": design.error(values) for name, values in table.items()}
+    return replace(_mean(each, Scores(**errors)), overconfidence_p=chance)
+
+
+def _mean(each: Sequence[F], rest: F) -> F:
+    """Return `rest` with every number that `each` has replaced by its mean."""
+    means: dict = {name: values.mean() for name, values in _numbers(each).items()}
+    return replace(rest, **means)
+
+
+def _numbers(each: Sequence[F]) -> pd.DataFrame:
+    return pd.DataFrame([vars(figures) for figures in each]).select_dtypes("number")

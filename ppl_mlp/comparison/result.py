@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -22,6 +21,22 @@ from ppl_mlp.storage.files import check_writable, replacing, write_csv
 
 
 @dataclass(frozen=True, eq=False)
+class WriteUp:
+    """Holds what the summary and the report show, apart from the fits."""
+
+    recommendation: str
+    opening: str
+    remarks: Sequence[str]
+    cells: pd.DataFrame
+    """The table, as text."""
+    split: Split
+    """The first split, which the posteriors were fitted on."""
+    account: str
+    asked: Mapping[str, object]
+    """The options that `compare` was given."""
+
+
+@dataclass(frozen=True, eq=False)
 class Comparison:
     """Holds the results of `compare`. Print it for the table and the verdict.
 
@@ -35,49 +50,7 @@ class Comparison:
     table: pd.DataFrame
     runs: pd.DataFrame
     posteriors: Mapping[str, Posterior]
-    _recommendation: str
-    _opening: str
-    _remarks: Sequence[str]
-    _split: Split = field(repr=False)
-    """This is the first split, to which `posteriors` belong."""
-    _account: str
-    _asked: Mapping[str, Any]
-    """These are the options that `compare` was given."""
-
-    @classmethod
-    def _of(
-        cls,
-        entries: Sequence[Entry],
-        splits: Sequence[Split],
-        one_split: bool,
-        account: str,
-        asked: Mapping[str, Any],
-    ) -> Self:
-        """Build a comparison from `entries`, which are ordered split by split."""
-        each = len(entries) // len(splits)
-        train_rows, test_rows = np.mean([split.sizes for split in splits], axis=0)
-        weights = [RowValues.of(split.testing.extras).weight for split in splits]
-        design = Design(len(splits), test_rows / train_rows, one_split, weights)
-        pooled = ranked(entries, design)
-        opening, *remarks = verdict.sentences(pooled, _scope(design, round(test_rows)))
-        about = pd.DataFrame(
-            {"label": entry.label, "method": repr(entry.method), "split": i // each}
-            | {"seed": splits[i // each].seed}
-            | dict(zip(("train_rows", "test_rows"), splits[i // each].sizes, strict=True))
-            | {"error": entry.error, "file": entry.file, "reused": entry.reused}
-            for i, entry in enumerate(entries)
-        )
-        return cls(
-            tabulate(pooled),
-            about.join(tabulate(entries).reset_index(drop=True)),
-            {e.label: e.posterior for e in entries[:each] if e.posterior is not None},
-            recommend(pooled),
-            opening,
-            remarks,
-            splits[0],
-            account,
-            asked,
-        )
+    _write_up: WriteUp = field(repr=False)
 
     def report(self, path: str | Path, *, csv: str | Path | None = None) -> None:
         """Write one self-contained HTML page, and `table` as CSV: by default, beside it."""
@@ -89,24 +62,50 @@ class Comparison:
         check_writable(path)
         write_csv(csv, self.table.reset_index())
         with replacing(path) as draft:
-            draft.write_text(report(self), "utf-8")
+            draft.write_text(report(self, self._write_up), "utf-8")
 
     @property
     def summary(self) -> str:
         """Return the verdict, in plain sentences."""
-        return "\n- ".join([f"{self._recommendation}\n{self._opening}", *self._remarks])
+        told = self._write_up
+        return "\n- ".join([f"{told.recommendation}\n{told.opening}", *told.remarks])
 
     def _repr_html_(self) -> str:
-        return fragment(
-            "comparison", self._recommendation, self._opening, printed(self.table), self._remarks
-        )
+        return fragment("comparison", self._write_up)
 
     def __repr__(self) -> str:
         wrapped = (
-            textwrap.fill(line, 96, subsequent_indent="  " * line.startswith("- "))
+            textwrap.fill(line, 96, subsequent_indent="  " if line.startswith("- ") else "")
             for line in self.summary.splitlines()
         )
-        return "\n".join([printed(self.table).to_string(col_space=10), "", *wrapped])
+        return "\n".join([self._write_up.cells.to_string(col_space=10), "", *wrapped])
+
+
+def comparison_of(
+    entries: Sequence[Entry],
+    splits: Sequence[Split],
+    one_split: bool,
+    account: str,
+    asked: Mapping[str, object],
+) -> Comparison:
+    """Build a comparison from `entries`, which are ordered split by split."""
+    each = len(entries) // len(splits)
+    train_rows, test_rows = np.mean([split.sizes for split in splits], axis=0)
+    weights = [RowValues.of(split.testing.extras).weight for split in splits]
+    design = Design(len(splits), test_rows / train_rows, one_split, weights)
+    pooled = ranked(entries, design)
+    opening, *remarks = verdict.sentences(pooled, _scope(design, round(test_rows)))
+    about = pd.DataFrame(
+        {"label": entry.label, "method": repr(entry.method), "split": i // each}
+        | {"seed": splits[i // each].seed}
+        | dict(zip(("train_rows", "test_rows"), splits[i // each].sizes, strict=True))
+        | {"error": entry.error, "file": entry.file, "reused": entry.reused}
+        for i, entry in enumerate(entries)
+    )
+    runs = about.join(tabulate(entries).reset_index(drop=True))
+    posteriors = {e.label: e.posterior for e in entries[:each] if e.posterior is not None}
+    told = WriteUp(recommend(pooled), opening, remarks, printed(pooled), splits[0], account, asked)
+    return Comparison(tabulate(pooled), runs, posteriors, told)
 
 
 def _scope(design: Design, test_rows: int) -> str:

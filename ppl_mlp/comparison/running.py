@@ -14,7 +14,7 @@ from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import BASELINES, Baseline
 from ppl_mlp.comparison.jobs import Job, Setup, Workers, attempt, choose, simulate
-from ppl_mlp.comparison.result import Comparison
+from ppl_mlp.comparison.result import Comparison, comparison_of
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Splitting, for_every_split
 from ppl_mlp.comparison.store import Store
@@ -80,7 +80,7 @@ def compare(
         shuffle: With False, the test rows follow the training rows, which keeps time order.
             Validation rows and `tune`'s folds obey `groups` and `shuffle` too.
         reference: The label of the method that the others' distance is measured from, or None.
-            ``"auto"`` takes NUTS, else HMC, else another sampler, if untempered.
+            ``"auto"`` takes SMC, else NUTS, else HMC, else another sampler, if untempered.
         check: Run the known-truth check on every fit, all with the same true functions, and add
             ``truth_coverage``. It takes about four times as long.
         baselines: Add a linear model and boosted trees as rows.
@@ -106,15 +106,10 @@ def compare(
         raise ValueError("Got no models; give at least one.")
     if baselines and (taken := BASELINES.keys() & labelled.keys()):
         raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")
-    preparation: dict[str, Any] = {
-        "standardize": standardize,
-        "whiten": whiten,
-        "squash": squash,
-        "validation": validation,
-        "shuffle": shuffle,
-    }
+    scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
+    preparation: dict[str, Any] = {**scaling, "validation": validation, "shuffle": shuffle}
     rows = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
-    preparation |= RowOptions.of(rows).named  # Each split brings its own part of an array.
+    preparation |= RowOptions.of(rows).named  # Arrays are left out: each split cuts its own.
     known = {}
     for position, (name, each) in enumerate(models.items()):
         whole = prepare(each, X, y, **preparation | rows)
@@ -143,17 +138,11 @@ def compare(
             chosen = fits[list(labelled).index(reference)]
             scoring.add_distances(fits, chosen, setup.split.testing)
 
-    asked: dict[str, Any] = {
-        "folds": folds,
-        "repeats": repeats,
-        "shuffle": shuffle,
-        "reference": reference,
-        "check": check,
-        "baselines": baselines,
-    }
+    asked: dict[str, object] = {"folds": folds, "repeats": repeats, "shuffle": shuffle}
+    asked |= {"reference": reference, "check": check, "baselines": baselines}
     asked |= {"test": test, "groups": groups, **rows, **preparation, "tune": tune, "until": until}
     asked |= {"seed": seed, "device": device, "gradient": gradient, "version": version}
-    comparison = Comparison._of(entries, splits, splitting.repeats_one_split, account, asked)
+    comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
     verdicts = comparison.table["verdict"]
     if doubtful := verdicts.index[verdicts.isin(["failed", "unreliable"])].tolist():
         message = f"Do not trust these fits: {', '.join(doubtful)}. The comparison says why."
@@ -187,7 +176,11 @@ def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progr
 
 
 def _with_shared(
-    jobs: list[Job], workers: Workers, work: Any, field: str, needs: Callable[[Setup], bool]
+    jobs: list[Job],
+    workers: Workers,
+    work: Callable[[Setup], Any],
+    field: str,
+    needs: Callable[[Setup], bool],
 ) -> list[Job]:
     """Do `work` once for each setup that `needs` it, and hand the result to its jobs as `field`."""
     setups = list(dict.fromkeys(job.setup for job in jobs if needs(job.setup)))
@@ -195,7 +188,9 @@ def _with_shared(
     return [replace(job, setup=done.get(job.setup, job.setup)) for job in jobs]
 
 
-def _label_methods(methods: Any) -> dict[str, Method]:
+def _label_methods(
+    methods: Sequence[Method | str] | Mapping[str, Method | str],
+) -> dict[str, Method]:
     if isinstance(methods, Mapping):
         labelled = {str(label): METHODS.parse(method) for label, method in methods.items()}
     else:

@@ -6,21 +6,23 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
 from ppl_mlp.analysis import scores
+from ppl_mlp.analysis.findings import Verdict
 from ppl_mlp.analysis.joint import far_rows, joint_gain
 from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.comparison.baselines import Baseline
+from ppl_mlp.comparison.figures import Distances, Figures, Scores
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Examples, Floats
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import with_probabilities
 from ppl_mlp.fitting.problem import Problem
+from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import Prediction, prediction_of
@@ -33,38 +35,45 @@ _MOST_DISTANCE_ROWS = 1000
 @dataclass
 class Entry:
     label: str
-    method: Any
-    """A method, or a `Baseline`, which leaves no `posterior`."""
+    method: Method | Baseline
     posterior: Posterior | None = None
+    """A baseline, or a method that failed, has none."""
     error: str | None = None
     log_probs: Floats = field(default_factory=lambda: np.empty(0))
     """This holds the log predictive density of each test row."""
-    figures: dict[str, Any] = field(default_factory=dict)
+    figures: Figures = field(default_factory=Figures)
     is_reference: bool = False
     file: Path | None = None
     reused: bool = False
 
+    @property
+    def diagnosed(self) -> Verdict:
+        """Return the verdict of the fit's own diagnosis."""
+        return "unchecked" if self.posterior is None else self.posterior.diagnose().verdict
+
 
 def score(label: str, posterior: Posterior, test: Examples) -> Entry:
     state, diagnosis = posterior._state, posterior.diagnose()
-    prediction, y = _predict(state, test), test.targets
-    log_probs, figures = _held_out(prediction, y, diagnosis.findings)
-    targets = torch.from_numpy(state.encoding.targets.encode(y))
-    figures |= {
-        "joint_lpd": figures["lpd"] + joint_gain(state, prediction._batch._replace(y=targets)),
-        **psis_loo(state)._asdict(),
-        **{name: getattr(diagnosis, name) for name in ("r_hat", "r_hat_worst", "ess", "ess_worst")},
-        "seconds": posterior.seconds,
-        "gradient": posterior.gradient_path,
-        "scales": state.approximation.scales,
-        "kl_weight": state.approximation.kl_weight,
-        "temperature": state.approximation.temperature,
-        "draws": state.draws,
-    }
+    prediction = _predict(state, test)
+    log_probs, figures = _held_out(prediction, test.targets, diagnosis.findings)
+    targets = torch.from_numpy(state.encoding.targets.encode(test.targets))
+    figures.joint_lpd += joint_gain(state, prediction._batch._replace(y=targets))
+    figures.loo, figures.pareto_k, figures.high_k = psis_loo(state)
+    figures.r_hat, figures.r_hat_worst = _or_nan(diagnosis.r_hat), _or_nan(diagnosis.r_hat_worst)
+    figures.ess, figures.ess_worst = _or_nan(diagnosis.ess), _or_nan(diagnosis.ess_worst)
+    figures.seconds, figures.gradient = posterior.seconds, posterior.gradient_path
+    figures.scales, figures.draws = state.approximation.scales, state.draws
+    figures.kl_weight = state.approximation.kl_weight
+    figures.temperature = state.approximation.temperature
     if posterior.log_evidence is not None:
-        error = math.nan if posterior.log_evidence_se is None else posterior.log_evidence_se
-        figures |= {"log_evidence": posterior.log_evidence, "log_evidence_se": error}
+        figures.log_evidence = posterior.log_evidence
+        figures.log_evidence_se = _or_nan(posterior.log_evidence_se)
     return Entry(label, posterior.method, posterior, log_probs=log_probs, figures=figures)
+
+
+def _or_nan(value: float | None) -> float:
+    """Replace None by NaN, so that the table has the column even if no row has the figure."""
+    return math.nan if value is None else value
 
 
 def score_baseline(
@@ -78,30 +87,38 @@ def score_baseline(
     batch = Batch(x, **problem.encoding.per_row(test.extras))
     prediction = prediction_of(fitted, batch, with_probabilities(problem.encoding.targets))
     log_probs, figures = _held_out(prediction, test.targets)
-    figures |= {"joint_lpd": figures["lpd"], "seconds": seconds}
-    return Entry(label, baseline, log_probs=log_probs, figures=figures)
+    return Entry(label, baseline, log_probs=log_probs, figures=replace(figures, seconds=seconds))
 
 
 def _held_out(
     prediction: Prediction, y: pd.DataFrame, findings: Sequence[str] = ()
-) -> tuple[Floats, dict[str, Any]]:
-    log_probs, mixture = prediction.log_prob(y), prediction._mixture
-    weight = None if prediction._batch.weight is None else prediction._batch.weight.numpy()
+) -> tuple[Floats, Figures]:
+    """Score the test rows. The joint log density starts as that of independent rows."""
+    log_probs, mixture, batch = prediction.log_prob(y), prediction._mixture, prediction._batch
     if np.isnan(log_probs).any():
         raise RuntimeError("The predictions are not numbers. " + " ".join(findings))
-    return log_probs, {
-        "lpd": float(np.average(log_probs, weights=weight)),
-        "lpd_se": scores.standard_error(log_probs, weight),
-        "measure": mixture.likelihood.measure(mixture.components(prediction._batch.take(slice(1)))),
-        **scores.held_out_scores(prediction, y),
-    }
+    weight = None if batch.weight is None else batch.weight.numpy()
+    lpd = float(np.average(log_probs, weights=weight))
+    figures = Figures(lpd=lpd, lpd_se=scores.standard_error(log_probs, weight), joint_lpd=lpd)
+    figures.measure = mixture.likelihood.measure(mixture.components(batch.take(slice(1))))
+    for task, own, targets in scores.known_rows(prediction, y):
+        figures.scores[task] = Scores(**scores.held_out_scores(own, targets))
+    return log_probs, figures
 
 
 def _predict(state: FitState, test: Examples) -> Prediction:
-    """A split leaves some rare categories to the test rows, through no fault of the data."""
+    """Predict without warnings: a split may leave a rare category to the test rows alone."""
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        given: Any = {name: values for name, values in test.extras.items() if name != "groups"}
-        return state.predict(test.inputs, **given)
+        return state.predict(test.inputs, **row_options(test))
+
+
+def row_options(rows: Examples) -> dict[str, pd.Series]:
+    """Return the rows' weights, offsets, exposure and censoring, as keyword arguments."""
+    return {str(name): values for name, values in rows.extras.items() if name != "groups"}
+
+
+def thinned(rows: Examples, most: int) -> Examples:
+    return rows.take(slice(None, None, math.ceil(len(rows.inputs) / most)))
 
 
 def add_distances(entries: Iterable[Entry], reference: Entry, test: Examples) -> None:
@@ -112,17 +129,25 @@ def add_distances(entries: Iterable[Entry], reference: Entry, test: Examples) ->
     reference.is_reference = True
     if reference.posterior is None:
         return
-    test = test.take(slice(None, None, -(-len(test.inputs) // _MOST_DISTANCE_ROWS)))
-    state = reference.posterior._state
+    test, state = thinned(test, _MOST_DISTANCE_ROWS), reference.posterior._state
     far = far_rows(state)
 
-    def distances(ours: FitState, theirs: FitState) -> dict[str, float]:
-        away = scores.spreads(ours.predict_encoded(far), theirs.predict_encoded(far), "spread_far")
-        return scores.distances(_predict(ours, test), _predict(theirs, test)) | away
+    def distances(*pair: FitState) -> dict[scores.Task, Distances]:
+        ours, theirs = (scores.tasks_of(_predict(each, test)) for each in pair)
+        ours_far, theirs_far = (scores.tasks_of(each.predict_encoded(far)) for each in pair)
+        return {
+            task: Distances(
+                **scores.distances(ours[task], theirs[task]),
+                spread_far=scores.spread(ours_far[task], theirs_far[task]),
+            )
+            for task in ours
+        }
 
     for entry in entries:
         if entry.posterior is not None and entry is not reference:
-            entry.figures |= distances(entry.posterior._state, state)
+            entry.figures.distances = distances(entry.posterior._state, state)
     if state.draws > 1:
         halves = state.positions[None].tensor_split(2, dim=1)
-        reference.figures |= distances(*(replace(state, approximation=Draws(h)) for h in halves))
+        reference.figures.distances = distances(
+            *(replace(state, approximation=Draws(h)) for h in halves)
+        )

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import pydantic
+from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.data.checks import Examples
@@ -15,14 +16,16 @@ from ppl_mlp.fitting.problem import Problem, examples_for, given_rows
 from ppl_mlp.models.likelihoods import AmongClasses
 from ppl_mlp.models.resolved import NeuralModel
 
+Rows = NDArray[np.intp]
+
 
 @dataclass(frozen=True, eq=False)
 class Split:
     """Holds one split, whose rows are cut on demand so that splits do not copy the data."""
 
     examples: Examples
-    train: Any
-    test: Any
+    train: Rows
+    test: Rows | Examples
     """This holds indices into `examples`, or separate test examples."""
     seed: int
 
@@ -36,9 +39,8 @@ class Split:
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return len(self.train), len(
-            self.test.inputs if isinstance(self.test, Examples) else self.test
-        )
+        test = self.test.inputs if isinstance(self.test, Examples) else self.test
+        return len(self.train), len(test)
 
 
 @settings
@@ -65,11 +67,9 @@ class Splitting:
             )
         classes = examples.targets.iloc[:, 0] if _labels(whole) else None
         splitter = Splitter(count, self.shuffle, examples.extras.get("groups"), classes)
-        return [
-            Split(examples, *pair, each) for each in seeds for pair in self._cut(splitter, each)
-        ]
+        return [Split(examples, *pair, s) for s in seeds for pair in self._cut(splitter, s)]
 
-    def _cut(self, splitter: Splitter, seed: int) -> list[tuple[Any, Any]]:
+    def _cut(self, splitter: Splitter, seed: int) -> list[tuple[Rows, Rows]]:
         if self.folds is not None:
             least = 2 * (self.folds + (not self.shuffle))
             if self.groups is None and splitter.rows < least:
@@ -111,9 +111,8 @@ def for_every_split(model: Any, whole: Problem) -> Model:
             return replace(model, likelihood=likelihood)
         measured = model.likelihood == "auto" and type(whole.encoding.targets) is Numbers
         return replace(model, likelihood="regression") if measured else model
-    classes = labels.classes.tolist()
-    if isinstance(likelihood, AmongClasses) and all(
-        isinstance(c, str | int | float) for c in classes
-    ):
-        likelihood = replace(likelihood, classes=tuple(classes))
+    classes = tuple(labels.classes.tolist())
+    plain = all(isinstance(label, str | int | float) for label in classes)
+    if plain and isinstance(likelihood, AmongClasses):
+        likelihood = replace(likelihood, classes=classes)
     return replace(model, likelihood=likelihood)

@@ -9,14 +9,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import pydantic
 import torch
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.comparison.baselines import Baseline
+from ppl_mlp.comparison.figures import Figures
 from ppl_mlp.comparison.jobs import Job, Setup
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.fitting.running import checker
@@ -28,6 +29,7 @@ from ppl_mlp.storage.fits import read_fit, write_fit
 
 _DEEPEST = 8
 """Hashing stops at this depth of nesting, a heuristic bound that also ends reference cycles."""
+_FIGURES = pydantic.TypeAdapter(Figures)
 _OPTIONS = (str, int, float, tuple, np.ndarray, torch.Tensor)
 
 
@@ -61,21 +63,20 @@ class Store:
             return None
         try:
             parts = read_fit(path, None if isinstance(job.setup.model, MLP) else job.setup.model)
-            scores = parts["scores"]
+            log_probs, stored = parts["scores"]["log_probs"], parts["scores"]["figures"]
+            figures = _FIGURES.validate_python(stored)
         except (ValueError, KeyError) as error:
             self._progress.say(f"Fitting {job.label} again: {error}")
             return None
         problem = job.setup.problem()
-        state = replace(parts["state"], data=problem.data)
-        posterior = Posterior._of(
-            parts
-            | {"state": state, "method": job.method, "checker": checker(problem, job.setup.options)}
-        )
-        return Entry(job.label, job.method, posterior, **scores, file=path, reused=True)
+        parts["state"] = replace(parts["state"], data=problem.data)
+        parts |= {"method": job.method, "checker": checker(problem, job.setup.options)}
+        entry = Entry(job.label, job.method, Posterior._of(parts), file=path, reused=True)
+        return replace(entry, log_probs=log_probs, figures=figures)
 
     def put(self, entry: Entry, path: Path | None) -> None:
         if path is not None and entry.posterior is not None:
-            scores = {"log_probs": entry.log_probs, "figures": entry.figures}
+            scores = {"log_probs": entry.log_probs, "figures": dataclasses.asdict(entry.figures)}
             try:
                 write_fit(path, entry.posterior._parts() | {"scores": scores})
                 entry.file = path
@@ -99,7 +100,7 @@ def _of_setup(setup: Setup) -> "_Digest":
 class _Digest:
     """Hashes data and settings by their content, and code by its name and its options."""
 
-    def __init__(self, *values: Any) -> None:
+    def __init__(self, *values: object) -> None:
         self._hash, self.has_code = hashlib.sha256(), False
         self._add(values, 0)
         self.hex = self._hash.hexdigest()
@@ -107,7 +108,7 @@ class _Digest:
     def _write(self, *texts: object) -> None:
         self._hash.update(repr(texts).encode())
 
-    def _add(self, value: Any, depth: int) -> None:
+    def _add(self, value: object, depth: int) -> None:
         self._write(type(value).__name__)
         if isinstance(value, str | bytes | int | float | np.generic | None):
             self._write(value)
@@ -125,7 +126,7 @@ class _Digest:
             for part in parts:
                 self._add(part, depth + 1)
 
-    def _parts(self, value: Any) -> list[Any]:
+    def _parts(self, value: object) -> list[object]:
         if isinstance(value, Mapping):
             return [part for pair in value.items() for part in pair]
         if isinstance(value, tuple | list):

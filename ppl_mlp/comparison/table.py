@@ -1,81 +1,61 @@
-"""The comparison's table: its columns, and how they are printed."""
+"""The comparison's table, as numbers and as text."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import Field, fields
+from typing import NamedTuple
 
 import pandas as pd
 
-from ppl_mlp.analysis.scores import LEVEL
+from ppl_mlp.analysis.scores import Task
+from ppl_mlp.comparison.figures import Figures, suffix
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.verdict import judge
 
-# The table's columns in order, each with its printed name and format.
-_COLUMNS = {
-    "lpd": ("held-out log density", ".3f"),
-    "lpd_se": ("  standard error", ".3f"),
-    "lpd_diff": ("  difference from the best", ".3f"),
-    "lpd_diff_se": ("  its paired standard error", ".3f"),
-    "measure": ("  scored as", ""),
-    "joint_lpd": ("joint log density of nearby rows", ".3f"),
-    "rmse": ("RMSE", ".4g"),
-    "rmse_se": ("  standard error", ".2g"),
-    "crps": ("CRPS", ".4g"),
-    "crps_se": ("  standard error", ".2g"),
-    "coverage": (f"coverage of {LEVEL:.0%} intervals", ".0%"),
-    "coverage_se": ("  standard error", ".1%"),
-    "accuracy": ("accuracy", ".1%"),
-    "accuracy_se": ("  standard error", ".1%"),
-    "brier": ("Brier score", ".3f"),
-    "brier_se": ("  standard error", ".3f"),
-    "ece": ("calibration error", ".3f"),
-    "ece_se": ("  standard error", ".3f"),
-    "truth_coverage": (f"known truth within {LEVEL:.0%} bands", ".0%"),
-    "truth_coverage_se": ("  standard error", ".0%"),
-    "loo": ("PSIS-LOO log density", ".3f"),
-    "pareto_k": ("  largest Pareto k", ".2f"),
-    "high_k": ("  rows with too high a k", ".0%"),
-    "log_evidence": ("log evidence", ".2f"),
-    "log_evidence_se": ("  standard error", ".2f"),
-    "r_hat": ("R-hat, median", ".2f"),
-    "r_hat_worst": ("  worst 5%", ".2f"),
-    "ess": ("ESS, median", ".0f"),
-    "ess_worst": ("  worst 5%", ".0f"),
-    "distance": ("distance to the reference", ".3g"),
-    "agreement": ("  labels that agree", ".1%"),
-    "spread": ("  ratio of epistemic sd", ".2f"),
-    "spread_far": ("  the same, away from the data", ".2f"),
-    "seconds": ("seconds", ".1f"),
-    "gradient": ("gradient", ""),
-    "scales": ("learned scales", ""),
-    "kl_weight": ("KL weight", "g"),
-    "temperature": ("temperature", "g"),
-    "draws": ("draws", ".0f"),
-    "verdict": ("verdict", ""),
-}
+_ALWAYS = ("lpd", "joint_lpd", "spread_far")
+"""The table has these columns even when they are empty."""
+
+
+class _Column(NamedTuple):
+    name: str
+    title: str
+    spec: str
+    values: pd.Series
 
 
 def tabulate(entries: Sequence[Entry]) -> pd.DataFrame:
-    table = pd.DataFrame([{**entry.figures, "verdict": judge(entry)[0]} for entry in entries])
-    found = dict.fromkeys(["lpd", "joint_lpd", "spread_far", *map(str, table)])
-    columns = [name for kind in _COLUMNS for name in found if name.partition("[")[0] == kind]
-    table = table.reindex(columns=columns).astype({c: float for c in columns if _style(c)[1]})
+    table = pd.DataFrame({column.name: column.values for column in _columns(entries)})
     return table.set_axis(pd.Index([entry.label for entry in entries], name="label"))
 
 
-def printed(table: pd.DataFrame) -> pd.DataFrame:
-    """Format the table as text, with one column for each label."""
-    shown = table.dropna(axis="columns", how="all")
-    if "temperature" in shown and not (shown["temperature"].dropna() != 1).any():
-        shown = shown.drop(columns="temperature")
-    cells = [[_cell(value, _style(name)[1]) for value in shown[name]] for name in shown.columns]
-    return pd.DataFrame(cells, [_style(name)[0] for name in shown.columns], list(shown.index))
+def printed(entries: Sequence[Entry]) -> pd.DataFrame:
+    """Format the table as text, with one column for each label, and without its empty rows."""
+    titles, cells = [], []
+    for name, title, spec, values in _columns(entries):
+        if values.notna().any() and (name != "temperature" or values.dropna().ne(1).any()):
+            titles.append(title)
+            cells.append(["-" if pd.isna(value) else format(value, spec) for value in values])
+    return pd.DataFrame(cells, titles, [entry.label for entry in entries])
 
 
-def _style(column: str) -> tuple[str, str]:
-    kind, bracket, task = column.partition("[")
-    name, spec = _COLUMNS[kind]
-    return f"{name} {bracket}{task}".rstrip(), spec
+def _columns(entries: Sequence[Entry]) -> Iterator[_Column]:
+    finished = {row: entry.figures for row, entry in enumerate(entries) if not entry.error}
+    for figure, task, holders in _figures(finished):
+        name, about = figure.name + suffix(task), figure.metadata
+        found = {row: getattr(holder, figure.name) for row, holder in holders.items()}
+        if about and (name in _ALWAYS or any(value is not None for value in found.values())):
+            values = pd.Series(found, range(len(entries)), float if about["spec"] else None)
+            yield _Column(name, f"{about['title']} {suffix(task)}".rstrip(), about["spec"], values)
+    yield _Column("verdict", "verdict", "", pd.Series([judge(entry)[0] for entry in entries]))
 
 
-def _cell(value: Any, spec: str) -> str:
-    return "-" if pd.isna(value) else format(value, spec)
+def _figures(rows: Mapping[int, Figures]) -> Iterator[tuple[Field, Task, Mapping[int, object]]]:
+    """Yield each figure's field and task, and the object that holds the figure in each row."""
+    for figure in fields(Figures):
+        if "by_task" not in figure.metadata:
+            yield figure, None, rows
+            continue
+        by_task = {row: getattr(figures, figure.name) for row, figures in rows.items()}
+        tasks = dict.fromkeys(itertools.chain([None], *by_task.values()))
+        for own, task in itertools.product(fields(figure.metadata["by_task"]), tasks):
+            yield own, task, {row: each[task] for row, each in by_task.items() if task in each}

@@ -1,29 +1,22 @@
 """A comparison in plain sentences."""
 
 import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ppl_mlp.analysis.diagnosis import HEADLINES
 from ppl_mlp.analysis.known_truth import GOOD_COVERAGE, verdict_of
 from ppl_mlp.analysis.loo import MOST_HIGH
 from ppl_mlp.analysis.scores import LEVEL
+from ppl_mlp.comparison.figures import suffix
 from ppl_mlp.comparison.scoring import Entry
 
 _SIGNIFICANCE = 0.01
-"""A fit is overconfident below this p-value.
-
-It is a conventional level, which trades missed faults against false alarms over many fits.
-"""
+"""A fit is overconfident below this p-value, a conventional level that keeps false alarms rare."""
 _NARROW = 0.5
 """A fit is too narrow below this share of the reference's epistemic sd. It is a heuristic."""
-_SPREADS = {"spread": "", "spread_far": " away from the data"}
 _FULL_REFERENCE = {"chains": 4, "warmup": 500, "draws": 500, "max_depth": 10}
-"""A reference that ran with less than these gets a remark.
-
-The chains and tree depth are Stan's defaults. The lengths, half of Stan's, are a heuristic.
-"""
+"""A shorter reference gets a remark. These are Stan's defaults, with half of its lengths."""
 
 
 class Fault(NamedTuple):
@@ -43,7 +36,7 @@ def judge(entry: Entry) -> tuple[str, list[str]]:
     reasons = [HEADLINES[diagnosis.verdict], *diagnosis.findings] if diagnosis.findings else []
     if doubts and diagnosis.verdict != "unreliable":
         return "too narrow", doubts + reasons
-    if diagnosis.verdict == "unchecked" and figures.get("truth_coverage", 0) >= GOOD_COVERAGE:
+    if diagnosis.verdict == "unchecked" and (figures.truth_coverage or 0) >= GOOD_COVERAGE:
         return "good", []
     return diagnosis.verdict, reasons + doubts
 
@@ -51,45 +44,40 @@ def judge(entry: Entry) -> tuple[str, list[str]]:
 def narrowness(entry: Entry) -> Iterator[Fault]:
     """Yield each sign that a fit is too sure of itself."""
     figures = entry.figures
-    for task, chance in _by_task(figures, "overconfidence_p"):
-        if chance < _SIGNIFICANCE and (coverage := figures.get(f"coverage{task}")) is not None:
-            yield Fault(
-                f"covers only {coverage:.0%} of the test rows",
-                f"Its {LEVEL:.0%} intervals{task} cover only {coverage:.0%} of the test rows.",
-            )
-        elif chance < _SIGNIFICANCE:
-            text = f"makes more mistakes than its probabilities{task} allow"
+    for task, scores in figures.scores.items():
+        if scores.overconfidence_p < _SIGNIFICANCE and scores.coverage is not None:
+            text = f"only {scores.coverage:.0%} of the test rows"
+            yield Fault(f"covers {text}", f"Its {LEVEL:.0%} intervals{suffix(task)} cover {text}.")
+        elif scores.overconfidence_p < _SIGNIFICANCE:
+            text = f"makes more mistakes than its probabilities{suffix(task)} allow"
             yield Fault(text, f"It {text}.")
-    if figures.get("draws") == 1:
+    if figures.draws == 1:
         sentence = "As a single point, it has no epistemic uncertainty."
         yield Fault("has no epistemic uncertainty", sentence)
         return
-    held = figures.get("truth_coverage", math.nan)
-    if held < 1 and verdict_of(held, figures["truth_coverage_se"]) in ("rough", "unreliable"):
-        yield Fault(
-            f"holds a known truth at only {held:.0%} of rows",
-            f"Its {LEVEL:.0%} bands held a known truth at only {held:.0%} of rows.",
-        )
-    for name, where in () if entry.is_reference else _SPREADS.items():
-        for task, spread in _by_task(figures, name):
-            if spread < _NARROW:
-                yield Fault(
-                    f"has {spread:.2f} times the reference's epistemic sd{where}",
-                    f"Its epistemic sd{task}{where} is only {spread:.2f} times the reference's.",
-                )
-
-
-def _by_task(figures: Mapping[str, Any], name: str) -> list[tuple[str, float]]:
-    """Return each task's suffix, such as ``[COLUMN]``, paired with its figure `name`."""
-    return [
-        (key.removeprefix(name), figures[key]) for key in figures if key.partition("[")[0] == name
+    held, error = figures.truth_coverage, figures.truth_coverage_se
+    if (
+        held is not None
+        and error is not None
+        and verdict_of(held, error) in ("rough", "unreliable")
+    ):
+        text = f"a known truth at only {held:.0%} of rows"
+        yield Fault(f"holds {text}", f"Its {LEVEL:.0%} bands held {text}.")
+    spreads = [(task, "", own.spread) for task, own in figures.distances.items()]
+    spreads += [
+        (task, " away from the data", own.spread_far) for task, own in figures.distances.items()
     ]
+    for task, where, spread in spreads:
+        if spread < _NARROW and not entry.is_reference:
+            ratio = f"{spread:.2f} times the reference's"
+            sentence = f"Its epistemic sd{suffix(task)}{where} is only {ratio}."
+            yield Fault(f"has {ratio} epistemic sd{where}", sentence)
 
 
 def sentences(ranked: Sequence[Entry], scope: str) -> Iterator[str]:
     """Yield one paragraph on the ranking, then one for each fit that needs a remark."""
     finished = [entry for entry in ranked if not entry.error]
-    groups = [list(g) for _, g in itertools.groupby(finished, lambda e: e.figures["measure"])]
+    groups = [list(g) for _, g in itertools.groupby(finished, lambda e: e.figures.measure)]
     opening = [sentence for group in groups for sentence in _ranking(group)]
     if len(groups) > 1:
         opening.append("Densities, probability masses and pseudo-likelihoods are ranked apart.")
@@ -97,10 +85,11 @@ def sentences(ranked: Sequence[Entry], scope: str) -> Iterator[str]:
     for entry in ranked:
         remarks = judge(entry)[1]
         if entry.posterior is not None:
-            remarks += entry.posterior.diagnose().notes
-            if entry.figures["high_k"] > MOST_HIGH and entry.figures["r_hat"] is not None:
+            diagnosis = entry.posterior.diagnose()
+            remarks += diagnosis.notes
+            if (entry.figures.high_k or 0) > MOST_HIGH and diagnosis.r_hat is not None:
                 remarks.append("Too many rows have a high Pareto k to rely on its LOO.")
-        if failure := entry.figures.get("check_error"):
+        if failure := entry.figures.check_error:
             remarks.append(f"The known-truth check could not run: {failure}")
         if entry.is_reference:
             remarks = [*_as_reference(entry), *remarks]
@@ -110,12 +99,12 @@ def sentences(ranked: Sequence[Entry], scope: str) -> Iterator[str]:
 
 def _ranking(group: Sequence[Entry]) -> Iterator[str]:
     best, *rest = group
-    score = "pseudo-likelihood" if "hinge" in best.figures["measure"] else "density"
+    score = "pseudo-likelihood" if "hinge" in best.figures.measure else "density"
     if not rest:
-        yield f"{best.label} has a held-out log {score} of {best.figures['lpd']:.3f}."
+        yield f"{best.label} has a held-out log {score} of {best.figures.lpd:.3f}."
         return
     yield f"{best.label} did best on held-out log {score}."
-    close = [e.label for e in rest if -e.figures["lpd_diff"] <= 2 * e.figures["lpd_diff_se"]]
+    close = [entry.label for entry in rest if entry.figures.within_noise]
     behind = [entry.label for entry in rest if entry.label not in close]
     if behind:
         yield f"Its lead over {listed(behind)} is beyond noise (two paired standard errors)."
@@ -130,7 +119,7 @@ def _as_reference(entry: Entry) -> Iterator[str]:
         yield "It was to be the reference, so there are no distances."
         return
     yield "It is the reference; its own distance, between its two halves, is the noise floor."
-    if entry.posterior.diagnose().verdict != "good":
+    if entry.diagnosed != "good":
         yield "It did not pass its own diagnostics, so read the distances with care."
     if any(getattr(entry.method, name, least) < least for name, least in _FULL_REFERENCE.items()):
         yield "It ran for less than the 4 chains of 500 + 500 draws that a reference needs."

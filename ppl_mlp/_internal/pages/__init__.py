@@ -1,7 +1,5 @@
 """HTML for notebooks and the report. Every value that a template is given is escaped."""
 
-from typing import Any
-
 import jinja2
 
 _TEMPLATES = jinja2.Environment(
@@ -13,11 +11,11 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def page(name: str, **values: Any) -> str:
+def page(name: str, **values: object) -> str:
     return _TEMPLATES.get_template(f"{name}.html").render(values)
 
 
-def fragment(name: str, *values: Any) -> str:
+def fragment(name: str, *values: object) -> str:
     """Render a macro of fragments.html, in a box that Jupyter's MathJax leaves alone."""
     macro = getattr(_TEMPLATES.get_template("fragments.html").module, name)
     return f'<div class="tex2jax_ignore mathjax_ignore">{macro(*values)}</div>'
