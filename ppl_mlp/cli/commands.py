@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace as Given
-from typing import Any
+from typing import TypeVar
 
 import pandas as pd
 
@@ -15,20 +14,26 @@ from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Registry
 from ppl_mlp.analysis.diagnosis import FitWarning
 from ppl_mlp.cli.columns import find, folded, spelled
+from ppl_mlp.cli.options import Compare, Explain, Fit, Predict, Training
 from ppl_mlp.data.checks import is_named
 from ppl_mlp.data.columns import Categories
-from ppl_mlp.data.encoding import Inputs
+from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.tables.reading import read_table
 from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.fitting.fit import fit as fit_model
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MLP, MODELS
-from ppl_mlp.posterior import Posterior, load
+from ppl_mlp.posterior import load
 from ppl_mlp.storage.files import check_writable, replacing, write_csv
 from ppl_mlp.storage.recipes import load_recipe
 
+T = TypeVar("T")
 
-def compare(given: Given) -> Iterator[str]:
+_AS_GIVEN = ("separator", "decimal", "day_first", "sheet", "encoding")
+"""These options go to `read_table` unchanged."""
+
+
+def compare(given: Compare) -> Iterator[str]:
     methods = _labelled(given.method or comparison.DEFAULT_METHODS, METHODS)
     models = {k: _for_task(m, given) for k, m in _labelled(given.model or ["mlp"], MODELS).items()}
     X, y, groups = _examples(given, given.groups)
@@ -61,7 +66,7 @@ def compare(given: Given) -> Iterator[str]:
     yield f"\nWrote report.html, comparison.csv and a netCDF file for each fit to {given.out}"
 
 
-def fit(given: Given) -> Iterator[str]:
+def fit(given: Fit) -> Iterator[str]:
     model = _for_task(load_recipe(given.model, MODELS), given)
     method = load_recipe(given.method, METHODS)
     X, y, _ = _examples(given)
@@ -76,9 +81,9 @@ def fit(given: Given) -> Iterator[str]:
         yield f"\n{posterior.check(seed=given.seed)}"
 
 
-def predict(given: Given) -> Iterator[str]:
+def predict(given: Predict) -> Iterator[str]:
     posterior = load(given.fit)
-    table = _new_rows(given, posterior, keep_bare_rows=given.suggest is None)
+    table = _new_rows(given, posterior._state.encoding)
     kept = table[find(given.keep, table.columns)]
     _check_output(given.out, given.file, given.fit)
     if given.suggest is not None:
@@ -92,11 +97,11 @@ def predict(given: Given) -> Iterator[str]:
     yield f"Wrote {len(summaries):,} predictions to {given.out}"
 
 
-def explain(given: Given) -> Iterator[str]:
+def explain(given: Explain) -> Iterator[str]:
     if given.effect and given.contrast:
         raise ValueError("Got both --effect and --contrast; give one of them.")
     posterior = load(given.fit)
-    table, targets = _new_rows(given, posterior), posterior._state.encoding.targets
+    table = _new_rows(given, encoding := posterior._state.encoding)
     if given.out:
         _check_output(given.out, given.file, given.fit)
     if given.effect:
@@ -106,7 +111,7 @@ def explain(given: Given) -> Iterator[str]:
         found = posterior.contrast(find([column], table.columns)[0], a, b, table, level=given.level)
         found = found.to_frame().T.rename_axis("contrast") if found.ndim == 1 else found
     else:
-        y = table[find(list(map(str, targets.columns)), table.columns)]
+        y = table[find(list(map(str, encoding.targets.columns)), table.columns)]
         known = y.notna().all(axis="columns")
         found = posterior.importance(table[known], y[known]).rename_axis("column")
     if given.out:
@@ -114,33 +119,25 @@ def explain(given: Given) -> Iterator[str]:
     yield found.to_string(float_format="{:.4g}".format)
 
 
-def _row_options(given: Given, X: pd.DataFrame) -> dict[str, Any]:
+def _row_options(given: Training, X: pd.DataFrame) -> dict:
     names = {k: getattr(given, k) for k in ("weights", "offset", "exposure", "censored")}
     return {option: find([name], X.columns)[0] for option, name in names.items() if name}
 
 
-def _new_rows(given: Given, posterior: Posterior, *, keep_bare_rows: bool = False) -> pd.DataFrame:
+def _new_rows(given: Predict | Explain, encoding: Encoding) -> pd.DataFrame:
     """Read a table as the fit's own was read. Columns that it has no use for stay text."""
-    encoding = posterior._state.encoding
-    inputs, targets = encoding.inputs, encoding.targets
-    measured = {
-        name for name, encoder in inputs.used.items() if not isinstance(encoder, Categories)
-    }
-    measured |= {
-        *encoding.rows.named.values(),
-        *(targets.columns if hasattr(given, "effect") else ()),
-    }
-    table = _read(
-        given,
-        lambda name: is_named(inputs.columns) and name not in measured,
-        inputs.parse_options,
-        keep_bare_rows=keep_bare_rows,
-    )
+    inputs = encoding.inputs
+    measured = {name for name, own in inputs.used.items() if not isinstance(own, Categories)}
+    measured.update(encoding.rows.named.values())
+    if isinstance(given, Explain):
+        measured.update(encoding.targets.columns)
+    by_name = is_named(inputs.columns)
+    table = _read(given, lambda name: by_name and name not in measured, inputs.parse_options)
     _check_width(table, inputs)
     return table
 
 
-def _labelled(sources: Sequence[str], registry: Registry[Any]) -> dict[str, Any]:
+def _labelled(sources: Sequence[str], registry: Registry[T]) -> dict[str, T]:
     """Load each recipe, under a label that is safe in a file's name."""
     found = {re.sub(r"\W", "_", Path(s).stem.lower()): load_recipe(s, registry) for s in sources}
     if len(found) < len(sources):
@@ -148,20 +145,19 @@ def _labelled(sources: Sequence[str], registry: Registry[Any]) -> dict[str, Any]
     return found
 
 
-def _for_task(model: MLP, given: Given) -> MLP:
+def _for_task(model: MLP, given: Training) -> MLP:
     if given.task and model.likelihood != "auto":
         raise ValueError("The model's file sets a likelihood already; leave --task out.")
     return replace(model, likelihood=given.task) if given.task else model
 
 
 def _read(
-    given: Given,
+    given: Compare | Fit | Predict | Explain,
     is_text: Callable[[str], bool],
     before: ParseOptions = ParseOptions(),
-    *,
     quiet: bool = False,
-    keep_bare_rows: bool = False,
 ) -> pd.DataFrame:
+    assert given.file is not None
     as_text = spelled(given.text)
     table = read_table(
         given.file,
@@ -169,18 +165,19 @@ def _read(
         skip=given.skip or (),
         missing=given.missing or (),
         _before=before,
-        _keep_bare_rows=keep_bare_rows,
+        # Predictions must line up with the file's rows, even with those that are empty.
+        _keep_bare_rows=isinstance(given, Predict) and given.suggest is None,
         text=lambda name: folded(name) in as_text or is_text(name),
-        **{
-            k: getattr(given, k) for k in ("separator", "decimal", "day_first", "sheet", "encoding")
-        },
+        **{name: getattr(given, name) for name in _AS_GIVEN},
     )
     for note in table.attrs.pop("notes", ()):
         Progress(not quiet).say(note)
     return table.astype(dict.fromkeys(find(given.text, table.columns), "category"))
 
 
-def _examples(given: Given, groups: str | None = None) -> tuple[pd.DataFrame, pd.DataFrame, Any]:
+def _examples(
+    given: Compare | Fit, groups: str | None = None
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series | None]:
     if given.file is None:
         from sklearn.datasets import load_diabetes  # It is slow to import.
 
@@ -202,7 +199,7 @@ def _examples(given: Given, groups: str | None = None) -> tuple[pd.DataFrame, pd
 
 
 def _check_width(table: pd.DataFrame, inputs: Inputs) -> None:
-    """With no header, a column that is lacking would shift the others in silence."""
+    """Refuse a headerless table of another width, whose columns would be silently shifted."""
     width, fitted = ParseOptions.of(table).width, inputs.parse_options.width
     in_front = list(inputs.columns) == list(table.columns)
     if width and fitted and width != fitted and not in_front:

@@ -1,53 +1,127 @@
-"""The options that several commands share."""
+"""Each command's options, as a dataclass. Its docstring is the command's help."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
-Target = Annotated[
-    list[str] | None,
-    Option(
-        metavar="COLUMN",
-        help="The column to predict: its name, or its position from 1 (-1 is the last). "
-        "Repeat it, or use commas, for several.",
-    ),
-]
-Drop = Annotated[list[str] | None, Option(metavar="COLUMN", help="Columns to leave out, likewise.")]
-Task = Annotated[
-    Literal["regression", "classification"] | None,
-    Option(help="Overrules what the target is taken for."),
-]
-Model = Annotated[str, Option(metavar="TOML", help="A file of model settings.", show_default=False)]
-Seed = Annotated[int, Option(help="The same seed gives the same result.")]
-Device = Annotated[str, Option(help="cpu or cuda.")]
+_Names = list[str] | None
+_LEVEL = Option(0.9, help="The probability that an interval holds.")
+_SEED = Option(0, help="The same seed gives the same result.")
 
-# These options are passed to `read_table`.
-Separator = Annotated[str | None, Option(help="Between cells: a character, tab or space.")]
-Decimal = Annotated[Literal[".", ","] | None, Option(help="The decimal mark.")]
-Header = Annotated[
-    int | None, Option(metavar="LINE", min=0, help="The line that names the columns; 0 for none.")
-]
-Skip = Annotated[list[int] | None, Option(metavar="LINE", help="A line to leave out. Repeatable.")]
-Missing = Annotated[
-    list[str] | None, Option(metavar="VALUE", help="A value that marks missing cells. Repeatable.")
-]
-Text = Annotated[
-    list[str] | None, Option(metavar="COLUMN", help="A column of labels that look like numbers.")
-]
-DayFirst = Annotated[
-    bool | None, Option("--day-first/--month-first", help="The order in a date such as 01/02/2024.")
-]
-Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook.")]
-Encoding = Annotated[str | None, Option(help="If not UTF-8, UTF-16 or Windows-1252.")]
+
+def _optional(meaning: str, metavar: str | None = None, **limits: Any) -> Any:
+    return Option(None, help=meaning, metavar=metavar, **limits)
 
 
 def _row_option(meaning: str) -> Any:
-    return Option(metavar="COLUMN", help=f"{meaning} The column is then no input.")
+    return _optional(f"{meaning} The column is then no input.", "COLUMN")
 
 
-Weights = Annotated[str | None, _row_option("Multiplies each row's log likelihood.")]
-Offset = Annotated[str | None, _row_option("Adds to the linear predictor.")]
-Exposure = Annotated[str | None, _row_option("Multiplies the mean of a count or an amount.")]
-Censored = Annotated[
-    str | None, _row_option("1 if the true target is higher, -1 if lower, else 0.")
-]
+@dataclass(kw_only=True)
+class Reading:
+    """The options of every command, which are passed to `read_table`."""
+
+    separator: str | None = _optional("Between cells: a character, tab or space.")
+    decimal: Literal[".", ","] | None = _optional("The decimal mark.")
+    header: int | None = _optional("The line that names the columns; 0 for none.", "LINE", min=0)
+    skip: list[int] | None = _optional("A line to leave out. Repeatable.", "LINE")
+    missing: _Names = _optional("A value that marks missing cells. Repeatable.", "VALUE")
+    text: _Names = _optional("A column of labels that look like numbers.", "COLUMN")
+    day_first: bool | None = Option(
+        None, "--day-first/--month-first", help="The order in a date such as 01/02/2024."
+    )
+    sheet: str | None = _optional("The sheet of a workbook.", "NAME")
+    encoding: str | None = _optional("If not UTF-8, UTF-16 or Windows-1252.")
+
+
+@dataclass(kw_only=True)
+class Training(Reading):
+    """The options that `compare` and `fit` share."""
+
+    target: _Names = _optional(
+        "The column to predict: its name, or its position from 1 (-1 is the last). "
+        "Repeat it, or use commas, for several.",
+        "COLUMN",
+    )
+    drop: _Names = _optional("Columns to leave out, likewise.", "COLUMN")
+    task: Literal["regression", "classification"] | None = _optional(
+        "Overrules what the target is taken for."
+    )
+    weights: str | None = _row_option("Multiplies each row's log likelihood.")
+    offset: str | None = _row_option("Adds to the linear predictor.")
+    exposure: str | None = _row_option("Multiplies the mean of a count or an amount.")
+    censored: str | None = _row_option("1 if the true target is higher, -1 if lower, else 0.")
+    check: bool = Option(False, "--check", help="Test each method against known truths.")
+    seed: int = _SEED
+    device: str = Option("cpu", help="cpu or cuda.")
+
+
+@dataclass(kw_only=True)
+class Compare(Training):
+    """Compare inference methods on held-out rows.
+
+    Writes report.html, comparison.csv, and each posterior as netCDF for ArviZ. Run again with the
+    same --out, it does only the fits that are missing.
+    """
+
+    out: Path = Option(metavar="DIR", help="Where the report, table and fits go.")
+    file: Path | None = Argument(None, help="A table. Without one: scikit-learn's diabetes table.")
+    model: _Names = _optional("A file of model settings. Repeatable.", "TOML")
+    method: _Names = _optional("A method's name or a TOML file. Repeatable.")
+    test: float = Option(0.2, help="The fraction of rows to hold out.")
+    folds: int | None = _optional("Cross-validate instead.")
+    repeats: int = Option(1, help="Split and fit this many times.")
+    groups: str | None = _optional("Rows that share its value stay together.", "COLUMN")
+    shuffle: bool = Option(True, help="Without it, later rows test earlier ones.")
+    baselines: bool = Option(False, "--baselines", help="Add a linear model and boosted trees.")
+    export_draws: int = Option(
+        400, min=0, help="Thin each netCDF file to about this many draws. 0 keeps all."
+    )
+    jobs: int | None = _optional("Processes that fit at once.")
+    scheduler: str | None = _optional("The address of a Dask scheduler.", "ADDRESS")
+
+
+@dataclass(kw_only=True)
+class Fit(Training):
+    """Fit all the rows of a table, and save the fit."""
+
+    file: Path = Argument(help="A table: delimited text, a workbook or Parquet.")
+    out: Path = Option(metavar="FIT", help="The file to save the fit in.")
+    model: str = Option("mlp", metavar="TOML", help="A file of model settings.", show_default=False)
+    method: str = Option("mclmc", help="A method's name or a TOML file.")
+
+
+@dataclass(kw_only=True)
+class Predict(Reading):
+    """Write an interval, or class probabilities, for each row of a table."""
+
+    fit: Path = Argument(help="A saved fit.")
+    file: Path = Argument(help="A table with the columns that the fit used.")
+    out: Path = Option(metavar="CSV", help="The file to write.")
+    level: float = _LEVEL
+    outside: bool = Option(
+        False, "--outside", help="Add a column that marks rows beyond the training rows."
+    )
+    suggest: int | None = _optional("Write only the N rows to try next, in order.", "N")
+    goal: Literal["max", "min", "learn"] = Option("max", help="What --suggest is for.")
+    seed: int = _SEED
+    keep: _Names = _optional("Columns to copy, such as an identifier.", "COLUMN")
+
+
+@dataclass(kw_only=True)
+class Explain(Reading):
+    """Rank a fit's columns by importance, or give one column's effect or contrast.
+
+    Importance needs the target in the table too.
+    """
+
+    fit: Path = Argument(help="A saved fit.")
+    file: Path = Argument(help="The rows to average over.")
+    effect: str | None = _optional("Give the mean prediction at its values.", "COLUMN")
+    contrast: tuple[str, str, str] | None = _optional(
+        "Give the mean prediction at B less that at A.", "COLUMN A B"
+    )
+    out: Path | None = _optional("A file to write the table to.", "CSV")
+    level: float = _LEVEL
