@@ -1,20 +1,18 @@
 """scikit-learn estimators, for pipelines, searches and cross-validation."""
 
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import (
-    check_array,
-    check_is_fitted,
-    validate_data,
-)
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ppl_mlp.data.checks import unwrapped
+from ppl_mlp.data.targets import Labels
 from ppl_mlp.fitting.fit import fit
 from ppl_mlp.inference.method import Method
 from ppl_mlp.models.mlp import MLP
@@ -22,35 +20,23 @@ from ppl_mlp.models.mlp import MLP
 __all__ = ["BayesianMLPClassifier", "BayesianMLPRegressor"]
 
 
+@dataclass(eq=False, repr=False)
 class _BayesianMLP(BaseEstimator):
-    _task: str
+    _task: ClassVar[str]
 
-    def __init__(
-        self,
-        hidden: Any = "auto",
-        *,
-        activation: str = "tanh",
-        prior: Any = "hierarchical",
-        likelihood: Any = "auto",
-        skip: Any = "auto",
-        method: Method | str = "mclmc",
-        standardize: bool = True,
-        validation: float = 0.2,
-        device: str = "cpu",
-        random_state: Any = 0,
-    ) -> None:
-        self.hidden = hidden
-        self.activation = activation
-        self.prior = prior
-        self.likelihood = likelihood
-        self.skip = skip
-        self.method = method
-        self.standardize = standardize
-        self.validation = validation
-        self.device = device
-        self.random_state = random_state
+    hidden: Any = "auto"
+    _: KW_ONLY
+    activation: str = "tanh"
+    prior: Any = "hierarchical"
+    likelihood: Any = "auto"
+    skip: Any = "auto"
+    method: Method | str = "mclmc"
+    standardize: bool = True
+    validation: float = 0.2
+    device: str = "cpu"
+    random_state: int | np.random.RandomState | None = 0
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
@@ -122,7 +108,7 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
 
     _task = "regression"
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
@@ -170,8 +156,9 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
         if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
             y = pd.Categorical(y, dtype=dtype).remove_unused_categories()
         self._fit(X, y, sample_weight, offset=offset)
-        # The fit trims and merges labels. Each of its classes stands for its commonest spelling.
-        targets: Any = self.posterior_._state.encoding.targets
+        # The fit merges spellings of a label. `_places` finds each one's commonest in `classes_`.
+        targets = self.posterior_._state.encoding.targets
+        assert isinstance(targets, Labels)
         order = np.argsort(counts, kind="stable")
         codes = targets.codes(self.classes_[order])
         self._places = np.full(len(targets.classes), -1)

@@ -1,7 +1,8 @@
 """What a fit says of a column: its effect on the mean prediction, and how much it matters."""
 
+import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,17 @@ import torch
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
+from ppl_mlp.data.rows import SHIFTS
 from ppl_mlp.data.tables.values import DataWarning
+from ppl_mlp.data.targets import Labels
 from ppl_mlp.prediction import Prediction, TaskPrediction
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
 
 _MOST_VALUES, _MOST_LEVELS = 15, 30
-"""By default an effect is taken at so many values. Each costs a prediction of all the rows."""
+"""The default numbers of values and of levels in an effect. Each costs a prediction of all rows."""
 _DRAWS, _PERMUTED_ROWS, _MOST_PERMUTATIONS = 200, 2000, 10
-"""Importance permutes a column until it has scored so many rows. These trade noise for time."""
+"""Importance permutes a column until it has scored this many rows. These trade noise for time."""
 
 
 def functions(prediction: Prediction, *, averaged: bool = False) -> dict[Hashable, Floats]:
@@ -34,27 +37,23 @@ def functions(prediction: Prediction, *, averaged: bool = False) -> dict[Hashabl
             for task, own in each.items()
             for name, values in own.items()
         }
-    targets: Any = prediction._targets
     if averaged:  # A few rows at a time, so that memory stays bounded.
-        parts = (
-            prediction._of_rows(np.arange(rows.start, rows.stop)) for rows in prediction._parts
-        )
+        parts = (prediction._of_rows(np.arange(s.start, s.stop)) for s in prediction._parts)
         draws = sum(part.function_draws.sum(1, keepdims=True) for part in parts) / len(prediction)
     else:
         draws = prediction.function_draws
-    names = list(getattr(targets, "classes", targets.columns))
+    targets = prediction._targets
+    names = list(targets.classes if isinstance(targets, Labels) else targets.columns)
     found = dict(zip(names, np.moveaxis(np.atleast_3d(draws), 2, 0), strict=True))
-    return {names[1]: found[names[1]]} if hasattr(targets, "classes") and len(names) == 2 else found
+    return {names[1]: found[names[1]]} if isinstance(targets, Labels) and len(names) == 2 else found
 
 
 def mean_at(state: FitState, column: Hashable, value: Any, X: Any) -> pd.DataFrame:
     """Average each draw's prediction over `X`, with `column` set to `value`: draws by outputs."""
     table = state.encoding.inputs.table(X).copy()
     _check_column(state, column)
-    if (
-        isinstance(encoder := state.encoding.inputs.used.get(column), Categories)
-        and encoder.unseen(pd.Series([value])).any()
-    ):
+    encoder = state.encoding.inputs.used.get(column)
+    if isinstance(encoder, Categories) and encoder.unseen(pd.Series([value])).any():
         raise ValueError(unknown(f"level of {column!r}", value, encoder.levels[:_MOST_LEVELS]))
     table[column] = value
     found = functions(state.predict_or_rate(table), averaged=True)
@@ -63,10 +62,8 @@ def mean_at(state: FitState, column: Hashable, value: Any, X: Any) -> pd.DataFra
 
 def _check_column(state: FitState, column: Hashable) -> None:
     inputs, named = state.encoding.inputs, state.encoding.rows.named
-    if column not in inputs.used and column not in (
-        named.get("offset", ()),
-        named.get("exposure", ()),
-    ):
+    shifts = [named[option] for option in SHIFTS if option in named]
+    if column not in inputs.used and column not in shifts:
         if column in inputs.left_out:
             raise ValueError(
                 f"The fit left {column!r} out as {inputs.left_out[column]}, so it has no effect."
@@ -87,18 +84,18 @@ def effect(state: FitState, column: Hashable, X: Any, values: Any, level: float)
     return found.set_axis(pd.MultiIndex.from_product([index, each[0].index.rename("output")]))
 
 
-def differences(state: FitState, column: Hashable, a: Any, b: Any, X: Any) -> pd.DataFrame:
+def differences(state: FitState, column: Hashable, a: object, b: object, X: Any) -> pd.DataFrame:
     return mean_at(state, column, b, X) - mean_at(state, column, a, X)
 
 
-def contrast(state: FitState, column: Hashable, a: Any, b: Any, X: Any, level: float) -> Any:
+def contrast(
+    state: FitState, column: Hashable, a: object, b: object, X: Any, level: float
+) -> pd.Series | pd.DataFrame:
     draws = differences(state, column, a, b, X)
     found = _summary(draws, level).assign(p_positive=(draws > 0).mean())
-    return (
-        found.iloc[0].rename(f"{column}: {b} - {a}")
-        if len(found) == 1
-        else found.rename_axis("output")
-    )
+    if len(found) == 1:
+        return found.iloc[0].rename(f"{column}: {b} - {a}")
+    return found.rename_axis("output")
 
 
 def _summary(draws: pd.DataFrame, level: float) -> pd.DataFrame:
@@ -106,25 +103,17 @@ def _summary(draws: pd.DataFrame, level: float) -> pd.DataFrame:
     return pd.DataFrame({"mean": draws.mean(), "lower": lower, "upper": upper})
 
 
-def _usual_values(state: FitState, column: Hashable, X: Any) -> Sequence[Any]:
+def _usual_values(state: FitState, column: Hashable, X: Any) -> list[object]:
     """Return a category's commonest levels, or else the column's values or some quantiles."""
     inputs = state.encoding.inputs
     cells = (inputs.read(X) if column in inputs.used else inputs.table(X))[column].dropna()
     if isinstance(encoder := inputs.used.get(column), Categories):
         cells = cells[encoder.unseen(cells) == 0]
         cells = cells[cells.isin(cells.value_counts().index[:_MOST_LEVELS])]
-        return (
-            cells.drop_duplicates()
-            .sort_values(key=None if cells.dtype != object else _as_text)
-            .tolist()
-        )
-    if cells.nunique() > _MOST_VALUES:
+    elif cells.nunique() > _MOST_VALUES:
         cells = cells.quantile(np.linspace(0.02, 0.98, _MOST_VALUES), interpolation="nearest")
-    return cells.drop_duplicates().sort_values().tolist()
-
-
-def _as_text(cells: pd.Series) -> pd.Series:
-    return cells.astype(str)
+    mixed = isinstance(encoder, Categories) and cells.dtype == object  # These sort as text.
+    return cells.drop_duplicates().sort_values(key=lambda c: c.astype(str) if mixed else c).tolist()
 
 
 def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
@@ -137,14 +126,12 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
         values = inputs.unscaled(table)
     draws = torch.linspace(0, state.draws - 1, min(state.draws, _DRAWS)).long()
     weight = 1.0 if batch.weight is None else (batch.weight / batch.weight.mean()).numpy()
-    count, random = (
-        min(_MOST_PERMUTATIONS, -(-_PERMUTED_ROWS // len(table))),
-        np.random.default_rng(0),
-    )
+    count = min(_MOST_PERMUTATIONS, math.ceil(_PERMUTED_ROWS / len(table)))
+    random = np.random.default_rng(0)
     orders = [random.permutation(len(table)) for _ in range(count)]
     categories = [name for name, encoder in inputs.used.items() if isinstance(encoder, Categories)]
 
-    def scores(column: Hashable, order: Any) -> Floats:
+    def scores(column: Hashable, order: np.ndarray) -> Floats:
         shuffled, span, unseen = values.copy(), inputs.spans[column], batch.unseen
         shuffled[:, span] = values[order][:, span]
         if unseen is not None and column in categories:

@@ -6,7 +6,7 @@ It is a relative of posterior simulation-based calibration (Sailynoja et al. 202
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,10 +18,11 @@ from ppl_mlp.analysis.findings import Verdict
 from ppl_mlp.analysis.scores import LEVEL, standard_error
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
 
 GOOD_COVERAGE, USABLE_COVERAGE = 0.8, 0.6
-"""For a Gaussian error, 90% bands that cover so little are 1.3 and 2 times too narrow."""
+"""For a Gaussian error, 90% bands with these coverages are 1.3 and 2 times too narrow."""
 _MOST_ROWS = 500
 """Rows share one function, so more of them would barely sharpen a trial's coverage."""
 
@@ -102,7 +103,7 @@ def draw_truths(source: FitState, batch: Batch, trials: int, seed: int) -> list[
             draws = draw.clamp(max=source.draws - 1)[None]
             parts = map(batch.take, chunks(batch.rows, source.program.width))
             simulated = torch.cat([source.components(p, draws).sample() for p in parts], dim=1)
-            values: Any = encoding.decode(simulated.numpy())
+            values = encoding.decode(simulated.numpy())
             frame = {k: v[0] for k, v in values.items()} if isinstance(values, dict) else values[0]
             function = _functions(source, batch.take(rows), draws)[0]
             truths.append(Truth(pd.DataFrame(frame), rows, function))
@@ -114,11 +115,11 @@ def coverage_of(truth: Truth, refit: FitState) -> float:
     draws = _functions(refit, refit.data.take(truth.rows))
     if draws.shape[1:] != truth.function.shape:
         raise ValueError("`truth` predicts other targets or classes than this fit does.")
-    low, high = np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
+    low, high = np.quantile(draws, tails(LEVEL), axis=0)
     return float(np.mean((low <= truth.function) & (truth.function <= high)))
 
 
-def _functions(state: FitState, batch: Batch, draws: Any = None) -> Floats:
+def _functions(state: FitState, batch: Batch, draws: torch.Tensor | None = None) -> Floats:
     """Join every task's function, in the user's units: ``(draws, rows, columns)``."""
     values = state.predict_encoded(batch)._of_draws(draws).function_draws
     tasks = values.values() if isinstance(values, dict) else [values]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.special
 import scipy.stats
+from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.analysis.effects import functions
@@ -17,7 +18,7 @@ from ppl_mlp.prediction.state import FitState
 _GOALS = ("max", "min", "learn")
 
 
-def suggest(state: FitState, candidates: Any, n: int, goal: str, seed: int) -> Any:
+def suggest(state: FitState, candidates: Any, n: int, goal: str, seed: int) -> NDArray[np.intp]:
     if goal not in _GOALS:
         raise ValueError(unknown("goal", goal, _GOALS))
     prediction = state.predict_or_rate(candidates)
@@ -43,9 +44,8 @@ def suggest(state: FitState, candidates: Any, n: int, goal: str, seed: int) -> A
     sign, seen = (1 if goal == "max" else -1), state.extent and state.extent.targets
     values, chosen = sign * draws[0], []
     if seen and state.draws > 1:
-        chosen.append(
-            int(_log_expected_improvement(values, max(sign * each for each in seen)).argmax())
-        )
+        best = max(sign * each for each in seen)
+        chosen.append(int(_log_expected_improvement(values, best).argmax()))
     for draw in np.random.default_rng(seed).integers(len(values), size=n - len(chosen)):
         free = np.delete(np.arange(values.shape[1]), chosen)
         chosen.append(int(free[values[draw, free].argmax()]))
@@ -75,11 +75,11 @@ def _noise(prediction: Prediction) -> Floats:
     return np.stack([(p * (1 - p)).mean(0) + 1e-6 for p in functions(prediction).values()])
 
 
-def _most_informative(draws: Floats, noise: Floats, n: int) -> Any:
+def _most_informative(draws: Floats, noise: Floats, n: int) -> NDArray[np.intp]:
     """Choose greedily by information gain, ``log(1 + epistemic / noise variance) / 2``.
 
     `draws` is ``(outputs, draws, rows)``. After each choice they shrink as a Gaussian posterior
-    would on observing that row (MacKay 1992), so a batch does not ask one question twice.
+    would on observing that row (MacKay 1992), so a batch avoids rows that tell the same thing.
     """
     spread, chosen = (draws - draws.mean(1, keepdims=True)) / draws.shape[1] ** 0.5, list[int]()
     for _ in range(n):

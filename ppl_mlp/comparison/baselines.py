@@ -7,21 +7,21 @@ their out-of-fold errors, and it has no epistemic uncertainty.
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyro.distributions as dist
-import scipy.special
 import scipy.stats
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import CHUNK
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.splits import Splitter
-from ppl_mlp.data.targets import Indicators, Labels, TaskColumns
+from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.models.distributions import Joint, SoftCategorical
 from ppl_mlp.models.likelihoods import Tasks
@@ -34,9 +34,11 @@ _TREES = (5, 10, 20, 40, 80, 160, 320)
 
 Predict = Callable[[Floats], Floats]
 """Gives a prediction for each candidate setting, as ``(settings, rows, ...)``."""
+Kind = Literal["classes", "counts", "numbers"]
+Learn = Callable[[Floats, Floats, Floats, Kind], Predict]
 
 
-def _linear(x: Floats, y: Floats, weight: Any, kind: str) -> Predict:
+def _linear(x: Floats, y: Floats, weight: Floats, kind: Kind) -> Predict:
     from sklearn import linear_model as models
 
     make = {
@@ -49,7 +51,7 @@ def _linear(x: Floats, y: Floats, weight: Any, kind: str) -> Predict:
     return lambda new: np.stack([getattr(fit, name)(new) for fit in fits])
 
 
-def _boosted_trees(x: Floats, y: Floats, weight: Any, kind: str) -> Predict:
+def _boosted_trees(x: Floats, y: Floats, weight: Floats, kind: Kind) -> Predict:
     from sklearn import ensemble
 
     options = {"max_iter": _TREES[-1], "max_depth": 4, "learning_rate": 0.08}
@@ -61,7 +63,7 @@ def _boosted_trees(x: Floats, y: Floats, weight: Any, kind: str) -> Predict:
         loss = "poisson" if kind == "counts" else "squared_error"
         model = ensemble.HistGradientBoostingRegressor(loss, **options)
         staged = model.staged_predict
-    # Their threads spin at every node, which is a hundred times slower on a busy machine.
+    # OpenMP threads busy-wait at every node, which is very slow on a busy machine.
     on_one_thread = threadpool_limits.wrap(1, "openmp")
     on_one_thread(model.fit)(x, y, weight)
     return on_one_thread(
@@ -71,38 +73,31 @@ def _boosted_trees(x: Floats, y: Floats, weight: Any, kind: str) -> Predict:
 
 @dataclass(frozen=True)
 class Baseline:
-    """Stands where a comparison has a method."""
+    """Takes the place of a method in a comparison."""
 
     name: str
 
     def fit(self, problem: Problem, seed: int) -> "Fitted":
         learn = {"linear": _linear, "boosted_trees": _boosted_trees}[self.name]
-        data, encoding = problem.data, problem.encoding.targets
+        data, encoding, program = problem.data, problem.encoding.targets, problem.program
         if data.censored is not None and data.censored.any():
             raise ValueError("The baselines cannot learn from censored rows.")
         y = data.y.double().numpy().reshape(data.rows, -1)
         if isinstance(encoding, Labels) and y.shape[1] > 1:
             y = y.argmax(1)[:, None]
         with torch.no_grad():
-            example = problem.program.outputs(
-                problem.program.example.new_zeros(1, problem.program.dim), data.x[:1]
-            )
-        tasks = problem.program.likelihood.parts(problem.program.distribution(example))
-        columns = []
+            example = program.outputs(program.example.new_zeros(1, program.dim), data.x[:1])
+        tasks = program.likelihood.parts(program.distribution(example))
+        columns, shuffle = [], problem.validation.shuffle
         for i, column in enumerate(y.T):
             own = encoding.parts[i] if isinstance(encoding, TaskColumns) else encoding
             likelihood, distribution = tasks[min(i, len(tasks) - 1)]
-            classes = (
-                len(own.classes) if isinstance(own, Labels) else 2 * isinstance(own, Indicators)
-            )
+            classes = 2 if isinstance(own, Indicators) else len(getattr(own, "classes", ()))
             counts = likelihood.measure(distribution) == "mass"
-            kind = "classes" if classes else "counts" if counts else "numbers"
-            batch = data._replace(y=torch.from_numpy(column)).take(
-                torch.from_numpy(~np.isnan(column))
-            )
-            columns.append(
-                _fit_column(learn, batch, kind, classes, problem.validation.shuffle, seed)
-            )
+            kind: Kind = "classes" if classes else "counts" if counts else "numbers"
+            targets = torch.from_numpy(column)
+            batch = data._replace(y=targets).take(~targets.isnan())
+            columns.append(_fit_column(learn, batch, kind, classes, shuffle, seed))
         return Fitted(columns, encoding)
 
 
@@ -111,8 +106,8 @@ BASELINES = {name: Baseline(name) for name in ("linear", "boosted_trees")}
 
 class _Column(NamedTuple):
     predict: Callable[[Floats], Tensor]
-    family: Any
-    options: dict[str, Any]
+    family: Callable[..., Distribution]
+    options: dict[str, float]
     """The family's other parameters."""
 
 
@@ -123,25 +118,21 @@ def _features(batch: Batch) -> Floats:
 
 
 def _fit_column(
-    learn: Any, batch: Batch, kind: str, classes: int, shuffle: bool, seed: int
+    learn: Learn, batch: Batch, kind: Kind, classes: int, shuffle: bool, seed: int
 ) -> _Column:
-    x, y = _features(batch), batch.y.numpy()
-    weight = (
-        np.ones(len(y)) if batch.weight is None else (batch.weight / batch.weight.mean()).numpy()
-    )
+    x, y, given = _features(batch), batch.y.numpy(), batch.weight
+    weight = np.ones(len(y)) if given is None else (given / given.mean()).numpy()
     y = y.round().astype(int) if classes else y
     groups = None if batch.group is None else batch.group.numpy()
     units = len(y) if groups is None else len(np.unique(groups))
     splitter = Splitter(len(y), shuffle, groups, y if classes else None)
     folds = splitter.folds(max(2, min(_FOLDS, units - 1)), seed)
-    with warnings.catch_warnings(action="ignore"):  # The weakest penalty may not converge.
-        models = [
-            _learned(learn, x[train], y[train], weight[train], kind, classes) for train, _ in folds
-        ]
-    held = np.concatenate([rows for _, rows in folds])
-    guesses = np.concatenate(
-        [m(x[rows]) for m, (_, rows) in zip(models, folds, strict=True)], axis=1
-    )
+    models, each = [], []
+    for train, rows in folds:
+        with warnings.catch_warnings(action="ignore"):  # The weakest penalty may not converge.
+            models.append(_learned(learn, x[train], y[train], weight[train], kind, classes))
+        each.append(models[-1](x[rows]))
+    held, guesses = np.concatenate([rows for _, rows in folds]), np.concatenate(each, axis=1)
     y, weight = y[held], weight[held]
     losses = -np.log(guesses[:, np.arange(len(y)), y]) if classes else np.square(guesses - y)
     best = (losses @ weight).argmin()
@@ -163,8 +154,10 @@ def _fit_column(
     return _Column(predict, dist.StudentT, {"df": dfs[df], "scale": scales[scale]})
 
 
-def _learned(learn: Any, x: Floats, y: Any, weight: Any, kind: str, classes: int) -> Predict:
-    """A fold may lack some classes. One pseudo-row, spread over all, gives each a chance."""
+def _learned(
+    learn: Learn, x: Floats, y: np.ndarray, weight: Floats, kind: Kind, classes: int
+) -> Predict:
+    """Fit one fold. It may lack a class, so probabilities are smoothed by one uniform row."""
     if not classes:
         return learn(x, y, weight, kind)
     seen, settings = np.unique(y), len(_PENALTIES if learn is _linear else _TREES)
@@ -179,14 +172,14 @@ class Fitted:
 
     draws, budget = 1, CHUNK
 
-    def __init__(self, columns: Sequence[_Column], encoding: Any) -> None:
+    def __init__(self, columns: Sequence[_Column], encoding: Targets) -> None:
         self._columns, self._encoding, self.columns = columns, encoding, len(columns)
         self.likelihood = ObservationModel()
         if isinstance(encoding, TaskColumns):
             each = (self.likelihood,) * len(columns)
             self.likelihood = Tasks(columns=encoding.columns, likelihoods=each)
 
-    def components(self, batch: Batch, draws: Tensor | None = None) -> Any:
+    def components(self, batch: Batch, draws: Tensor | None = None) -> Distribution:
         values = [column.predict(_features(batch)) for column in self._columns]
         values = [each.expand(1 if draws is None else len(draws), *each.shape) for each in values]
         if isinstance(self._encoding, TaskColumns):
@@ -198,7 +191,7 @@ class Fitted:
         return _distribution(self._columns, stacked)
 
 
-def _distribution(columns: Sequence[_Column], values: Tensor) -> Any:
+def _distribution(columns: Sequence[_Column], values: Tensor) -> Distribution:
     """The last axis of `values` is for the `columns`, which share one family."""
     family = columns[0].family
     options = {k: values.new_tensor([c.options[k] for c in columns]) for k in columns[0].options}

@@ -21,7 +21,7 @@ from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.plots.effects import bars
 from ppl_mlp.plots.predictive import varying
-from ppl_mlp.plots.style import literal
+from ppl_mlp.plots.style import encoding_of, literal
 
 _PACKAGES = ("ppl-mlp", "torch", "pyro-ppl", "numba", "numpy", "pandas", "arviz")
 _MOST_FITS_PICTURED = 6
@@ -86,7 +86,7 @@ def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str 
             draw = partial(plots.effect, best, column, some.inputs)
             yield f"{mean}, with {column} set to each value.", draw, label
 
-    along = [name for name in ranking.index if name in varying(best)]
+    along = [name for name in ranking.index if name in varying(encoding_of(best).inputs)]
     pictured = list(fits.items())[:_MOST_FITS_PICTURED]
     for label, fit in pictured:
         shown = f"{label} and the training {rows}"

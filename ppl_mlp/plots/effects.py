@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 
 from ppl_mlp.analysis.effects import differences
 from ppl_mlp.data.columns import Categories
-from ppl_mlp.plots.style import axes, colour_of, colours, legend, literal, name_of
+from ppl_mlp.data.targets import Labels
+from ppl_mlp.plots.style import axes, colour_of, colours, encoding_of, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 
 
@@ -25,12 +26,10 @@ def effect(
     """Plot `Posterior.effect`: a band for a number, and intervals for the levels of a category."""
     found, ax = posterior.effect(column, X, values=values, level=level), axes(ax)
     several = isinstance(found.index, pd.MultiIndex)
-    curves = (
-        {k: v.droplevel(1) for k, v in found.groupby(level=1, sort=False)}
-        if several
-        else {"": found}
-    )
-    is_category = isinstance(posterior._state.encoding.inputs.used.get(column), Categories)
+    curves: dict[Hashable, pd.DataFrame] = {"": found}
+    if several:
+        curves = {name: rows.droplevel(1) for name, rows in found.groupby(level=1, sort=False)}
+    is_category = isinstance(encoding_of(posterior).inputs.used.get(column), Categories)
     palette = colours() if several else [colour_of(posterior)]
     for i, ((name, curve), colour) in enumerate(zip(curves.items(), palette, strict=False)):
         at, label = curve.index, literal(name)
@@ -39,38 +38,33 @@ def effect(
             ax.vlines(places, curve["lower"], curve["upper"], color=colour)
             ax.plot(places, curve["mean"], "o", color=colour, label=label)
             crowded = len(at) * max(len(str(each)) for each in at) > 40
-            ax.set_xticks(range(len(at)), [literal(each, 14) for each in at], rotation=90 * crowded)
+            ticks = [literal(each, 14) for each in at]
+            ax.set_xticks(range(len(at)), ticks, rotation=90 if crowded else 0)
             ax.set_xlim(-0.5, len(at) - 0.5)
         else:
             ax.fill_between(at, curve["lower"], curve["upper"], color=colour, alpha=0.3, lw=0)
             ax.plot(at, curve["mean"], color=colour, label=label)
-            ax.tick_params(axis="x", labelrotation=30 * (at.dtype.kind == "M"))
-    ax.set(
-        xlabel=literal(column),
-        ylabel=f"{_quantity(posterior)}, {level:.0%} interval",
-        title=name_of(posterior),
-    )
+            ax.tick_params(axis="x", labelrotation=30 if at.dtype.kind == "M" else 0)
+    ylabel = f"{_quantity(posterior)}, {level:.0%} interval"
+    ax.set(xlabel=literal(column), ylabel=ylabel, title=name_of(posterior))
     return legend(ax) if several else ax
 
 
 def contrast(
-    posterior: Posterior, column: Hashable, a: Any, b: Any, X: Any, *, ax: Axes | None = None
+    posterior: Posterior, column: Hashable, a: object, b: object, X: Any, *, ax: Axes | None = None
 ) -> Axes:
     """Plot the posterior of `Posterior.contrast`, against 0."""
     draws, ax = differences(posterior._state, column, a, b, X), axes(ax)
     several = draws.shape[1] > 1
-    for (name, values), colour in zip(
-        draws.items(), colours() if several else [colour_of(posterior)], strict=False
-    ):
-        label = f"{literal(name)}: " * several + f"positive in {(values > 0).mean():.0%} of draws"
+    palette = colours() if several else [colour_of(posterior)]
+    for (name, values), colour in zip(draws.items(), palette, strict=False):
+        share = f"positive in {(values > 0).mean():.0%} of draws"
+        label = f"{literal(name)}: {share}" if several else share
         ax.hist(values, 40, color=colour, alpha=0.6, label=label)
     ax.axvline(0, color="k", linewidth=0.7)
     change = f"{literal(column, 20)} from {literal(a, 14)} to {literal(b, 14)}"
-    ax.set(
-        xlabel=f"change in {_quantity(posterior)}, for {change}",
-        ylabel="draws",
-        title=name_of(posterior),
-    )
+    xlabel = f"change in {_quantity(posterior)}, for {change}"
+    ax.set(xlabel=xlabel, ylabel="draws", title=name_of(posterior))
     return legend(ax)
 
 
@@ -83,19 +77,17 @@ def importance(
 
 def bars(posterior: Posterior, found: pd.DataFrame, ax: Axes | None) -> Axes:
     found, ax = found[::-1], axes(ax)
-    ax.barh(
-        range(len(found)), found["importance"], xerr=2 * found["se"], color=colour_of(posterior)
-    )
-    ax.set_yticks(range(len(found)), [literal(name, 26) for name in found.index])
+    places = range(len(found))
+    ax.barh(places, found["importance"], xerr=2 * found["se"], color=colour_of(posterior))
+    ax.set_yticks(places, [literal(name, 26) for name in found.index])
     ax.set(xlabel="log density lost when permuted, ± 2 se", title=name_of(posterior))
     return ax
 
 
 def _quantity(posterior: Posterior) -> str:
-    targets: Any = posterior._state.encoding.targets
-    if hasattr(targets, "classes"):
-        return (
-            f"P({literal(targets.classes[1], 16)})" if len(targets.classes) == 2 else "probability"
-        )
+    targets = encoding_of(posterior).targets
+    if isinstance(targets, Labels):
+        classes = targets.classes
+        return f"P({literal(classes[1], 16)})" if len(classes) == 2 else "probability"
     named = len(targets.columns) == 1 and isinstance(targets.columns[0], str)
     return f"mean {literal(targets.columns[0], 16)}" if named else "mean prediction"

@@ -1,6 +1,6 @@
 """How a fit went: its chains in function space, and its optimiser's curve."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import scipy.stats
@@ -69,7 +69,7 @@ def training(
     fits: Fits, *, curve: Literal["objective", "validation"] = "objective", ax: Axes | None = None
 ) -> Axes:
     """Plot a column of each fit's `history`. Higher is better; a dot marks the best validation."""
-    found: list[tuple[Any, Any]] = [
+    found = [
         (each, each.posterior.history[curve].dropna().loc[1:])
         for each in styled(fits)
         if each.posterior.history is not None and curve in each.posterior.history
@@ -86,7 +86,7 @@ def training(
         shown = values.reset_index().groupby(blocks).mean()
         ax.plot(*shown.to_numpy().T, color=each.color, linestyle=each.linestyle, label=each.label)
         if curve == "validation":
-            ax.plot(values.idxmax(), values.max(), "o", color=each.color)
+            ax.plot(values.nlargest(1), "o", color=each.color)
     names = {"objective": "log density or ELBO", "validation": "validation log likelihood of a row"}
     ax.set(xlabel="step", xscale="log", ylabel=names[curve])
     return legend(ax)

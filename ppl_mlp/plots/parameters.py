@@ -43,11 +43,8 @@ def signal_to_noise(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     """Plot a histogram of an `SVI` fit's ``abs(mean) / sd``. The low weights can be pruned."""
     ratios = np.concatenate([block.ravel() for block in posterior.signal_to_noise().values()])
     ratios, ax = ratios[ratios > 0].clip(min=1e-4), axes(ax)
-    ax.hist(
-        ratios,
-        np.geomspace(ratios.min() / 1.01, ratios.max() * 1.01, 50).tolist(),
-        color=colour_of(posterior),
-    )
+    edges = np.geomspace(ratios.min() / 1.01, ratios.max() * 1.01, 50)
+    ax.hist(ratios, edges.tolist(), color=colour_of(posterior))
     ax.axvline(1, color="k", linewidth=0.7, linestyle="--")
     ax.set(xscale="log", xlabel="|mean| / sd", ylabel="weights", title=name_of(posterior))
     return ax

@@ -1,25 +1,25 @@
 """What a fit predicts along one input, or over two."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.data.checks import as_frame, is_named, select
 from ppl_mlp.data.columns import Categories, Number
+from ppl_mlp.data.encoding import Inputs
 from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.prediction import ClassPrediction, RegressionPrediction, TaskPrediction
+from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction, TaskPrediction
+from ppl_mlp.prediction.base import tails
 
 _ALONG, _ACROSS, _MOST_POINTS = 200, 60, 2000
-"""These count the grid points of a band and of a surface's side, and the rows drawn.
-
-They are heuristics that trade detail for time.
-"""
+"""The grid points of a band and of a surface's side, and the rows drawn: detail against time."""
 
 
 def bands(
@@ -42,10 +42,11 @@ def bands(
         output: The target to show, if there are several.
         margin: How far to go beyond the rows, as a share of their range.
     """
-    table = _table(posterior, X, y)
-    (name,) = _inputs(posterior, None if along is None else [along], 1)
+    encoding = posterior._state.encoding
+    table = _table(encoding.inputs, X, y)
+    (name,) = _along(encoding.inputs, None if along is None else [along], 1)
     grid = _grid(table[name], margin, _ALONG)
-    columns = posterior._state.encoding.targets.columns
+    columns = encoding.targets.columns
     if (output := columns[0] if output is None else output) not in columns:
         raise ValueError(unknown("output", output, columns))
     prediction, index = _predict_grid(posterior, table, {name: grid}), columns.index(output)
@@ -53,16 +54,13 @@ def bands(
         prediction, index = prediction[output], 0
     if not isinstance(prediction, RegressionPrediction):
         raise ValueError("Bands are for regression. For classes, use surface or calibration.")
-    function = prediction.function_draws.reshape(-1, _ALONG, prediction.mean.size // _ALONG)[
-        ..., index
-    ]
+    function = np.atleast_3d(prediction.function_draws)[..., index]
     noisy = [bound.reshape(_ALONG, -1)[:, index] for bound in prediction.interval(level)]
-    inner = np.quantile(function, [(1 - level) / 2, (1 + level) / 2], axis=0)
+    inner = np.quantile(function, tails(level), axis=0)
     ax, colour = axes(ax), colour_of(posterior)
     for (low, high), alpha, what in ((noisy, 0.18, "with noise"), (inner, 0.42, "function")):
-        ax.fill_between(
-            grid, low, high, color=colour, alpha=alpha, lw=0, label=f"{what}, {level:.0%}"
-        )
+        label = f"{what}, {level:.0%}"
+        ax.fill_between(grid, low, high, color=colour, alpha=alpha, lw=0, label=label)
     ax.plot(grid, function.mean(0), color=colour)
     if y is not None:
         shown = _thinned(len(table))
@@ -70,8 +68,8 @@ def bands(
         ax.plot(table[name].iloc[shown], observed, "k.", markersize=3, alpha=0.6, rasterized=True)
     if grid.dtype.kind == "M":
         ax.tick_params(axis="x", labelrotation=30)
-    held = ", other inputs held" * (table.shape[1] > 1)
-    held += ", no offset" * posterior._state.encoding.rows.is_shifted
+    held = ", other inputs held" if table.shape[1] > 1 else ""
+    held += ", no offset" if encoding.rows.is_shifted else ""
     ax.set(xlabel=_title(name, "input") + held, ylabel=_title(output, "target"))
     ax.set(title=name_of(posterior), xlim=(grid[0], grid[-1]))
     return legend(ax)
@@ -95,7 +93,8 @@ def surface(
     """
     if shade not in ("mutual_information", "entropy"):
         raise ValueError(unknown("shade", shade, ["mutual_information", "entropy"]))
-    table, names = _table(posterior, X, y), _inputs(posterior, along, 2)
+    inputs = posterior._state.encoding.inputs
+    table, names = _table(inputs, X, y), _along(inputs, along, 2)
     mesh = np.meshgrid(*(_grid(table[name], margin, _ACROSS) for name in names))
     prediction = _predict_grid(posterior, table, dict(zip(names, map(np.ravel, mesh), strict=True)))
     if not isinstance(prediction, ClassPrediction):
@@ -112,17 +111,15 @@ def surface(
             ax.contourf(*mesh, lead, [0, 2], colors=[colour], alpha=0.12)
         if lead.max() > 0 > lead.min():
             ax.contour(*mesh, lead, [0], colors="k", linewidths=0.7)
-        members = [] if y is None else shown[as_frame(y, "y").iloc[shown, 0].isin([label])]
+        members = shown[:0] if y is None else shown[as_frame(y, "y").iloc[shown, 0].isin([label])]
         points = (table[name].iloc[members] for name in names)
         ax.plot(*points, MARKERS[i % 8], color=colour, ms=4, mec="w", mew=0.4, label=literal(label))
-    ax.set(
-        xlabel=_title(names[0], "input"), ylabel=_title(names[1], "input"), title=name_of(posterior)
-    )
+    xlabel, ylabel = (_title(name, "input") for name in names)
+    ax.set(xlabel=xlabel, ylabel=ylabel, title=name_of(posterior))
     return legend(ax)
 
 
-def _table(posterior: Posterior, X: Any, y: Any) -> pd.DataFrame:
-    inputs = posterior._state.encoding.inputs
+def _table(inputs: Inputs, X: Any, y: Any) -> pd.DataFrame:
     if y is not None and len(y) != len(X):
         raise ValueError(f"y has {len(y)} rows, but X has {len(X)}.")
     found = {name: column.reset_index(drop=True) for name, column in inputs.read(X).items()}
@@ -133,15 +130,14 @@ def _table(posterior: Posterior, X: Any, y: Any) -> pd.DataFrame:
     return table if is_named(inputs.columns) else table.reindex(columns=list(inputs.columns))
 
 
-def varying(posterior: Posterior) -> list[Hashable]:
+def varying(inputs: Inputs) -> list[Hashable]:
     """Return the inputs that a plot can run along, numbers first."""
-    used = posterior._state.encoding.inputs.used
-    found = [name for name, encoder in used.items() if not isinstance(encoder, Categories)]
-    return sorted(found, key=lambda name: not isinstance(used[name], Number))
+    found = [name for name, encoder in inputs.used.items() if not isinstance(encoder, Categories)]
+    return sorted(found, key=lambda name: not isinstance(inputs.used[name], Number))
 
 
-def _inputs(posterior: Posterior, along: Any, count: int) -> list[Any]:
-    choices = varying(posterior)
+def _along(inputs: Inputs, along: Sequence[Hashable] | None, count: int) -> list[Hashable]:
+    choices = varying(inputs)
     names = list(choices if along is None else along)
     if len(set(names)) != count:
         listed = ", ".join(map(repr, choices[:12]))
@@ -153,36 +149,32 @@ def _inputs(posterior: Posterior, along: Any, count: int) -> list[Any]:
     return names
 
 
-def _grid(column: pd.Series, margin: float, points: int) -> Any:
+def _grid(column: pd.Series, margin: float, points: int) -> NDArray:
     low, high = column.min(), column.max()
     if column.dtype.kind != "M":
         low, high = float(low), float(high)
-    return pd.Series(
-        [low + (high - low) * f for f in np.linspace(-margin, 1 + margin, points)]
-    ).to_numpy()
+    shares = np.linspace(-margin, 1 + margin, points)
+    return pd.Series([low + (high - low) * share for share in shares]).to_numpy()
 
 
-def _typical(table: pd.DataFrame, varied: dict[Any, Any]) -> pd.DataFrame:
-    def usual(column: pd.Series) -> Any:
-        if column.dtype.kind in "iufM":
-            return (
-                column.dropna().sort_values().iloc[column.count() // 2]
-                if column.count()
-                else np.nan
-            )
+def _typical(column: pd.Series) -> object:
+    """Return the median of a column of numbers or dates, and the commonest value of any other."""
+    if column.dtype.kind not in "iufM":
         return column.mode(dropna=False).iloc[0]
+    return column.dropna().sort_values().iloc[column.count() // 2] if column.count() else np.nan
 
-    return pd.DataFrame({name: usual(column) for name, column in table.items()} | varied)
 
-
-def _predict_grid(posterior: Posterior, table: pd.DataFrame, varied: dict[Any, Any]) -> Any:
-    """The grid goes beyond the training rows on purpose, so that needs no warning."""
-    with warnings.catch_warnings():
+def _predict_grid(
+    posterior: Posterior, table: pd.DataFrame, varied: dict[Hashable, NDArray]
+) -> Prediction:
+    """Predict with the `varied` columns on their grid, and the others at typical values."""
+    rows = pd.DataFrame({name: _typical(column) for name, column in table.items()} | varied)
+    with warnings.catch_warnings():  # The grid goes beyond the training rows on purpose.
         warnings.filterwarnings("ignore", ".* lie far beyond the training rows")
-        return posterior._state.predict_or_rate(_typical(table, varied))
+        return posterior._state.predict_or_rate(rows)
 
 
-def _thinned(rows: int) -> Any:
+def _thinned(rows: int) -> NDArray[np.intp]:
     return np.random.default_rng(0).permutation(rows)[:_MOST_POINTS]
 
 

@@ -6,15 +6,11 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from ppl_mlp.analysis.scores import choices
 from ppl_mlp.data.checks import Floats, select
-from ppl_mlp.plots.style import MARKERS, Fits, axes, legend, styled
+from ppl_mlp.plots.style import MARKERS, Fits, axes, encoding_of, legend, styled
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.prediction import (
-    MarginPrediction,
-    MultiLabelPrediction,
-    RegressionPrediction,
-    TaskPrediction,
-)
+from ppl_mlp.prediction import MarginPrediction, RegressionPrediction, TaskPrediction
 
 _SAMPLES, _MOST_ROWS = 400, 5000
 """These heuristic counts, of samples a row and of rows, trade a curve's noise for time."""
@@ -43,11 +39,15 @@ def calibration(
     return legend(ax)
 
 
-def _curve(posterior: Posterior, X: Any, y: Any, output: Any) -> tuple[Floats, Floats, Any]:
-    if "censored" in posterior._state.encoding.rows.columns:
+def _curve(
+    posterior: Posterior, X: Any, y: Any, output: Hashable
+) -> tuple[Floats, Floats, tuple[str, str]]:
+    """Return the promised and the observed frequencies, and the labels of their axes."""
+    encoding = encoding_of(posterior)
+    if "censored" in encoding.rows.columns:
         raise ValueError("Calibration needs each row's true target, which censored rows lack.")
     prediction: Any = posterior.predict(X)
-    y = select(y, prediction._targets.columns, "y")
+    y = select(y, encoding.targets.columns, "y")
     if len(y) != len(prediction):
         raise ValueError(f"y has {len(y)} rows, but X has {len(prediction)}.")
     if isinstance(prediction, TaskPrediction):
@@ -59,24 +59,16 @@ def _curve(posterior: Posterior, X: Any, y: Any, output: Any) -> tuple[Floats, F
     if isinstance(prediction, MarginPrediction):
         raise ValueError("The hinge gives no probabilities, so it has no calibration.")
     if isinstance(prediction, RegressionPrediction):
-        samples, truth = (
-            prediction.sample(_SAMPLES),
-            y.to_numpy(float).reshape(prediction.mean.shape),
-        )
-        # Counts tie with their samples, and take a random place among those.
-        among = np.random.default_rng(0).random(truth.shape) * (samples == truth).mean(0)
-        needed, levels = (
-            np.abs(2 * ((samples < truth).mean(0) + among) - 1),
-            np.linspace(0.05, 0.95, 10),
-        )
+        samples = prediction.sample(_SAMPLES)
+        truth = y.to_numpy(float).reshape(prediction.mean.shape)
+        # A count may equal some of its samples, so ties are broken at random.
+        ties = np.random.default_rng(0).random(truth.shape) * (samples == truth).mean(0)
+        needed = np.abs(2 * ((samples < truth).mean(0) + ties) - 1)
+        levels = np.linspace(0.05, 0.95, 10)
         covered = (needed.reshape(-1, 1) <= levels).mean(0)
         return levels, covered, ("level of the interval", "share of targets inside")
-    if isinstance(prediction, MultiLabelPrediction):
-        probs, truth = prediction.probs.ravel(), prediction._targets.encode(y).ravel()
-        confidence, right = np.maximum(probs, 1 - probs), np.where(probs > 0.5, truth, 1 - truth)
-    else:
-        confidence, truth = prediction.probs.max(1), prediction._targets.shares(y)
-        right = truth[np.arange(len(truth)), prediction.probs.argmax(1)]
+    probs, truth = choices(prediction, y)
+    confidence, right = probs.max(1), truth[np.arange(len(truth)), probs.argmax(1)]
     bins = np.array_split(confidence.argsort(), np.clip(len(right) // 30, 2, 10))
     promised, found = (np.array([values[b].mean() for b in bins]) for values in (confidence, right))
     return promised, found, ("probability of the likeliest class", "share that is right")
@@ -93,22 +85,13 @@ def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:
     table, ax = comparison.table.dropna(subset="lpd"), axes(ax)
     fits = {label: fit for label, fit in comparison.posteriors.items() if label in table.index}
     for label in table.index.difference(list(fits)):  # These are the baselines.
-        ax.plot(
-            *table.loc[label, ["seconds", "lpd"]],
-            "x" if label == "linear" else "+",
-            color="k",
-            label=label,
-        )
+        marker = "x" if label == "linear" else "+"
+        ax.plot(*table.loc[label, ["seconds", "lpd"]], marker, color="k", label=label)
     for i, (label, each) in enumerate(zip(fits, styled(fits), strict=True)):
-        row = table.loc[label]
-        doubtful = row["verdict"] in ("too narrow", "unreliable")
-        ax.errorbar(
-            row["seconds"], row["lpd"], 2 * row["lpd_diff_se"], color=each.color, linewidth=1
-        )
-        face = "w" if doubtful else each.color
-        ax.plot(
-            row["seconds"], row["lpd"], MARKERS[i % 8], color=each.color, mfc=face, label=each.label
-        )
+        seconds, lpd, error = table.loc[label, ["seconds", "lpd", "lpd_diff_se"]]
+        face = "w" if table.loc[label, "verdict"] in ("too narrow", "unreliable") else each.color
+        ax.errorbar(seconds, lpd, 2 * error, color=each.color, linewidth=1)
+        ax.plot(seconds, lpd, MARKERS[i % 8], color=each.color, mfc=face, label=each.label)
     ax.axhline(table["lpd"].max(), color="k", linewidth=0.5, linestyle="--", zorder=0)
     ax.set(xscale="log", xlabel="seconds", ylabel="held-out log density")
     ax.set_xlim(table["seconds"].min() / 3, table["seconds"].max() * 3)

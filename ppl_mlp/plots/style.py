@@ -3,11 +3,12 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
+from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.posterior import Posterior
 
@@ -26,16 +27,6 @@ _OF_METHODS = {
     "ensemble": "#882255",
 }
 _OF_OTHERS = "#999933"
-_QUALITATIVE = (
-    "#4477AA",
-    "#EE6677",
-    "#228833",
-    "#CCBB44",
-    "#66CCEE",
-    "#AA3377",
-    "#000000",
-    "#BBBBBB",
-)
 _LINES, MARKERS = ("-", "--", ":", "-."), "os^Dv<>P"
 
 
@@ -51,13 +42,19 @@ def name_of(posterior: Posterior) -> str:
     return METHODS.name_of(posterior.method)
 
 
+def encoding_of(posterior: Posterior) -> Encoding:
+    return posterior._state.encoding
+
+
 def colour_of(posterior: Posterior) -> str:
     return _OF_METHODS.get(name_of(posterior), _OF_OTHERS)
 
 
 def colours() -> Iterator[str]:
     """Cycle through the colours of classes and chains."""
-    return itertools.cycle(_QUALITATIVE)
+    return itertools.cycle(
+        ["#4477AA", "#EE6677", "#228833", "#CCBB44", "#66CCEE", "#AA3377", "#000000", "#BBBBBB"]
+    )
 
 
 def styled(fits: Fits) -> Iterator[Styled]:
@@ -73,10 +70,10 @@ def styled(fits: Fits) -> Iterator[Styled]:
         seen[colour] += 1
 
 
-def literal(text: Any, longest: int = 40) -> str:
+def literal(label: object, longest: int = 40) -> str:
     """Shorten and escape a label. Matplotlib reads "$" as maths, and hides labels like "_x"."""
-    text = str(text) if len(str(text)) <= longest else f"{str(text)[: longest - 1]}…"
-    return " " * text.startswith("_") + text.replace("$", r"\$")
+    text = str(label) if len(str(label)) <= longest else f"{str(label)[: longest - 1]}…"
+    return (f" {text}" if text.startswith("_") else text).replace("$", r"\$")
 
 
 def axes(ax: Axes | None) -> Axes:
@@ -85,6 +82,6 @@ def axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def legend(ax: Axes, **options: Any) -> Axes:
-    ax.legend(fontsize="small", framealpha=0.7, edgecolor="none", **options)
+def legend(ax: Axes) -> Axes:
+    ax.legend(fontsize="small", framealpha=0.7, edgecolor="none")
     return ax
