@@ -1,5 +1,7 @@
 """What a comparison adds to tell methods apart, and what it then advises."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ from test_verdicts import CONJUGATE, Shrunk
 from ppl_mlp import MLP, NUTS, Laplace, compare
 from ppl_mlp.analysis.joint import far_rows, joint_gain
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.inference import Draws
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +30,26 @@ def test_the_cheapest_sound_method_is_recommended_first(study, tmp_path):
     study.report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert page.index("Use exact") < page.index("<table")
+
+
+class Widened:
+    """A sampler's draws, moved four times as far from their mean."""
+
+    def run(self, target, *, generator, progress):
+        draws = NUTS(warmup=100, draws=100).run(target, generator=generator, progress=progress)
+        centre = draws.positions.mean((0, 1))
+        return Draws(centre.lerp(draws.positions, 4).flatten(0, 1)[None], kind="independent")
+
+
+def test_a_posterior_that_is_too_wide_for_a_task_is_not_recommended():
+    X, y = linear(1000, inputs=2)
+    tasks = pd.DataFrame({"a": y, "b": X[:, 0] + np.random.default_rng(1).normal(size=1000) > 0})
+    methods = {"nuts": NUTS(), "wide": Widened()}
+    found = compare(MLP((), prior="normal"), X, tasks, methods=methods, progress=False)
+    assert found.table.loc["wide", "spread[a]"] == pytest.approx(4, rel=0.15)
+    advice = found.summary.splitlines()[0]
+    assert advice.startswith("Use nuts")
+    assert re.search(r"wide has \d\.\d times the reference's epistemic sd\[[ab]\]", advice)
 
 
 def test_every_method_faces_the_same_truths(study):

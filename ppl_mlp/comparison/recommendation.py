@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ppl_mlp.comparison.figures import suffix
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.verdict import judge, listed, narrowness
 
@@ -51,9 +52,9 @@ def _faults(entry: Entry) -> Iterator[str]:
         yield f"predicts worse, by {gap:.2g} in log density"
     if verdict == "rough":
         yield "has rough uncertainty by its own diagnosis"
-    own = figures.distances.get(None)
-    if own and own.spread > _WIDE and not entry.is_reference:
-        yield f"has {own.spread:.1f} times the reference's epistemic sd"
+    for task, own in figures.distances.items():
+        if own.spread > _WIDE and not entry.is_reference:
+            yield f"has {own.spread:.1f} times the reference's epistemic sd{suffix(task)}"
 
 
 def _evidence(entry: Entry, fits: Sequence[Entry]) -> list[str]:
