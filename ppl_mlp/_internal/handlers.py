@@ -10,6 +10,8 @@ import pyro
 import torch
 from torch.distributions import Distribution
 
+from ppl_mlp._internal.torch_internals import VALIDATE_ARGS
+
 # Pyro keeps one stack of handlers for the whole process.
 _HANDLER_STACK = threading.RLock()
 
@@ -32,7 +34,7 @@ def unvalidated() -> Iterator[None]:
     The setting is process-wide, so this holds a lock that keeps other threads' Pyro code waiting.
     """
     with _HANDLER_STACK:
-        torch_validates = Distribution._validate_args
+        torch_validates = getattr(Distribution, VALIDATE_ARGS, True)
         try:
             with pyro.validation_enabled(False):
                 yield
@@ -43,10 +45,10 @@ def unvalidated() -> Iterator[None]:
 def unchecked(distribution: Any) -> Any:
     """Return a copy without the checks that a distribution built before `unvalidated` may keep."""
     own = vars(distribution)
-    if not own.get("_validate_args") and "base_dist" not in own:
+    if not own.get(VALIDATE_ARGS) and "base_dist" not in own:
         return distribution
     distribution = copy.copy(distribution)
-    distribution._validate_args = False
+    setattr(distribution, VALIDATE_ARGS, False)
     if "base_dist" in own:
         distribution.base_dist = unchecked(own["base_dist"])
     return distribution

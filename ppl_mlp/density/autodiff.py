@@ -1,5 +1,6 @@
 """Values and gradients of a Pyro model, for a batch of chains."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp._internal.torch_internals import record_graph
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density.recording import disagreement, has_dynamic_shapes, recordable
 
@@ -50,7 +52,7 @@ class BatchedGradient:
         """Return whether the function is known to run the same operations on any values."""
         return bool(self._replays) and self._eager not in self._replays.values()
 
-    def _eager(self, positions: Tensor, *data: Any) -> tuple[Tensor, Tensor]:
+    def _eager(self, positions: Tensor, *data: Batch | Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             positions = positions.detach().requires_grad_()
             values = over_draws(lambda position: self._function(position, *data), positions)
@@ -58,17 +60,18 @@ class BatchedGradient:
         return values.detach(), gradient
 
     def _record(self, positions: Tensor, *data: Any) -> Evaluation:
-        from torch.fx.experimental.proxy_tensor import make_fx  # A second to import.
-
         try:
             # The recorder itself refuses a model that reads a value with `.item()` or an `if`.
             with unvalidated(), recordable():
-                graph = make_fx(lambda *args: self._eager(*args))(positions.contiguous(), *data)
+                graph = record_graph(self._eager, positions.contiguous(), *data)
             if has_dynamic_shapes(graph.graph):
                 return self._eager
             graph.graph.eliminate_dead_code()
             graph.recompile()
             return graph.forward if self._agrees(graph.forward, positions, *data) else self._eager
+        except ImportError as error:
+            warnings.warn(f"Pyro's gradient is not recorded, so is slower: {error}", stacklevel=2)
+            return self._eager
         except RuntimeError:
             return self._eager
 

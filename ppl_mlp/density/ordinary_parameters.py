@@ -12,11 +12,11 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
-from torch.distributions import biject_to, constraints, transform_to
+from torch.distributions import Transform, biject_to, constraints, transform_to
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp._internal.nested import map_tensors
 
 _DF, _SCALE = 4.0, 10.0
 """The prior is wide for standardised data, and its tails let parameters in raw units escape."""
@@ -24,9 +24,9 @@ _DF, _SCALE = 4.0, 10.0
 
 class _Parameter(NamedTuple):
     start: Tensor
-    constraint: Any
+    constraint: constraints.Constraint
     owned: nn.Parameter | None
-    """This is the tensor that a module reads, if the parameter is not the store's alone."""
+    """The module's tensor, or None if the parameter exists only in Pyro's store."""
 
 
 def first_trace(model: Callable[..., Any], x: Tensor) -> Any:
@@ -46,10 +46,8 @@ class WithPriors:
         self.is_needed = bool(trace.param_nodes)
         for name in trace.param_nodes:
             node, seen = trace.nodes[name], {id(each.owned) for each in self.parameters.values()}
-            value, constraint = (
-                node["value"],
-                stored.get(name) or node["kwargs"].get("constraint", constraints.real),
-            )
+            value, given = node["value"], node["kwargs"].get("constraint", constraints.real)
+            constraint = stored.get(name) or given
             held = value if isinstance(value, nn.Parameter) else value.unconstrained()
             owned = held if isinstance(held, nn.Parameter) else None
             if owned is None or (owned.requires_grad and id(owned) not in seen):
@@ -62,7 +60,7 @@ class WithPriors:
 
     @property
     def note(self) -> str:
-        names = ", ".join(list(self.starts)[:4]) + " and others" * (len(self.parameters) > 4)
+        names = ", ".join(list(self.starts)[:4]) + (" and others" if len(self.starts) > 4 else "")
         return (
             f"The ordinary parameters ({names}) are inferred too, each under a "
             f"StudentT({_DF:g}, 0, {_SCALE:g}) prior on its unconstrained value."
@@ -72,20 +70,15 @@ class WithPriors:
         values, substitutes = {}, {}
         for name, (start, constraint, owned) in self.parameters.items():
             transform = biject_to(constraint)
-            prior: Any = dist.StudentT(
-                _DF, x.new_zeros(transform.inverse_shape(start.shape)), _SCALE
-            )
+            zeros = x.new_zeros(transform.inverse_shape(start.shape))
+            prior: Any = dist.StudentT(_DF, zeros, _SCALE)
             if constraint is not constraints.real:
                 prior = _Constrained(prior.to_event(), transform, constraint)
             values[name] = pyro.sample(_site(name), prior.to_event())
             if owned is not None:
                 substitutes[id(owned)] = transform_to(constraint).inv(values.pop(name))
-        with (
-            unvalidated(),
-            pyro.get_param_store().scope(),
-            _Supplying(values),
-            _Substituting(substitutes),
-        ):
+        store = pyro.get_param_store()
+        with unvalidated(), store.scope(), _Supplying(values), _Substituting(substitutes):
             return self._model(x, y)
 
 
@@ -94,12 +87,11 @@ def _site(name: str) -> str:
 
 
 class _Constrained(dist.TransformedDistribution):
-    """Its support is the parameter's own constraint, of which a transform knows only a part."""
+    """Reports the parameter's constraint as its support. The transform's codomain may be wider."""
 
-    def __init__(self, base: Any, transform: Any, constraint: Any) -> None:
-        self._constraint = constraints.independent(
-            constraint, len(transform.forward_shape(base.shape())) - constraint.event_dim
-        )
+    def __init__(self, base: Any, transform: Transform, constraint: constraints.Constraint) -> None:
+        dims = len(transform.forward_shape(base.shape())) - constraint.event_dim
+        self._constraint = constraints.independent(constraint, dims)
         super().__init__(base, transform, validate_args=False)
 
     @property
@@ -128,7 +120,7 @@ class _Substituting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is not torch.Tensor.requires_grad:
-            args, kwargs = tree_map_only(
-                nn.Parameter, lambda p: self._values.get(id(p), p), (args, kwargs)
+            args, kwargs = map_tensors(
+                lambda each: self._values.get(id(each), each), (args, kwargs)
             )
         return func(*args, **kwargs or {})

@@ -23,7 +23,7 @@ _TOLERANCE = 1e-3
 
 
 class RecordingError(RuntimeError):
-    """The model cannot be recorded. The message is a clause that follows "it"."""
+    """The model cannot be recorded. The message completes the sentence "The model ..."."""
 
 
 class recordable(TorchFunctionMode):
@@ -39,7 +39,7 @@ class recordable(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def has_dynamic_shapes(graph: Any) -> bool:
+def has_dynamic_shapes(graph: torch.fx.Graph) -> bool:
     """Return whether a shape in an FX graph depends on values, as that of ``x[mask]`` does."""
     for node in graph.nodes:
         if node.target is torch.ops.aten.index.Tensor:
@@ -59,9 +59,8 @@ def disagreement(expected: tuple[Tensor, Tensor], found: tuple[Tensor, Tensor], 
     if not finite.any():
         return torch.nan
     in_value = (found[0] - value).abs() / (value.abs() + rows)
-    in_gradient = (found[1] - gradient).double().norm(dim=1) / (
-        gradient.double().norm(dim=1) + 1e-30
-    )
+    error, size = (each.double().norm(dim=1) for each in (found[1] - gradient, gradient))
+    in_gradient = error / (size + 1e-30)
     # Where rounding flips a ReLU, one point's gradient may rightly differ.
     errors = in_value[finite].max(), in_gradient[finite].nan_to_num(torch.inf).median()
     return float(torch.maximum(*errors).nan_to_num(torch.inf)) / _TOLERANCE

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Self
 
 import pydantic
 import torch
-from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from ppl_mlp._internal.batching import over_draws
@@ -21,6 +20,10 @@ from ppl_mlp.models.layers import ForwardPass, WeightBlock
 from ppl_mlp.models.likelihoods import Bernoulli, Likelihood, Tasks, parse_likelihood
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_ALPHA_DROPOUTS = (nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 @settings
@@ -44,9 +47,7 @@ class Network(NeuralModel):
     outputs: Count | Auto = "auto"
 
     def __post_init__(self) -> None:
-        if any(
-            isinstance(each, PyroModule) and each._pyro_samples for each in self.module.modules()
-        ):
+        if any(getattr(each, "_pyro_samples", None) for each in self.module.modules()):
             raise ValueError("The module has priors of its own. Fit it directly, without Network.")
         if not list(self.module.parameters()):
             raise ValueError("The module has no parameters to put a prior on.")
@@ -69,14 +70,13 @@ class Network(NeuralModel):
 
     def _network(self, inputs: int) -> ResolvedMLP:
         likelihood, outputs = self._resolved_likelihood()
-        layers = ModuleLayers(
-            self._copy, likelihood.heads(outputs), isinstance(likelihood, Bernoulli)
-        )
+        heads = likelihood.heads(outputs)
+        layers = ModuleLayers(self._copy, heads, isinstance(likelihood, Bernoulli))
         return ResolvedMLP(layers, PRIORS.parse(self.prior), None, likelihood, outputs)
 
 
 class ModuleLayers:
-    """Stands where an `MLP` has its `Layers`. Each parameter is a block, flattened to a matrix."""
+    """Gives a module the interface of `Layers`, with each parameter flattened to a matrix."""
 
     def __init__(self, module: nn.Module, heads: Mapping[str, int], binary: bool) -> None:
         self.heads, self._module, self._binary = heads, module, binary
@@ -109,35 +109,29 @@ class ModuleLayers:
         with unvalidated():  # Its lock keeps threads from swapping parameters at once.
             found = torch.func.functional_call(self._module, values, (x,))
         count = sum(self.heads.values())
-        if isinstance(found, Tensor) and found.shape == (len(x), 2) and self._binary and count == 1:
-            return found[:, 1:] - found[:, :1]
-        if (
-            not isinstance(found, Tensor)
-            or found.shape[:1] != (len(x),)
-            or found.numel() != len(x) * count
-        ):
-            got = (
-                f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
-            )
-            raise ValueError(
-                f"The module returns {got} for {len(x)} rows, and the likelihood needs "
-                f"({len(x)}, {count}). Change its last layer, or `likelihood`."
-            )
-        return found.reshape(len(x), count)
+        got = type(found).__name__
+        if isinstance(found, Tensor):
+            if found.shape == (len(x), 2) and self._binary and count == 1:
+                return found[:, 1:] - found[:, :1]
+            if found.shape[:1] == (len(x),) and found.numel() == len(x) * count:
+                return found.reshape(len(x), count)
+            got = f"shape {tuple(found.shape)}"
+        raise ValueError(
+            f"The module returns {got} for {len(x)} rows, and the likelihood needs "
+            f"({len(x)}, {count}). Change its last layer, or `likelihood`."
+        )
 
 
 def refuse_training_mode(module: nn.Module) -> None:
     """Refuse the layers that are known to be random, or to mix rows, in training mode."""
     for name, layer in module.named_modules():
         where = f"The {type(layer).__name__} layer {name!r}"
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
-            layer.training or layer.running_mean is None
-        ):
+        if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
             raise ValueError(
                 f"{where} normalises by the batch, so a row's prediction would depend on the other "
                 "rows. Use LayerNorm, or call eval() to keep its running statistics."
             )
-        if isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training and layer.p:
+        if isinstance(layer, (*_DROPOUTS, *_ALPHA_DROPOUTS)) and layer.training and layer.p:
             raise ValueError(
                 f"{where} is in training mode, so the model is random, and not a fixed function of "
                 "its parameters. Call eval() on the module."

@@ -1,32 +1,32 @@
 """ATen operations as functions of those that have `rules`.
 
 Torch's own decompositions serve most. Those here replace ones that it lacks, or that go through
-its lower-level primitives. `NotImplemented` leaves a form of an operation to its rule.
+its lower-level primitives. One that returns `NotImplemented` leaves that call to the rule.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
+from ppl_mlp._internal.torch_internals import Operator, decomposition
 from ppl_mlp.backends.compiled.rules import MOVERS, RULES
 from ppl_mlp.models.censoring import log_ndtr
 
 aten = torch.ops.aten
 
 
-def decomposition_of(func: Any) -> Callable[..., Any] | None:
+def decomposition_of(func: Operator) -> Callable[..., Any] | None:
     name = func.overloadpacket.__name__
     if name in _OWN or name in RULES or name in MOVERS:
         return _OWN.get(name)
-    return decomposition_table.get(func)
+    return decomposition(func)
 
 
 def _pow(x: Any, power: Any) -> Any:
-    """Torch, too, computes the usual powers by products and roots."""
+    """Compute common powers by products and roots, as torch does, so as to round alike."""
     if isinstance(power, Tensor) or not x.is_floating_point():
         return NotImplemented
     if power in (-0.5, -1, -2):
@@ -53,17 +53,11 @@ def _round(x: Tensor, decimals: int = 0) -> Any:
     return NotImplemented if decimals else torch.where(up - x == 0.5, 2 * (up / 2).floor(), up)
 
 
-def _gelu(x: Tensor, approximate: str = "none") -> Any:
-    return (
-        NotImplemented
-        if approximate == "none"
-        else decomposition_table[aten.gelu.default](x, "tanh")
+def _if_approximate(func: Operator) -> Callable[..., Any]:
+    """The exact GELU has a rule, and torch decomposes its approximation by tanh."""
+    return lambda *args, approximate="none": (
+        NotImplemented if approximate == "none" else cast(Any, decomposition(func))(*args, "tanh")
     )
-
-
-def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Any:
-    backward = decomposition_table[aten.gelu_backward.default]
-    return NotImplemented if approximate == "none" else backward(grad, x, "tanh")
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
@@ -101,13 +95,12 @@ def _extreme(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool = Fal
     if dim is None:
         return reduce(x)
     found = (x == reduce(x, dim, True)) | (x != x)
-    return reduce(x, dim, keepdim), torch.where(found, _along(x, dim), x.shape[dim]).amin(
-        dim, keepdim
-    )
+    values, places = reduce(x, dim, keepdim), torch.where(found, _along(x, dim), x.shape[dim])
+    return values, places.amin(dim, keepdim)
 
 
 def _indices(index: Tensor, dim: int) -> list[Tensor]:
-    """Spell the `index` of a gather or scatter as one for each dimension."""
+    """Turn the `index` of a gather or scatter into an index tensor for each dimension."""
     return [index if d == dim % index.dim() else _along(index, d) for d in range(index.dim())]
 
 
@@ -119,16 +112,11 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, add: bool) -> T
 def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
     if accumulate:
         return NotImplemented
-    if (
-        len(indices) == 1
-        and indices[0].shape == x.shape
-        and indices[0].dtype == torch.bool
-        and values.dim() == 0
-    ):
-        return torch.where(indices[0], values, x)
-    new, hit = (
-        aten.index_put(torch.zeros_like(x), indices, v, True) for v in (values, x.new_ones(()))
-    )
+    mask, *others = indices
+    if not others and (mask.shape, mask.dtype, values.dim()) == (x.shape, torch.bool, 0):
+        return torch.where(mask, values, x)
+    new = aten.index_put(torch.zeros_like(x), indices, values, True)
+    hit = aten.index_put(torch.zeros_like(x), indices, x.new_ones(()), True)
     return torch.where(hit == 0, x, new)
 
 
@@ -165,8 +153,8 @@ _OWN: dict[str, Callable[..., Any]] = {
     "special_log_ndtr": log_ndtr,
     "hypot": lambda a, b: (a * a + b * b).sqrt(),
     "relu": lambda x: _clamp(x, 0),
-    "gelu": _gelu,
-    "gelu_backward": _gelu_backward,
+    "gelu": _if_approximate(aten.gelu.default),
+    "gelu_backward": _if_approximate(aten.gelu_backward.default),
     "clamp": _clamp,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "sgn": torch.sign,
@@ -216,7 +204,5 @@ _OWN: dict[str, Callable[..., Any]] = {
     "scatter_add": lambda *args: _scatter(*args, add=True),
     "index_put": _index_put,
     "_unsafe_index_put": aten.index_put,
-    "_index_put_impl": lambda x, indices, values, add=False, _=False: aten.index_put(
-        x, indices, values, add
-    ),
+    "_index_put_impl": lambda *args: aten.index_put(*args[:4]),
 }

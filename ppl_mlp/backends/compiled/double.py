@@ -6,27 +6,17 @@ import numpy as np
 from numba import uint64
 
 from ppl_mlp.backends.compiled.operations import Op, scalar
-from ppl_mlp.backends.native.arrays import Doubles, Table
+from ppl_mlp.backends.native.arrays import Doubles, Reals, Record, Table
 from ppl_mlp.backends.native.jit import inline, kernel, vectorised
 from ppl_mlp.backends.native.simd import TILE
 
+_Three = tuple[int, int, int]
 _LONG = 16
-
-
-@inline
-def _loop(
-    op: int, memory: Any, out: int, starts: Any, steps: Any, count: int, single: bool
-) -> None:
-    for i in range(count):
-        a = np.float64(memory[uint64(starts[0] + i * steps[0])])
-        b = np.float64(memory[uint64(starts[1] + i * steps[1])])
-        c = np.float64(memory[uint64(starts[2] + i * steps[2])])
-        result = scalar(op, a, b, c)
-        memory[uint64(out + i)] = np.float64(np.float32(result)) if single else result
+"""Runs of arithmetic from this length on are worth a vectorised loop."""
 
 
 @kernel
-def _arithmetic(op: int, out: Any, a: Any, b: Any, shared: bool, single: bool) -> None:
+def _arithmetic(op: int, out: Reals, a: Reals, b: Reals, shared: bool, single: bool) -> None:
     """Add, subtract or multiply contiguous runs. This loop is vectorised."""
     sign, first = -1.0 if op == Op.SUB else 1.0, b[0]
     if shared:
@@ -40,18 +30,24 @@ def _arithmetic(op: int, out: Any, a: Any, b: Any, shared: bool, single: bool) -
 
 
 @inline
-def run(memory: Any, each: Any, out: int, starts: Any, steps: Any, count: int) -> None:
+def run(memory: Reals, each: Record, out: int, starts: _Three, steps: _Three, count: int) -> None:
     if count >= _LONG and each.op <= Op.MUL.value and steps[0] == 1 and 0 <= steps[1] <= 1:
         runs = memory[out : out + count], memory[starts[0] :], memory[starts[1] :]
         _arithmetic(each.op, *runs, steps[1] == 0, each.single != 0)
     else:
-        _loop(each.op, memory, out, starts, steps, count, each.single != 0)
+        op, single = each.op, each.single != 0
+        for i in range(count):
+            a = np.float64(memory[uint64(starts[0] + i * steps[0])])
+            b = np.float64(memory[uint64(starts[1] + i * steps[1])])
+            c = np.float64(memory[uint64(starts[2] + i * steps[2])])
+            result = scalar(op, a, b, c)
+            memory[uint64(out + i)] = np.float64(np.float32(result)) if single else result
 
 
 @kernel
-def over_lanes(memory: Any, each: Any, start: int, lanes: int) -> None:
-    """Run an instruction on slots of so many `lanes`, which are counted from `start`."""
-    step = np.int64(1)
+def over_lanes(memory: Reals, each: Record, start: int, lanes: int) -> None:
+    """Run an instruction on the slots that begin at `start`, each of `lanes` numbers."""
+    step: Any = np.int64(1)
     for i in range(each.count):
         a, b, c = each.a + i * each.a_step, each.b + i * each.b_step, each.c + i * each.c_step
         starts = (start + a * lanes, start + b * lanes, start + c * lanes)
@@ -59,7 +55,7 @@ def over_lanes(memory: Any, each: Any, start: int, lanes: int) -> None:
 
 
 @kernel
-def elementwise(stack: Doubles, stride: int, each: Any) -> None:
+def elementwise(stack: Doubles, stride: int, each: Record) -> None:
     for tile in range(0, len(stack), stride):
         over_lanes(stack, each, tile, TILE)
 
@@ -72,17 +68,16 @@ def linear(stack: Doubles, stride: int, layer: Table, products: Table, weights: 
             for lane in range(TILE):
                 out[lane] = 0.0
             for product in products[layer[0].incoming : layer[0].outgoing]:
+                first = product.offset + unit * product.per_unit
                 for k in range(product.terms):
-                    weight = weights[
-                        product.offset + unit * product.per_unit + k * product.per_term
-                    ]
+                    weight = weights[first + k * product.per_term]
                     source = stack[tile + (product.source + k) * TILE :]
                     for lane in range(TILE):
                         out[lane] += weight * source[lane]
 
 
 @vectorised
-def sum_slots(stack: Any, stride: int, each: Any, scalars: Doubles) -> None:
+def sum_slots(stack: Reals, stride: int, each: Record, scalars: Doubles) -> None:
     for i in range(each.count):
         found = 0.0
         for tile in range(0, len(stack), stride):
@@ -93,7 +88,7 @@ def sum_slots(stack: Any, stride: int, each: Any, scalars: Doubles) -> None:
 
 
 @vectorised
-def outer(stack: Doubles, stride: int, each: Any, scalars: Doubles) -> None:
+def outer(stack: Doubles, stride: int, each: Record, scalars: Doubles) -> None:
     for i in range(each.count):
         for j in range(each.c):
             found = 0.0

@@ -8,15 +8,17 @@ id, and an operation that mixes rows is seen at once.
 
 from collections import defaultdict
 from enum import IntFlag
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ppl_mlp.backends.compiled.operations import Op
 from ppl_mlp.density.recording import RecordingError
 
 Codes = NDArray[np.int64]
+_Groups = dict[tuple[Op, int], list[tuple[int, ...]]]
+"""For each operation and stage, the ids of each new result and of its arguments."""
 
 ROWS = 2
 """The rows that are traced. Two are enough to tell a row's elements from shared ones."""
@@ -51,20 +53,20 @@ class Node(NamedTuple):
     """Whether a layer ends in this activation."""
 
 
-def ids_of(codes: Any) -> Codes:
+def ids_of(codes: Codes) -> Codes:
     return np.asarray(codes >> _TAG_BITS)
 
 
-def tags_of(codes: Any) -> Codes:
+def tags_of(codes: Codes) -> Codes:
     return np.asarray(codes & (1 << _TAG_BITS) - 1)
 
 
-def coded(ids: Any, tags: Any = 0) -> Codes:
-    return np.asarray(np.asarray(ids, np.int64) << _TAG_BITS | tags)
+def coded(ids: ArrayLike, tags: ArrayLike = 0) -> Codes:
+    return np.asarray(np.asarray(ids, np.int64) << _TAG_BITS | np.asarray(tags))
 
 
 class Graph:
-    """Collects nodes in an order in which they can run. The code 0 is the constant 0."""
+    """Collects nodes in an order in which they can run. The constant 0 has the code 0."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -73,9 +75,9 @@ class Graph:
         self.single = True
         """The precision of the operation that is being traced."""
         self.sums_rows = False
-        """Sums over the rows belong to the backward pass; a model's own would mix its rows."""
-        self._known: dict[Any, int] = {}
-        self._definitions: dict[int, tuple[Any, ...]] = {}
+        """Whether sums over rows are allowed. They are in the backward pass, not in the model."""
+        self._known: dict[object, int] = {}
+        self._definitions: dict[int, tuple[int, ...]] = {}
         self._zero, self.one = ids_of(self.constant([0.0, 1.0])).tolist()
 
     def new(self, stage: int, count: int) -> Codes:
@@ -86,10 +88,10 @@ class Graph:
         return np.arange(first, first + count)
 
     def stage(self, codes: Codes) -> int:
-        """Return all that the `codes` depend on."""
+        """Return the union of the stages of the `codes`."""
         return int(np.bitwise_or.reduce([self.stages[i] for i in ids_of(codes).flat] or [0]))
 
-    def constant(self, values: Any) -> Codes:
+    def constant(self, values: ArrayLike) -> Codes:
         values = np.asarray(values, np.float64) + 0.0  # This turns -0 into 0.
         distinct, places = np.unique(values, return_inverse=True)
         for value in distinct.tolist():
@@ -103,7 +105,7 @@ class Graph:
         """Return the elementwise `op` of the `operands`, which broadcast."""
         codes = np.stack(np.broadcast_arrays(*operands))
         tags = common_tags(codes, axis=0)
-        groups: dict[tuple[Op, int], list[tuple[int, ...]]] = defaultdict(list)
+        groups: _Groups = defaultdict(list)
         arguments = list(zip(*ids_of(codes).reshape(len(codes), -1).tolist(), strict=True))
         found = {each: self._scalar(op, each, groups) for each in dict.fromkeys(arguments)}
         # A shared scalar may feed a row's, so it comes first.
@@ -112,16 +114,15 @@ class Graph:
             self.nodes.append(Node(own, stage, outputs, tuple(inputs), self.single))
         ids = np.array([found[each] for each in arguments], np.int64).reshape(tags.shape)
         by_row = [self.stages[i] & Stage.DATA.value for i in ids.ravel().tolist()]
-        return coded(ids, tags * np.array(by_row, bool).reshape(tags.shape))
+        return coded(ids, np.where(np.reshape(by_row, tags.shape), tags, 0))
 
-    def _scalar(self, op: Op, arguments: tuple[int, ...], groups: Any) -> int:
+    def _scalar(self, op: Op, arguments: tuple[int, ...], groups: _Groups) -> int:
         """Return the id of one result, after any simplification, and note it if it is new."""
         a, b = arguments[0], arguments[-1]
-        if (op in (Op.ADD, Op.SUB) and b == self._zero) or (
-            op in (Op.MUL, Op.DIV) and b == self.one
-        ):
+        zero, one = self._zero, self.one
+        if (op, b) in ((Op.ADD, zero), (Op.SUB, zero), (Op.MUL, one), (Op.DIV, one)):
             return a
-        if (op, a) in ((Op.ADD, self._zero), (Op.MUL, self.one)):
+        if (op, a) in ((Op.ADD, zero), (Op.MUL, one)):
             return b
         if op == Op.WHERE and a in self.constants:
             return arguments[1 if self.constants[a] else 2]
@@ -130,7 +131,7 @@ class Graph:
             stage |= self.stages[argument]
         if stage > Stage.TOTAL:
             raise RecordingError("mixes its rows")
-        if stage != Stage.DATA:  # An index may hang on how the data are rounded.
+        if stage != Stage.DATA:  # Data must round as in torch, since they may become indices.
             op, arguments = self._faster(op, arguments, stage, groups)
         key = (op, *arguments, self.single)
         if key not in self._known:
@@ -140,14 +141,12 @@ class Graph:
         return self._known[key]
 
     def _faster(
-        self, op: Op, arguments: tuple[int, ...], stage: int, groups: Any
+        self, op: Op, arguments: tuple[int, ...], stage: int, groups: _Groups
     ) -> tuple[Op, tuple[int, ...]]:
         """Combine shared factors once rather than in every row, and fuse products into sums."""
         if op == Op.DIV and self.stages[arguments[1]] < min(stage, Stage.DATA):
-            op, arguments = (
-                Op.MUL,
-                (arguments[0], self._scalar(op, (self.one, arguments[1]), groups)),
-            )
+            reciprocal = self._scalar(op, (self.one, arguments[1]), groups)
+            op, arguments = Op.MUL, (arguments[0], reciprocal)
         if op not in (Op.MUL, Op.ADD) or stage != Stage.ROW:
             return op, arguments
         first, second = sorted(arguments, key=self.stages.__getitem__, reverse=True)
@@ -179,13 +178,11 @@ class Graph:
             return np.zeros(codes.shape[:-1], np.int64)
         if not spans_rows(codes, axis=-1):
             return self.fold(Op.ADD, codes)
-        first, second = (
-            np.sort(np.where(tags_of(codes) == tag, ids_of(codes), 0)) for tag in (1, 2)
-        )
-        terms = self.of_one_row(first, second, strays=codes[tags_of(codes) == 0])
-        return self.total(
-            ids_of(self.fold(Op.ADD, coded(terms[..., terms.any(tuple(range(terms.ndim - 1)))], 1)))
-        )
+        ids, tags = ids_of(codes), tags_of(codes)
+        first, second = (np.sort(np.where(tags == tag, ids, 0)) for tag in (1, 2))
+        terms = self.of_one_row(first, second, strays=codes[tags == 0])
+        used = terms.any(tuple(range(terms.ndim - 1)))
+        return self.total(ids_of(self.fold(Op.ADD, coded(terms[..., used], 1))))
 
     def total(self, ids: Codes) -> Codes:
         """Return the sum of each of a row's scalars over all the rows."""
@@ -194,7 +191,7 @@ class Graph:
         sums[some] = self.node(Op.SUM, Stage.TOTAL, int(some.sum()), distinct[some])
         return coded(sums[places].reshape(ids.shape))
 
-    def of_one_row(self, first: Codes, second: Codes, strays: Any = 0) -> Codes:
+    def of_one_row(self, first: Codes, second: Codes, strays: ArrayLike = 0) -> Codes:
         """Check that the two rows add the same terms to a sum, and that nothing else does."""
         if not self.sums_rows or np.any(strays) or not np.array_equal(first, second):
             raise RecordingError("mixes its rows")

@@ -1,45 +1,35 @@
 """Reading and adding at indices, which may depend on a row's data."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp.backends.compiled.graph import (
-    Codes,
-    Stage,
-    coded,
-    ids_of,
-    spans_rows,
-    tags_of,
-)
+from ppl_mlp.backends.compiled.graph import Codes, Stage, coded, ids_of, spans_rows, tags_of
 from ppl_mlp.backends.compiled.operations import Op
+from ppl_mlp.backends.compiled.trace import Trace
 from ppl_mlp.density.recording import RecordingError
 
 _index = torch.ops.aten.index
 
 
-class _Places(NamedTuple):
-    """Each indexed element lies at ``base + offsets[choice]`` in the flattened tensor."""
+def _locate(trace: Trace, shape: Sequence[int], indices: Sequence[Any]) -> tuple[Codes, ...]:
+    """Return `base`, `offsets` and `choice`, of which only the last depends on the data.
 
-    base: Any
-    offsets: Any
-    choice: Codes
-
-
-def _locate(tracer: Any, shape: Sequence[int], indices: Sequence[Any]) -> _Places:
-    graph, positions = tracer.graph, torch.arange(int(np.prod(shape))).view(shape)
-    varying = [dim for dim, index in enumerate(indices) if tracer.varies(index)]
+    Each indexed element lies at ``base + offsets[choice]`` in the flattened tensor.
+    """
+    graph, positions = trace.graph, torch.arange(int(np.prod(shape))).view(shape)
+    varying = [dim for dim, index in enumerate(indices) if trace.varies(index)]
     if any(indices[dim].dtype == torch.bool for dim in varying):
         raise RecordingError("selects elements by a mask, as `x[mask]` does")
     fixed = [torch.zeros_like(i) if dim in varying else i for dim, i in enumerate(indices)]
     base, offsets = _index(positions, fixed).numpy(), np.zeros(1, np.int64)
     choice = np.zeros_like(base)
     for dim in varying:
-        # Torch spreads the index's codes over the result, by indexing a tensor that holds them.
-        codes = torch.from_numpy(tracer.read(indices[dim]))
+        # Indexing a tensor of the index's own codes broadcasts them to the result's shape.
+        codes = torch.from_numpy(trace.read(indices[dim]))
         holder = codes.flatten().expand(*shape[:dim], *shape[dim + 1 :], -1).movedim(-1, dim)
         own = torch.arange(codes.numel()).view(codes.shape)
         index = _index(holder, [*fixed[:dim], own, *fixed[dim + 1 :]]).numpy()
@@ -50,23 +40,23 @@ def _locate(tracer: Any, shape: Sequence[int], indices: Sequence[Any]) -> _Place
             index = graph.apply(Op.ADD, graph.apply(Op.MUL, choice, size), index)
         choice = index
         offsets = np.add.outer(offsets, np.arange(shape[dim]) * positions.stride(dim)).ravel()
-    return _Places(base, offsets, choice)
+    return base, offsets, choice
 
 
-def _if_chosen(tracer: Any, choice: Codes, count: int, values: Codes) -> Codes:
+def _if_chosen(trace: Trace, choice: Codes, count: int, values: Codes) -> Codes:
     """Return `values` where their last axis is the `choice`, and 0 elsewhere."""
-    graph = tracer.graph
+    graph = trace.graph
     chosen = graph.apply(Op.EQUAL, choice[..., None], graph.constant(np.arange(count)))
     return graph.apply(Op.WHERE, chosen, values, graph.constant(0))
 
 
-def take(tracer: Any, source: Tensor, indices: Sequence[Any]) -> Codes:
-    graph, (base, offsets, choice) = tracer.graph, _locate(tracer, source.shape, indices)
-    candidates = tracer.read(source).ravel()[base[..., None] + offsets]
+def take(trace: Trace, source: Tensor, indices: Sequence[Any]) -> Codes:
+    graph, (base, offsets, choice) = trace.graph, _locate(trace, source.shape, indices)
+    candidates = trace.read(source).ravel()[base[..., None] + offsets]
     if len(offsets) == 1:
         return candidates[..., 0]
     if not tags_of(choice).all() or graph.stage(candidates) > Stage.SHARED:
-        return graph.sum(_if_chosen(tracer, choice, len(offsets), candidates))
+        return graph.sum(_if_chosen(trace, choice, len(offsets), candidates))
     lines = ids_of(np.column_stack([choice.ravel(), candidates.reshape(choice.size, -1)]))
     distinct, places = np.unique(lines, axis=0, return_inverse=True)
     found = np.empty(len(distinct), np.int64)
@@ -76,28 +66,27 @@ def take(tracer: Any, source: Tensor, indices: Sequence[Any]) -> Codes:
     return coded(found[places.reshape(choice.shape)], tags_of(choice))
 
 
-def put(tracer: Any, into: Tensor, indices: Sequence[Any], values: Tensor, _: bool) -> Codes:
+def put(trace: Trace, into: Tensor, indices: Sequence[Any], values: Tensor, _: bool) -> Codes:
     """Add `values` at the `indices`. `decompositions` turns an assignment into such sums."""
-    graph, (base, offsets, choice) = tracer.graph, _locate(tracer, into.shape, indices)
-    result, terms = tracer.read(into).ravel(), np.broadcast_to(tracer.read(values), base.shape)
+    graph, (base, offsets, choice) = trace.graph, _locate(trace, into.shape, indices)
+    result, terms = trace.read(into).ravel(), np.broadcast_to(trace.read(values), base.shape)
     if not base.size:
         return result
     bases, choice, terms = _by_base(base.ravel(), choice.ravel(), terms.ravel())
     if len(offsets) == 1:
         sums = graph.sum(terms)[:, None]
     elif spans_rows(choice, axis=1):
-        sums = np.stack(
-            [_scattered(tracer, *each, len(offsets)) for each in zip(choice, terms, strict=True)]
-        )
+        lines = zip(choice, terms, strict=True)
+        sums = np.stack([_scattered(trace, *line, len(offsets)) for line in lines])
     else:
-        sums = graph.sum(_if_chosen(tracer, choice, len(offsets), terms[..., None]).swapaxes(1, 2))
+        sums = graph.sum(_if_chosen(trace, choice, len(offsets), terms[..., None]).swapaxes(1, 2))
     places = bases[:, None] + offsets
     result[places] = graph.apply(Op.ADD, result[places], sums)
     return result
 
 
-def _by_base(base: Any, choice: Codes, terms: Codes) -> tuple[Any, Codes, Codes]:
-    """Put the terms that share a base on one line, padded with zeros."""
+def _by_base(base: Codes, choice: Codes, terms: Codes) -> tuple[Codes, Codes, Codes]:
+    """Return the distinct bases, and a zero-padded line of choices and of terms for each."""
     order = base.argsort(kind="stable")
     bases, starts, counts = np.unique(base[order], return_index=True, return_counts=True)
     table = np.zeros((2, len(bases), counts.max()), np.int64)
@@ -106,9 +95,9 @@ def _by_base(base: Any, choice: Codes, terms: Codes) -> tuple[Any, Codes, Codes]
     return bases, table[0], table[1]
 
 
-def _scattered(tracer: Any, choice: Codes, terms: Codes, count: int) -> Codes:
+def _scattered(trace: Trace, choice: Codes, terms: Codes, count: int) -> Codes:
     """Sum the rows' `terms` into `count` totals, each into the one of its `choice`."""
-    graph, tags, pairs = tracer.graph, tags_of(choice), ids_of(np.column_stack([choice, terms]))
+    graph, tags, pairs = trace.graph, tags_of(choice), ids_of(np.column_stack([choice, terms]))
     pairs = graph.of_one_row(pairs[tags == 1], pairs[tags == 2], strays=terms[tags == 0])
     sums = [graph.node(Op.SCATTER, Stage.TOTAL, count, *pair[:, None]) for pair in pairs]
     return graph.sum(coded(np.stack(sums, axis=-1)))

@@ -8,7 +8,7 @@ from numba import uint64
 from ppl_mlp.backends.compiled import double, single
 from ppl_mlp.backends.compiled.operations import Op
 from ppl_mlp.backends.compiled.tape import Tape
-from ppl_mlp.backends.native.arrays import Doubles, Table
+from ppl_mlp.backends.native.arrays import Doubles, Reals, Table
 from ppl_mlp.backends.native.calls import as_array
 from ppl_mlp.backends.native.jit import by_precision, entry, kernel
 from ppl_mlp.backends.native.simd import TILE
@@ -67,7 +67,7 @@ def _run_scalars(instructions: Table, scalars: Doubles) -> None:
 
 
 @kernel
-def _share(tape: Tape, scalars: Doubles, weights: Any, stack: Any, tiles: int) -> None:
+def _share(tape: Tape, scalars: Doubles, weights: Reals, stack: Reals, tiles: int) -> None:
     for each in tape.weights:
         for i in range(each.count):
             weights[uint64(each.out + i)] = scalars[uint64(each.a + i * each.a_step)]
@@ -78,8 +78,11 @@ def _share(tape: Tape, scalars: Doubles, weights: Any, stack: Any, tiles: int) -
 
 
 @kernel
-def _run_rows(tape: Tape, weights: Any, stack: Any) -> None:
-    """A layer is the row `a` of `layers`. A lookup reads `count` weights from `b`, by slot `a`."""
+def _run_rows(tape: Tape, weights: Reals, stack: Reals) -> None:
+    """Run the rows' instructions on a block.
+
+    LINEAR runs the layer numbered `a`. GATHER indexes the `count` weights at `b` by slot `a`.
+    """
     for each in tape.rows:
         if each.op == Op.LINEAR:
             _linear(stack, tape.stride, tape.layers[each.a : each.a + 1], tape.products, weights)
@@ -95,15 +98,15 @@ def _run_rows(tape: Tape, weights: Any, stack: Any) -> None:
 
 
 @kernel
-def _mask_padding(tape: Tape, tile: Any) -> None:
+def _mask_padding(tape: Tape, tile: Reals) -> None:
     for each in tape.masks:
         for slot in range(each.out, each.out + each.count):
             _mask(tile, slot * TILE, (tape.columns - 1) * TILE)
 
 
 @kernel
-def _add_sums(tape: Tape, scalars: Doubles, stack: Any) -> None:
-    """A scatter adds slot `b` to one of `count` sums, by slot `a`."""
+def _add_sums(tape: Tape, scalars: Doubles, stack: Reals) -> None:
+    """Add a block to the sums. SCATTER adds slot `b` to the sum that slot `a` selects."""
     for each in tape.sums:
         if each.op == Op.SUM:
             _sum(stack, tape.stride, each, scalars)

@@ -1,7 +1,6 @@
 """A program's log density and gradient, traced and planned as a tape."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,16 +10,16 @@ from ppl_mlp.backends.compiled import interpreter
 from ppl_mlp.backends.compiled.graph import ROWS, Graph, Stage, coded, ids_of, tags_of
 from ppl_mlp.backends.compiled.operations import Op
 from ppl_mlp.backends.compiled.planner import plan
-from ppl_mlp.backends.compiled.tape import Compiled, Tape
+from ppl_mlp.backends.compiled.tape import Compiled, Memory, Tape
 from ppl_mlp.backends.compiled.tracing import Rewriting, Tracer
-from ppl_mlp.backends.native.arrays import tiled_rows
+from ppl_mlp.backends.native.arrays import Reals, tiled_rows
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density.recording import RecordingError, recordable
 
 Densities = Callable[[Tensor, Batch], tuple[Tensor, Tensor]]
 
 _TILED_COST, _SCALAR_COST = 3, 300
-"""These were timed: an operation with and without a tiled twin, in weights of a network."""
+"""The time of an operation with and without a tiled twin, relative to one weight of a layer."""
 
 
 class CompiledKernel:
@@ -30,18 +29,17 @@ class CompiledKernel:
     log_density = staticmethod(interpreter.log_density)
 
     def __init__(self, densities: Densities, position: Tensor, example: Batch) -> None:
-        self._compiled = _compile(
-            densities, position, example.take(torch.zeros(ROWS, dtype=torch.long))
-        )
+        rows = example.take(torch.zeros(ROWS, dtype=torch.long))
+        self._compiled = _compile(densities, position, rows)
         self.row_dtype, self.row_cost = self._compiled.dtype, _row_cost(self._compiled.tape)
 
-    def context(self) -> Any:
+    def context(self) -> tuple[Tape, Memory]:
         return self._compiled.tape, self._compiled.memory()
 
     def can_pack(self, batch: Batch) -> bool:
         return True
 
-    def pack(self, batch: Batch, call: Callable[..., Any]) -> Any:
+    def pack(self, batch: Batch, call: Callable[..., object]) -> Reals:
         compiled = self._compiled
         table = np.empty((compiled.table_size, batch.rows))
         fields = [each.numpy().reshape(batch.rows, -1).T for each in _fields(batch)]
@@ -54,24 +52,18 @@ class CompiledKernel:
 
 
 def _row_cost(tape: Tape) -> int:
-    """Count each weight once, though it is in a forward and a backward layer."""
+    """Estimate `Kernel.row_cost`. Each weight is in a forward and a backward layer."""
     ops, layers = tape.rows["op"], tape.layers
-    elementwise = (
-        np.select([ops < Op.POW, ops < Op.LINEAR], [_TILED_COST, _SCALAR_COST], 0)
-        @ tape.rows["count"]
-    )
+    costs = np.select([ops < Op.POW, ops < Op.LINEAR], [_TILED_COST, _SCALAR_COST], 0)
     units = np.repeat(layers["units"], layers["end"] - layers["incoming"])
-    return int(elementwise + units @ tape.products["terms"] // 2)
+    return int(costs @ tape.rows["count"] + units @ tape.products["terms"] // 2)
 
 
 def _fields(batch: Batch) -> list[Tensor]:
     """Return the tensors that a tape reads, with the rows' weights last."""
     weight = batch.x.new_ones(batch.rows) if batch.weight is None else batch.weight
-    return [
-        each
-        for each in (batch.x, batch.y, batch.offset, batch.censored, weight)
-        if each is not None
-    ]
+    fields = (batch.x, batch.y, batch.offset, batch.censored, weight)
+    return [field for field in fields if field is not None]
 
 
 def _compile(densities: Densities, position: Tensor, batch: Batch) -> Compiled:
@@ -82,7 +74,7 @@ def _compile(densities: Densities, position: Tensor, batch: Batch) -> Compiled:
     for field in _fields(batch):
         data.append(graph.new(Stage.DATA, field[0].numel()))
         tracer.write(field, coded(data[-1], np.arange(1, ROWS + 1)[:, None]).reshape(field.shape))
-    with torch.enable_grad(), recordable(tracer.varies), Rewriting(), tracer:
+    with torch.enable_grad(), recordable(tracer.varies), Rewriting(), tracer.mode:
         parts = densities(position, batch._replace(weight=None))
     log_prior, by_row = map(tracer.read, parts)
     if graph.stage(log_prior) > Stage.SHARED:
@@ -98,11 +90,10 @@ def _compile(densities: Densities, position: Tensor, batch: Batch) -> Compiled:
     seeds = [torch.ones_like(part) for part in parts]
     for seed, codes in zip(seeds, (coded(inputs[-2]), weight), strict=True):
         tracer.write(seed, codes)
-    varying = [i for i, part in enumerate(parts) if part.requires_grad]
-    with tracer:
-        (gradient,) = torch.autograd.grad(
-            [parts[i] for i in varying], position, [seeds[i] for i in varying]
-        )
+    outputs = [part for part in parts if part.requires_grad]
+    seeds = [seed for seed, part in zip(seeds, parts, strict=True) if part.requires_grad]
+    with tracer.mode:
+        (gradient,) = torch.autograd.grad(outputs, position, seeds)
     results = ids_of(np.append(tracer.read(gradient), value))
     dtype = np.float64 if tracer.needs_double else np.float32
     return plan(graph, inputs, np.concatenate(data), results, dtype)

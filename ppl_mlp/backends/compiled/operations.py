@@ -1,7 +1,7 @@
 """The operations of a tape. `scalar` defines each elementwise one, and `tiled` is its fast twin."""
 
 import math
-from enum import IntEnum, auto
+from enum import IntEnum
 
 import numpy as np
 
@@ -11,58 +11,23 @@ from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import Tile, floor, if_equal, if_less, sqrt
 from ppl_mlp.backends.native.special import digamma
 
-
-class Op(IntEnum):
-    """Truth values are 0 and 1, and whole numbers are floats."""
-
-    ADD = auto()
-    SUB = auto()
-    MUL = auto()
-    FMA = auto()
-    COPY = auto()
-    DIV = auto()
-    MAXIMUM = auto()
-    MINIMUM = auto()
-    LESS = auto()
-    LESS_EQUAL = auto()
-    EQUAL = auto()
-    WHERE = auto()
-    ABS = auto()
-    FLOOR = auto()
-    SQRT = auto()
-    EXP = auto()
-    EXPM1 = auto()
-    LOG = auto()
-    LOG1P = auto()
-    TANH = auto()
-    TANH_BACKWARD = auto()
-    THRESHOLD_BACKWARD = auto()
-    SIGMOID = auto()
-    SIGMOID_BACKWARD = auto()
-    GELU = auto()
-    GELU_BACKWARD = auto()
-    ERF = auto()
-    SIN = auto()
-    COS = auto()
-    # From here on, there is no tiled twin.
-    POW = auto()
-    LGAMMA = auto()
-    DIGAMMA = auto()
-    ERFC = auto()
-    ATAN = auto()
-    ASINH = auto()
-    # From here on, operations are not elementwise.
-    LINEAR = auto()
-    GATHER = auto()
-    BROADCAST = auto()
-    MASK = auto()
-    SUM = auto()
-    OUTER = auto()
-    SCATTER = auto()
+# Truth values are 0 and 1, and whole numbers are floats. Code compares members by this order.
+Op = IntEnum(
+    "Op",
+    # These are elementwise, and have a tiled twin.
+    "ADD SUB MUL FMA COPY DIV MAXIMUM MINIMUM LESS LESS_EQUAL EQUAL WHERE ABS FLOOR SQRT "
+    "EXP EXPM1 LOG LOG1P TANH TANH_BACKWARD THRESHOLD_BACKWARD SIGMOID SIGMOID_BACKWARD "
+    "GELU GELU_BACKWARD ERF SIN COS "
+    # These are elementwise, and run one number at a time.
+    "POW LGAMMA DIGAMMA ERFC ATAN ASINH "
+    # These are not elementwise.
+    "LINEAR GATHER BROADCAST MASK SUM OUTER SCATTER",
+)
 
 
 @inline
-def scalar(op: int, a: float, b: float, c: float) -> float:
+def _arithmetic(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
+    """Compute the operations that are written alike for numbers and tiles."""
     match op:
         case Op.ADD:
             return a + b
@@ -74,6 +39,16 @@ def scalar(op: int, a: float, b: float, c: float) -> float:
             return a * b + c
         case Op.DIV:
             return a / b
+        case Op.TANH_BACKWARD:
+            return a * (1.0 - b * b)
+        case Op.SIGMOID_BACKWARD:
+            return a * (1.0 - b) * b
+    return a
+
+
+@inline
+def scalar(op: int, a: float, b: float, c: float) -> float:
+    match op:
         case Op.MAXIMUM:
             return np.maximum(a, b)
         case Op.MINIMUM:
@@ -104,12 +79,8 @@ def scalar(op: int, a: float, b: float, c: float) -> float:
             return math.log1p(a)
         case Op.TANH:
             return math.tanh(a)
-        case Op.TANH_BACKWARD:
-            return a * (1 - b * b)
         case Op.SIGMOID:
             return 1 / (1 + math.exp(-a))
-        case Op.SIGMOID_BACKWARD:
-            return a * (1 - b) * b
         case Op.GELU:
             return 0.5 * a * math.erfc(-a * 0.5**0.5)
         case Op.GELU_BACKWARD:
@@ -133,22 +104,12 @@ def scalar(op: int, a: float, b: float, c: float) -> float:
             return math.atan(a)
         case Op.ASINH:
             return math.asinh(a)
-    return a
+    return _arithmetic(op, a, b, c)
 
 
 @inline
 def tiled(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
     match op:
-        case Op.ADD:
-            return a + b
-        case Op.SUB:
-            return a - b
-        case Op.MUL:
-            return a * b
-        case Op.FMA:
-            return a * b + c
-        case Op.DIV:
-            return a / b
         case Op.MAXIMUM:
             return if_equal(b, b, if_less(a, b, b, a), b)
         case Op.MINIMUM:
@@ -179,12 +140,8 @@ def tiled(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
             return unbounded.log1p(a)
         case Op.TANH:
             return unbounded.tanh(a)
-        case Op.TANH_BACKWARD:
-            return a * (1.0 - b * b)
         case Op.SIGMOID:
             return 1.0 / (1.0 + unbounded.exp(0.0 - a))
-        case Op.SIGMOID_BACKWARD:
-            return a * (1.0 - b) * b
         case Op.GELU:
             return a * elementary.normal_cdf(a)
         case Op.GELU_BACKWARD:
@@ -195,4 +152,4 @@ def tiled(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
             return unbounded.sine(a, 0.0)
         case Op.COS:
             return unbounded.sine(a, 0.5)
-    return a
+    return _arithmetic(op, a, b, c)

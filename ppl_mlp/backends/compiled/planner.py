@@ -1,10 +1,10 @@
-"""A graph as a tape: its live scalars given places, and its nodes cut into instructions."""
+"""Turning a graph into a tape: a place in memory for each scalar, and instructions for nodes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ppl_mlp.backends.compiled.fusion import fuse_layers
 from ppl_mlp.backends.compiled.graph import Codes, Graph, Node, Stage
@@ -20,13 +20,15 @@ _BLOCK_BYTES, _BLOCK_ROWS = 2**18, (512, 1024)
 _SUMS = (Op.SUM, Op.OUTER, Op.SCATTER)
 
 
-def plan(graph: Graph, inputs: Codes, data: Codes, results: Codes, dtype: Any) -> Compiled:
-    """All are ids: `inputs` are the position and the two weights, and `data` end with a weight."""
+def plan(graph: Graph, inputs: Codes, data: Codes, results: Codes, dtype: type) -> Compiled:
+    """Plan the tape that computes `results`, with rows in the precision `dtype`.
+
+    The arrays hold ids. `inputs` are the position, the prior's weight and the likelihood's weight.
+    `data` are the fields of a row, of which the last is the row's weight.
+    """
     nodes, live = _live(graph, np.append(results, data[-1]))
-    nodes, stages = (
-        fuse_layers(graph, nodes, activations=dtype == np.float32),
-        np.array(graph.stages),
-    )
+    nodes = fuse_layers(graph, nodes, activations=dtype == np.float32)
+    stages = np.array(graph.stages)
     live[graph.one] = True
     constants = np.flatnonzero(live & (stages == Stage.CONSTANT))
     sums = [node for node in nodes if node.op in _SUMS]
@@ -35,16 +37,13 @@ def plan(graph: Graph, inputs: Codes, data: Codes, results: Codes, dtype: Any) -
         for stage in (Stage.SHARED, Stage.DATA, Stage.ROW, Stage.TOTAL)
     )
 
-    def values(ids: Codes) -> Any:
-        return np.array([graph.constants[i] for i in ids.tolist()])
-
-    shared = _Places(len(stages), inputs, constants, *_outputs(before))
-    first_sum, end_sum = shared.size, shared.add(*_outputs(sums))
-    scalars = np.zeros(shared.add(*_outputs(after)))
-    scalars[shared.of[constants]] = values(constants)
+    shared = _Places(len(stages), inputs, constants, nodes=before)
+    first_sum, end_sum = shared.size, shared.add(n.outputs for n in sums)
+    scalars = np.zeros(shared.add(n.outputs for n in after))
+    scalars[shared.of[constants]] = [graph.constants[i] for i in constants.tolist()]
 
     fixed = np.intersect1d(constants, _joined(i for node in prepared for i in node.inputs))
-    table = _Places(len(stages), data, fixed, *_outputs(prepared))
+    table = _Places(len(stages), data, fixed, nodes=prepared)
     read = np.setdiff1d(_joined(i for node in rows + sums for i in _slots_read(node)), data[-1])
     columns = np.append(read[stages[read] == Stage.DATA], data[-1])
     stack = _Stack(shared, columns, read[stages[read] <= Stage.SHARED])
@@ -52,11 +51,10 @@ def plan(graph: Graph, inputs: Codes, data: Codes, results: Codes, dtype: Any) -
     stride = (stack.size + PARTS) * TILE
     block = np.clip(_BLOCK_BYTES * TILE // (stride * np.dtype(dtype).itemsize), *_BLOCK_ROWS)
     masked = np.unique(stack.of[_joined(i for node in sums for i in node.inputs)])
+    weights = _joined(stack.weights)
     tables = {
         "before": shared.instructions(before),
-        "weights": _cut(
-            Op.COPY, np.arange(len(weights := _joined(stack.weights))), [shared.of[weights]]
-        ),
+        "weights": _cut(Op.COPY, np.arange(len(weights)), [shared.of[weights]]),
         "broadcasts": stack.broadcasts,
         "rows": by_row,
         "masks": _cut(Op.MASK, masked, [masked]),
@@ -75,40 +73,24 @@ def plan(graph: Graph, inputs: Codes, data: Codes, results: Codes, dtype: Any) -
         tiles=int(block) // TILE,
     )
     preparation = np.array(table.instructions(prepared), INSTRUCTION)
-    return Compiled(
-        tape,
-        scalars,
-        len(weights),
-        dtype,
-        preparation,
-        values(fixed),
-        table.size,
-        table.of[columns],
-    )
+    values, kept = scalars[shared.of[fixed]], table.of[columns]
+    return Compiled(tape, scalars, len(weights), dtype, preparation, values, table.size, kept)
 
 
-def _live(graph: Graph, results: Codes) -> tuple[list[Node], Any]:
+def _live(graph: Graph, results: Codes) -> tuple[list[Node], NDArray[np.bool_]]:
     """Return the parts of the nodes that the `results` need, and a mask of their scalars."""
     live, nodes = np.zeros(len(graph.stages), bool), []
     live[results] = True
     for node in reversed(graph.nodes):
         if not (keep := live[node.outputs]).any():
             continue
-        if node.op in (Op.LINEAR, Op.GATHER):
-            node = node._replace(
-                outputs=node.outputs[keep], inputs=(node.inputs[0], node.inputs[1][keep])
-            )
-        elif node.op not in (Op.OUTER, Op.SCATTER):
-            node = node._replace(
-                outputs=node.outputs[keep], inputs=tuple(i[keep] for i in node.inputs)
-            )
+        if node.op not in (Op.OUTER, Op.SCATTER):
+            whole = node.inputs[:1] if node.op in (Op.LINEAR, Op.GATHER) else ()
+            trimmed = (ids[keep] for ids in node.inputs[len(whole) :])
+            node = node._replace(outputs=node.outputs[keep], inputs=(*whole, *trimmed))
         live[_joined(node.inputs)] = True
         nodes.append(node)
     return nodes[::-1], live
-
-
-def _outputs(nodes: Iterable[Node]) -> list[Codes]:
-    return [node.outputs for node in nodes]
 
 
 def _joined(arrays: Iterable[Codes]) -> Codes:
@@ -116,14 +98,15 @@ def _joined(arrays: Iterable[Codes]) -> Codes:
 
 
 def _slots_read(node: Node) -> tuple[Codes, ...]:
-    """A layer's or a lookup's second input is read from the weights, not from the stack."""
+    """Return the inputs that are on the stack. A layer's matrix or a lookup's table is not."""
     return node.inputs[:1] if node.op in (Op.LINEAR, Op.GATHER) else node.inputs
 
 
-def _cut(
-    op: Op, out: Codes, inputs: Sequence[Codes], single: bool = False
-) -> Iterator[Instruction]:
-    """Cut places into runs in which `out` rises by 1, and each input by a step of its own."""
+def _cut(op: Op, out: Codes, inputs: list[Codes], single: bool = False) -> Iterator[Instruction]:
+    """Yield the instructions that compute ``out[i] = op(inputs[0][i], ...)`` on these places.
+
+    One instruction covers a run of consecutive outputs whose inputs are evenly spaced.
+    """
     places = np.stack([out, *inputs, *[inputs[0]] * (3 - len(inputs))], axis=1)
     steps, start = np.diff(places, axis=0, append=-1), 0
     ends = np.flatnonzero(np.append((steps[1:] != steps[:-1]).any(1), True)) + 1
@@ -143,22 +126,21 @@ def _runs(places: Codes) -> Iterator[tuple[int, int, int]]:
 class _Places:
     """Gives each scalar that is added the next place in one memory."""
 
-    def __init__(self, count: int, *ids: Codes) -> None:
+    def __init__(self, count: int, *ids: Codes, nodes: Iterable[Node] = ()) -> None:
         self.of, self.size = np.full(count, ABSENT), 0
-        self.add(*ids)
+        self.add([*ids, *(node.outputs for node in nodes)])
 
-    def add(self, *ids: Codes) -> int:
+    def add(self, ids: Iterable[Codes]) -> int:
         joined = _joined(ids)
         self.of[joined] = self.size + np.arange(len(joined))
         self.size += len(joined)
         return self.size
 
     def instructions(self, nodes: Iterable[Node]) -> list[Instruction]:
-        return [
-            instruction
-            for op, _, outputs, inputs, single, _ in nodes
-            for instruction in _cut(op, self.of[outputs], [self.of[i] for i in inputs], single)
-        ]
+        found: list[Instruction] = []
+        for op, _, outputs, inputs, single, _ in nodes:
+            found += _cut(op, self.of[outputs], [self.of[i] for i in inputs], single)
+        return found
 
 
 class _Stack(_Places):
@@ -173,6 +155,7 @@ class _Stack(_Places):
         self._shared = shared
 
     def run(self, nodes: Sequence[Node], keep: Sequence[Node]) -> list[Instruction]:
+        """Return the instructions of `nodes`. Slots that `keep` reads are never reused."""
         last_read = np.zeros(len(self.of), int)
         for time, node in enumerate([*nodes, *keep]):
             last_read[_joined(_slots_read(node))] = time
@@ -183,7 +166,7 @@ class _Stack(_Places):
             if spare := free[len(node.outputs)]:
                 self.of[node.outputs] = spare.pop() + np.arange(len(node.outputs))
             else:
-                self.add(node.outputs)
+                self.add([node.outputs])
             instructions += self._of(node)
             ending[last_read[node.outputs].max()].append(node.outputs)
             for outputs in ending[time]:
@@ -193,11 +176,8 @@ class _Stack(_Places):
     def _of(self, node: Node) -> list[Instruction]:
         if node.op not in (Op.LINEAR, Op.GATHER):
             return self.instructions([node])
-        out, sources, (units, width) = (
-            self.of[node.outputs[0]],
-            self.of[node.inputs[0]],
-            node.inputs[1].shape,
-        )
+        out, sources = self.of[node.outputs[0]], self.of[node.inputs[0]]
+        units, width = node.inputs[1].shape
         offset = sum(each.size for each in self.weights)
         # A layer reads its matrix in whichever order lets it be copied in long runs.
         places = self._shared.of[node.inputs[1]]
@@ -205,10 +185,8 @@ class _Stack(_Places):
         self.weights.append(node.inputs[1].T if by_column else node.inputs[1])
         per_unit, per_term = (1, units) if by_column else (width, 1)
         if node.op == Op.GATHER:
-            return [
-                _instruction(node.op, width, out + i, sources[0], b=offset + i * width)
-                for i in range(units)
-            ]
+            starts = enumerate(range(offset, offset + units * width, width))
+            return [_instruction(node.op, width, out + i, sources[0], b=at) for i, at in starts]
         first = len(self.products)
         self.products += [
             (offset + k * per_term, per_unit, per_term, slot, terms)

@@ -1,4 +1,4 @@
-"""Matrix products: a layer's, one over the rows, or any other."""
+"""Matrix products, as a layer, as a sum over the rows, or else as scalar operations."""
 
 import numpy as np
 

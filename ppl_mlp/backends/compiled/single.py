@@ -1,17 +1,15 @@
 """Instructions on rows in single precision, through the fused kernel's tiles and products."""
 
-from typing import Any
-
 from ppl_mlp.backends.compiled import double
 from ppl_mlp.backends.compiled.operations import Op, tiled
 from ppl_mlp.backends.fused.backprop import forward, inner_products
-from ppl_mlp.backends.native.arrays import Doubles, Floats, Table
+from ppl_mlp.backends.native.arrays import Doubles, Floats, Record, Table
 from ppl_mlp.backends.native.jit import inline, kernel
 from ppl_mlp.backends.native.simd import TILE, fill, if_equal, load, store, total
 
 
 @inline
-def _run(op: int, stack: Floats, stride: int, each: Any) -> None:
+def _run(op: int, stack: Floats, stride: int, each: Record) -> None:
     out, count, a, b, c = each.out * TILE, each.count, each.a * TILE, each.b * TILE, each.c * TILE
     a_step, b_step, c_step = each.a_step * TILE, each.b_step * TILE, each.c_step * TILE
     for tile in range(0, len(stack), stride):
@@ -22,7 +20,7 @@ def _run(op: int, stack: Floats, stride: int, each: Any) -> None:
 
 
 @kernel
-def elementwise(stack: Floats, stride: int, each: Any) -> None:
+def elementwise(stack: Floats, stride: int, each: Record) -> None:
     """The cheapest operations get loops of their own, with no choice inside."""
     if each.op == Op.MUL:
         _run(Op.MUL.value, stack, stride, each)
@@ -44,7 +42,7 @@ def linear(stack: Floats, stride: int, layer: Table, products: Table, weights: F
 
 
 @kernel
-def sum_slots(stack: Floats, stride: int, each: Any, scalars: Doubles) -> None:
+def sum_slots(stack: Floats, stride: int, each: Record, scalars: Doubles) -> None:
     """Sum a gradient's terms in single precision within a block, and the log density in double."""
     if not each.single:
         double.sum_slots(stack, stride, each, scalars)
@@ -57,8 +55,8 @@ def sum_slots(stack: Floats, stride: int, each: Any, scalars: Doubles) -> None:
 
 
 @kernel
-def outer(stack: Floats, stride: int, each: Any, scalars: Doubles) -> None:
-    """Sum the products of `count` slots from `a` with `c` from `b`, in lines `a_step` apart."""
+def outer(stack: Floats, stride: int, each: Record, scalars: Doubles) -> None:
+    """Sum over rows the outer product of the `count` slots at `a` and the `c` slots at `b`."""
     few, many = (each.a, each.count, each.a_step), (each.b, each.c, 1)
     if each.count > each.c:
         few, many = many, few

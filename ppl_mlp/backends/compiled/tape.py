@@ -5,15 +5,15 @@ the prior and the likelihood. Rows travel in tiles, as in the fused kernel: each
 has one *slot* of `TILE` numbers for each of a row's scalars, starting with its data.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ppl_mlp.backends.native.arrays import Doubles, Table, aligned_zeros, record
+from ppl_mlp.backends.native.arrays import Doubles, Reals, Table, aligned_zeros, record
 
-# Runs `op` for i < count on ``a + i * a_step`` and so on, into ``out + i``. The operations that
-# are not elementwise say in `interpreter` how they read these.
+# For each i < count, applies `op` to the places ``a + i * a_step`` (likewise b and c), and writes
+# to ``out + i``. `interpreter` says how operations that are not elementwise read these fields.
 INSTRUCTION = record("op single count out a a_step b b_step c c_step")
 
 
@@ -40,12 +40,8 @@ class Tape(NamedTuple):
     tiles: int
 
 
-class Memory(NamedTuple):
-    """One thread's working memory."""
-
-    scalars: Doubles
-    weights: NDArray[Any]
-    stack: NDArray[Any]
+Memory = tuple[Doubles, Reals, Reals]
+"""One thread's working memory: its scalars, weights and stack."""
 
 
 class Compiled(NamedTuple):
@@ -55,15 +51,15 @@ class Compiled(NamedTuple):
     scalars: Doubles
     """This holds the constants in their places."""
     weights: int
-    dtype: Any
+    dtype: type[np.floating]
     """The rows are computed in this precision."""
     preparation: Table
     """These instructions run once, on a table that starts with the data and the `constants`."""
     constants: Doubles
     table_size: int
     kept: NDArray[np.int64]
-    """These lines of that table are the tape's columns."""
+    """These lines of the prepared table become the leading slots of the stack."""
 
     def memory(self) -> Memory:
         stack = aligned_zeros(self.tape.tiles * self.tape.stride, dtype=self.dtype)
-        return Memory(self.scalars.copy(), np.zeros(self.weights, self.dtype), stack)
+        return self.scalars.copy(), np.zeros(self.weights, self.dtype), stack

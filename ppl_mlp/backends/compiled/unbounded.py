@@ -6,7 +6,7 @@ Those of `native.elementary` clamp their arguments instead, which is a little fa
 import math
 
 from ppl_mlp.backends.native import elementary
-from ppl_mlp.backends.native.elementary import absolute, clamp
+from ppl_mlp.backends.native.elementary import absolute, clamp, expm1_near_zero
 from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import Tile, floor, if_equal, if_less, power_of_two
 
@@ -16,23 +16,17 @@ _PI = (3.140625, 0.0009675025939941406, math.pi - 3.140625 - 0.00096750259399414
 
 
 @inline
-def _expm1_near_zero(r: Tile) -> Tile:
-    series = ((r * (1 / 5040) + 1 / 720) * r + 1 / 120) * r + 1 / 24
-    return (((series * r + 1 / 6) * r + 0.5) * r + 1.0) * r
-
-
-@inline
 def exp(x: Tile) -> Tile:
     """The power of two is applied in halves, so that it overflows and underflows as it should."""
     x = clamp(x, 110.0)
     whole = floor(if_equal(x, x, x, 0.0) * (1 / math.log(2)) + 0.5)
     half, rest = floor(0.5 * whole), x - whole * _LOG_2[0] - whole * _LOG_2[1]
-    return (_expm1_near_zero(rest) + 1.0) * power_of_two(half) * power_of_two(whole - half)
+    return (expm1_near_zero(rest) + 1.0) * power_of_two(half) * power_of_two(whole - half)
 
 
 @inline
 def expm1(x: Tile) -> Tile:
-    return if_less(absolute(x), 0.35, _expm1_near_zero(x), exp(x) - 1.0)
+    return if_less(absolute(x), 0.35, expm1_near_zero(x), exp(x) - 1.0)
 
 
 @inline

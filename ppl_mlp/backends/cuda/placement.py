@@ -1,12 +1,12 @@
 """Moving a fit's work to a device, and its result back."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from ppl_mlp._internal.nested import map_tensors
 from ppl_mlp.backends.cuda.target import DeviceTarget
 from ppl_mlp.density import Target
 
@@ -78,13 +78,4 @@ def results_on_cpu(results: Iterator[Any], device: torch.device) -> Iterator[Any
 
 def moved(value: Any, device: torch.device) -> Any:
     """Return `value` with all its tensors on `device`, through dataclasses, mappings and tuples."""
-    if isinstance(value, torch.Tensor):
-        return value.to(device)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-        return dataclasses.replace(value, **moved(fields, device))
-    if isinstance(value, Mapping):
-        return {key: moved(each, device) for key, each in value.items()}
-    if isinstance(value, tuple):
-        return getattr(type(value), "_make", tuple)(moved(each, device) for each in value)
-    return value
+    return map_tensors(lambda tensor: tensor.to(device), value)

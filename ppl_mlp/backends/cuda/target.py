@@ -5,13 +5,12 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from ppl_mlp._internal.nested import map_tensors, tensors_in
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import Target
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps
@@ -24,9 +23,9 @@ _MOST_GRAPHS = 16
 
 
 class _Graph(NamedTuple):
-    graph: Any
-    arguments: list[Any]
-    result: Any
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    result: object
     evaluations: int
 
 
@@ -39,11 +38,11 @@ class DeviceTarget(Target):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._gradient.calls_before_recording = 2
-        self._graphs: dict[Any, _Graph | None] = {}
-        self._calls: Counter[Any] = Counter()
+        self._graphs: dict[object, _Graph | None] = {}
+        self._calls: Counter[object] = Counter()
         self._within = False
         loops: tuple[Any, ...] = (leapfrog, isokinetic_steps)
-        self.loops = {loop.__name__: partial(_loop, loop.__wrapped__) for loop in loops}
+        self.loops = {loop.__name__: _replayed(loop.__wrapped__) for loop in loops}
 
     def _on(self, data: Batch) -> Target:
         return DeviceTarget(self.program, data, super()._on(data).holdout, self.start)
@@ -55,50 +54,45 @@ class DeviceTarget(Target):
         """Return ``function(self, *arguments)``, from a graph once the same signature recurs."""
         if self._within or not self.x.is_cuda:
             return function(self, *arguments)
-        leaves, structure = tree_flatten(arguments)
-        key = (function, *((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in leaves))
+        key = (function, map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))
         if key not in self._graphs:
             self._calls[key] += 1
             if self._calls[key] <= _CALLS_BEFORE_CAPTURE or not self._gradient.is_static:
                 return function(self, *arguments)
             if len(self._graphs) >= _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-            self._graphs[key] = self._capture(function, leaves, structure)
+            self._graphs[key] = self._capture(function, arguments)
         if (graph := self._graphs[key]) is None:
             return function(self, *arguments)
-        for held, given in zip(graph.arguments, leaves, strict=True):
-            if isinstance(held, Tensor):
-                held.copy_(given)
+        for held, given in zip(graph.inputs, tensors_in(arguments), strict=True):
+            held.copy_(given)
         graph.graph.replay()
         self.gradient_evaluations += graph.evaluations
-        return tree_map_only(Tensor, Tensor.clone, graph.result)
+        return map_tensors(Tensor.clone, graph.result)
 
-    def _capture(self, function: Any, leaves: list[Any], structure: Any) -> _Graph | None:
+    def _capture(self, function: Callable[..., object], arguments: object) -> _Graph | None:
         """Capture `function` as a graph, or return None if the model synchronises with the host.
 
         A boolean mask or a Cholesky factorisation does that, for example. A failed capture leaves
         the stream and the random generator unusable, so a plain run looks for such waits first.
         """
-        held, before = tree_map_only(Tensor, Tensor.clone, leaves), self.gradient_evaluations
-        arguments, self._within = tree_unflatten(held, structure), True
+        held = map_tensors(Tensor.clone, arguments)
+        before, self._within = self.gradient_evaluations, True
         try:
-            if waits_for_host(lambda: function(self, *arguments)):
+            if waits_for_host(lambda: function(self, *held)):
                 return None
             self.gradient_evaluations, graph = before, torch.cuda.CUDAGraph()
             stream = torch.cuda.Stream(self.x.device)
             # The outer context restores the caller's stream even if the capture fails.
-            with (
-                _no_collection(),
-                torch.cuda.stream(stream),
-                torch.cuda.graph(graph, stream=stream),
-            ):
-                result = function(self, *arguments)
-            return _Graph(graph, held, result, self.gradient_evaluations - before)
+            capture = torch.cuda.graph(graph, stream=stream)
+            with _no_collection(), torch.cuda.stream(stream), capture:
+                result = function(self, *held)
+            return _Graph(graph, tensors_in(held), result, self.gradient_evaluations - before)
         finally:
             self._within, self.gradient_evaluations = False, before
 
 
-def waits_for_host(run: Callable[[], Any]) -> bool:
+def waits_for_host(run: Callable[[], object]) -> bool:
     """Say whether `run` synchronises. Any other fault recurs when it is run plainly."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # Torch calls the mode a prototype.
@@ -124,5 +118,5 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _loop(function: Callable[..., Any], target: DeviceTarget, *arguments: Any) -> Any:
-    return target.replay(function, *arguments)
+def _replayed(loop: Callable[..., object]) -> Callable[..., object]:
+    return lambda target, *arguments: target.replay(loop, *arguments)

@@ -5,11 +5,8 @@ every activation would copy each of them into every unrolled loop, so the others
 their own, which also leaves each unit's derivative in the place of its delta.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 from ppl_mlp.backends.fused.plan import RELU, TANH
-from ppl_mlp.backends.native.arrays import Floats
+from ppl_mlp.backends.native.arrays import Floats, Record
 from ppl_mlp.backends.native.elementary import exp, normal_cdf, normal_density, sigmoid, softplus
 from ppl_mlp.backends.native.jit import inline, kernel
 from ppl_mlp.backends.native.simd import TILE, Tile, load, store
@@ -48,11 +45,11 @@ def _gelu(x: Tile) -> tuple[Tile, Tile]:
     return x * gate, gate + x * normal_density(x)
 
 
-_apply: Callable[..., Any] = ACTIVATIONS.switch()
+_apply = ACTIVATIONS.switch()
 
 
 @kernel
-def activate(stack: Floats, tile: int, layer: Any, deltas: int) -> None:
+def activate(stack: Floats, tile: int, layer: Record, deltas: int) -> None:
     for unit in range(layer.first, layer.first + layer.units):
         value, derivative = _apply(layer.function, load(stack, tile + unit * TILE))
         store(stack, tile + unit * TILE, value)

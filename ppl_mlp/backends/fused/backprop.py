@@ -4,33 +4,23 @@
 tile while it is in the first-level cache; weight gradients then sum over a block of tiles.
 """
 
-from typing import Any
-
 from numba import uint64
 
 from ppl_mlp.backends.fused.activations import activate
 from ppl_mlp.backends.fused.plan import OWN_PASS, RELU, TANH, Plan
-from ppl_mlp.backends.native.arrays import Floats, Table
+from ppl_mlp.backends.native import simd
+from ppl_mlp.backends.native.arrays import Floats, Reals, Record, Table
 from ppl_mlp.backends.native.elementary import maximum, tanh
 from ppl_mlp.backends.native.jit import inline, kernel
-from ppl_mlp.backends.native.simd import (
-    LANES,
-    PARTS,
-    TILE,
-    Tile,
-    fill,
-    fill_from,
-    if_less,
-    load,
-    load_parts,
-    part_sums,
-    store,
-)
+from ppl_mlp.backends.native.simd import TILE, Tile, fill, fill_from, load, load_parts, store
+
+Units = tuple[int, int, int]
+"""Consecutive units: the first, their number, and the step between their gradients."""
 
 
 @inline
 def _finish(stack: Floats, at: int, value: Tile, activation: int, deltas: int) -> None:
-    """Store a unit's activation or, given the distance to its delta, that delta."""
+    """Store a unit's activation if `deltas` is 0, and else its delta, `deltas` units later."""
     if deltas == 0:
         if activation == TANH:
             value = tanh(value)
@@ -38,17 +28,17 @@ def _finish(stack: Floats, at: int, value: Tile, activation: int, deltas: int) -
             value = maximum(value, fill(0.0))
     elif activation == OWN_PASS:
         value *= load(stack, at + deltas * TILE)
-    else:
+    elif activation == TANH:
         unit = load(stack, at)
-        value = (
-            value * (1.0 - unit * unit) if activation == TANH else if_less(0.0, unit, value, 0.0)
-        )
+        value *= 1.0 - unit * unit
+    else:
+        value = simd.if_less(0.0, load(stack, at), value, 0.0)
     store(stack, at + deltas * TILE, value)
 
 
 @inline
 def _sweep(
-    stack: Floats, tile: int, weights: Floats, layer: Any, products: Table, deltas: int
+    stack: Floats, tile: int, weights: Floats, layer: Record, products: Table, deltas: int
 ) -> None:
     """Sum `products` into every unit of a layer, four units at a time."""
     units, activation = layer.units, layer.activation
@@ -108,35 +98,28 @@ def backward(
 
 @inline
 def _add_sums(gradients: Floats, at: int, step: int, count: int, products: Tile) -> None:
-    sums = part_sums(products)
-    for part in range(PARTS):
+    sums = simd.part_sums(products)
+    for part in range(simd.PARTS):
         if part < count:
             gradients[uint64(at + part * step)] += sums[part]
 
 
 @kernel
 def inner_products(
-    stack: Floats,
-    tiles: int,
-    stride: int,
-    gradients: Any,
-    offset: int,
-    few: tuple[int, int, int],
-    many: tuple[int, int, int],
+    stack: Floats, tiles: int, stride: int, gradients: Reals, offset: int, few: Units, many: Units
 ) -> None:
     """Add the inner product of each unit of `few` with each of `many` to `gradients`.
 
-    Both are (first unit, units, step in `gradients`). The units of `many` go `PARTS` at a time,
-    one to a register; any read beyond its end is dropped.
+    The units of `many` go `PARTS` at a time, one to a register; any read past the end is dropped.
     """
     first, units, step = few
-    for j in range(0, many[1], PARTS):
+    for j in range(0, many[1], simd.PARTS):
         across, count = (many[0] + j) * TILE, many[1] - j
         for i in range(0, units - 3, 4):
             a = b = c = d = fill(0.0)
             for t in range(tiles):
-                for part in range(PARTS):
-                    lane = t * stride + part * LANES
+                for part in range(simd.PARTS):
+                    lane = t * stride + part * simd.LANES
                     x = load_parts(stack, lane + across, TILE)
                     unit = lane + (first + i) * TILE
                     a += x * load_parts(stack, unit, 0)
@@ -151,8 +134,8 @@ def inner_products(
         for i in range(units - units % 4, units):
             a = fill(0.0)
             for t in range(tiles):
-                for part in range(PARTS):
-                    lane = t * stride + part * LANES
+                for part in range(simd.PARTS):
+                    lane = t * stride + part * simd.LANES
                     x = load_parts(stack, lane + across, TILE)
                     a += x * load_parts(stack, lane + (first + i) * TILE, 0)
             _add_sums(gradients, offset + i * step + j * many[2], many[2], count, a)

@@ -11,13 +11,12 @@ from ppl_mlp.backends.native.simd import TILE
 @inline
 def _exchange(plan: Plan, stack: Floats, tiles: int, table: Floats, backward: bool) -> None:
     for block in plan.lookups:
+        first = block.delta if backward else block.delta - plan.deltas
         for tile in range(0, tiles * plan.stride, plan.stride):
             indices = stack[tile + block.source * TILE :]
             for unit in range(block.units):
                 effects = table[block.offset + unit * block.fan_in :]
-                head = stack[
-                    tile + (block.delta + unit - (0 if backward else plan.deltas)) * TILE :
-                ]
+                head = stack[tile + (first + unit) * TILE :]
                 for lane in range(TILE):
                     if indices[lane] >= 0 and backward:
                         effects[uint64(indices[lane])] += head[lane]

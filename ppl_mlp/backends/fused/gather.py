@@ -64,9 +64,8 @@ def scatter(plan: Plan, scratch: Scratch, tile: int) -> None:
         indices = stack[tile + place * TILE :]
         for part in range(0, width, LANES):
             for lane in range(TILE):
-                add_register(
-                    gradients, int(indices[lane]) * width + part, rows, lane * width + part
-                )
+                level = int(indices[lane])
+                add_register(gradients, level * width + part, rows, lane * width + part)
 
 
 @kernel
@@ -79,6 +78,5 @@ def add_table_gradients(plan: Plan, scratch: Scratch) -> None:
         whole /= len(plan.gathered)
         for k in range(len(plan.levels)):
             level = plan.levels[k]
-            gradients[level.input] += (
-                level.height * by_level[(k + 1) * width + u] + level.low * whole
-            )
+            own = by_level[(k + 1) * width + u]
+            gradients[level.input] += level.height * own + level.low * whole

@@ -11,18 +11,9 @@ from typing import Any
 import numpy as np
 
 from ppl_mlp.backends.fused.plan import ABSENT, Plan, Scratch
-from ppl_mlp.backends.native.arrays import Floats
-from ppl_mlp.backends.native.elementary import (
-    absolute,
-    exp,
-    log,
-    log1p,
-    log_normal_cdf,
-    maximum,
-    sigmoid,
-    softplus,
-    tanh,
-)
+from ppl_mlp.backends.native import elementary
+from ppl_mlp.backends.native.arrays import Floats, Record
+from ppl_mlp.backends.native.elementary import absolute, exp, log, maximum, sigmoid, softplus
 from ppl_mlp.backends.native.jit import inline, kernel
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, load, store, total
 from ppl_mlp.backends.native.special import digamma, log_t_centre
@@ -33,20 +24,20 @@ LIKELIHOODS = KernelTable("likelihood")
 
 
 @inline
-def _target(term: Any, stack: Floats, tile: int, present: int) -> tuple[Tile, Tile]:
+def _target(term: Record, stack: Floats, tile: int, present: int) -> tuple[Tile, Tile]:
     """Return the targets and the rows' weights, which are 0 where a target is missing."""
     y, mask = load(stack, tile + term.target * TILE), load(stack, tile + present)
     return if_less(y, math.inf, y, 0.0), if_less(y, math.inf, mask, 0.0)
 
 
 @inline
-def _if_class(y: Tile, index: int, then: Any, otherwise: Any) -> Tile:
+def _if_class(y: Tile, index: int, then: Tile, otherwise: Tile) -> Tile:
     return if_less((y - index) * (y - index), 0.25, then, otherwise)
 
 
 @LIKELIHOODS.fuses(likelihoods.Bernoulli)
 @kernel
-def _bernoulli(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+def _bernoulli(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value = scratch.stack, 0.0
     for tile in starts:
         head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
@@ -60,7 +51,7 @@ def _bernoulli(term: Any, scratch: Scratch, starts: range, present: int, deltas:
 @LIKELIHOODS.fuses(likelihoods.Categorical, constants=lambda _: (False,))
 @LIKELIHOODS.fuses(likelihoods.Shares, constants=lambda _: (True,))
 @kernel
-def _categorical(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+def _categorical(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value = scratch.stack, 0.0
     for tile in starts:
         head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
@@ -83,7 +74,7 @@ def _categorical(term: Any, scratch: Scratch, starts: range, present: int, delta
 
 
 @inline
-def _share(term: Any, stack: Floats, tile: int, y: Tile, index: int) -> Tile:
+def _share(term: Record, stack: Floats, tile: int, y: Tile, index: int) -> Tile:
     """Return each row's share of the class `index`. Soft targets have a column for each."""
     if term.first:
         return load(stack, tile + (term.target + index) * TILE)
@@ -92,7 +83,7 @@ def _share(term: Any, stack: Floats, tile: int, y: Tile, index: int) -> Tile:
 
 @LIKELIHOODS.fuses(likelihoods.Hinge, constants=lambda hinge: (hinge.penalty,))
 @kernel
-def _hinge(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+def _hinge(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value, penalty = scratch.stack, 0.0, term.first
     for tile in starts:
         y, mask = _target(term, stack, tile, present)
@@ -107,15 +98,14 @@ def _hinge(term: Any, scratch: Scratch, starts: range, present: int, deltas: int
 
 @LIKELIHOODS.fuses(likelihoods.Laplace)
 @kernel
-def _laplace(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+def _laplace(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, log_noise = scratch.stack, float(scratch.weights[term.parameter])
     misfit, count, rate = 0.0, 0.0, math.exp(-log_noise)
     for tile in starts:
         head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
         error = mask * (y - load(stack, head))
-        store(
-            stack, head + deltas, mask * if_less(error, 0.0, -rate, if_less(0.0, error, rate, 0.0))
-        )
+        slope = if_less(error, 0.0, -rate, if_less(0.0, error, rate, 0.0))
+        store(stack, head + deltas, mask * slope)
         misfit += rate * total(absolute(error))
         count += total(mask)
     scratch.gradients[term.parameter] += misfit - count
@@ -131,28 +121,35 @@ def has_gaussian_tails(likelihood: Any) -> bool:
 
 
 @inline
-def _gaussian(term: Any, stack: Floats, tile: int, z: Tile, mask: Tile) -> tuple[Tile, Tile, Tile]:
-    """Return a standard normal's weighted slope and misfit at `z`, and the uncensored weights."""
+def _gaussian(
+    term: Record, stack: Floats, tile: int, z: Tile, mask: Tile
+) -> tuple[Tile, Tile, Tile]:
+    """Return minus the slope and minus the log density of a standard normal at `z`, weighted.
+
+    Censored rows use the tail's probability. The third result is `mask` without those rows.
+    """
     if term.censored == ABSENT:
         return mask * z, 0.5 * mask * z * z, mask
     side = load(stack, tile + term.censored * TILE)
-    log_tail = log_normal_cdf(0.0 - side * z)
+    log_tail = elementary.log_normal_cdf(0.0 - side * z)
     hazard = exp(-0.5 * (z * z + math.log(2 * math.pi)) - log_tail)
-    pull, misfit = (
-        if_equal(side, 0.0, z, side * hazard),
-        if_equal(side, 0.0, 0.5 * z * z, 0.0 - log_tail),
-    )
+    pull = if_equal(side, 0.0, z, side * hazard)
+    misfit = if_equal(side, 0.0, 0.5 * z * z, 0.0 - log_tail)
     return mask * pull, mask * misfit, if_equal(side, 0.0, mask, 0.0)
 
 
+def _log_baseline(likelihood: Any) -> tuple[Any]:
+    return (np.log(likelihood.baseline or 1.0),)
+
+
 def _log_link(likelihood: Any, is_gamma: bool) -> tuple[Any, ...]:
-    return np.log(likelihood.baseline or 1.0), likelihood.spread or 1.0, is_gamma
+    return *_log_baseline(likelihood), likelihood.spread or 1.0, is_gamma
 
 
 @LIKELIHOODS.fuses(likelihoods.LogNormal, constants=lambda each: _log_link(each, False))
 @LIKELIHOODS.fuses(likelihoods.Gamma, constants=lambda each: _log_link(each, True))
 @kernel
-def _positive(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+def _positive(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, spread = scratch.stack, term.second
     noise = spread * math.exp(np.float64(scratch.weights[term.parameter]))
     shape, value, by_noise, count = noise**-2, 0.0, 0.0, 0.0
@@ -182,8 +179,8 @@ def _positive(term: Any, scratch: Scratch, starts: range, present: int, deltas: 
 
 @LIKELIHOODS.fuses(likelihoods.Ordinal, constants=lambda ordinal: (ordinal.count,))
 @kernel
-def _ordinal(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
-    """Class k lies between cuts k - 1 and k, and the logs of the gaps follow one another."""
+def _ordinal(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+    """Class k lies between cuts k - 1 and k. The parameters are the log gaps between cuts."""
     stack, last, value = scratch.stack, int(term.first) - 1, 0.0
     log_gaps = scratch.weights[max(term.parameter, 0) :][: last - 1]
     for tile in starts:
@@ -213,13 +210,12 @@ def _ordinal(term: Any, scratch: Scratch, starts: range, present: int, deltas: i
 @LIKELIHOODS.fuses(likelihoods.StudentT, constants=lambda t: (0.0, t.min_df))
 @LIKELIHOODS.fuses(likelihoods.Heteroscedastic, constants=lambda h: (0.0, h.min_df, h.bound))
 @kernel
-def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+def _location_scale(
+    term: Record, scratch: Scratch, starts: range, present: int, deltas: int
+) -> float:
     min_variance, min_df, bound = term.first, term.second, term.third
-    stack, heavy, varying = (
-        scratch.stack,
-        term.second_parameter != ABSENT,
-        term.second_head != ABSENT,
-    )
+    stack = scratch.stack
+    heavy, varying = term.second_parameter != ABSENT, term.second_head != ABSENT
     variance = math.exp(2.0 * float(scratch.weights[term.parameter]))
     log_noise = 0.5 * math.log(variance + min_variance)
     excess = math.exp(scratch.weights[term.second_parameter]) if heavy else 1.0
@@ -228,13 +224,14 @@ def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, de
     rows = by_noise = by_df = fill(0.0)
     for tile in starts:
         head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        scale_head = tile + term.second_head * TILE
         inverse_scale, bent = if_less(0.0, mask, precision, 0.0), fill(0.0)
         if varying:
-            bent = tanh(load(stack, tile + term.second_head * TILE) * (1 / bound))
+            bent = elementary.tanh(load(stack, scale_head) * (1 / bound))
             inverse_scale *= exp(bent * -bound)
         z = (y - load(stack, head)) * inverse_scale
         if heavy:
-            spread = log1p(z * z * (1 / df))
+            spread = elementary.log1p(z * z * (1 / df))
             pull, misfit = z * (df + 1) / (df + z * z), spread * (0.5 * (df + 1))
             by_df += mask * (pull * z * (0.5 / df) - 0.5 * spread)
             pull, misfit, exact = mask * pull, mask * misfit, mask
@@ -243,9 +240,7 @@ def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, de
         by_log_scale = pull * z - exact
         store(stack, head + deltas, pull * inverse_scale)
         if varying:
-            store(
-                stack, tile + term.second_head * TILE + deltas, by_log_scale * (1.0 - bent * bent)
-            )
+            store(stack, scale_head + deltas, by_log_scale * (1.0 - bent * bent))
             misfit += exact * bent * bound
         value -= total(misfit)
         by_noise += by_log_scale
@@ -259,13 +254,9 @@ def _location_scale(term: Any, scratch: Scratch, starts: range, present: int, de
     return value + count * (log_t_centre(df) - log_noise)
 
 
-@LIKELIHOODS.fuses(
-    likelihoods.Poisson,
-    likelihoods.NegativeBinomial,
-    constants=lambda counts: (np.log(counts.baseline or 1.0),),
-)
+@LIKELIHOODS.fuses(likelihoods.Poisson, likelihoods.NegativeBinomial, constants=_log_baseline)
 @kernel
-def _counts(term: Any, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
+def _counts(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     """Score Poisson or negative binomial counts, in double precision, since large terms cancel."""
     stack, poisson = scratch.stack, term.parameter == ABSENT
     r = 1.0 if poisson else math.exp(np.float64(scratch.weights[term.parameter]))
@@ -302,7 +293,7 @@ def _counts(term: Any, scratch: Scratch, starts: range, present: int, deltas: in
 
 
 @kernel
-def _zeros(term: Any, stack: Floats, starts: range, present: int, deltas: int) -> float:
+def _zeros(term: Record, stack: Floats, starts: range, present: int, deltas: int) -> float:
     """Score a hurdle's exact zeros, and then hide them from its base as if they were missing."""
     value = 0.0
     for tile in starts:
@@ -329,11 +320,8 @@ def log_likelihood(plan: Plan, scratch: Scratch, tiles: int) -> float:
         term, starts = plan.terms[index], range(0, tiles * plan.stride, plan.stride)
         if term.offset != ABSENT:
             for tile in starts:
-                head, offset = (
-                    tile + term.head * TILE,
-                    load(scratch.stack, tile + term.offset * TILE),
-                )
-                store(scratch.stack, head, load(scratch.stack, head) + offset)
+                head, offset = tile + term.head * TILE, tile + term.offset * TILE
+                store(scratch.stack, head, load(scratch.stack, head) + load(scratch.stack, offset))
         if term.hurdle != ABSENT:
             value += _zeros(term, scratch.stack, starts, present, deltas)
         value += _log_term(term.kind, term, scratch, starts, present, deltas)

@@ -20,15 +20,15 @@ LINEAR, TANH, RELU, OWN_PASS = range(4)
 """How a layer is activated: not at all, in registers, or by a function of `activations`."""
 
 
-# A layer's `incoming` and `outgoing` rows of PRODUCT end where the next kind begins.
-# A `seeded` layer adds them to what a gather left in its units.
+# A layer's forward products are rows `incoming` to `outgoing` of PRODUCT, and its backward ones
+# run from there to `end`. A `seeded` layer adds its products to what a gather left in its units.
 LAYER = record("first units activation function incoming outgoing end seeded")
 # Adds weights[offset + unit * per_unit + k * per_term] * stack[source + k] over k < terms.
 PRODUCT = record("offset per_unit per_term source terms")
 # Some consecutive columns of a matrix of weights, whose rows are `per_unit` apart.
 PANEL = record("offset per_unit delta units source columns")
 # A matrix of weights. `scale` and `relevance` locate the logs of its layer and unit scales, and
-# `shared` is where `Plan.scale_of` numbers the latter, if it does. A lookup's `source` has indices.
+# if inputs share unit scales, `Plan.scale_of[shared:]` says which. A lookup's `source` has indices.
 WEIGHT_BLOCK = record(
     "offset delta units source fan_in scale relevance shared is_lookup", "multiplier slab_precision"
 )
@@ -94,10 +94,8 @@ class Scratch(NamedTuple):
 
 def make_scratch(plan: Plan, dim: int) -> Scratch:
     size = dim + len(plan.constants)
-    table = (2 * (len(plan.levels) + 1) + TILE) * (len(plan.fed) + LANES) * (len(plan.levels) > 0)
-    sums = TILE * plan.embedded["frequencies"].max(initial=0)
-    scratch = Scratch(
-        *map(aligned_zeros, (plan.tiles * plan.stride, size, size, size, table, sums))
-    )
+    table = (2 * (len(plan.levels) + 1) + TILE) * (len(plan.fed) + LANES) if len(plan.levels) else 0
+    stack, sums = plan.tiles * plan.stride, TILE * plan.embedded["frequencies"].max(initial=0)
+    scratch = Scratch(*map(aligned_zeros, (stack, size, size, size, table, sums)))
     scratch.weights[dim:] = plan.constants
     return scratch

@@ -5,11 +5,11 @@ the block of weights, if there is one.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from ppl_mlp.backends.native.arrays import Floats, Table
+from ppl_mlp.backends.native.arrays import Floats, Record, Table
 from ppl_mlp.backends.native.elementary import sigmoid, softplus
 from ppl_mlp.backends.native.jit import inline, kernel, vectorised
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, load, store, total
@@ -27,7 +27,7 @@ PRIORS = KernelTable("prior")
 @PRIORS.fuses(priors.Hierarchical, priors.Horseshoe, constants=lambda p, block: (0.0, 1.0))
 @PRIORS.fuses(scale_priors.LogNormal, constants=lambda p, _: (p.loc, p.scale))
 @vectorised
-def _normal(prior: Any, x: Floats, gradient: Floats) -> float:
+def _normal(prior: Record, x: Floats, gradient: Floats) -> float:
     loc, scale = np.float32(prior.first), prior.second
     pull, squares = np.float32(-1 / scale**2), 0.0
     for i in range(len(x)):
@@ -38,7 +38,7 @@ def _normal(prior: Any, x: Floats, gradient: Floats) -> float:
 
 @PRIORS.fuses(priors.Flat)
 @vectorised
-def _flat(prior: Any, x: Floats, gradient: Floats) -> float:
+def _flat(prior: Record, x: Floats, gradient: Floats) -> float:
     for i in range(len(x)):
         gradient[i] = 0.0
     return 0.0
@@ -46,7 +46,7 @@ def _flat(prior: Any, x: Floats, gradient: Floats) -> float:
 
 @PRIORS.fuses(priors.Laplace, constants=lambda p, block: (p.scale_of(block),))
 @vectorised
-def _laplace(prior: Any, x: Floats, gradient: Floats) -> float:
+def _laplace(prior: Record, x: Floats, gradient: Floats) -> float:
     scale = prior.first
     rate, size = np.float32(1 / scale), 0.0
     for i in range(len(x)):
@@ -57,7 +57,7 @@ def _laplace(prior: Any, x: Floats, gradient: Floats) -> float:
 
 @PRIORS.fuses(priors.StudentT, constants=lambda p, block: (p.scale_of(block), p.df))
 @vectorised
-def _student_t(prior: Any, x: Floats, gradient: Floats) -> float:
+def _student_t(prior: Record, x: Floats, gradient: Floats) -> float:
     scale, df = prior.first, prior.second
     width, spread = df * scale**2, 0.0
     for i in range(len(x)):
@@ -69,7 +69,7 @@ def _student_t(prior: Any, x: Floats, gradient: Floats) -> float:
 
 @PRIORS.fuses(priors.ScaleMixture, constants=lambda p, _: (p.pi, p.scale1, p.scale2))
 @kernel
-def _scale_mixture(prior: Any, x: Floats, gradient: Floats) -> float:
+def _scale_mixture(prior: Record, x: Floats, gradient: Floats) -> float:
     pi, scale1, scale2 = prior.first, prior.second, prior.third
     first, second = (math.log(pi / scale1), scale1**-2), (math.log((1 - pi) / scale2), scale2**-2)
     slab, spike = (first, second) if first[1] < second[1] else (second, first)
@@ -86,7 +86,7 @@ def _scale_mixture(prior: Any, x: Floats, gradient: Floats) -> float:
 
 
 @inline
-def _slab_and_spike(x: Tile, slab: Any, spike: Any) -> tuple[Tile, Tile]:
+def _slab_and_spike(x: Tile, slab: Sequence[float], spike: Sequence[float]) -> tuple[Tile, Tile]:
     """Each component is its log height and its precision. The slab's height is left out."""
     half_square, excess = 0.5 * x * x, spike[1] - slab[1]
     log_odds = (spike[0] - slab[0]) - half_square * excess
@@ -95,7 +95,7 @@ def _slab_and_spike(x: Tile, slab: Any, spike: Any) -> tuple[Tile, Tile]:
 
 @PRIORS.fuses(scale_priors.HalfNormal, constants=lambda p, _: (math.log(p.scale),))
 @vectorised
-def _log_half_normal(prior: Any, x: Floats, gradient: Floats) -> float:
+def _log_half_normal(prior: Record, x: Floats, gradient: Floats) -> float:
     value = 0.0
     for i in range(len(x)):
         log_ratio = x[i] - prior.first
@@ -107,7 +107,7 @@ def _log_half_normal(prior: Any, x: Floats, gradient: Floats) -> float:
 
 @PRIORS.fuses(scale_priors.HalfCauchy, constants=lambda p, _: (math.log(p.scale),))
 @vectorised
-def _log_half_cauchy(prior: Any, x: Floats, gradient: Floats) -> float:
+def _log_half_cauchy(prior: Record, x: Floats, gradient: Floats) -> float:
     value = 0.0
     for i in range(len(x)):
         log_ratio = x[i] - prior.first

@@ -1,21 +1,19 @@
 """The learned scales that turn a position into weights, and the way back for gradients."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ppl_mlp.backends.fused.plan import ABSENT, Plan, Scratch
-from ppl_mlp.backends.native.arrays import Floats
+from ppl_mlp.backends.native.arrays import Floats, Record
 from ppl_mlp.backends.native.jit import inline, vectorised
 from ppl_mlp.backends.native.vectors import add_scaled, copy
 
 
 @inline
-def _unit_scale(plan: Plan, block: Any, column: int) -> int:
-    return block.relevance + (
-        column if block.shared == ABSENT else plan.scale_of[block.shared + column]
-    )
+def _unit_scale(plan: Plan, block: Record, column: int) -> int:
+    index = column if block.shared == ABSENT else plan.scale_of[block.shared + column]
+    return block.relevance + index
 
 
 @vectorised
@@ -63,8 +61,7 @@ def add_gradients(plan: Plan, scratch: Scratch, gradient: Floats, weight: float)
             for unit in range(1, block.units):
                 add_scaled(by_log[: block.fan_in], 1.0, by_log[unit * block.fan_in :])
             for column in range(block.fan_in):
-                free = by_log[column] * (
-                    1 - block.slab_precision * scratch.factors[block.offset + column] ** 2
-                )
+                factor = scratch.factors[block.offset + column]
+                free = by_log[column] * (1 - block.slab_precision * factor**2)
                 gradient[_unit_scale(plan, block, column)] += free
                 gradient[block.scale] += free

@@ -12,24 +12,26 @@ from ppl_mlp.backends.native.simd import TILE
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
+Reals = NDArray[Any]
+"""An array in either precision."""
 Table = NDArray[Any]
+Record = np.record
 
 
 def record(whole: str, real: str = "") -> np.dtype[Any]:
     """Return the dtype of a table's rows, from the names of its integer and real fields."""
-    return np.dtype(
-        [(n, np.int64) for n in whole.split()] + [(n, np.float64) for n in real.split()]
-    )
+    fields = [(name, "i8") for name in whole.split()]
+    return np.dtype(fields + [(name, "f8") for name in real.split()])
 
 
-def aligned_zeros(*shape: int, dtype: Any = np.float32) -> NDArray[Any]:
+def aligned_zeros(*shape: int, dtype: type = np.float32) -> Reals:
     """Return zeros that start on a cache line, as torch's arrays do and NumPy's do not."""
     zeros = torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name)).numpy()
     zeros.fill(0)
     return zeros
 
 
-def tiled_rows(blocks: Sequence[NDArray[Any]], dtype: Any = np.float32) -> NDArray[Any]:
+def tiled_rows(blocks: Sequence[Reals], dtype: type = np.float32) -> Reals:
     """Join `blocks` of ``(rows, columns)`` as ``(tiles, columns, TILE)``, padded with zeros."""
     rows, column = len(blocks[0]), 0
     data = aligned_zeros(math.ceil(rows / TILE), sum(b.shape[1] for b in blocks), TILE, dtype=dtype)

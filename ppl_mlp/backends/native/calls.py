@@ -1,7 +1,7 @@
 """Calling any kernel through one C signature, so that each inner loop is compiled only once.
 
 A kernel's ``log_density(context, data, tiles, position, gradient, prior_weight, weight)`` takes
-pointers. It returns ``prior_weight * log prior + weight * log likelihood``, of so many `tiles` of
+pointers. It returns ``prior_weight * log prior + weight * log likelihood``, for `tiles` tiles of
 rows, and overwrites the gradient.
 """
 
@@ -15,6 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from ppl_mlp.backends.native.arrays import Reals
 from ppl_mlp.backends.native.jit import c_function, entry
 from ppl_mlp.data.batch import Batch
 
@@ -26,15 +27,15 @@ class Kernel(Protocol):
     log_density: Callable[..., float]
     row_dtype: Any
     row_cost: int
-    """A row takes about as long as one of a network with so many weights."""
+    """The time that a row takes, as the number of weights of a network that is as slow."""
 
     def context(self) -> Any:
         """Return the kernel's tables, and fresh working memory for one thread."""
 
     def can_pack(self, batch: Batch) -> bool:
-        """Say whether rows other than those that it was built for suit its tables."""
+        """Say whether the kernel, which was built for other rows, can take these too."""
 
-    def pack(self, batch: Batch, call: Callable[..., Any]) -> Any:
+    def pack(self, batch: Batch, call: Callable[..., object]) -> Reals:
         """Return the rows as ``(tiles, columns, TILE)``. `call` runs any compiled function."""
 
 
@@ -59,13 +60,8 @@ def log_density(
         function, *leading, own = (builder.extract_value(args[0], i) for i in range(5))
         pointers = [builder.inttoptr(each, ir.IntType(8).as_pointer()) for each in leading[:2]]
         arrays = [context.make_array(signature.args[i])(context, builder, args[i]) for i in (1, 2)]
-        values = [
-            *pointers,
-            leading[2],
-            *(a.data for a in arrays),
-            args[3],
-            builder.fmul(own, args[4]),
-        ]
+        tempered = builder.fmul(own, args[4])
+        values = [*pointers, leading[2], *(a.data for a in arrays), args[3], tempered]
         kind = ir.FunctionType(ir.DoubleType(), [value.type for value in values])
         return builder.call(builder.inttoptr(function, kind.as_pointer()), values)
 
@@ -90,7 +86,7 @@ def as_array(_: Any, pointer: Any, size: Any) -> Any:
 
 @entry
 def evaluate(
-    problem: Problem, position: Any, gradient: Any, prior_weight: float, weight: float
+    problem: Problem, position: Reals, gradient: Reals, prior_weight: float, weight: float
 ) -> float:
     return log_density(problem, position, gradient, prior_weight, weight)
 
@@ -119,16 +115,15 @@ class Pinned:
 
 
 _MOST_FIELDS = 512
-"""An array takes seven words of a context, and no context has twenty arrays."""
+"""The 64-bit words kept for a context: ample for twenty arrays of seven words each."""
 
 
 def compile_density(kernel: Kernel, context: Any, dtype: Any) -> Any:
     """Return the kernel's C function, for positions of a NumPy `dtype`."""
     rows, vector = (types.CPointer(numba.from_dtype(each)) for each in (kernel.row_dtype, dtype))
     pointer, real = types.CPointer(numba.typeof(context)), types.float64
-    return _compiled(
-        kernel.log_density, real(pointer, rows, types.int64, vector, vector, real, real)
-    )
+    signature = real(pointer, rows, types.int64, vector, vector, real, real)
+    return _compiled(kernel.log_density, signature)
 
 
 _compiled = functools.cache(c_function)

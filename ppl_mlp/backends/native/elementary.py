@@ -30,14 +30,19 @@ def tanh(x: Tile) -> Tile:
 
 
 @inline
+def expm1_near_zero(r: Tile) -> Tile:
+    series = ((r * (1 / 5040) + 1 / 720) * r + 1 / 120) * r + 1 / 24
+    return (((series * r + 1 / 6) * r + 0.5) * r + 1.0) * r
+
+
+@inline
 def exp(x: Tile) -> Tile:
     """Clamp x to [-60, 60] first, which keeps later products clear of slow subnormal numbers."""
     x = clamp(x, 60.0)
     known = if_less(x, 61.0, x, 0.0)  # A NaN cannot be made a whole number.
     whole = truncate(known * (1 / _LOG_2) + 128.5) - 128.0
     r = x - whole * _LOG_2
-    series = ((r * (1 / 5040) + 1 / 720) * r + 1 / 120) * r + 1 / 24
-    return ((((series * r + 1 / 6) * r + 0.5) * r + 1.0) * r + 1.0) * power_of_two(whole)
+    return (expm1_near_zero(r) + 1.0) * power_of_two(whole)
 
 
 @inline
@@ -100,7 +105,6 @@ def log_normal_cdf(x: Tile) -> Tile:
     t = 2.0 / (2.0 + absolute(x) * 0.5**0.5)
     high = (((0.00816601034 * t + 0.130042902) * t - 0.735390839) * t + 1.38644894) * t - 1.06264747
     middle = ((high * t + 0.246948155) * t - 0.177740296) * t + 0.095469744
-    tail = (
-        ((middle * t + 0.37419456) * t + 1.00002058) * t - 1.26551221 + log(0.5 * t) - 0.5 * x * x
-    )
+    fitted = ((middle * t + 0.37419456) * t + 1.00002058) * t - 1.26551221
+    tail = fitted + log(0.5 * t) - 0.5 * x * x
     return if_less(x, 0.0, tail, log(1.0 - exp(tail)))

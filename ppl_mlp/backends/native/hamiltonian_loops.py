@@ -34,7 +34,10 @@ def leapfrog(problem: Problem, point: Floats, value: Doubles, stride: Floats, st
 
 @vectorised
 def _join(a: Floats, b: Floats) -> bool:
-    """Extend the span `a` by `b`, and say whether they turn. Each is first, last and total."""
+    """Extend the span `a` by `b`, and say whether the two make a U-turn.
+
+    A span of a trajectory is its first momentum, its last momentum, and the sum of its momenta.
+    """
     whole0 = whole1 = early0 = early1 = late0 = late1 = np.float32(0)
     for i in range(a.shape[1]):
         whole, early, late = a[2, i] + b[2, i], a[2, i] + b[0, i], a[1, i] + b[2, i]
@@ -63,7 +66,7 @@ def nuts_tree(
     leaves: Doubles,
     divergence: float,
 ) -> None:
-    """Every point starts as the current one. `spans` is room for a stack of them: see `_join`."""
+    """All `points` start as the current one. `spans` is room for a stack of `_join`'s spans."""
     chosen, left, right, candidate = points[0], points[1], points[2], points[3]
     copy(spans[0, 2], chosen[2])
     initial = 0.5 * squared_norm(chosen[2]) - value[0]
@@ -102,11 +105,6 @@ def nuts_tree(
         growing = growing and not _join(spans[0], spans[1])
         if not growing:
             break
-    results[0], results[1], results[2], results[3], results[4] = (
-        steps,
-        depth,
-        accepted,
-        diverged,
-        growing,
-    )
+    results[0], results[1], results[2] = steps, depth, accepted
+    results[3], results[4] = diverged, growing
     results[5] = 0.5 * squared_norm(chosen[2]) - value[0]

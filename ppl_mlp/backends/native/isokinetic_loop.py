@@ -4,16 +4,11 @@ import math
 
 import numpy as np
 
+from ppl_mlp.backends.native import vectors
 from ppl_mlp.backends.native.arrays import Doubles, Floats
 from ppl_mlp.backends.native.calls import Problem, log_density
 from ppl_mlp.backends.native.jit import entry, vectorised
-from ppl_mlp.backends.native.vectors import (
-    add_product,
-    add_scaled,
-    copy_rows,
-    rescale,
-    squared_norm,
-)
+from ppl_mlp.backends.native.vectors import add_product, add_scaled, rescale, squared_norm
 
 
 @vectorised
@@ -53,7 +48,7 @@ def isokinetic_steps(
     position, gradient, velocity = point[0], point[1], point[2]
     half = 0.5 * step_size
     for step in range(len(errors)):
-        copy_rows(saved, point)
+        vectors.copy_rows(saved, point)
         kinetic = _turn(velocity, gradient, scale, half)
         if step % period == 0:
             add_product(position, half, scale, velocity)
@@ -68,5 +63,5 @@ def isokinetic_steps(
             errors[step], value[0] = error, reached
         else:
             errors[step] = math.nan
-            copy_rows(point, saved)
+            vectors.copy_rows(point, saved)
             rescale(velocity, -1.0)

@@ -13,15 +13,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so reference counting is off: its atomic counters on shared arrays
 # would make the threads wait for each other.
-_OPTIONS: dict[str, Any] = {
-    "nogil": True,
-    "error_model": "numpy",
-    "_nrt": False,
-    "no_cfunc_wrapper": True,
-}
+_C_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS = _C_OPTIONS | {"nogil": True, "no_cfunc_wrapper": True}
+_INNER = _OPTIONS | {"no_cpython_wrapper": True}
 
 _PACKAGES = ("native", "fused", "compiled")
-"""The code of each may call that of those before it."""
+"""Each package may call the ones before it, so an edit to those renews its cache too."""
 
 
 @functools.cache
@@ -31,16 +28,12 @@ def _digest(package: str) -> str:
     return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
 
 
-def _cacheable(function: F) -> F:
-    """Numba's cache watches only a function's own file, so its name stands for what it calls."""
-    function.__qualname__ = f"{function.__name__}_{_digest(function.__module__.split('.')[-2])}"
-    return function
-
-
 def _cached_if_possible(decorator: Callable[..., Any], function: Any) -> Any:
     """Where no folder is writable, as in a read-only container, each process compiles anew."""
+    # Numba's cache watches only a function's own file. A digest in the name covers what it calls.
+    function.__qualname__ = f"{function.__name__}_{_digest(function.__module__.split('.')[-2])}"
     try:
-        return decorator(cache=True)(_cacheable(function))
+        return decorator(cache=True)(function)
     except RuntimeError as error:
         if "cannot cache" not in str(error):
             raise
@@ -49,19 +42,17 @@ def _cached_if_possible(decorator: Callable[..., Any], function: Any) -> Any:
 
 def inline(function: F) -> F:
     """Compile a piece that is merged into its callers."""
-    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return numba.njit(function, forceinline=True, **_INNER)
 
 
 def kernel(function: F) -> F:
     """Compile a function that only other compiled functions call."""
-    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return numba.njit(function, **_INNER)
 
 
 def vectorised(function: F) -> F:
     """Compile plain loops, whose sums may be reordered. NaN and infinity keep their meaning."""
-    return numba.njit(
-        function, fastmath={"contract", "reassoc"}, no_cpython_wrapper=True, **_OPTIONS
-    )
+    return numba.njit(function, fastmath={"contract", "reassoc"}, **_INNER)
 
 
 def entry(function: F) -> F:
@@ -71,8 +62,7 @@ def entry(function: F) -> F:
 
 def c_function(function: Any, signature: Any) -> Any:
     """Compile a function that is called by its address. Its machine code is cached on disk."""
-    options = {"error_model": "numpy", "_nrt": False}
-    return _cached_if_possible(functools.partial(numba.cfunc, signature, **options), function)
+    return _cached_if_possible(functools.partial(numba.cfunc, signature, **_C_OPTIONS), function)
 
 
 def by_precision(single: Any, double: Any) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from ppl_mlp.backends.native.calls import Problem, log_density
 from ppl_mlp.backends.native.elementary import log, sigmoid, softplus
 from ppl_mlp.backends.native.jit import entry, vectorised
 from ppl_mlp.backends.native.simd import TILE, load, store
+from ppl_mlp.backends.native.vectors import summed
 
 
 @vectorised
@@ -61,7 +62,7 @@ def elbo_steps(
             sd[i] = rho[i]
         _softplus(sd, log_sd, rising, dim)
         kl_weight = kl_weights[step]
-        value = kl_weight * (_sum(log_sd[:dim]) + 0.5 * dim * math.log(2 * math.pi * math.e))
+        value = kl_weight * (summed(log_sd[:dim]) + 0.5 * dim * math.log(2 * math.pi * math.e))
         for i in range(dim):
             by_mu[i], by_rho[i] = 0.0, np.float32(kl_weight) * rising[i] / sd[i]
         for sample in range(samples):
@@ -85,11 +86,3 @@ def _softplus(values: Floats, logs: Floats, slopes: Floats, count: int) -> None:
         store(values, at, result)
         store(logs, at, log(result))
         store(slopes, at, sigmoid(x))
-
-
-@vectorised
-def _sum(values: Floats) -> float:
-    total = 0.0
-    for i in range(len(values)):
-        total += values[i]
-    return total

@@ -13,10 +13,11 @@ import torch
 from numba.core import event
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp.backends.native.arrays import Reals
 from ppl_mlp.backends.native.calls import Kernel, Pinned, Problem, compile_density
 
 _WORTH_A_THREAD = 2e6
-"""Rows times weights: about a tenth of a millisecond, a few times the cost of waking a thread."""
+"""The least work, in rows times weights, that repays waking a thread: about 0.1 ms."""
 
 
 class KernelRunner:
@@ -28,7 +29,7 @@ class KernelRunner:
         self._helpers = torch.get_num_threads() - 1
         self._pool = ThreadPoolExecutor(max(1, self._helpers))
         self._local = threading.local()
-        self._ready: set[Any] = set()
+        self._ready: set[object] = set()
 
     def call(self, function: Any, *arguments: Any) -> Any:
         """Call a compiled function on this thread."""
@@ -64,16 +65,16 @@ class KernelRunner:
             self._local.pinned = Pinned(self.kernel.context())
             return compile_density(self.kernel, self._local.pinned.context, self._dtype).address
 
-    def _problem(self, data: Any, weight: float) -> Problem:
+    def _problem(self, data: Reals, weight: float) -> Problem:
         address = self._address
         if not hasattr(self._local, "pinned"):
             self._local.pinned = Pinned(self.kernel.context())
         return Problem(address, self._local.pinned.address, data.ctypes.data, len(data), weight)
 
-    def _compile(self, function: Any, arguments: Sequence[Any]) -> None:
+    def _compile(self, function: Any, arguments: Sequence[object]) -> None:
         if function not in self._ready:
             with self._compiling(function.__name__):
-                function.compile(tuple(numba.typeof(argument) for argument in arguments))
+                function.compile(tuple(map(numba.typeof, arguments)))
             self._ready.add(function)
 
     @contextmanager
@@ -85,15 +86,15 @@ class KernelRunner:
 
 
 class _Notice(event.Listener):
-    """Speaks up, once, when Numba finds nothing in its cache."""
+    """Tells the user, once, that Numba is compiling because its cache lacks the function."""
 
     def __init__(self, progress: Progress, name: str) -> None:
         self._progress, self._name, self._said = progress, name, False
 
-    def on_start(self, started: Any) -> None:
+    def on_start(self, started: event.Event) -> None:
         if not self._said:
             self._progress.say(f"Compiling {self._name} for this machine; later runs reuse it.")
         self._said = True
 
-    def on_end(self, ended: Any) -> None:
+    def on_end(self, ended: event.Event) -> None:
         pass

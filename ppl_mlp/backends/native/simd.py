@@ -198,19 +198,16 @@ def if_equal(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value
     return builder.select(builder.fcmp_ordered("==", a, b), then, otherwise)
 
 
-def _intrinsic(builder: Builder, name: str, tile: Value) -> Value:
-    kind, name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.{name}.v{TILE}f32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [tile])
+def _llvm_function(name: str) -> Any:
+    kind, full_name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.{name}.v{TILE}f32"
+
+    def emit(builder: Builder, tile: Value) -> Value:
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), [tile])
+
+    return _operation("tile")(emit)
 
 
-@_operation("tile")
-def floor(builder: Builder, tile: Value) -> Value:
-    return _intrinsic(builder, "floor", tile)
-
-
-@_operation("tile")
-def sqrt(builder: Builder, tile: Value) -> Value:
-    return _intrinsic(builder, "sqrt", tile)
+floor, sqrt = _llvm_function("floor"), _llvm_function("sqrt")
 
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127

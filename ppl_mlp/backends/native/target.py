@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.backends.native import hamiltonian_loops, isokinetic_loop, optimizer_loops
+from ppl_mlp.backends.native.arrays import Reals
 from ppl_mlp.backends.native.calls import evaluate
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.simd import TILE
@@ -20,9 +21,9 @@ _SHARD_TILES = 4096 // TILE
 """A gradient is split over rows in fixed shards, whatever the number of threads."""
 
 _LARGEST_FOR_LOOPS = 2e7
-"""Rows times weights. Beyond it torch's overhead is small, and shards keep all threads busy."""
+"""Above this many rows times weights, loops stay in torch, so that threads can share the rows."""
 _FIXED_WORK = 20_000
-"""A step costs about a microsecond apart from its rows, as do so many rows times weights."""
+"""The fixed cost of a step, about a microsecond, in units of rows times weights."""
 
 
 class NativeTarget(Target):
@@ -36,7 +37,8 @@ class NativeTarget(Target):
         """The mean steps of NUTS's last trees, which says whether the next are worth threads."""
         if self.rows * runner.kernel.row_cost <= _LARGEST_FOR_LOOPS:
             twins: list[Any] = [adam_steps, leapfrog, nuts_tree, isokinetic_steps]
-            twins += [elbo_steps] * (self.x.dtype == torch.float32)
+            if self.x.dtype == torch.float32:
+                twins.append(elbo_steps)
             self.loops = {twin.__name__: twin for twin in twins}
 
     @property
@@ -50,23 +52,17 @@ class NativeTarget(Target):
     def _evaluate(
         self, position: Tensor, batch: Batch, weight: float, prior_weight: float
     ) -> tuple[Tensor, Tensor]:
-        data = (
-            self._data if batch is self.data else self._runner.kernel.pack(batch, self._runner.call)
-        )
+        runner = self._runner
+        data = self._data if batch is self.data else runner.kernel.pack(batch, runner.call)
         positions, starts = _array(position.to(self.x.dtype)), range(0, len(data), _SHARD_TILES)
         gradients = np.empty((len(positions), len(starts), self.dim), positions.dtype)
-        tasks = [
-            (
-                data[start : start + _SHARD_TILES],
-                at,
-                gradient,
-                float(prior_weight * (start == 0)),
-                float(weight),
-            )
-            for at, shards in zip(positions, gradients, strict=True)
-            for start, gradient in zip(starts, shards, strict=True)
+        shards = [data[start : start + _SHARD_TILES] for start in starts]
+        tasks = [  # Only the first shard adds the prior.
+            (shard, at, gradients[chain, i], 0.0 if i else float(prior_weight), float(weight))
+            for chain, at in enumerate(positions)
+            for i, shard in enumerate(shards)
         ]
-        values = self._runner.run(evaluate, tasks, len(positions) * self._work(batch))
+        values = runner.run(evaluate, tasks, len(positions) * self._work(batch))
         value = np.array(values).reshape(len(positions), -1).sum(1)
         return torch.from_numpy(value), torch.from_numpy(gradients.sum(1)).to(position.dtype)
 
@@ -74,7 +70,7 @@ class NativeTarget(Target):
         return batch.rows * self._runner.kernel.row_cost + _FIXED_WORK
 
     def each_chain(
-        self, function: Any, own: Iterable[Tensor], shared: Iterable[Any], gradients: float
+        self, function: Any, own: Iterable[Tensor], shared: Iterable[object], gradients: float
     ) -> None:
         """Call a compiled loop on each chain's row of the tensors `own`, which it may write to.
 
@@ -82,12 +78,11 @@ class NativeTarget(Target):
         """
         common = [_array(value) if isinstance(value, Tensor) else value for value in shared]
         tasks = [(self._data, *rows, *common) for rows in zip(*map(_array, own), strict=True)]
-        self._runner.run(
-            function, tasks, len(tasks) * gradients * self._work(self.data), 1 / self.temperature
-        )
+        work = len(tasks) * gradients * self._work(self.data)
+        self._runner.run(function, tasks, work, 1 / self.temperature)
 
 
-def _array(tensor: Tensor) -> Any:
+def _array(tensor: Tensor) -> Reals:
     return tensor.detach().contiguous().numpy()
 
 
@@ -114,9 +109,8 @@ def elbo_steps(
 ) -> tuple[Tensor, Tensor]:
     state, values = state.clone(), rates.new_empty(1, len(rates))
     own = (state, state.new_zeros(1, 6, 2 * target.dim + TILE), values)
-    target.each_chain(
-        optimizer_loops.elbo_steps, own, (noise, rates, kl_weights, decays), len(rates)
-    )
+    shared = (noise, rates, kl_weights, decays)
+    target.each_chain(optimizer_loops.elbo_steps, own, shared, len(rates))
     target.gradient_evaluations += noise.shape[0] * noise.shape[1]
     return state, values[0]
 
@@ -157,9 +151,8 @@ def nuts_tree(
     steps, depth, accepted, diverged, unfinished, energy = results.unbind(1)
     target.gradient_evaluations += (taken := int(steps.sum()))
     target.tree_size = taken / len(point)
-    info = NUTSInfo(
-        accepted / steps, diverged > 0, energy, steps.long(), depth.long(), unfinished > 0
-    )
+    accepted, steps, depth = accepted / steps, steps.long(), depth.long()
+    info = NUTSInfo(accepted, diverged > 0, energy, steps, depth, unfinished > 0)
     return _state(points[:, 0], value), info
 
 

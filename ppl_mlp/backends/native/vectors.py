@@ -25,6 +25,14 @@ def add_product(into: Floats, factor: float, a: Floats, b: Floats) -> None:
 
 
 @vectorised
+def summed(values: Floats) -> float:
+    total = 0.0
+    for i in range(len(values)):
+        total += values[i]
+    return total
+
+
+@vectorised
 def squared_norm(values: Floats) -> float:
     total = 0.0
     for i in range(len(values)):
