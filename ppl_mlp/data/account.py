@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from ppl_mlp.data.columns import Categories, Dates, Indices
 from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
+from ppl_mlp.data.wording import listed
 
 _MOST_LISTED = 6
 
@@ -33,7 +34,7 @@ def account(
             groups["Dates"].append(f"{name} ({', '.join(['trend', *encoder.cycles])})")
         if encoder.flagged:
             groups["Missing cells filled and flagged"].append(str(name))
-    lines = [f"{title}: {_listed(names)}" for title, names in sorted(groups.items())]
+    lines = [f"{title}: {listed(names, _MOST_LISTED)}" for title, names in sorted(groups.items())]
     lacking = "a target or a weight" if "weights" in encoding.rows.columns else "a target"
     if without_target:
         lines.append(f"Left out for lack of {lacking}: {_counted(without_target, 'row')}")
@@ -45,20 +46,17 @@ def _task(targets: Targets) -> str:
         case TaskColumns(parts=parts):
             return "; ".join(map(_task, parts))
         case Labels(classes=classes):
-            return f"classification{_of(targets.columns)} as {_listed(classes.tolist())}"
+            return (
+                f"classification{_of(targets.columns)} as {listed(classes.tolist(), _MOST_LISTED)}"
+            )
         case Indicators():
             return f"multi-label classification{_of(targets.columns)}"
     return f"regression{_of(targets.columns)}"
 
 
 def _of(columns: Sequence[Hashable]) -> str:
-    return f" of {_listed(columns)}" if isinstance(columns[0], str) else ""
-
-
-def _listed(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
-    return ", ".join(map(str, items[:_MOST_LISTED])) + more
+    return f" of {listed(columns, _MOST_LISTED)}" if isinstance(columns[0], str) else ""
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

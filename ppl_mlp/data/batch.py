@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
+
+from ppl_mlp._internal.nested import map_tensors
 
 
 class Batch(NamedTuple):
@@ -46,10 +49,6 @@ class Batch(NamedTuple):
         fields: Any = (None if field is None else field[rows] for field in self)
         return type(self)(*fields)
 
-    def to(self, like: Any) -> Self:
+    def to(self, like: Tensor | torch.dtype) -> Self:
         """Return the batch with its floating-point fields in a dtype, or in that of a tensor."""
-        fields: Any = (
-            field.to(like) if field is not None and field.is_floating_point() else field
-            for field in self
-        )
-        return type(self)(*fields)
+        return map_tensors(lambda each: each.to(like) if each.is_floating_point() else each, self)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ppl_mlp.data.rows import check_values, unmasked, values_of
 
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 
 def unwrapped(values: Any) -> Any:
@@ -51,9 +52,7 @@ class Examples(NamedTuple):
         return Examples(*(frame.iloc[rows] for frame in self))
 
 
-def as_examples(
-    X: Any, y: Any, *, gaps: bool = False, **extras: Any
-) -> tuple[Examples, NDArray[np.bool_]]:
+def as_examples(X: Any, y: Any, *, gaps: bool = False, **extras: Any) -> tuple[Examples, Mask]:
     """Return the rows that have their targets, or with `gaps` some, and a mask of those rows.
 
     Each of `extras` is None, one value for each row, or the name of a column of `X`. A row whose
@@ -73,15 +72,14 @@ def as_examples(
     present = targets.notna().to_numpy()
     kept: Any = present.any(axis=1) if gaps else present.all(axis=1)
     if not kept.any():
-        as_tasks = ", or give each column its own likelihood" * (targets.shape[1] > 1)
+        as_tasks = ", or give each column its own likelihood" if targets.shape[1] > 1 else ""
         raise ValueError(f"Every row of y has a missing target. Fill them in{as_tasks}.")
     given = {k: values_of(k, value, inputs) for k, value in extras.items() if value is not None}
     examples = Examples(inputs, targets, pd.DataFrame(given, index=inputs.index))
-    if (
-        "weights" in given
-        and not (kept := kept & ~examples.extras["weights"].isin([0]).to_numpy()).any()
-    ):
-        raise ValueError("All the weights are zero; give some rows a positive weight.")
+    if "weights" in given:
+        kept = kept & ~examples.extras["weights"].isin([0]).to_numpy()
+        if not kept.any():
+            raise ValueError("All the weights are zero; give some rows a positive weight.")
     check_values(examples.extras[kept])
     if not kept.all():
         examples = examples.take(kept)._replace(targets=targets.loc[kept].infer_objects())
@@ -93,13 +91,8 @@ def trimmed(targets: pd.DataFrame) -> pd.DataFrame:
     targets = targets.copy(deep=False)
     for i, (_, column) in enumerate(targets.items()):
         if column.dtype.kind == "O":
-            seen = column.dropna().unique()
-            padded = {
-                v: v.strip() or None
-                for v in seen
-                if isinstance(v, str) and (v.strip() or None) != v
-            }
-            if padded:
+            seen = (v for v in column.dropna().unique() if isinstance(v, str))
+            if padded := {v: v.strip() or None for v in seen if (v.strip() or None) != v}:
                 targets.isetitem(i, column.astype(object).replace(padded).to_numpy())
     return targets
 
@@ -148,7 +141,7 @@ def as_numbers(frame: pd.DataFrame, role: str) -> Floats:
     return numbers
 
 
-def _refuse_cells(bad: NDArray[np.bool_], frame: pd.DataFrame, role: str, remedy: str) -> None:
+def _refuse_cells(bad: Mask, frame: pd.DataFrame, role: str, remedy: str) -> None:
     if bad.any():
         row, column = np.argwhere(bad)[0]
         raise ValueError(

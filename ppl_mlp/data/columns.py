@@ -7,17 +7,20 @@ training mean and, if the training rows had some, a last unit that flags it.
 import re
 import warnings
 import zlib
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.labels import Folding, describe, folding_for, key_of, merges
 from ppl_mlp.data.outliers import without_wild
 from ppl_mlp.data.tables.spellings import MISSING
 from ppl_mlp.data.tables.values import DataWarning
+from ppl_mlp.data.wording import listed
 
 MOST_ONE_HOT = 200
 """Each level of a one-hot category costs what a number does. At this many, a fit takes about eight
@@ -44,7 +47,7 @@ class Number:
         return cls(fill, bool(absent.any()))
 
     def units(self) -> list[str]:
-        return [""] + ["missing"] * self.flagged
+        return _with_flag([""], self.flagged)
 
     def encode(self, column: pd.Series) -> Floats:
         values = _floats(column)
@@ -76,7 +79,7 @@ class Dates:
 
     def units(self) -> list[str]:
         waves = [f"{wave} of {cycle}" for cycle in self.cycles for wave in ("sine", "cosine")]
-        return ["", *waves] + ["missing"] * self.flagged
+        return _with_flag(["", *waves], self.flagged)
 
     def encode(self, column: pd.Series) -> Floats:
         days = _days(column)
@@ -112,19 +115,16 @@ class Categories:
         """Return the labels, with each level's own spelling in place of any other."""
         levels = {key_of(level, self.folding): level for level in self.levels}
         codes, seen = pd.factorize(_labels(column))
-        own: dict[str, str] = {}
-        for label in seen:
-            own[label] = levels.setdefault(key_of(label, self.folding), label)
-        return pd.Series(np.array([*own.values(), None], dtype=object)[codes], dtype=object)
+        return _by_code([levels.setdefault(key_of(v, self.folding), v) for v in seen], codes)
 
     @property
     def _first(self) -> int:
         return int(len(self.levels) <= 2)
 
     def units(self) -> list[str]:
-        return [*self.levels[self._first :]] + ["missing"] * self.flagged
+        return _with_flag([*self.levels[self._first :]], self.flagged)
 
-    def unseen(self, column: pd.Series) -> Any:
+    def unseen(self, column: pd.Series) -> NDArray[np.int64]:
         """Return a hash of each level that the training rows did not hold, and 0 for the rest."""
         codes, labels = pd.factorize(self._spelled(column))
         known = labels.isin(self.levels) | labels.str.lower().isin(MISSING)
@@ -141,21 +141,18 @@ class Categories:
             values[codes < 0] = self.shares[self._first :]
         return _filled(values, absent, self.shares[self._first :], self.flagged, column.name)
 
-    def _codes(self, column: pd.Series) -> tuple[Any, Any]:
+    def _codes(self, column: pd.Series) -> tuple[NDArray[np.intp], Mask]:
         """Return each cell's level or -1, and a mask of missing cells. Warn of unseen levels."""
         labels = self._spelled(column)
         codes = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(labels, dtype=object))
         others = labels[codes < 0].dropna()
-        unseen = [label for label in others.unique() if label.lower() not in MISSING]
-        if unseen:
+        if unseen := [label for label in others.unique() if label.lower() not in MISSING]:
             how = "a new level, whose effect is unknown" if self.fresh else "an average category"
-            warnings.warn(
-                f"Column {column.name!r} holds {', '.join(map(repr, unseen[:5]))}"
-                f"{' and more' * (len(unseen) > 5)}, which the training rows did not. Those rows "
-                f"are predicted as if of {how}.",
-                DataWarning,
-                stacklevel=3,
+            message = (
+                f"Column {column.name!r} holds {listed([*map(repr, unseen)], 5, ' and more')}, "
+                f"which the training rows did not. Those rows are predicted as if of {how}."
             )
+            warnings.warn(message, DataWarning, stacklevel=3)
         return codes, (codes < 0) & ~labels.isin(unseen).to_numpy()
 
 
@@ -163,14 +160,17 @@ class Indices(Categories):
     """Encodes a category of many levels as each level's index, or -1, for a model to look up."""
 
     def units(self) -> list[str]:
-        return [""] + ["missing"] * self.flagged
+        return _with_flag([""], self.flagged)
 
     def encode(self, column: pd.Series) -> Floats:
         codes, absent = self._codes(column)
         return _filled(codes[:, None].astype(float), absent, -1.0, self.flagged, column.name)
 
 
-def as_groups(encoder: Any) -> Any:
+Encoder = Number | Dates | Categories
+
+
+def as_groups(encoder: Encoder | str) -> Encoder | str:
     """Return a category's encoder for a model that learns the scale of its levels' effects."""
     if not isinstance(encoder, Categories):
         return encoder
@@ -178,16 +178,28 @@ def as_groups(encoder: Any) -> Any:
     return kind(encoder.levels, encoder.shares, encoder.flagged, True, encoder.folding)
 
 
-Encoder = Number | Dates | Categories
+def learn_encoders(
+    columns: list[pd.Series], keep_numbers: bool, left_out: Mapping[Hashable, str]
+) -> tuple[Encoder | str, ...]:
+    """Give each column that has been through `parsed` an encoder, or a reason to leave it out."""
+    reasons = [
+        None if keep_numbers and c.dtype.kind in "biuf" else left_out.get(c.name) or why_useless(c)
+        for c in columns
+    ]
+    if all(reasons):
+        # Whole numbers are more likely a quantity than an identifier, if they are all there is.
+        reasons = [None if c.dtype.kind in "iu" else reasons[i] for i, c in enumerate(columns)]
+    if all(reasons):
+        found = ", ".join(f"{c.name!r} is {r}" for c, r in zip(columns[:8], reasons, strict=False))
+        raise ValueError(f"No column of X can serve as an input: {found}.")
+    return tuple(reason or _learn_encoder(c) for c, reason in zip(columns, reasons, strict=True))
 
 
-def learn_encoder(column: pd.Series) -> Encoder:
-    """Fit the encoder that suits the dtype of a column that has been through `parsed`."""
+def _learn_encoder(column: pd.Series) -> Encoder:
     if column.dtype.kind in "biufm":
         return Number.learn(column)
-    return (Dates if column.dtype.kind == "M" and column.notna().any() else Categories).learn(
-        column
-    )
+    dated = column.dtype.kind == "M" and column.notna().any()
+    return Dates.learn(column) if dated else Categories.learn(column)
 
 
 def why_useless(column: pd.Series) -> str | None:
@@ -199,9 +211,8 @@ def why_useless(column: pd.Series) -> str | None:
     if column.dtype.kind in "iu":
         named = _IDENTIFIER.fullmatch(str(column.name)) and distinct > len(present) / 2
         counts = distinct == len(present) >= 10 and present.max() - present.min() < 1.2 * distinct
-        return (
-            "an identifier" if named or (counts and _COUNTER.fullmatch(str(column.name))) else None
-        )
+        numbered = counts and _COUNTER.fullmatch(str(column.name))
+        return "an identifier" if named or numbered else None
     if column.dtype.kind != "O":
         return None
     words = np.mean([len(str(label).split()) for label in present.unique()[:1000]])
@@ -211,7 +222,11 @@ def why_useless(column: pd.Series) -> str | None:
     return None
 
 
-def _filled(values: Floats, absent: Any, fill: Any, flagged: bool, name: Any) -> Floats:
+def _with_flag(units: list[str], flagged: bool) -> list[str]:
+    return [*units, "missing"] if flagged else units
+
+
+def _filled(values: Floats, absent: Mask, fill: ArrayLike, flagged: bool, name: Hashable) -> Floats:
     if absent.any():
         values = np.where(absent[:, None], fill, values)
         if not flagged:
@@ -225,14 +240,15 @@ def _filled(values: Floats, absent: Any, fill: Any, flagged: bool, name: Any) ->
 
 
 def _as(column: pd.Series, kinds: str, expected: str) -> pd.Series:
-    if column.dtype.kind not in kinds and column.notna().any():
-        others = column.dropna()[~column.dropna().astype(str).str.lower().isin(MISSING)]
-        if len(others):
-            raise ValueError(
-                f"Column {column.name!r} of X holds {others.tolist()[0]!r}, where {expected} were "
-                "expected. Correct it, or leave the cell empty."
-            )
-    return column if column.dtype.kind in kinds else pd.Series(np.nan, column.index)
+    if column.dtype.kind in kinds:
+        return column
+    present = column.dropna()
+    if len(others := present[~present.astype(str).str.lower().isin(MISSING)]):
+        raise ValueError(
+            f"Column {column.name!r} of X holds {others.tolist()[0]!r}, where {expected} were "
+            "expected. Correct it, or leave the cell empty."
+        )
+    return pd.Series(np.nan, column.index)
 
 
 def _floats(column: pd.Series) -> Floats:
@@ -263,4 +279,9 @@ def _labels(column: pd.Series) -> pd.Series:
     codes, seen = pd.factorize(column)
     names = [str(int(v) if isinstance(v, float) and v.is_integer() else v).strip() for v in seen]
     names = [re.sub(r"^0+(?=\d+$)", "", name).replace("\u00a0", " ") for name in names]
-    return pd.Series(np.array([*names, None], dtype=object)[codes], dtype=object)
+    return _by_code(names, codes)
+
+
+def _by_code(labels: list[str], codes: NDArray[np.intp]) -> pd.Series:
+    """Undo `pd.factorize`, whose code for a missing cell is -1."""
+    return pd.Series(np.array([*labels, None], dtype=object)[codes], dtype=object)

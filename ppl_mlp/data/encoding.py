@@ -9,16 +9,8 @@ import pandas as pd
 import torch
 
 from ppl_mlp._internal import limits
-from ppl_mlp.data.checks import Floats, as_frame, distinct_columns, is_named, select
-from ppl_mlp.data.columns import (
-    Categories,
-    Encoder,
-    Indices,
-    Number,
-    as_groups,
-    learn_encoder,
-    why_useless,
-)
+from ppl_mlp.data.checks import Floats, Mask, as_frame, distinct_columns, is_named, select
+from ppl_mlp.data.columns import Categories, Encoder, Indices, Number, as_groups, learn_encoders
 from ppl_mlp.data.outliers import WildCells, without_wild
 from ppl_mlp.data.rows import RowOptions, RowValues
 from ppl_mlp.data.scaling import Scaling
@@ -42,7 +34,7 @@ class Inputs:
         frame: pd.DataFrame,
         *,
         targets: pd.DataFrame,
-        weight: Any = None,
+        weight: Floats | None = None,
         keep_numbers: bool = False,
         groups: bool = False,
         reserved: Mapping[Hashable, str] | None = None,
@@ -52,7 +44,7 @@ class Inputs:
     ) -> tuple[Self, Floats, WildCells]:
         """Fit an encoder for each column, and then the scaling.
 
-        Returns those, the encoded rows before scaling, and the wild cells found in them.
+        Returns the `Inputs`, the encoded rows before scaling, and the wild cells found in them.
 
         Numeric columns all stay if they are unnamed, or with `keep_numbers`. With `groups`, the
         model learns a scale for each category. The `reserved` columns are no inputs.
@@ -63,24 +55,22 @@ class Inputs:
         keep_numbers = keep_numbers or not is_named(columns)
         encoders: Encoders
         if keep_numbers and (values := _plain(frame)) is not None:
-            encoders = tuple(
-                Number(mean, False) for mean in np.nanmean(without_wild(values), 0).tolist()
-            )
+            means = np.nanmean(without_wild(values), 0).tolist()
+            encoders = tuple(Number(mean, False) for mean in means)
         else:
             read = [parsed(column, parse_options) for _, column in frame.items()]
             parse_options = ParseOptions.of(parse_options, *read)
-            encoders = _learn(read, keep_numbers, left_out or {})
+            encoders = learn_encoders(read, keep_numbers, left_out or {})
         pairs = zip(columns, map(as_groups, encoders) if groups else encoders, strict=True)
         encoders = tuple((reserved or {}).get(name, encoder) for name, encoder in pairs)
         inputs = cls(columns, encoders, Scaling(np.zeros(0), np.ones(0)), parse_options)
         if not (used := inputs.used):
             raise ValueError(f"X has no column left to serve as an input: {inputs.left_out}.")
         _check_width(used, len(frame))
-        values = _encode(frame.loc[:, [name in used for name in columns]], used, parse_options)
+        values = inputs._encode(frame.loc[:, [name in used for name in columns]])
         wild = WildCells.find(values, inputs.indicators, targets)
-        learned = Scaling.learn(
-            inputs._without_indices(values), inputs.indicators, wild.inputs, weight, **scaling
-        )
+        measured = inputs._without_indices(values)
+        learned = Scaling.learn(measured, inputs.indicators, wild.inputs, weight, **scaling)
         return replace(inputs, scaling=learned), values, wild
 
     @property
@@ -126,9 +116,7 @@ class Inputs:
             one_row = all(np.ndim(value) == 0 for value in values.values())
             values = pd.DataFrame([values] if one_row else values)
         elif isinstance(values, pd.Series) and self._is_row(values):
-            values = pd.DataFrame(
-                [values.to_dict()], index=[0 if values.name is None else values.name]
-            )
+            values = pd.DataFrame([values.to_dict()], [0 if values.name is None else values.name])
         frame = as_frame(values, "X")
         if is_named(self.columns) and is_named(frame.columns):
             return frame
@@ -149,16 +137,31 @@ class Inputs:
 
     def read(self, values: Any) -> dict[Hashable, pd.Series]:
         """Return the columns in use, with numbers and dates parsed."""
-        return _read(self.select(values), self.used, self.parse_options)
+        return self._read(self.select(values))
+
+    def _read(self, frame: pd.DataFrame) -> dict[Hashable, pd.Series]:
+        found, used = dict(frame.items()), self.used
+        for name, column in found.items():
+            if not isinstance(used[name], Categories):
+                column = column.astype(object) if column.dtype == "category" else column
+                found[name] = self.parse_options.masked(parsed(column, self.parse_options))
+        return found
 
     @property
-    def indicators(self) -> Any:
+    def indicators(self) -> Mask:
         """Mark the encoded columns that stand for a category or a missing cell."""
         return np.array([flag for encoder in self.used.values() for flag in _indicators(encoder)])
 
     def unscaled(self, values: Any) -> Floats:
         """Encode rows as numbers in the user's units."""
-        return _encode(self.select(values), self.used, self.parse_options)
+        return self._encode(self.select(values))
+
+    def _encode(self, frame: pd.DataFrame) -> Floats:
+        used = self.used
+        simple = all(isinstance(each, Number) and not each.flagged for each in used.values())
+        if simple and not self.parse_options.missing and (values := _plain(frame)) is not None:
+            return values
+        return np.hstack([used[name].encode(column) for name, column in self._read(frame).items()])
 
     def encode(self, values: Any) -> Floats:
         return self.scaled(self.unscaled(values))
@@ -195,30 +198,10 @@ class Encoding:
     def per_row(self, extras: pd.DataFrame, dtype: torch.dtype = torch.float64) -> dict[str, Any]:
         """Return the fields of a `Batch` that the per-row options among `extras` give."""
         values = RowValues.of(extras)
-        values = (
-            values
-            if values.offset is None
-            else values._replace(offset=values.offset / self.rows.unit)
-        )
-        return {
-            k: torch.tensor(v, dtype=dtype) for k, v in values._asdict().items() if v is not None
-        }
-
-
-def _learn(columns: list[pd.Series], keep_numbers: bool, known: Mapping[Any, str]) -> Encoders:
-    reasons = [
-        None if keep_numbers and c.dtype.kind in "biuf" else known.get(c.name) or why_useless(c)
-        for c in columns
-    ]
-    if all(reasons):
-        # Whole numbers are more likely a quantity than an identifier, if they are all there is.
-        reasons = [
-            r if c.dtype.kind not in "iu" else None for c, r in zip(columns, reasons, strict=True)
-        ]
-    if all(reasons):
-        found = ", ".join(f"{c.name!r} is {r}" for c, r in zip(columns[:8], reasons, strict=False))
-        raise ValueError(f"No column of X can serve as an input: {found}.")
-    return tuple(reason or learn_encoder(c) for c, reason in zip(columns, reasons, strict=True))
+        if values.offset is not None:
+            values = values._replace(offset=values.offset / self.rows.unit)
+        given = values._asdict().items()
+        return {name: torch.tensor(each, dtype=dtype) for name, each in given if each is not None}
 
 
 def _indicators(encoder: Encoder) -> list[bool]:
@@ -243,27 +226,3 @@ def _plain(frame: pd.DataFrame) -> Floats | None:
         return None
     values = frame.to_numpy(np.float64, na_value=np.nan)
     return values if np.isfinite(values).all() else None
-
-
-def _read(
-    frame: pd.DataFrame, encoders: Mapping[Any, Encoder], parse_options: ParseOptions
-) -> dict[Any, pd.Series]:
-    def read(column: pd.Series) -> pd.Series:
-        return parse_options.masked(
-            parsed(column.astype(object) if column.dtype == "category" else column, parse_options)
-        )
-
-    return {n: c if isinstance(encoders[n], Categories) else read(c) for n, c in frame.items()}
-
-
-def _encode(
-    frame: pd.DataFrame, encoders: Mapping[Any, Encoder], parse_options: ParseOptions
-) -> Floats:
-    simple = all(
-        isinstance(encoder, Number) and not encoder.flagged for encoder in encoders.values()
-    )
-    if simple and not parse_options.missing and (values := _plain(frame)) is not None:
-        return values
-    return np.hstack(
-        [encoders[name].encode(c) for name, c in _read(frame, encoders, parse_options).items()]
-    )

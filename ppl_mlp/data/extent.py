@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
 
 _MOST_JOINT_COLUMNS, _ROWS_PER_COLUMN = 200, 10
 """With more columns or fewer rows, the covariance is too poorly known to judge a row by."""
@@ -30,7 +30,7 @@ class Extent:
     """A single numeric target's lowest and highest value, which a suggestion must improve on."""
 
     @classmethod
-    def of(cls, values: Floats, indicators: Any, wild: Any) -> Self:
+    def of(cls, values: Floats, indicators: Mask, wild: Mask) -> Self:
         """Measure the encoded rows `values` before scaling, apart from those with `wild` cells."""
         if 0 < wild.any(1).sum() < len(values) / 2:
             values = values[~wild.any(1)]
@@ -47,14 +47,14 @@ class Extent:
         axes[joint] = vectors / widths[:, None] / np.linalg.norm(scaled @ vectors, axis=1).max()
         return cls(low, high, centre, axes)
 
-    def outside(self, values: Floats) -> Any:
+    def outside(self, values: Floats) -> Mask:
         """Mark the rows that lie beyond a column's range, or beyond the ellipsoid."""
-        beyond = ((values < self.low) | (values > self.high)).any(1)
+        beyond: Any = ((values < self.low) | (values > self.high)).any(1)
         if self.axes is not None:
             beyond |= np.linalg.norm((values - self.centre) @ self.axes, axis=1) > 1 + 1e-9
         return beyond
 
-    def far(self, values: Floats) -> Any:
+    def far(self, values: Floats) -> Mask:
         """Mark the cells that lie beyond their column's range by over half its width."""
         margin = np.where(self.high > self.low, (self.high - self.low) / 2, np.inf)
         return (values < self.low - margin) | (values > self.high + margin)

@@ -2,9 +2,12 @@
 
 import unicodedata
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import pandas as pd
+
+from ppl_mlp.data.wording import listed
 
 Folding = Literal["none", "accents", "case"]
 """What is ignored when labels are matched. ``"case"`` ignores the spelling of accents too."""
@@ -24,34 +27,32 @@ def folding_for(labels: pd.Series) -> Folding:
     """Ignore case, unless it is plainly a code: as in genotypes, or one-letter codes a and A."""
     counts = _counts(labels.map(lambda label: key_of(label, "accents")))
     words = [label for label in counts if isinstance(label, str)]
-    irregular = [
-        w for w in words if w.isalnum() and w not in (w.lower(), w.upper(), w.capitalize())
-    ]
+    mixed = [w for w in words if w.isalnum() and w not in (w.lower(), w.upper(), w.capitalize())]
     clashes = [group for group in _groups(counts, "case") if len(group) > 1]
     common = any(counts[group[1]] > _RARE * counts[group[0]] for group in clashes)
     one_letter = all(len(set(word.lower())) == 1 for word in words)
-    is_code = common and (one_letter or 2 * len(irregular) > len(words))
+    is_code = common and (one_letter or 2 * len(mixed) > len(words))
     return "accents" if is_code else "case"
 
 
-def merges(labels: pd.Series, folding: Folding) -> dict[Any, Any]:
+def merges(labels: pd.Series, folding: Folding) -> dict[Hashable, Hashable]:
     """Map each rarer spelling of a label to its commonest."""
     return {rare: usual for usual, *rest in _groups(_counts(labels), folding) for rare in rest}
 
 
-def describe(name: Any, merged: dict[Any, Any]) -> str:
-    pairs = ", ".join(f"{rare!r} as {usual!r}" for rare, usual in list(merged.items())[:5])
+def describe(name: Hashable, merged: dict[Hashable, Hashable]) -> str:
+    pairs = listed([f"{rare!r} as {usual!r}" for rare, usual in merged.items()], 5, " and more")
     return (
-        f"Column {name!r} spells some labels in several ways, which were merged: {pairs}"
-        f"{' and more' * (len(merged) > 5)}. If they are different things, rename them."
+        f"Column {name!r} spells some labels in several ways, which were merged: {pairs}. "
+        "If they are different things, rename them."
     )
 
 
-def _counts(labels: pd.Series) -> dict[Any, int]:
+def _counts(labels: pd.Series) -> dict[Hashable, int]:
     return labels.astype(object).value_counts().to_dict()
 
 
-def _groups(counts: dict[Any, int], folding: Folding) -> list[list[Any]]:
+def _groups(counts: dict[Hashable, int], folding: Folding) -> list[list[Hashable]]:
     """Group the spellings of each label, commonest first."""
     groups = defaultdict(list)
     for label in sorted(counts, key=lambda label: (-counts[label], str(label))):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
+from ppl_mlp.data.wording import listed
 
 _FEW = 0.1
 """The largest share of a column that can be wild."""
@@ -18,7 +18,7 @@ _INFLATION = 3.0
 """Far values that widen the sd by less do no harm, and are usual in a log-normal column."""
 
 
-def wild_cells(values: Floats) -> NDArray[np.bool_]:
+def wild_cells(values: Floats) -> Mask:
     """Mark the cells of ``(rows, columns)`` that are far from the rest and dominate their sd."""
     wild = np.zeros(values.shape, dtype=bool)
     for column in range(values.shape[1]):
@@ -65,23 +65,23 @@ class WildCells(NamedTuple):
     relation. Its columns are left alone, since pulling the input in would bend that relation.
     """
 
-    inputs: NDArray[np.bool_]
-    targets: NDArray[np.bool_]
+    inputs: Mask
+    targets: Mask
 
     @classmethod
-    def find(cls, inputs: Floats, indicators: Any, targets: pd.DataFrame) -> Self:
+    def find(cls, inputs: Floats, indicators: Mask, targets: pd.DataFrame) -> Self:
         """Search the numeric targets, and the `inputs` that are not `indicators`."""
         y = np.full(targets.shape, np.nan)
         for i, (_, column) in enumerate(targets.items()):
             if column.dtype.kind in "iuf":
                 y[:, i] = column.to_numpy(float, na_value=np.nan)
         in_x, in_y = wild_cells(inputs) & ~indicators, wild_cells(y)
-        both = (in_x.any(1) & in_y.any(1))[:, None]
+        both = in_x.any(1, keepdims=True) & in_y.any(1, keepdims=True)
         return cls(*(mask & ~(mask & both).any(0) for mask in (in_x, in_y)))
 
 
-def describe_wild(wild: Any, values: Floats, rows: pd.Index, columns: Sequence[Any]) -> str:
+def describe_wild(wild: Mask, values: Floats, rows: pd.Index, columns: Sequence[object]) -> str:
     """Name the first few wild cells by their row and column."""
     cells = np.argwhere(wild)
-    named = [f"{values[i, j]:g} in row {rows[i]} of column {columns[j]!r}" for i, j in cells[:4]]
-    return ", ".join(named) + f" and {len(cells) - 4} more" * (len(cells) > 4)
+    named = [f"{values[i, j]:g} in row {rows[i]} of column {columns[j]!r}" for i, j in cells]
+    return listed(named, 4)

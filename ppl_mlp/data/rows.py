@@ -30,9 +30,7 @@ class RowValues(NamedTuple):
     @classmethod
     def of(cls, extras: pd.DataFrame) -> Self:
         found = {str(name): np.array(extras[name], float) for name in extras if name in _EXPECTED}
-        shifts = [
-            np.log(v) if name == "exposure" else v for name, v in found.items() if name in SHIFTS
-        ]
+        shifts = [np.log(v) if k == "exposure" else v for k, v in found.items() if k in SHIFTS]
         return cls(found.get("weights"), sum(shifts) if shifts else None, found.get("censored"))
 
     def take(self, rows: Any) -> Self:
@@ -46,16 +44,12 @@ class RowOptions:
     columns: Mapping[str, Hashable] = field(default_factory=dict)
     """This maps each option that was given to its column of X, or to None for an array."""
     unit: float = 1.0
-    """One unit of the network's output is so much of an offset."""
+    """An offset is divided by this, to bring it to the units of the network's output."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        named = {
-            k: v if is_name(v) else None
-            for k, v in given.items()
-            if k in _EXPECTED and v is not None
-        }
-        return cls(named)
+        options = (k for k, value in given.items() if k in _EXPECTED and value is not None)
+        return cls({k: given[k] if is_name(given[k]) else None for k in options})
 
     @property
     def named(self) -> dict[str, Hashable]:
@@ -78,10 +72,9 @@ class RowOptions:
                     continue
                 if value is None or value not in frame.columns:
                     where = "an array" if value is None else f"the column {value!r}, which X lacks"
-                    raise ValueError(
-                        f"The fit took its {option} from {where}. Pass {option}= for these rows"
-                        f"{', as an array or one number' * (option in SHIFTS)}."
-                    )
+                    how = ", as an array or one number" if option in SHIFTS else ""
+                    remedy = f"Pass {option}= for these rows{how}."
+                    raise ValueError(f"The fit took its {option} from {where}. {remedy}")
             elif isinstance(value, int | float):
                 value = np.full(len(frame), value)
             if value is not None:
@@ -91,7 +84,7 @@ class RowOptions:
         return extras
 
 
-def is_name(value: Any) -> bool:
+def is_name(value: object) -> bool:
     return isinstance(value, str | int | np.integer)
 
 
@@ -115,9 +108,8 @@ def unmasked(values: Any) -> Any:
     """Return a masked array with NaN in place of its masked cells, and anything else as it is."""
     if not np.ma.is_masked(values):
         return values
-    return np.where(
-        values.mask, np.nan, values.data.astype(float if values.dtype.kind in "f" else object)
-    )
+    cells = values.data.astype(float if values.dtype.kind == "f" else object)
+    return np.where(values.mask, np.nan, cells)
 
 
 def check_values(extras: pd.DataFrame) -> None:

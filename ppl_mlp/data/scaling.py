@@ -1,11 +1,11 @@
 """Bringing inputs to the scale that a network's priors expect."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.outliers import pulled_in
 from ppl_mlp.data.rows import mean_and_sd
 
@@ -42,20 +42,18 @@ class Scaling:
     def learn(
         cls,
         values: Floats,
-        indicators: Any,
-        wild: Any,
-        weight: Any = None,
+        indicators: Mask,
+        wild: Mask,
+        weight: Floats | None = None,
         *,
         standardize: bool,
         whiten: bool,
         squash: bool,
     ) -> Self:
         """Fit the scaling to `values`. `indicators` marks one-hot and missingness columns."""
+        if not standardize and (whiten or squash):
+            raise ValueError("whiten and squash rescale the inputs; they need standardize=True.")
         if not standardize:
-            if whiten or squash:
-                raise ValueError(
-                    "whiten and squash rescale the inputs; they need standardize=True."
-                )
             return cls(np.zeros(values.shape[1]), np.ones(values.shape[1]))
         fences = _fences(values, wild) if wild.any() else None
         values = values if fences is None else pulled_in(values, fences)
@@ -74,7 +72,7 @@ class Scaling:
         return scaled if self.whitener is None else scaled @ self.whitener
 
 
-def _fences(values: Floats, wild: Any) -> Floats:
+def _fences(values: Floats, wild: Mask) -> Floats:
     """Fence each column that has wild cells at the range of its other cells."""
     rest = np.where(wild, np.nan, values)
     found = [np.nanmin(rest, 0), np.nanmax(rest, 0), np.nanstd(rest, 0)]
@@ -97,7 +95,7 @@ def _squashed(values: Floats, ordinary: Floats | None) -> Floats:
     return near + np.sign(z) * np.log1p(np.abs(z - near))
 
 
-def _whitener(standardized: Floats, weight: Any) -> Floats:
+def _whitener(standardized: Floats, weight: Floats | None) -> Floats:
     """Return the ZCA whitening matrix, ``covariance**-0.5``, which changes each column least."""
     if weight is not None:
         standardized = standardized * np.sqrt(weight / weight.mean())[:, None]

@@ -6,7 +6,7 @@ Each encodes to ``(rows, columns)``, and decodes from ``(anything, rows, ...)``.
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,10 @@ from ppl_mlp.data.tables.values import DataWarning
 
 @dataclass(frozen=True, eq=False)
 class Numbers:
-    """Encodes numeric columns as ``(value - loc) / scale``."""
+    """Encodes numeric columns as ``(value - loc) / scale``. Subclasses limit the values."""
+
+    expected: ClassVar[str] = "numbers"
+    accepts: ClassVar[Any] = staticmethod(lambda values: np.full(values.shape, True))
 
     columns: tuple[Hashable, ...]
     loc: Floats
@@ -40,7 +43,14 @@ class Numbers:
         return cls(distinct_columns(frame, "y"), loc, scale)
 
     def encode(self, values: Any) -> Floats:
-        return (as_numbers(select(values, self.columns, "y"), "y") - self.loc) / self.scale
+        numbers = as_numbers(select(values, self.columns, "y"), "y")
+        return self.checked((numbers - self.loc) / self.scale)
+
+    @classmethod
+    def checked(cls, values: Floats) -> Floats:
+        if len(wrong := values[~cls.accepts(values)]):
+            raise ValueError(f"y holds {wrong[0]:g}, but its likelihood is for {cls.expected}.")
+        return values
 
     def log_jacobian(self, encoded: Floats) -> Floats:
         """Return the term that converts each row's log density to the user's units."""
@@ -57,47 +67,25 @@ class Numbers:
 
 
 class Counts(Numbers):
-    """Accepts only whole numbers from 0 up."""
-
-    def encode(self, values: Any) -> Floats:
-        counts = super().encode(values)
-        _require((counts >= 0) & (counts == counts.round()), counts, "counts: 0, 1, 2 and so on")
-        return counts
+    expected = "counts: 0, 1, 2 and so on"
+    accepts = staticmethod(lambda values: (values >= 0) & (values == values.round()))
 
 
 class Positives(Numbers):
-    """Accepts only numbers above 0."""
-
-    def encode(self, values: Any) -> Floats:
-        amounts = super().encode(values)
-        _require(amounts > 0, amounts, "positive numbers; Hurdle takes zeros too")
-        return amounts
+    expected = "positive numbers; Hurdle takes zeros too"
+    accepts = staticmethod(lambda values: values > 0)
 
 
 class Amounts(Numbers):
-    """Accepts only numbers from 0 up."""
-
-    def encode(self, values: Any) -> Floats:
-        amounts = super().encode(values)
-        _require(amounts >= 0, amounts, "numbers from 0 up")
-        return amounts
+    expected = "numbers from 0 up"
+    accepts = staticmethod(lambda values: values >= 0)
 
 
 class Indicators(Numbers):
     """Encodes multi-label targets, with one column of 0, 1 or a probability for each label."""
 
-    def encode(self, values: Any) -> Floats:
-        return _probabilities(super().encode(values))
-
-
-def _probabilities(values: Floats) -> Floats:
-    _require((values >= 0) & (values <= 1), values, "0, 1 or probabilities between them")
-    return values
-
-
-def _require(fine: NDArray[np.bool_], values: Floats, expected: str) -> None:
-    if not fine.all():
-        raise ValueError(f"y holds {values[~fine][0]:g}, but its likelihood is for {expected}.")
+    expected = "0, 1 or probabilities between them"
+    accepts = staticmethod(lambda values: (values >= 0) & (values <= 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +176,7 @@ class SoftLabels(Labels):
         several = len(self.columns) > 1
         if several and as_frame(values, "y").shape[1] == 1:
             return Labels.shares(self, values)
-        shares = _probabilities(as_numbers(select(values, self.columns, "y"), "y"))
+        shares = Indicators.checked(as_numbers(select(values, self.columns, "y"), "y"))
         if not several:
             return shares.copy()
         sums = shares.sum(1, keepdims=True)
@@ -227,10 +215,7 @@ class TaskColumns:
         return (gains * ~np.isnan(encoded)).sum(1)
 
     def decode(self, values: NDArray[Any]) -> dict[Hashable, Any]:
-        return {
-            column: part.decode(values[..., i])
-            for i, (column, part) in enumerate(zip(self.columns, self.parts, strict=True))
-        }
+        return {name: self.parts[i].decode(values[..., i]) for i, name in enumerate(self.columns)}
 
 
 Targets = Numbers | Labels | TaskColumns
@@ -259,6 +244,5 @@ def with_probabilities(targets: Any) -> Any:
     """Return the same encoding for a model that gives probabilities in place of scores."""
     if isinstance(targets, TaskColumns):
         return TaskColumns(targets.columns, tuple(map(with_probabilities, targets.parts)))
-    return (
-        Labels(targets.columns, targets.classes) if isinstance(targets, ScoredLabels) else targets
-    )
+    scored = isinstance(targets, ScoredLabels)
+    return Labels(targets.columns, targets.classes) if scored else targets

@@ -29,15 +29,15 @@ _TRAITS = (
 def alike_columns(
     cells: pd.DataFrame, missing: Collection[str], is_text: Callable[[Any], bool]
 ) -> list[list[Any]]:
-    """Group the names of the columns. One of dates, units or mixed cells stays alone."""
+    """Group the names of the columns. A column of dates, units or mixed cells stays alone."""
     if cells.shape[1] < _FEWEST_COLUMNS or not 0 < len(cells) <= _MOST_ROWS:
         return [[name] for name in cells.columns]
     flat = pd.Series(cells.to_numpy(object).ravel("F"), dtype=TEXT)
     point, comma = is_number(flat, "."), is_number(flat, ",")
-    special = is_date(flat) | matches(flat, r"[-+]?[\d.,]*\d\D.*|(?i:true|false)") & ~(
-        point | comma
-    )
-    tests = [point, comma, special, *(matches(flat, trait) & (point | comma) for trait in _TRAITS)]
+    number, unit_or_truth = point | comma, matches(flat, r"[-+]?[\d.,]*\d\D.*|(?i:true|false)")
+    special = is_date(flat) | unit_or_truth & ~number
+    tests = [point, comma, special, *(matches(flat, trait) & number for trait in _TRAITS)]
+    # A cell's kind has one bit for each test, and is -1 if the cell is missing.
     kinds = sum(test.to_numpy(int) << bit for bit, test in enumerate(tests))
     kinds = np.where(is_missing(flat) | flat.isin(missing), -1, kinds).reshape(cells.shape[::-1])
     groups: dict[Any, list[Any]] = {}

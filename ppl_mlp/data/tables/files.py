@@ -5,6 +5,7 @@ import itertools
 import re
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import charset_normalizer
@@ -50,14 +51,10 @@ def read_within_limit(file: IO[bytes]) -> bytes:
 
 
 def decoded(data: bytes, encoding: str | None) -> str:
-    # The last three options stop it from judging whether a table reads like prose.
-    text = (
-        data.decode(encoding)
-        if encoding
-        else charset_normalizer.from_bytes(
-            data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9, steps=1, chunk_size=1
-        ).best()
-    )
+    # These options stop the detector from judging whether a table reads like prose.
+    options: dict[str, Any] = {"threshold": 1e9, "steps": 1, "chunk_size": 1}
+    guess = partial(charset_normalizer.from_bytes, cp_isolation=["utf_8", "utf_16", "cp1252"])
+    text = data.decode(encoding) if encoding else guess(data, **options).best()
     if text is None or "\0" in str(text):
         raise ValueError(
             f"it is no workbook, table or text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
@@ -102,7 +99,7 @@ def _check_unpacked(data: bytes) -> None:
             check_size(0, rows * max(columns, default=0))
 
 
-def _text(cell: Any) -> str:
+def _text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
@@ -135,13 +132,8 @@ def _joined(parts: list[tuple[pd.Series, list[int]]]) -> pd.DataFrame:
     if len(parts) == 1:
         flat, index = parts[0]
         return pd.DataFrame(flat.to_numpy(object).reshape(-1, len(index)).T, index, dtype=object)
-    frames = (
-        pd.DataFrame(
-            dict(
-                enumerate(flat.array[i : i + len(index)] for i in range(0, len(flat), len(index)))
-            ),
-            index,
-        )
-        for flat, index in parts
-    )
+    frames = []
+    for flat, index in parts:
+        columns = (flat.array[i : i + len(index)] for i in range(0, len(flat), len(index)))
+        frames.append(pd.DataFrame(dict(enumerate(columns)), index))
     return pd.concat(frames).fillna("")

@@ -7,7 +7,7 @@ import lzma
 import re
 import zipfile
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 import pandas as pd
 import pyarrow.ipc
@@ -49,7 +49,7 @@ def format_of(data: bytes) -> str:
     return name
 
 
-def _only_member(file: Any) -> Any:
+def _only_member(file: IO[bytes]) -> IO[bytes]:
     archive = zipfile.ZipFile(file)
     names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", name)]
     if len(names) != 1:
@@ -57,16 +57,12 @@ def _only_member(file: Any) -> Any:
     return archive.open(names[0])
 
 
-COMPRESSIONS: dict[str, Any] = {
-    "gzip": gzip.open,
-    "bzip2": bz2.open,
-    "xz": lzma.open,
-    "zip": _only_member,
-}
+COMPRESSIONS = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open, "zip": _only_member}
 
 
 def unpacked(data: bytes, compression: str) -> bytes:
-    with COMPRESSIONS[compression](io.BytesIO(data)) as file:
+    opener: Any = COMPRESSIONS[compression]
+    with opener(io.BytesIO(data)) as file:
         return read_within_limit(file)
 
 
@@ -113,9 +109,8 @@ def _json(data: bytes, encoding: str | None) -> pd.DataFrame:
     frame = pd.read_json(io.StringIO(text), orient=orient, lines=lines, dtype=False, **options)
     for name, column in frame.items():
         if column.dtype == object and column.map(lambda c: isinstance(c, list | dict)).any():
-            raise ValueError(
-                f"{name!r} holds nested values. Flatten them with pandas.json_normalize."
-            )
+            remedy = "Flatten them with pandas.json_normalize"
+            raise ValueError(f"{name!r} holds nested values. {remedy}.")
     return frame
 
 

@@ -66,16 +66,11 @@ class _Rows:
                 )
             return (top[self.values[top] == self.values[top].min()][-1], True)
         first = full[0]
-        above = self.cells.index[self.cells.index < first]
         if worded[first] or self._names_by_itself(first):
             return first, True
-        if (
-            len(above)
-            and above[-1] == first - 1
-            and self.filled[above[-1]] > 1
-            and self.words[above[-1]]
-        ):
-            return above[-1], True
+        above = first - 1
+        if above in self.cells.index and self.filled[above] > 1 and self.words[above]:
+            return above, True
         return first, False
 
     def _names_by_itself(self, line: int) -> bool:
@@ -85,10 +80,8 @@ class _Rows:
         if not self.typed.any():
             return rest.eq(row).any()[row != ""].mean() <= 0.5
         typed = row[self.typed & (row != "")]
-        if (
-            not self.values[line]
-            or not matches(typed.astype(rest.dtypes.iloc[0]), r"\d{1,4}").all()
-        ):
+        short_numbers = matches(typed.astype(rest.dtypes.iloc[0]), r"\d{1,4}").all()
+        if not self.values[line] or not short_numbers:
             return False
         numbers, below, years = typed.astype(int).to_numpy(), rest[typed.index], r"(19|20)\d\d"
         rising = len(numbers) > 1 and (np.diff(numbers) > 0).all()
@@ -117,9 +110,8 @@ class _Rows:
             return False
         if _TOTAL.fullmatch(first) or (_REMARK.match(first) and (sparse or apart)):
             return True
-        if _SUMMARY.fullmatch(first) and (
-            apart or self.words[line] or self.filled[line] < self.length
-        ):
+        unlike_data = apart or self.words[line] or self.filled[line] < self.length
+        if _SUMMARY.fullmatch(first) and unlike_data:
             return True
         prose = self.lengths[line] < self.length or (apart and " " in first)
         if not self.typed.any():

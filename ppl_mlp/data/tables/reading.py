@@ -19,6 +19,7 @@ from ppl_mlp.data.tables import files, formats
 from ppl_mlp.data.tables.layout import Header, Table, find_table
 from ppl_mlp.data.tables.spellings import TEXT
 from ppl_mlp.data.tables.values import Conventions, DataWarning, ParseOptions, typed
+from ppl_mlp.data.wording import listed
 
 _UNREADABLE = (
     *(OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, StopIteration),
@@ -67,17 +68,9 @@ def read_table(
             f'Got separator={separator!r} and decimal={decimal!r}; expected one character, "tab" '
             'or "space" for the first, and "." or "," for the second.'
         )
-    is_text = text if callable(text) else _listed(text).__contains__
-    path, given = (
-        Path(path),
-        Conventions(
-            decimal,
-            day_first,
-            (*map(str, _listed(missing)), *_before.missing),
-            is_text,
-            before=_before,
-        ),
-    )
+    is_text = text if callable(text) else _as_list(text).__contains__
+    path, markers = Path(path), (*map(str, _as_list(missing)), *_before.missing)
+    given = Conventions(decimal, day_first, markers, is_text, before=_before)
     kind = "text"
     try:
         files.check_size(path.stat().st_size)
@@ -93,33 +86,30 @@ def read_table(
             grid = files.read_text(files.decoded(data, encoding), separator)
         else:
             raise ValueError("that format is not read. Export it as CSV, or pass a DataFrame.")
-        table = find_table(
-            grid._replace(cells=grid.cells.drop(_listed(skip), errors="ignore")),
-            header,
-            given.missing,
-        )
+        grid = grid._replace(cells=grid.cells.drop(_as_list(skip), errors="ignore"))
+        table = find_table(grid, header, given.missing)
         cells = table.cells
         if _keep_bare_rows:
-            bare = grid.bare[(grid.bare > table.start) & (grid.bare < cells.index[-1])]
-            cells = cells.reindex(cells.index.union(bare.difference(_listed(skip))), fill_value="")
+            bare = grid.bare.difference(_as_list(skip))
+            bare = bare[(bare > table.start) & (bare < cells.index[-1])]
+            cells = cells.reindex(cells.index.union(bare), fill_value="")
         frame = typed(cells, replace(given, separator=grid.separator))
     except _UNREADABLE as error:
-        named = f" as {kind}" * (kind != "text")
+        named = "" if kind == "text" else f" as {kind}"
         cause = f"{error.strerror}." if isinstance(error, OSError) and error.strerror else error
         raise ValueError(f"Cannot read {path}{named}: {cause}") from error
     if not callable(text):
-        for name in set(_listed(text)) - set(frame):
+        for name in set(_as_list(text)) - set(frame):
             raise ValueError(unknown("column", name, frame))
     _warn_of_markers(frame)
-    replace(ParseOptions.of(frame), width=None if table.has_header else frame.shape[1]).note_on(
-        frame
-    )
+    width = None if table.has_header else frame.shape[1]
+    replace(ParseOptions.of(frame), width=width).note_on(frame)
     frame = frame.reset_index(drop=True)
     frame.attrs["notes"] = _notes(table)
     return frame
 
 
-def _listed(values: Any) -> list[Any]:
+def _as_list(values: Any) -> list[Any]:
     return [values] if isinstance(values, str | int | float) else list(values)
 
 
@@ -133,10 +123,8 @@ def _tidied(frame: pd.DataFrame, given: Conventions) -> pd.DataFrame:
     kinds = {name: pd.api.types.infer_dtype(column) for name, column in frame.items()}
     words = [name for name, kind in kinds.items() if kind in ("string", "decimal")]
     cells = frame[words].astype(TEXT).apply(lambda column: column.str.strip())
-    frame, read = (
-        ParseOptions(missing=given.missing).masked(frame),
-        typed(cells.set_axis(cells.index + 1), given),
-    )
+    frame = ParseOptions(missing=given.missing).masked(frame)
+    read = typed(cells.set_axis(cells.index + 1), given)
     for name, column in read.items():
         frame[name] = column.array
     ParseOptions.of(read).note_on(frame)
@@ -147,10 +135,8 @@ def _tidied(frame: pd.DataFrame, given: Conventions) -> pd.DataFrame:
 def _notes(table: Table) -> list[str]:
     notes = [] if table.has_header else ["No header was found, so the columns are numbered."]
     if lines := table.left_out:
-        listed = ", ".join(map(str, lines[:10])) + ", ..." * (len(lines) > 10)
-        notes.append(
-            f"Left out as titles, headers or footers: line{'s' * (len(lines) > 1)} {listed}."
-        )
+        where = f"lines {listed(lines, 10, ', ...')}" if len(lines) > 1 else f"line {lines[0]}"
+        notes.append(f"Left out as titles, headers or footers: {where}.")
     return notes
 
 

@@ -12,18 +12,8 @@ MISSING_ANYWHERE = frozenset(
     | {"#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}
 )
 """These mark a missing cell in any column. They are compared in lower case."""
-MISSING = MISSING_ANYWHERE | {
-    "na",
-    "none",
-    "nil",
-    "missing",
-    ".",
-    "..",
-    "-",
-    "--",
-    "\u2013",
-    "\u2014",
-}
+_DASHES = {"-", "--", "\u2013", "\u2014"}
+MISSING = MISSING_ANYWHERE | _DASHES | {"na", "none", "nil", "missing", ".", ".."}
 """These mark a missing number or date. Among labels, the added ones may be labels themselves."""
 
 _CURRENCY = "[$€£¥₹]"
@@ -33,7 +23,7 @@ _ZONE = r"(?: ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))?"
 _TIME = rf"(?:,?[ T]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?{_ZONE})?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?"
 YEAR_FIRST = rf"\d{{4}}(?:[-/.]\d\d?[-/.]\d\d?{_TIME}|-(?:0[1-9]|1[0-2]))"
-# 1.2.10 is more likely a version.
+# With points, a two-digit year needs a two-digit day and month: 1.2.10 is more likely a version.
 YEAR_LAST = rf"(?:\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d){_TIME}"
 _NAMED_MONTH = rf"(?:\d\d?\.?[- ]{_MONTH},?[- ]\d\d(?:\d\d)?|{_MONTH} (?:\d\d?,? )?\d{{4}}){_TIME}"
 
@@ -85,9 +75,8 @@ def is_date(cells: pd.Series) -> pd.Series:
 
 def dates(cells: pd.Series, day_first: bool = False) -> pd.Series:
     """Parse dates, in UTC where a zone is given. A cell that is not a date becomes NaT."""
-    found = pd.to_datetime(
-        cells.where(matches(cells, YEAR_FIRST)), format="ISO8601", errors="coerce", utc=True
-    ).dt.as_unit("us")
+    iso = cells.where(matches(cells, YEAR_FIRST))
+    found = pd.to_datetime(iso, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
     for pattern, first in ((YEAR_FIRST, False), (f"{YEAR_LAST}|{_NAMED_MONTH}", day_first)):
         rest = cells[found.isna() & matches(cells, pattern)]
         parsed = pd.to_datetime(rest, format="mixed", dayfirst=first, errors="coerce", utc=True)

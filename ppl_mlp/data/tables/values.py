@@ -31,16 +31,14 @@ class ParseOptions:
     """This is the number of columns, if there was no header."""
 
     @classmethod
-    def of(cls, *sources: Any) -> Self:
+    def of(cls, *sources: object) -> Self:
         """Merge parse options, or those in tables' ``attrs``. The first source wins."""
         found: dict[str, Any] = {}
         units: dict[str, str] = {}
         for source in reversed(sources):
-            noted = (
-                asdict(source)
-                if isinstance(source, ParseOptions)
-                else getattr(source, "attrs", {}).get(_PARSE_OPTIONS, {})
-            )
+            noted = getattr(source, "attrs", {}).get(_PARSE_OPTIONS, {})
+            if isinstance(source, ParseOptions):
+                noted = asdict(source)
             found |= {name: value for name, value in noted.items() if value not in (None, [], ())}
             units |= noted.get("units", {})
         found |= {"missing": tuple(found.get("missing", ())), "units": units}
@@ -151,12 +149,10 @@ class _Column:
         if (percent := self.present.str.endswith("%").astype(bool)).any():
             self._require(percent | matches(self.present, "0"), "percentages")
         self.kind, self.unit = "numbers", "%" if percent.any() else unit
-        if self.unit and self.given.before.units.get(str(self.name), self.unit) != self.unit:
-            wanted = self.given.before.units[str(self.name)]
-            self._refuse(
-                self.cells.str.endswith(self.unit).fillna(False),
-                f"is not in {wanted}, as the fit's were",
-            )
+        wanted = self.given.before.units.get(str(self.name), self.unit)
+        if self.unit and wanted != self.unit:
+            with_unit = self.cells.str.endswith(self.unit).fillna(False)
+            self._refuse(with_unit, f"is not in {wanted}, as the fit's were")
 
     def _examine_dates(self, shaped: pd.Series) -> None:
         numeric = self.present[matches(self.present, YEAR_LAST)]
