@@ -1,0 +1,50 @@
+"""Compiling each kernel once before the tests start, when several workers share them."""
+
+import os
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from cases import linear, quiet_fit, regression_function
+from filelock import FileLock, Timeout
+
+from ppl_mlp import HMC, MCLMC, MLP, NUTS, SVI, Network
+
+BRIEF = {"chains": 2, "warmup": 20, "draws": 4, "warm_start": 2}
+SAMPLERS = [HMC(**BRIEF, steps=1), NUTS(**BRIEF, max_depth=1), MCLMC(**BRIEF, steps=1)]
+X, Y = linear()
+
+
+def fused():
+    prediction = quiet_fit(MLP((2,)), X, Y, SAMPLERS[0]).predict(np.tile(X, (50, 1)))
+    prediction.interval()
+    prediction.log_prob(np.tile(Y, 50))
+
+
+def tape():
+    for method in (*SAMPLERS, SVI(steps=2, warm_start=2, draws=4, kl_weight=1)):
+        quiet_fit(regression_function, X, Y, method)
+
+
+def tape_in_double_precision():
+    for method in SAMPLERS[1:]:
+        quiet_fit(Network(torch.nn.Linear(3, 1).double()), X, Y, method)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_kernels(tmp_path_factory):
+    """Each worker takes the jobs that no other has taken, and then waits for the rest."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        return
+    shared = tmp_path_factory.getbasetemp().parent
+    jobs = {job: shared / job.__name__ for job in (fused, tape, tape_in_double_precision)}
+    for job, claim in jobs.items():
+        lock = FileLock(claim.with_suffix(".lock"))
+        with suppress(Timeout), lock.acquire(blocking=False):
+            if not claim.exists():
+                claim.touch()
+                job()
+    for claim in jobs.values():
+        with FileLock(claim.with_suffix(".lock")):
+            pass
