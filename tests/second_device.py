@@ -10,7 +10,8 @@ from functools import partial
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ppl_mlp._internal.nested import map_tensors, tensors_in
 
 DEVICE, CPU, aten = torch.device("meta"), torch.device("cpu"), torch.ops.aten
 MAY_MIX = (aten.copy_, aten.index, aten.index_put_, aten.index_put)
@@ -31,8 +32,12 @@ class Far(torch.Tensor):
         return dispatch(function, args, kwargs or {})
 
 
+def held(tensor):
+    return tensor.held if isinstance(tensor, Far) else tensor
+
+
 def dispatch(function, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in((*args, *kwargs.values()))
     far, asked = any(isinstance(each, Far) for each in tensors), kwargs.get("device")
     if not far and asked != DEVICE:
         return function(*args, **kwargs)
@@ -40,17 +45,22 @@ def dispatch(function, args, kwargs):
     indexes_near = function.overloadpacket in MAY_MIX[1:] and not isinstance(args[0], Far)
     if far and near and (function.overloadpacket not in MAY_MIX or indexes_near):
         raise TypeError(f"{function} mixes devices")
-    plain, options = tree_map_only(Far, lambda each: each.held, (args, kwargs))
+    plain, options = map_tensors(held, args), {k: map_tensors(held, v) for k, v in kwargs.items()}
     result = function(*plain, **(options | {"device": CPU} if asked else options))
     if asked == CPU or (function.overloadpacket is aten.copy_ and not isinstance(args[0], Far)):
         return result
-    return return_and_correct_aliasing(
-        function, args, kwargs, tree_map_only(torch.Tensor, Far, result)
-    )
+    result = map_tensors(Far, result)
+    if function.is_view or function._schema.is_mutable:
+        return return_and_correct_aliasing(function, args, kwargs, result)
+    return result
 
 
 class Kernels(TorchDispatchMode):
     waits = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Importing it would take seconds.
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.waits += function.overloadpacket in WAITS and isinstance(args[0], Far)

@@ -68,19 +68,24 @@ STAND_IN = [
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
+def second_cpu(monkeypatch):
     monkeypatch.setattr(
         placement, "find_device", lambda name: DEVICE if name == "cpu:1" else placement.CPU
     )
     monkeypatch.setattr(BatchedGradient, "_record", lambda self, *_: self._eager)
+
+
+@pytest.fixture
+def stand_in(second_cpu):
     with second_device() as kernels:
         yield kernels
 
 
 @pytest.mark.parametrize(("model", "method"), STAND_IN, ids=[type(m).__name__ for _, m in STAND_IN])
-def test_methods_keep_to_their_device_and_bring_their_results_back(stand_in, model, method):
+def test_methods_keep_to_their_device_and_bring_their_results_back(second_cpu, model, method):
     x, y = sine(30)
-    there = quiet_fit(model, x, y, method, device="cpu:1").predict(x)
+    with second_device():
+        there = quiet_fit(model, x, y, method, device="cpu:1").predict(x)
     here = quiet_fit(model, x, y, method, gradient="pyro").predict(x)
     np.testing.assert_allclose(there.mean, here.mean, atol=1e-3)
 
