@@ -10,24 +10,11 @@ import torch
 
 from ppl_mlp.data.checks import as_numbers
 from ppl_mlp.data.outliers import without_wild
-from ppl_mlp.data.targets import Labels
-from ppl_mlp.models.likelihoods import (
-    OPEN,
-    Bernoulli,
-    Categorical,
-    Gamma,
-    Gaussian,
-    Heteroscedastic,
-    Hurdle,
-    Likelihood,
-    LocationScale,
-    NegativeBinomial,
-    Ordinal,
-    StudentT,
-    Tasks,
-    Warped,
-)
-from ppl_mlp.models.likelihoods.classes import is_ordered
+from ppl_mlp.data.targets import Labels, Targets
+from ppl_mlp.models.likelihoods import OPEN, Gamma, Hurdle, Likelihood, NegativeBinomial, Tasks
+from ppl_mlp.models.likelihoods.classes import Bernoulli, Categorical, Ordinal, is_ordered
+from ppl_mlp.models.likelihoods.continuous import Gaussian, Heteroscedastic, LocationScale, StudentT
+from ppl_mlp.models.likelihoods.warped import Warped
 from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.warping import Warp
 
@@ -40,10 +27,10 @@ It is a heuristic: a higher limit would take more counts and grades for class la
 _MANY_ROWS = 3000
 """From this many rows the default layers double in width, a heuristic trade of time for fit."""
 _ROWS_IF_EXACT, _INPUTS_IF_EXACT, _UNEXPLAINED_IF_EXACT = 600, 16, 0.2
-"""On validation rows, width helped tables within these bounds, and only slowed the others."""
+"""Wider layers also help a nearly exact function: enough rows, few inputs, little noise."""
 _FEWEST_FREQUENCIES, _MOST_FREQUENCIES, _MOST_EMBEDDING_WEIGHTS = 4, 48, 256
 _FEWEST_TO_WARP, _GAIN_TO_WARP = 10, 0.03
-"""A warp needs so many distinct targets, and must gain so many nats a row."""
+"""A warp needs this many distinct targets, and this gain in log density for each row."""
 _ROWS_TO_VARY_NOISE = 100
 """With fewer rows, a noise that varies explains away the function's own peaks."""
 _MANY_TIES = 0.05
@@ -71,19 +58,19 @@ def frequencies(rows: int, embeddable: int) -> int:
     return each if embeddable and each >= _FEWEST_FREQUENCIES else 0
 
 
-def warped(pilot: Pilot, targets: pd.DataFrame, base: Any) -> Likelihood:
+def warped(pilot: Pilot, targets: pd.DataFrame, base: Likelihood) -> Likelihood:
     """Warp a target that is never negative, if the pilot fits it clearly better so."""
     y = as_numbers(targets, "y")[:, 0]
     if y.min() < 0 or len(np.unique(y)) < _FEWEST_TO_WARP:
         return base
-    # A wild cell alone must not decide it, and a narrower warp would reward ties at the lowest.
+    # Outliers are capped, so that one alone cannot decide for a warp.
     usual = np.minimum(y, np.nanmax(without_wild(y[:, None])))
+    # Widths below the smaller gaps would put a spike of density on ties at the lowest value.
     gaps = y[y > y.min()] - y.min()
     widths = np.geomspace(np.quantile(gaps, 0.1), 4 * np.median(gaps), 6)
     warps = [Warp.learn(y, width=width) for width in widths]
-    scores = [
-        pilot.log_density(*(t.numpy() for t in w.forward(torch.tensor(usual)))) for w in warps
-    ]
+    warped = (warp.forward(torch.tensor(usual)) for warp in warps)
+    scores = [pilot.log_density(image.numpy(), log_slope.numpy()) for image, log_slope in warped]
     gain = max(scores) - pilot.log_density(usual, np.zeros(len(y)))
     if not gain > max(_GAIN_TO_WARP, 3 / pilot.rows):
         return base
@@ -128,7 +115,7 @@ def for_row_options(
     return given
 
 
-def hint(targets: pd.DataFrame, encoding: Any) -> str:
+def hint(targets: pd.DataFrame, encoding: Targets) -> str:
     """Name the likelihood that would suit classes which look like counts or grades."""
     if type(encoding) is not Labels or targets.dtypes.iloc[0].kind not in "iu":
         return ""
@@ -165,7 +152,7 @@ def _for_classes(targets: pd.DataFrame) -> Likelihood:
     if targets.shape[1] == 1:
         if is_ordered(column := targets.iloc[:, 0]) and len(column.cat.categories) > 2:
             return Ordinal()
-        return Bernoulli() if _class_count(targets) == 2 else Categorical()
+        return Bernoulli() if len(Labels.learn(targets).classes) == 2 else Categorical()
     if targets.isin([0, 1]).all(axis=None):
         return Bernoulli()
     return Tasks(columns=tuple(targets.columns), likelihoods=("classification",) * targets.shape[1])
@@ -188,10 +175,6 @@ def _for_numbers(targets: pd.DataFrame, chose_layers: bool) -> Likelihood:
     return Gaussian(rounding=steps[0] if len(steps) == 1 else tuple(steps))
 
 
-def _class_count(targets: pd.DataFrame) -> int:
-    return len(Labels.learn(targets).classes)
-
-
 def _holds_classes(column: pd.Series) -> bool:
     if column.dtype.kind in "Mm":
         raise ValueError("y holds dates or durations; turn them into numbers, such as days.")
@@ -206,12 +189,8 @@ def _holds_classes(column: pd.Series) -> bool:
         )
     if len(values) == 2:
         return True
-    return (
-        column.dtype.kind in "iu"
-        and len(values) <= MOST_NUMBERED_CLASSES
-        and values[0] in (0, 1)
-        and values[-1] - values[0] == len(values) - 1
-    )
+    is_numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    return column.dtype.kind in "iu" and len(values) <= MOST_NUMBERED_CLASSES and is_numbered
 
 
 def _refuse_stray_words(column: pd.Series) -> None:

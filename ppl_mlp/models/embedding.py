@@ -17,10 +17,10 @@ from torch import Tensor
 from ppl_mlp.data.checks import Floats
 
 Knots = tuple[tuple[int, tuple[float, ...], tuple[float, ...]], ...]
-"""Each gives an input, and some rising values of it with their ranks, between which u is linear."""
+"""For each embedded input: its index, rising values of it, and their ranks. u interpolates."""
 
 _FEWEST_VALUES = 6
-"""The hidden layers can give each of fewer values an effect of its own. A heuristic."""
+"""An input with fewer values needs no embedding: the hidden layers can tell them apart."""
 _MOST_KNOTS = 9
 
 

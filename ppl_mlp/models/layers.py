@@ -14,8 +14,7 @@ from ppl_mlp.models.embedding import Embedding
 
 INPUT, OUTPUT, NOISE_HEAD = "input", "output", "log_noise"
 EMBEDDING, PERIODIC = "embedding", "periodic"
-"""These name the shifts of the embedded inputs, and the features that those are made from."""
-
+"""These name the shifts of the embedded inputs, and the cosines that the shifts are sums of."""
 
 _EMBEDDING_GAIN = 0.1
 """At scales of 1, an embedding shifts its input by about this many sds. Set on validation rows."""
@@ -31,11 +30,6 @@ def layer_names(depth: int) -> list[str]:
     return [INPUT, *(f"hidden{number}" for number in range(1, depth + 1)), OUTPUT]
 
 
-def possible_skips(depth: int) -> Skips:
-    names = layer_names(depth)
-    return tuple((low, high) for i, low in enumerate(names) for high in names[i + 2 :])
-
-
 @dataclass(frozen=True)
 class WeightBlock:
     """Describes weights into `layer`: a matrix from `source`, or the biases if that is None."""
@@ -48,7 +42,7 @@ class WeightBlock:
     is_lookup: bool = False
     """Whether its source is a category's index, which picks one column of the matrix."""
     scale_of: tuple[int, ...] | None = None
-    """If some of its sources share a unit scale, this says which scale each has."""
+    """The index of each source unit's scale, if some share one, as a category's levels do."""
 
     @property
     def gain(self) -> float:
@@ -114,13 +108,9 @@ class Layers:
 
     @cached_property
     def scale_of(self) -> tuple[int, ...] | None:
-        """Number the inputs' scales, if the levels of any category share one."""
-        later = {
-            i
-            for first, count, is_index in self.categories
-            if not is_index
-            for i in range(first + 1, first + count)
-        }
+        """Return the index of each input's scale, or None if no one-hot columns share a scale."""
+        one_hot = [(first, count) for first, count, is_index in self.categories if not is_index]
+        later = {i for first, count in one_hot for i in range(first + 1, first + count)}
         starts = itertools.accumulate(i not in later for i in range(self.inputs))
         return tuple(count - 1 for count in starts) if later else None
 
@@ -148,14 +138,12 @@ class Layers:
             blocks.append(WeightBlock(f"{layer}_weight", layer, below, units, self.units[below]))
             for low, high in self.skips:
                 if high == (OUTPUT if layer in self.heads else layer):
-                    blocks.append(
-                        WeightBlock(f"{layer}_from_{low}", layer, low, units, self.units[low])
-                    )
+                    name = f"{layer}_from_{low}"
+                    blocks.append(WeightBlock(name, layer, low, units, self.units[low]))
             if layer in self.heads and not layer.endswith(NOISE_HEAD):
                 for source, (_, levels) in self.lookups.items():
-                    blocks.append(
-                        WeightBlock(f"{layer}_from_{source}", layer, source, units, levels, True)
-                    )
+                    name = f"{layer}_from_{source}"
+                    blocks.append(WeightBlock(name, layer, source, units, levels, is_lookup=True))
             if self.bias:
                 blocks.append(WeightBlock(f"{layer}_bias", layer, None, units, 1))
             if layer not in self.heads:
@@ -170,19 +158,15 @@ class Layers:
         activations = {INPUT: self.dense(x)} | {k: x[:, i] for k, (i, _) in self.lookups.items()}
         if self.embedding.inputs:
             activations[PERIODIC] = self.embedding.features(x)
+        activation = ACTIVATIONS[self.activation].function
         for block in self.blocks:
-            if block.source is not None and block.source not in activations:
-                activations[block.source] = ACTIVATIONS[self.activation].function(
-                    preactivations[block.source]
-                )
-            term = product(block, weights[block.name], activations.get(block.source or ""))
-            preactivations[block.layer] = (
-                preactivations[block.layer] + term if block.layer in preactivations else term
-            )
-            if block.layer == EMBEDDING:
+            layer, source = block.layer, block.source
+            if source is not None and source not in activations:
+                activations[source] = activation(preactivations[source])
+            term = product(block, weights[block.name], activations.get(source or ""))
+            earlier = preactivations.get(layer)
+            preactivations[layer] = term if earlier is None else earlier + term
+            if layer == EMBEDDING:
                 activations[INPUT] = self.embedding.added(activations[INPUT], term)
-        return ForwardPass(
-            torch.cat([preactivations[head] for head in self.heads], dim=-1),
-            preactivations,
-            activations,
-        )
+        outputs = torch.cat([preactivations[head] for head in self.heads], dim=-1)
+        return ForwardPass(outputs, preactivations, activations)

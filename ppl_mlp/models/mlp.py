@@ -15,28 +15,14 @@ from ppl_mlp.data.encoding import Inputs
 from ppl_mlp.models import defaults
 from ppl_mlp.models.activations import ACTIVATIONS
 from ppl_mlp.models.embedding import Embedding, Knots, embeddable, knots_of
-from ppl_mlp.models.layers import (
-    INPUT,
-    OUTPUT,
-    Categories,
-    Layers,
-    Skips,
-    layer_names,
-    possible_skips,
-)
-from ppl_mlp.models.likelihoods import (
-    OPEN,
-    Likelihood,
-    LocationScale,
-    Tasks,
-    parse_likelihood,
-)
+from ppl_mlp.models.layers import INPUT, OUTPUT, Categories, Layers, Skips, layer_names
+from ppl_mlp.models.likelihoods import OPEN, Likelihood, LocationScale, Tasks, parse_likelihood
 from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
 
 
-def widths(value: Any) -> Any:
+def widths(value: object) -> object:
     return (value,) if isinstance(value, int | np.integer) else value
 
 
@@ -50,8 +36,12 @@ def _indices(categories: Categories) -> list[int]:
     return [first for first, _, is_index in categories if is_index]
 
 
-def _prior_or_none(value: Any) -> Prior | None:
+def _prior_or_none(value: object) -> Prior | None:
     return None if value is None else PRIORS.parse(value)
+
+
+_Widths = Annotated[tuple[Count, ...] | Auto, pydantic.BeforeValidator(widths)]
+_Likelihoods = Likelihood | str | Mapping[Any, Any]
 
 
 @settings
@@ -81,15 +71,11 @@ class MLP(NeuralModel):
     `resolve` fills each field that is left ``"auto"``.
     """
 
-    hidden: Annotated[tuple[Count, ...] | Auto, pydantic.BeforeValidator(widths)] = field(
-        default="auto", kw_only=False
-    )
+    hidden: _Widths = field(default="auto", kw_only=False)
     activation: Annotated[str, pydantic.AfterValidator(_activation)] = "tanh"
     prior: Annotated[Prior | str, pydantic.BeforeValidator(PRIORS.parse)] = Hierarchical()
     bias_prior: Annotated[Prior | str | None, pydantic.BeforeValidator(_prior_or_none)] = None
-    likelihood: Annotated[
-        Likelihood | str | Mapping[Any, Any], pydantic.BeforeValidator(parse_likelihood)
-    ] = "auto"
+    likelihood: Annotated[_Likelihoods, pydantic.BeforeValidator(parse_likelihood)] = "auto"
     outputs: Count | Auto = "auto"
     bias: bool = True
     skip: bool | Literal["auto", "all"] | Skips = "auto"
@@ -132,20 +118,15 @@ class MLP(NeuralModel):
         frequencies = self.frequencies
         if frequencies == "auto":
             shrinks = chose_layers and self.prior == Hierarchical()
-            frequencies = (
-                defaults.frequencies(len(x), len(embeddable(x, indices))) if shrinks else 0
-            )
-        resolved = replace(
-            self,
-            hidden=defaults.hidden(pilot, len(x), targets, likelihood)
-            if chose_layers
-            else self.hidden,
-            likelihood=likelihood,
-            outputs=outputs,
-            skip=(chose_layers or self.init == "linear") if self.skip == "auto" else self.skip,
-            frequencies=frequencies,
-        )._for_inputs(x, categories)
-        resolved._network(x.shape[1])
+            embedded = len(embeddable(x, indices)) if shrinks else 0
+            frequencies = defaults.frequencies(len(x), embedded)
+        hidden = self.hidden
+        if chose_layers:
+            hidden = defaults.hidden(pilot, len(x), targets, likelihood)
+        skip = (chose_layers or self.init == "linear") if self.skip == "auto" else self.skip
+        resolved = replace(self, hidden=hidden, skip=skip, frequencies=frequencies, outputs=outputs)
+        resolved = replace(resolved, likelihood=likelihood)._for_inputs(x, categories)
+        resolved._network(x.shape[1])  # This refuses options that do not go together.
         return resolved
 
     def _for_inputs(self, x: Floats, categories: Categories) -> Self:
@@ -160,38 +141,35 @@ class MLP(NeuralModel):
             raise ValueError('init="linear" starts the input-to-output skip; set skip=True.')
         heads = likelihood.heads(outputs)
         embedding = Embedding(self.knots, 0 if self.frequencies == "auto" else self.frequencies)
-        layers = Layers(
-            inputs,
-            self.hidden,
-            heads,
-            self.activation,
-            self.bias,
-            skips,
-            self.categories,
-            embedding,
-        )
+        shape = inputs, self.hidden, heads, self.activation, self.bias
+        layers = Layers(*shape, skips, self.categories, embedding)
         limits.check_weights(sum(block.units * block.fan_in for block in layers.blocks))
         bias_prior = None if self.bias_prior is None else PRIORS.parse(self.bias_prior)
         return ResolvedMLP(layers, PRIORS.parse(self.prior), bias_prior, likelihood, outputs)
 
     def _skips(self, depth: int) -> Skips:
-        possible = possible_skips(depth)
+        names = layer_names(depth)
+        possible = tuple((low, high) for i, low in enumerate(names) for high in names[i + 2 :])
         if isinstance(self.skip, tuple):
             for pair in set(self.skip) - set(possible):
                 raise ValueError(
                     f"Got the skip {pair}; a skip leads from a layer to one at least two above it, "
-                    f"and the layers are {', '.join(layer_names(depth))}."
+                    f"and the layers are {', '.join(names)}."
                 )
             return tuple(pair for pair in possible if pair in self.skip)
-        direct = [(INPUT, OUTPUT)] * (self.skip is True)
-        return tuple(pair for pair in possible if self.skip == "all" or pair in direct)
+        if self.skip is True:
+            return ((INPUT, OUTPUT),) if depth else ()
+        return possible if self.skip == "all" else ()
 
     def __str__(self) -> str:
         widths = ["auto"] if self.hidden == "auto" else self.hidden
         path = " -> ".join([INPUT, *(f"{width} {self.activation}" for width in widths), OUTPUT])
         skips = self.skip if isinstance(self.skip, tuple) else self._skips(len(widths))
-        notes = [f"plus {low} -> {high}" for low, high in skips] + ["no biases"] * (not self.bias)
-        notes += [f"embeddings of {self.frequencies} frequencies"] * bool(self.knots)
+        notes = [f"plus {low} -> {high}" for low, high in skips]
+        if not self.bias:
+            notes.append("no biases")
+        if self.knots:
+            notes.append(f"embeddings of {self.frequencies} frequencies")
         lines = {
             "layers": ", ".join([path, *notes]),
             "prior": self.prior,

@@ -9,7 +9,7 @@ from torch import Tensor
 from ppl_mlp.data.checks import Floats
 
 _MOST_ROWS, _MOST_INPUTS = 500, 2000
-"""An eigendecomposition of so many rows takes a few hundredths of a second."""
+"""An eigendecomposition of this many rows takes a few hundredths of a second."""
 _PENALTIES = torch.logspace(-4, 2, 13, dtype=torch.float64, device="cpu")
 
 

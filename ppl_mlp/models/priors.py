@@ -190,11 +190,8 @@ class LearnedScales(Prior):
         return torch.ones_like(coordinates)
 
     def sample(self, blocks: Sequence[WeightBlock], like: Tensor) -> dict[str, Tensor]:
-        sources = {
-            b.source: b.scale_of[-1] + 1 if b.scale_of else b.fan_in
-            for b in blocks
-            if b.source is not None
-        }
+        matrices = {b.source: b for b in blocks if b.source is not None}
+        sources = {k: b.scale_of[-1] + 1 if b.scale_of else b.fan_in for k, b in matrices.items()}
         units = {
             source: latent(scale_site(source), self.unit_prior.distribution(like).expand([count]))
             for source, count in sources.items()

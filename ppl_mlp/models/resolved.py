@@ -8,7 +8,9 @@ from typing import Any, Self
 import pyro
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from ppl_mlp._internal.settings import Auto
 from ppl_mlp.models.layers import WeightBlock
 from ppl_mlp.models.likelihoods import Likelihood, Task, Tasks
 from ppl_mlp.models.priors import Hierarchical, Prior
@@ -19,9 +21,7 @@ def shifted(outputs: Tensor, offset: Tensor | None) -> Tensor:
     """Add each row's `offset` to the first column of ``(..., rows, columns)``."""
     if offset is None:
         return outputs
-    return outputs + torch.nn.functional.pad(
-        offset.to(outputs)[:, None], (0, outputs.shape[-1] - 1)
-    )
+    return outputs + pad(offset.to(outputs)[:, None], (0, outputs.shape[-1] - 1))
 
 
 @dataclass(frozen=True)
@@ -76,17 +76,15 @@ class ResolvedMLP:
             for likelihood, columns, prefix in self.tasks
             for site, own in likelihood.priors().items()
         }
-        return (
-            {block.name: weights[block.name] for block in self.layers.blocks},
-            {site: value.unsqueeze(-2) for site, value in parameters.items()},
-        )
+        ordered = {block.name: weights[block.name] for block in self.layers.blocks}
+        return ordered, {site: value.unsqueeze(-2) for site, value in parameters.items()}
 
 
 class NeuralModel(ABC):
     """An `MLP` or a `Network`: weights under a prior, and a likelihood that encodes the targets."""
 
     likelihood: Any
-    outputs: Any
+    outputs: int | Auto
 
     def __call__(
         self, x: Tensor, y: Tensor | None = None, *, offset: Tensor | None = None

@@ -1,7 +1,6 @@
 """A user's new rows, checked against the training rows and encoded for a fit."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,9 +13,9 @@ from ppl_mlp.data.tables.values import DataWarning
 
 
 def encode_rows(
-    encoding: Encoding, extent: Extent | None, table: pd.DataFrame, **given: Any
+    encoding: Encoding, extent: Extent | None, table: pd.DataFrame, **given: object
 ) -> Batch:
-    """Encode `table`, with the per-row options that are `given`. None reads a named column."""
+    """Encode `table` and its row options. One `given` as None is read from its named column."""
     inputs = encoding.inputs
     values, unseen = inputs.unscaled(table), inputs.unseen(table)
     if len(values) == 0:
