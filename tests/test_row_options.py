@@ -25,7 +25,8 @@ from ppl_mlp import MLP, NUTS, Laplace, Network, PyroSVI, compare, likelihoods, 
 from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.estimators import BayesianMLPRegressor
-from ppl_mlp.models.censoring import log_tail
+from ppl_mlp.models.censoring import Censored
+from ppl_mlp.models.tails import log_tail
 from ppl_mlp.priors import Normal
 
 X, Y = linear()
@@ -48,6 +49,11 @@ TARGETS = {
     "hurdle": AMOUNTS * (COUNTS > 0),
     "ordinal": np.digitize(Y, [-1, 0, 1, 2]),
 }
+
+
+class Shares(likelihoods.Likelihood):
+    def distribution(self, heads, parameters):
+        return dist.Beta(heads.squeeze(-1).exp(), 1.0)
 
 
 def assert_same_density(ours, theirs):
@@ -121,9 +127,8 @@ def test_tails_match_scipy(ours, theirs):
     values = values[values > 0] if ours.support.is_discrete else values
     below = theirs.logcdf(values - ours.support.is_discrete)
     for side, expected in ((1, theirs.logsf(values)), (-1, below)):
-        found = log_tail(
-            ours.expand(values.shape), torch.tensor(values), torch.full(values.shape, side)
-        )
+        censored = Censored(ours.expand(values.shape), torch.full(values.shape, side), log_tail)
+        found = censored.log_prob(torch.tensor(values))
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -288,7 +293,7 @@ def test_modules_and_estimators_take_the_row_options(claims):
         (MLP(()), Y, {"censored": COPIES}, "expected 1 .above y."),
         (MLP(()), Y > 0, {"censored": SIDE}, "single numeric target"),
         (MLP((), likelihood="poisson"), 0 * COUNTS, {"censored": SIDE}, "no count is below 0"),
-        (MLP((), likelihood="hurdle"), AMOUNTS, {"censored": SIDE}, "ZeroHurdle lacks"),
+        (MLP((), likelihood=Shares()), AMOUNTS / 99, {"censored": SIDE}, "Beta has no distrib"),
         (MLP(()), TARGETS["categorical"], {"offset": SHIFT}, "one linear predictor"),
         (regression_function, Y, {"offset": SHIFT}, "one linear predictor"),
         (MLP(()), Y, {"offset": SHIFT, "validation": (X, Y)}, "need their own offset"),

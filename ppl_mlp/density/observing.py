@@ -20,7 +20,7 @@ class Observing(Messenger):
         if msg["name"] != self._name:
             return
         if (censored := self._batch.censored) is not None:
-            msg["fn"] = Censored(msg["fn"], censored)
+            msg["fn"] = Censored(msg["fn"], censored, self._likelihood.log_tail)
         if (weight := self._batch.weight) is not None:
             spare = len(msg["fn"].batch_shape) - 1
             msg["scale"] = msg["scale"] * weight[(..., *[None] * spare)]

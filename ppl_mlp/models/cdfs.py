@@ -1,49 +1,101 @@
-"""Distribution functions that torch lacks. They are not differentiable, and take any value."""
+"""Quick distribution functions, for quantiles and for `Prediction.cdf`.
 
-from typing import Any
+They take any value. They need not be differentiable, and may round a far tail to 0 or 1, which the
+functions in `tails` do not.
+"""
+
+import math
+from collections.abc import Callable
 
 import scipy.special
 import torch
-from torch import Tensor
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+Cdf = Callable[[Distribution, Tensor], Tensor]
 
 _LARGEST_SUMMED = 120
 """Up to this count, adding up the probabilities takes less time than SciPy's function."""
 
 
-def _scipy(function: Any, *arguments: Tensor) -> Tensor:
-    return torch.from_numpy(function(*(argument.numpy() for argument in arguments)))
+def cdf(distribution: Distribution, value: Tensor) -> Tensor:
+    match None if is_users(distribution.cdf) else distribution:
+        case distributions.Normal() | distributions.MultivariateNormal():
+            return torch.special.ndtr((value - distribution.mean) / distribution.stddev)
+        case distributions.StudentT(df=df, loc=loc, scale=scale):
+            return _student_t(df, (value - loc) / scale)
+        case distributions.Poisson(rate=rate):
+            return _scipy(scipy.special.pdtr, value.clamp(min=0), rate) * (value >= 0)
+        case distributions.NegativeBinomial(total_count=count, logits=logits):
+            return _negative_binomial(count, logits, value)
+    inner, below, above = split_by_support(distribution, value)
+    try:
+        found = distribution.cdf(inner).clamp(0, 1)
+    except NotImplementedError:
+        raise ValueError(
+            f"{type(distribution).__name__} has no distribution function, which quantiles, `cdf` "
+            "and `censored` need. Give a Likelihood a `cdf` made of torch operations, or "
+            "take quantiles from prediction.sample(n)."
+        ) from None
+    return found.where(~(below | above), above.to(found))
 
 
-def student_t_cdf(df: Tensor, z: Tensor) -> Tensor:
-    """Compute the CDF. For even `df` it is a finite series, many times faster than SciPy's."""
+def is_users(method: Callable[..., Tensor]) -> bool:
+    """Return whether a user wrote `method`, so that its base class's formula may not hold."""
+    return method.__module__.partition(".")[0] not in ("torch", "pyro", "ppl_mlp")
+
+
+def is_discrete(distribution: Distribution) -> bool:
+    return bool(distribution.support and distribution.support.is_discrete)
+
+
+def split_by_support(distribution: Distribution, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a stand-in for `value` inside the support, and masks of where the CDF is 0 and 1."""
+    low = getattr(distribution.support, "lower_bound", None)
+    high = getattr(distribution.support, "upper_bound", None)
+    if high is None:
+        inner = 0.0 if low is None else low + 1
+    else:
+        inner = high - 1 if low is None else (low + high) / 2
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if is_discrete(distribution):
+        value, inner, low = value.floor(), low, low - 1
+    below, above = value <= low, value >= high
+    return value.where(~(below | above), inner), below, above
+
+
+def _scipy(function: Callable[..., object], *arguments: Tensor) -> Tensor:
+    return torch.as_tensor(function(*(argument.numpy() for argument in arguments)))
+
+
+def _student_t(df: Tensor, z: Tensor) -> Tensor:
+    """For one even `df` the CDF is a finite series, many times faster than SciPy's function."""
     only = float(df.max()) if df.numel() else 2.0
     if only not in range(2, 31, 2) or (df != only).any():
         return _scipy(scipy.special.stdtr, df, z)
     cos_squared = only / (only + z * z)
-    series: Any = 1.0
+    series: Tensor | float = 1.0
     for k in range(int(only) // 2 - 1, 0, -1):
         series = 1 + (2 * k - 1) / (2 * k) * cos_squared * series
     return (0.5 + 0.5 * z * (cos_squared / only).sqrt() * series).clamp(0, 1)
 
 
-def poisson_cdf(rate: Tensor, value: Tensor) -> Tensor:
-    return _scipy(scipy.special.pdtr, value.clamp(min=0), rate) * (value >= 0)
-
-
-def negative_binomial_cdf(count: Tensor, logits: Tensor, value: Tensor) -> Tensor:
+def _negative_binomial(count: Tensor, logits: Tensor, value: Tensor) -> Tensor:
     """`count` and `logits` are ``(draws, ...)``, and `value` is the same for every draw."""
     value = value.floor().expand(logits.shape[1:])
     found, large = torch.zeros_like(logits), value > _LARGEST_SUMMED
-    found[:, large] = _scipy(
-        scipy.special.betainc, count[:, large], value[large] + 1, (-logits[:, large]).sigmoid()
-    )
+    failure = (-logits[:, large]).sigmoid()
+    found[:, large] = _scipy(scipy.special.betainc, count[:, large], value[large] + 1, failure)
     small = (value >= 0) & ~large
     found[:, small] = _summed(count[:, small].T, logits[:, small].T, value[small]).T
     return found
 
 
 def _summed(count: Tensor, logits: Tensor, value: Tensor) -> Tensor:
-    """Add up each row's probabilities, each from the last. Sorted rows drop out from the end."""
+    """Add up the probabilities of 0 to `value`, finding each from the one before.
+
+    The rows are sorted by `value`, so that those which need more terms are always the first.
+    """
     value, order = value.sort(descending=True)
     count, logits = count[order], logits[order]
     probs, term = logits.sigmoid(), (count * torch.nn.functional.logsigmoid(-logits)).exp()

@@ -8,21 +8,27 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import Distribution, constraints
 from torch.nn.functional import logsigmoid
 
+from ppl_mlp.models.cdfs import is_discrete
 
-class _Unchecked(dist.TorchDistribution):
-    """Its parameters come from validated settings, and its values from a checked encoding."""
+Shape = torch.Size | list[int] | tuple[int, ...]
 
-    arg_constraints: Any = {}  # noqa: RUF012
-    support: Any = constraints.real
+_REDRAWS = 100
+
+
+class Unchecked(dist.TorchDistribution):
+    """Skips torch's validation, since settings and encodings have checked the inputs."""
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+    support: constraints.Constraint = constraints.real
 
     def __init__(self, batch_shape: Sequence[int], event_shape: Sequence[int] = ()) -> None:
         super().__init__(torch.Size(batch_shape), torch.Size(event_shape), validate_args=False)
 
 
-class TwoGaussians(_Unchecked):
+class TwoGaussians(Unchecked):
     """This is a mixture of two zero-mean Gaussians, for each element of `like`."""
 
     def __init__(self, pi: float, scales: tuple[float, float], like: Tensor) -> None:
@@ -39,12 +45,12 @@ class TwoGaussians(_Unchecked):
     def log_prob(self, value: Tensor) -> Tensor:
         return torch.logaddexp(*self.log_joint(value))
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
         like = self._like.expand(self._extended_shape(sample_shape))
         return torch.randn_like(like) * torch.where(torch.rand_like(like) < self.pi, *self.scales)
 
 
-class Margins(_Unchecked):
+class Margins(Unchecked):
     """This is the hinge pseudo-likelihood of a class index, given ``(..., units)`` `margins`."""
 
     def __init__(self, margins: Tensor, penalty: float) -> None:
@@ -67,15 +73,15 @@ class Margins(_Unchecked):
         signs = self.signs(value, self.margins.shape[-1])
         return -self.penalty * (1 - signs * self.margins).relu().sum(-1)
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
         """There is no noise to draw: this is the class with the highest score."""
         return self.scores.argmax(-1).expand(self._extended_shape(sample_shape))
 
 
-class Joint(_Unchecked):
+class Joint(Unchecked):
     """Joins independent scalar `parts` in a vector. A NaN is missing, and adds 0 to `log_prob`."""
 
-    def __init__(self, parts: Sequence[Any]) -> None:
+    def __init__(self, parts: Sequence[Distribution]) -> None:
         super().__init__(parts[0].batch_shape, (len(parts),))
         self.parts = parts
 
@@ -86,7 +92,7 @@ class Joint(_Unchecked):
         ]
         return sum(terms[1:], terms[0])
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
         return torch.stack([part.sample(sample_shape).double() for part in self.parts], dim=-1)
 
 
@@ -115,15 +121,13 @@ class PreciseGamma(dist.Gamma):
         return super().log_prob(value.double())
 
 
-class ZeroHurdle(_Unchecked):
+class ZeroHurdle(Unchecked):
     """Gives 0 with the probability that `logits` say, and else a value of `base` other than 0."""
 
     def __init__(self, logits: Tensor, base: Any) -> None:
         super().__init__(torch.broadcast_shapes(logits.shape, base.batch_shape))
-        self.logits, self.base, self.truncated = logits, base, base.support.is_discrete
-        self.support = (
-            constraints.nonnegative_integer if self.truncated else constraints.nonnegative
-        )
+        self.logits, self.base, self.truncated = logits, base, is_discrete(base)
+        self.support = base.support if self.truncated else constraints.nonnegative
 
     @cached_property
     def log_kept(self) -> Tensor:
@@ -148,15 +152,12 @@ class ZeroHurdle(_Unchecked):
     def variance(self) -> Tensor:
         return (-self.logits).sigmoid() * self.moments_above_zero()[1] - self.mean**2
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        """Zero counts are drawn again. One that keeps coming has a mean so small that it is 1."""
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        """Redraw the zeros of a truncated count. Where they persist, 1 is almost certain."""
         values = self.base.sample(sample_shape)
-        for _ in range(_REDRAWS * self.truncated):
+        for _ in range(_REDRAWS if self.truncated else 0):
             if not (values == 0).any():
                 break
             values = values.where(values > 0, self.base.sample(sample_shape))
         values = values.clamp(min=1) if self.truncated else values
         return values * (torch.rand_like(values) > self.logits.sigmoid())
-
-
-_REDRAWS = 100

@@ -1,34 +1,32 @@
 """What inference and prediction need to know of the targets' distribution, beyond its density."""
 
-import functools
+import contextlib
 import math
-from typing import Any
+from typing import final
 
 import pandas as pd
 import torch
 from torch import Tensor, distributions
-from torch.distributions import Distribution, constraints
+from torch.distributions import Bernoulli, Categorical, Distribution, Laplace, StudentT, constraints
 
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Labels, Numbers, Targets
-from ppl_mlp.models import cdfs
+from ppl_mlp.models import cdfs, tails
 from ppl_mlp.models.censoring import Censored
 from ppl_mlp.models.quantiles import mixture_quantile
 
-_OVER_CLASSES = (
-    distributions.Bernoulli,
-    distributions.Categorical,
-    distributions.OneHotCategorical,
-)
+Mask = Tensor | bool
+Symmetric = tuple["ObservationModel", Distribution, Tensor]
+
+_FAR_TAIL = 1e-7
+"""A smaller probability has lost digits in `cdf`, and is taken from `log_tail` instead."""
 
 
 class ObservationModel:
     """Interprets a distribution of the targets, for inference and prediction.
 
-    The defaults serve torch's own distributions, and so any user's Pyro function.
-
-    A `Likelihood` overrides what its distribution does otherwise. Every method takes a
-    distribution whose batch shape is ``(draws, rows, ...)``.
+    The defaults serve torch's own distributions, and so any user's Pyro function. A `Likelihood`
+    overrides those that do not suit it. A distribution's batch shape is ``(draws, rows, ...)``.
     """
 
     is_generative = True
@@ -38,7 +36,7 @@ class ObservationModel:
         """Return the weighted log density of each row's whole target, as ``(draws, rows)``."""
         shape = distribution.batch_shape + distribution.event_shape
         if batch.censored is not None:
-            distribution = Censored(distribution, batch.censored)
+            distribution = Censored(distribution, batch.censored, self.log_tail)
         log_prob = distribution.log_prob(batch.y.reshape(shape[1:]))
         if (weight := batch.weight) is not None:
             weight = weight[(..., *[None] * (log_prob.dim() - 1 - weight.dim()))]
@@ -49,7 +47,7 @@ class ObservationModel:
         """Return the constraint that encoded targets must meet."""
         return distribution.support or constraints.real
 
-    def check_support(self, distribution: Distribution, y: Tensor, rows: Any = True) -> None:
+    def check_support(self, distribution: Distribution, y: Tensor, rows: Mask = True) -> None:
         """Refuse targets, in the marked `rows`, that the distribution cannot have produced."""
         outside = ~self.support(distribution).check(y)
         outside = (outside.movedim(0, -1) & rows).movedim(-1, 0)
@@ -61,82 +59,119 @@ class ObservationModel:
 
     def encoding_for(self, distribution: Distribution, targets: pd.DataFrame) -> Targets:
         """Learn the encoding that a distribution implies: class labels, or numbers as they are."""
-        if targets.shape[1] == 1 and isinstance(distribution, distributions.Bernoulli):
+        if targets.shape[1] == 1 and isinstance(distribution, Bernoulli):
             count = 2
-        elif isinstance(distribution, distributions.Categorical):
+        elif isinstance(distribution, Categorical):
             count = distribution.logits.shape[-1]
         else:
             return Numbers.learn(targets)
         # The distribution says which classes there are, so the rows may all be of one.
         seen = set(targets.iloc[:, 0].tolist())
-        return Labels.learn(
-            targets, range(count) if len(seen) == 1 and seen < set(range(count)) else count
-        )
+        is_one_class = len(seen) == 1 and seen < set(range(count))
+        return Labels.learn(targets, range(count) if is_one_class else count)
 
     def parts(self, distribution: Distribution) -> list[tuple["ObservationModel", Distribution]]:
         """Pair each task's observation model with its own distribution."""
         return [(self, distribution)]
 
-    def function(self, distribution: Any) -> Tensor:
+    def function(self, distribution: Distribution) -> Tensor:
         """Return what the model predicts apart from noise: means, or class probabilities.
 
         Where the tails are too heavy for a mean, the location stands in.
         """
-        if isinstance(distribution, distributions.Categorical):
+        if isinstance(distribution, Categorical):
             return distribution.probs
         mean = distribution.mean
         return distribution.loc if mean.isnan().any() and hasattr(distribution, "loc") else mean
 
-    def symmetric(self, distribution: Distribution, y: Tensor) -> tuple[Any, Any, Tensor]:
+    def symmetric(self, distribution: Distribution, y: Tensor) -> Symmetric:
         """Return a model, its distribution and `y`, on the scale where residuals are judged."""
         return self, distribution, y
 
     def has_noise(self, distribution: Distribution) -> bool:
         """Say whether targets are numbers that scatter around the function, rather than classes."""
-        return not isinstance(distribution, _OVER_CLASSES)
+        over_classes = Bernoulli | Categorical | distributions.OneHotCategorical
+        return not isinstance(distribution, over_classes)
 
     def measure(self, distribution: Distribution) -> str:
         """Name the kind of number that `log_likelihood` gives. Only those of one kind compare."""
-        return "mass" if distribution.support and distribution.support.is_discrete else "density"
+        return "mass" if cdfs.is_discrete(distribution) else "density"
 
-    def divergence(self, p: Any, q: Any) -> Tensor:
+    def divergence(self, p: Distribution, q: Distribution) -> Tensor:
         """Return KL(p, q), or a quadratic that agrees with it to second order.
 
         Its Hessian at ``q = p`` is the Fisher information. If this raises `NotImplementedError`,
         the information is estimated from simulated scores.
         """
-        if isinstance(p, distributions.StudentT):
+        if isinstance(p, StudentT) and isinstance(q, StudentT):
             return _student_t_divergence(p, q)
-        if isinstance(p, distributions.Laplace):
+        if isinstance(p, Laplace) and isinstance(q, Laplace):
             return 0.5 * (((q.loc - p.loc) / p.scale) ** 2 + (q.scale / p.scale).log() ** 2)
         return distributions.kl_divergence(p, q)
 
     def cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
-        """Return the probability that each target is at most `value`, which may be any number."""
-        match distribution:
-            case distributions.Normal() | distributions.MultivariateNormal():
-                return torch.special.ndtr((value - distribution.mean) / distribution.stddev)
-            case distributions.StudentT(df=df, loc=loc, scale=scale):
-                return cdfs.student_t_cdf(df, (value - loc) / scale)
-            case distributions.Poisson(rate=rate):
-                return cdfs.poisson_cdf(rate, value)
-            case distributions.NegativeBinomial(total_count=count, logits=logits):
-                return cdfs.negative_binomial_cdf(count, logits, value)
-        try:
-            # Below their support, torch's distribution functions are NaN or negative.
-            return distribution.cdf(value).nan_to_num(0.0).clamp(0, 1)
-        except NotImplementedError:
-            raise ValueError(
-                f"{type(distribution).__name__} has no distribution function, so it has no exact "
-                "quantiles. Take them from prediction.sample(n) instead."
-            ) from None
+        """Return the probability that each target is at most `value`, which may be any number.
+
+        A subclass may override this, and the log tails, censoring and quantiles then follow it.
+        """
+        return cdfs.cdf(distribution, value)
+
+    @final
+    def log_cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
+        return self.log_tail(distribution, value, value.new_tensor(-1))
+
+    @final
+    def log_survival(self, distribution: Distribution, value: Tensor) -> Tensor:
+        return self.log_tail(distribution, value, value.new_tensor(1))
+
+    def log_tail(self, distribution: Distribution, value: Tensor, side: Tensor) -> Tensor:
+        """Return ``log P(Y > value)`` where `side` is 1, and ``log P(Y <= value)`` where it is -1.
+
+        It is accurate far into both tails, and differentiable in the distribution's parameters.
+        """
+        if cdfs.is_users(self.cdf):
+            # A `cdf` that leaves torch, say for SciPy, raises or loses the gradient while fitting.
+            with contextlib.suppress(RuntimeError):
+                has_gradient = self.cdf(distribution, value).requires_grad
+                if has_gradient or not distribution.log_prob(value).requires_grad:
+                    return tails.log_tail_from(self.cdf, distribution, value, side)
+        return self._log_tail(distribution, value, side)
+
+    def _log_tail(self, distribution: Distribution, value: Tensor, side: Tensor) -> Tensor:
+        return tails.log_tail(distribution, value, side)
+
+    def mixture_cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
+        """Return the CDF of the equally weighted mixture over draws, as ``(rows, ...)``."""
+        found = self.cdf(distribution, value.clamp(-1e100, 1e100)).mean(0)  # Squares stay finite.
+        if (far := found < _FAR_TAIL).any():
+            found = found.where(~far, self.log_cdf(distribution, value).exp().mean(0))
+        return found
 
     def quantile(self, distribution: Distribution, level: float) -> Tensor:
         """Return a quantile of the equally weighted mixture over draws, as ``(rows, ...)``."""
-        return mixture_quantile(functools.partial(self.cdf, distribution), distribution, level)
+        return self._quantile(distribution, level, distribution)
+
+    def _quantile(
+        self,
+        distribution: Distribution,
+        level: float,
+        guide: Distribution,
+        skip: Tensor | None = None,
+    ) -> Tensor:
+        """Search from the moments of `guide`. The elements marked in `skip` get NaN."""
+        side = 1 if 1 - level < _FAR_TAIL else -1
+
+        def tail(value: Tensor) -> Tensor:
+            if min(level, 1 - level) < _FAR_TAIL:
+                each = self.log_tail(distribution, value, value.new_tensor(side)).exp()
+            else:
+                each = self.cdf(distribution, value)
+            return each.mean(0) if skip is None else each.mean(0).masked_fill(skip, torch.nan)
+
+        return mixture_quantile(tail, side, guide, level)
 
 
-def _student_t_divergence(p: Any, q: Any) -> Tensor:
+def _student_t_divergence(p: StudentT, q: StudentT) -> Tensor:
     """Return half the quadratic form of the Fisher information (Lange, Little and Taylor 1989)."""
     df, moved = p.df, q.df - p.df
     shift, stretch = (q.loc - p.loc) / p.scale, (q.scale / p.scale).log()

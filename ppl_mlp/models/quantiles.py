@@ -6,33 +6,33 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from ppl_mlp.models.cdfs import is_discrete
+
+Tail = Callable[[Tensor], Tensor]
+
 _MOST_STEPS = 300
 """This heuristic cap is generous: even with every other step bisecting, it allows 140 halvings."""
 _SECANT_STEPS = 8
 """A smooth mixture converges in about five. Later, every other step bisects, which cannot fail."""
 
 
-def mixture_quantile(
-    cdf: Callable[[Tensor], Tensor], mixture: Distribution, level: float
-) -> Tensor:
-    """Find the least value at which the mean of `cdf` over its first axis reaches `level`.
+def mixture_quantile(tail: Tail, side: int, mixture: Distribution, level: float) -> Tensor:
+    """Find the least value at which a mixture's CDF reaches `level`.
 
-    The secant method runs on the probit of that mean, which is a straight line for a Gaussian,
-    inside a bracket that only shrinks. Each element is solved on its own.
+    `tail` is that CDF if `side` is -1, and the survival function if it is 1. The secant method runs
+    on its probit, which is a straight line for a Gaussian, inside a bracket that only shrinks.
     """
-    support, (mean, sd) = mixture.support, _moments(mixture)
-    if support not in (constraints.positive, constraints.nonnegative):
-        return _solve(cdf, mean, sd, level, discrete=bool(support and support.is_discrete))
+    mean, sd = _moments(mixture)
+    if mixture.support not in (constraints.positive, constraints.nonnegative):
+        return _solve(tail, side, mean, sd, level, is_discrete(mixture))
     # A skewed amount is nearer to Gaussian on the log scale.
     variance = (sd / mean).square().log1p().nan_to_num(1.0, 1.0)
     centre = mean.log().nan_to_num(0.0, 0.0, 0.0) - variance / 2
-    return _solve(lambda log: cdf(log.exp()), centre, variance.sqrt(), level, discrete=False).exp()
+    return _solve(lambda log: tail(log.exp()), side, centre, variance.sqrt(), level, False).exp()
 
 
-def _solve(
-    cdf: Callable[[Tensor], Tensor], mean: Tensor, sd: Tensor, level: float, discrete: bool
-) -> Tensor:
-    goal = torch.special.ndtri(mean.new_tensor(level))
+def _solve(tail: Tail, side: int, mean: Tensor, sd: Tensor, level: float, discrete: bool) -> Tensor:
+    goal, wanted = torch.special.ndtri(mean.new_tensor(level)), 1 - level if side > 0 else level
     value, slope, reach = mean + goal * sd, 1 / sd, 4 * sd + discrete
     if discrete:  # A count is skewed, much as a gamma variable of the same moments is.
         ratio = (sd / mean.clamp(min=1e-9)).clamp(max=2) / 3
@@ -40,20 +40,21 @@ def _solve(
         value = skewed.where(mean > 0, value).round()
     low, high = torch.full_like(mean, -torch.inf), torch.full_like(mean, torch.inf)
     last = last_miss = torch.full_like(mean, torch.nan)
-    below, found = last, torch.zeros_like(mean, dtype=torch.bool)
+    mass, found = last, torch.zeros_like(mean, dtype=torch.bool)
     for step in range(_MOST_STEPS):
         # SciPy's functions return at once on a NaN, so elements that are solved cost little.
-        below = below.where(found, cdf(value.where(~found, torch.nan) if step else value).mean(0))
-        low, high = value.where(below < level, low), value.where(below >= level, high)
+        mass = mass.where(found, tail(value.where(~found, torch.nan) if step else value))
+        excess = side * (wanted - mass)
+        low, high = value.where(excess < 0, low), value.where(excess >= 0, high)
         if discrete:
             found = high - low <= 1
         else:
-            close = (below - level).abs() < 1e-8 * min(level, 1 - level)
+            close = excess.abs() < 1e-8 * min(level, 1 - level)
             high = value.where(close, high)
             found = close | (high - low <= 1e-10 * value.abs() + 1e-20 * sd)
-        if (found := found | below.isnan()).all():
+        if (found := found | mass.isnan()).all():
             break
-        miss = torch.special.ndtri(below) - goal
+        miss = -side * torch.special.ndtri(mass) - goal
         if step:
             slope = (miss - last_miss) / (value - last)
         proposal = value - miss / slope
@@ -61,14 +62,13 @@ def _solve(
         inside = (floor <= proposal) & (proposal <= ceiling) & slope.isfinite()
         inside &= step < _SECANT_STEPS or step % 2 == 0
         outwards = torch.where(low.isinf(), floor, ceiling)
-        proposal = proposal.where(
-            inside, ((low + high) / 2).where((high - low).isfinite(), outwards)
-        )
+        bisected = ((low + high) / 2).where((high - low).isfinite(), outwards)
+        proposal = proposal.where(inside, bisected)
         if discrete:
             proposal = proposal.ceil().clamp(low + 1, high - 1)
         last, last_miss, reach = value, miss, 4 * reach
         value = value.where(found, proposal)
-    return high.where(~below.isnan(), torch.nan)
+    return high.where(~mass.isnan(), torch.nan)
 
 
 def _moments(mixture: Distribution) -> tuple[Tensor, Tensor]:

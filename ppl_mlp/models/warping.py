@@ -2,19 +2,22 @@
 
 import math
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from types import EllipsisType
+from typing import NamedTuple, Self
 
 import numpy as np
-import pyro.distributions as dist
 import scipy.special
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import Normal, StudentT
 
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.models.distributions import Shape, Unchecked
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 """Gauss-Hermite quadrature. It gives a mean to about 0.1% of the sd."""
+
+_Open = float | None
 
 
 class Warp(NamedTuple):
@@ -27,7 +30,7 @@ class Warp(NamedTuple):
     spread: float = 1.0
 
     @classmethod
-    def learn(cls, y: Floats, low: Any = None, high: Any = None, width: Any = None) -> Self:
+    def learn(cls, y: Floats, low: _Open = None, high: _Open = None, width: _Open = None) -> Self:
         """Fill what is None from the targets `y`, and standardise their images."""
         low, high = float(y.min() if low is None else low), float(y.max() if high is None else high)
         if not (high > low and (y > low).any()):
@@ -46,9 +49,8 @@ class Warp(NamedTuple):
         inside = y.clamp(self.low, self.high)
         amount = inside - self.low + self.width
         log = amount.log()
-        return (log + (y - inside) / amount - self.centre) / self.spread, -log - math.log(
-            self.spread
-        )
+        image = (log + (y - inside) / amount - self.centre) / self.spread
+        return image, -log - math.log(self.spread)
 
     def inverse(self, z: Tensor) -> Tensor:
         return self.amount(z * self.spread + self.centre) + (self.low - self.width)
@@ -63,7 +65,7 @@ class Warp(NamedTuple):
         return inside.exp() * (log - inside + 1)
 
 
-def standard_nodes(df: float | Tensor | None) -> tuple[Any, Floats]:
+def standard_nodes(df: float | Floats | None) -> tuple[Floats, Floats]:
     """Return quadrature nodes and weights for a standard normal, or a Student-t of `df`."""
     weights = _WEIGHTS / _WEIGHTS.sum()
     if df is None:
@@ -72,21 +74,18 @@ def standard_nodes(df: float | Tensor | None) -> tuple[Any, Floats]:
     return -np.sign(_NODES) * tails, weights
 
 
-class Unwarped(dist.TorchDistribution):
+class Unwarped(Unchecked):
     """The image of this variable under `warp` follows `base`, a normal or a Student-t."""
 
-    arg_constraints: Any = {}  # noqa: RUF012
-    support: Any = constraints.real
-
-    def __init__(self, base: Any, warp: Warp) -> None:
-        super().__init__(base.batch_shape, validate_args=False)
+    def __init__(self, base: Normal | StudentT, warp: Warp) -> None:
+        super().__init__(base.batch_shape)
         self.base, self.warp = base, warp
 
     def log_prob(self, value: Tensor) -> Tensor:
         image, log_slope = self.warp.forward(value)
         return self.base.log_prob(image) + log_slope
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
         return self.warp.inverse(self.base.sample(sample_shape))
 
     @cached_property
@@ -111,7 +110,7 @@ class Unwarped(dist.TorchDistribution):
         return self._moments[1]
 
 
-def _distinct(df: Tensor) -> tuple[Any, Any]:
+def _distinct(df: Tensor) -> tuple[float | Floats, Tensor | EllipsisType]:
     """Return the distinct degrees of freedom, and where each element is among them."""
     if df.min() == df.max():
         return float(df.min()), ...

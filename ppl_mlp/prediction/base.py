@@ -3,22 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, as_frame, select
 from ppl_mlp.data.rows import RowOptions, RowValues
 from ppl_mlp.data.tables.values import ParseOptions
-from ppl_mlp.data.targets import Targets
+from ppl_mlp.data.targets import Numbers, Targets
+from ppl_mlp.models.likelihoods import Tasks
 from ppl_mlp.models.observation import ObservationModel, log_mixture
+
+Columns = dict[str, np.ndarray]
 
 
 class Mixture(Protocol):
@@ -43,15 +47,21 @@ class Mixture(Protocol):
         """Return all draws' or the listed ones' float64 distributions: ``(draws, rows, ...)``."""
 
 
-class _SomeDraws:
-    """The listed draws of a mixture."""
+class PartOfMixture:
+    """Narrows a mixture to the `listed` draws, or to one `task` of a `Tasks` likelihood."""
 
-    def __init__(self, whole: Mixture, listed: Tensor) -> None:
-        self._whole, self._listed, self.draws = whole, listed, len(listed)
+    def __init__(self, whole: Mixture, listed: Tensor | None, task: int | None = None) -> None:
+        self._whole, self._listed, self._task = whole, listed, task
+        self.draws = whole.draws if listed is None else len(listed)
         self.columns, self.budget, self.likelihood = whole.columns, whole.budget, whole.likelihood
+        if task is not None:
+            self.likelihood = cast(Tasks, whole.likelihood).likelihoods[task]
 
     def components(self, batch: Batch, draws: Tensor | None = None) -> Distribution:
-        return self._whole.components(batch, self._listed if draws is None else self._listed[draws])
+        if self._listed is not None:
+            draws = self._listed if draws is None else self._listed[draws]
+        found = self._whole.components(batch, draws)
+        return found if self._task is None else self._whole.likelihood.parts(found)[self._task][1]
 
 
 class Prediction(ABC):
@@ -72,7 +82,7 @@ class Prediction(ABC):
         return f"<{type(self).__name__} of {len(self)} rows from {self._mixture.draws} draws>"
 
     @property
-    def outside(self) -> Any:
+    def outside(self) -> NDArray[np.bool_]:
         """Whether each row lies beyond the training rows, so that its prediction extrapolates.
 
         That is a value outside its column's range, an unseen category, or a combination of
@@ -92,18 +102,39 @@ class Prediction(ABC):
             raise ValueError(f"y has {len(encoded)} rows, but {len(self)} were predicted.")
         scored = self._batch._replace(y=torch.from_numpy(encoded), weight=None)
         if censored is not None:
-            extras = RowOptions().read(
-                pd.DataFrame(encoded), {"censored": censored}, ParseOptions()
-            )
-            scored = scored._replace(censored=torch.tensor(RowValues.of(extras).censored))
+            if not isinstance(self._targets, Numbers) or encoded.shape[1] > 1:
+                raise ValueError("`censored` needs a single numeric target; leave it out.")
+            given = RowOptions().read(pd.DataFrame(encoded), {"censored": censored}, ParseOptions())
+            scored = scored._replace(censored=torch.tensor(RowValues.of(given).censored))
 
         def log_mean(rows: slice, components: Distribution) -> Tensor:
-            return log_mixture(
-                self._mixture.likelihood.log_likelihood(components, scored.take(rows))
-            )
+            by_draw = self._mixture.likelihood.log_likelihood(components, scored.take(rows))
+            return log_mixture(by_draw)
 
         units = self._targets.log_jacobian(encoded) * np.asarray(scored.densities)
         return self._join(log_mean, rows_axis=0) + units
+
+    def cdf(self, values: Any) -> Any:
+        """Return the probability that each row's target is at most `values`, in the user's units.
+
+        `values` is one value, one for each row, or a table with a column for each output.
+        """
+        raise ValueError(
+            f"The classes of {list(self._targets.columns)} have no order, so they have no `cdf`. "
+            'Read their probabilities, or fit with likelihood="ordinal".'
+        )
+
+    def _by_row(self, values: Any) -> pd.DataFrame:
+        """Return the argument of `cdf` with a line for each row and a column for each target."""
+        columns = self._targets.columns
+        frame = as_frame(np.repeat(values, len(self)) if np.ndim(values) == 0 else values, "values")
+        if np.ndim(values) < 2:
+            frame = frame.iloc[:, [0] * len(columns)].set_axis(range(len(columns)), axis=1)
+        if len(frame) != len(self):
+            raise ValueError(f"Got {len(frame)} values; expected one, or {len(self)}: one a row.")
+        if frame.isna().any(axis=None):
+            raise ValueError("values holds NaN; expected a value for every row.")
+        return select(frame, columns, "values")
 
     @property
     @abstractmethod
@@ -134,15 +165,15 @@ class Prediction(ABC):
         return self
 
     @abstractmethod
-    def _summaries(self, level: float) -> dict[str, Any]: ...
+    def _summaries(self, level: float) -> Columns: ...
 
-    def _of_rows(self, rows: Any) -> Self:
+    def _of_rows(self, rows: ArrayLike) -> Self:
         return type(self)(self._mixture, self._batch.take(torch.tensor(rows)), self._targets)
 
     def _of_draws(self, draws: Tensor | None) -> Self:
         if draws is None:
             return self
-        return type(self)(_SomeDraws(self._mixture, draws), self._batch, self._targets)
+        return type(self)(PartOfMixture(self._mixture, draws), self._batch, self._targets)
 
     @cached_property
     def _whole(self) -> Distribution:

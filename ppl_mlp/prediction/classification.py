@@ -1,177 +1,156 @@
 """Predictions of class labels."""
 
+from abc import abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.distributions import Bernoulli
+from torch.distributions import Bernoulli, Categorical, Distribution
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Indicators, Labels
-from ppl_mlp.prediction.base import Prediction, tails
+from ppl_mlp.models.likelihoods import Ordinal
+from ppl_mlp.prediction.base import Columns, Prediction, tails
 
 
-def class_probabilities(components: Any) -> Tensor:
+def class_probabilities(components: Distribution) -> Tensor:
     """Return each draw's class probabilities, as ``(draws, rows, classes)``."""
     if isinstance(components, Bernoulli):
         logits = components.logits.reshape(components.batch_shape[:2])
         return torch.stack([-logits, logits], dim=-1).sigmoid()
-    return components.probs
+    return cast(Categorical, components).probs
 
 
-def _entropy(probabilities: Tensor) -> Tensor:
-    return torch.special.entr(probabilities).sum(-1)
+class _ByClass(Prediction):
+    """Each draw gives a probability or a score for every class."""
+
+    _targets: Labels | Indicators
+
+    def _of_draw(self, components: Distribution) -> Tensor:
+        """Return those probabilities or scores, as ``(draws, rows, classes)``."""
+        return self._mixture.likelihood.function(components)
+
+    @property
+    def classes(self) -> np.ndarray:
+        """Return the label of each column of `probs` or `scores`."""
+        if isinstance(self._targets, Indicators):
+            return pd.Index(self._targets.columns).to_numpy()
+        return self._targets.classes.copy()
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Return the label with the highest probability or score in each row."""
+        return self.classes[self._mean.argmax(-1)]
+
+    @property
+    def function_draws(self) -> Floats:
+        return self._gather(self._of_draw, rows_axis=1)
+
+    @cached_property
+    def _mean(self) -> Floats:
+        return self._gather(lambda components: self._of_draw(components).mean(0))
+
+    def _columns(self, prefix: str, values: Floats) -> Columns:
+        return {f"{prefix}_{c}": column for c, column in zip(self.classes, values.T, strict=True)}
 
 
-def _by_class(prefix: str, classes: NDArray[Any], values: Floats) -> dict[str, Floats]:
-    return {f"{prefix}_{label}": column for label, column in zip(classes, values.T, strict=True)}
+class _Probabilities(_ByClass):
+    @abstractmethod
+    def _entropy(self, probabilities: Tensor) -> Tensor: ...
+
+    @property
+    def probs(self) -> Floats:
+        """Return the posterior predictive probabilities, as ``(rows, classes)``."""
+        return self._mean
+
+    @property
+    def entropy(self) -> Floats:
+        """Return the entropy of `probs`, which is the total uncertainty about each row."""
+        return self._entropy(torch.tensor(self.probs)).numpy()
+
+    @property
+    def mutual_information(self) -> Floats:
+        """Return the epistemic uncertainty: `entropy` less the mean of the draws' entropies."""
+        within = self._gather(lambda components: self._entropy(self._of_draw(components)).mean(0))
+        return (self.entropy - within).clip(min=0)
+
+    def interval(self, level: float = 0.9) -> tuple[Floats, Floats]:
+        """Return the central credible interval of each probability, shaped as `probs` is."""
+
+        def bounds(components: Distribution) -> Tensor:
+            return torch.from_numpy(np.quantile(self._of_draw(components).numpy(), tails(level), 0))
+
+        low, high = self._gather(bounds, rows_axis=1)
+        return low, high
+
+    def _bounds(self, level: float) -> Columns:
+        low, high = self.interval(level)
+        return self._columns("lower", low) | self._columns("upper", high)
 
 
-def _interval(prediction: Prediction, probabilities: Any, level: float) -> tuple[Floats, Floats]:
-    levels = tails(level)
-    low, high = prediction._gather(
-        lambda components: torch.from_numpy(
-            np.quantile(probabilities(components).numpy(), levels, axis=0)
-        ),
-        rows_axis=1,
-    )
-    return low, high
-
-
-def _bounds(prediction: Any, level: float) -> dict[str, Floats]:
-    low, high = prediction.interval(level)
-    return _by_class("lower", prediction.classes, low) | _by_class(
-        "upper", prediction.classes, high
-    )
-
-
-class ClassPrediction(Prediction):
+class ClassPrediction(_Probabilities):
     """Gives class probabilities averaged over the posterior, and their uncertainty in nats."""
 
     _targets: Labels
 
-    @property
-    def classes(self) -> NDArray[Any]:
-        """Return the label of each column of `probs`."""
-        return self._targets.classes.copy()
+    def _of_draw(self, components: Distribution) -> Tensor:
+        return class_probabilities(components)
 
-    @cached_property
-    def probs(self) -> Floats:
-        """Return the posterior predictive class probabilities, as ``(rows, classes)``."""
-        return self._gather(lambda components: class_probabilities(components).mean(0))
+    def _entropy(self, probabilities: Tensor) -> Tensor:
+        return torch.special.entr(probabilities).sum(-1)
 
-    @property
-    def labels(self) -> NDArray[Any]:
-        """Return the most probable label of each row."""
-        return self.classes[self.probs.argmax(-1)]
+    def cdf(self, values: ArrayLike) -> Floats:
+        """Return the probability of an ordered class up to `values`, which are labels.
 
-    @property
-    def entropy(self) -> Floats:
-        """Return the entropy of `probs`, which is the total uncertainty about each row's class."""
-        return _entropy(torch.tensor(self.probs)).numpy()
+        If the classes are rising numbers, a value may be any number.
+        """
+        if not isinstance(self._mixture.likelihood, Ordinal):
+            return super().cdf(values)
+        frame, classes = self._by_row(values), pd.Index(self.classes.tolist())
+        are_numbers = classes.dtype.kind in "iuf" and frame.dtypes.iloc[0].kind in "iuf"
+        if are_numbers and classes.is_monotonic_increasing:
+            included = classes.to_numpy() <= frame.to_numpy()
+        else:
+            included = np.arange(len(classes)) <= self._targets.encode(frame)
+        return (self.probs * included).sum(1).clip(max=1)
 
-    @property
-    def mutual_information(self) -> Floats:
-        """Return the epistemic uncertainty: `entropy` less the mean of the draws' entropies."""
-        within = self._gather(lambda components: _entropy(class_probabilities(components)).mean(0))
-        return (self.entropy - within).clip(min=0)
-
-    @property
-    def function_draws(self) -> Floats:
-        return self._gather(class_probabilities, rows_axis=1)
-
-    def _summaries(self, level: float) -> dict[str, Any]:
+    def _summaries(self, level: float) -> Columns:
         doubt = {"entropy": self.entropy, "mutual_information": self.mutual_information}
-        found = {"label": self.labels, **_by_class("p", self.classes, self.probs), **doubt}
-        return found | _bounds(self, level)
-
-    def interval(self, level: float = 0.9) -> tuple[Floats, Floats]:
-        """Return the central credible interval of each probability, shaped as `probs` is."""
-        return _interval(self, class_probabilities, level)
+        return {"label": self.labels} | self._columns("p", self.probs) | doubt | self._bounds(level)
 
 
-class MultiLabelPrediction(Prediction):
+class MultiLabelPrediction(_Probabilities):
     """Predicts labels that may occur together. Summaries are ``(rows, labels)``, entropies nats."""
 
-    _targets: Indicators
+    def _entropy(self, probabilities: Tensor) -> Tensor:
+        return torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)
 
     @property
-    def classes(self) -> NDArray[Any]:
-        """Return the name of each label's column."""
-        return pd.Index(self._targets.columns).to_numpy()
-
-    @cached_property
-    def probs(self) -> Floats:
-        """Return the probability that each row has each label."""
-        return self._gather(lambda components: components.mean.mean(0))
-
-    @property
-    def labels(self) -> NDArray[Any]:
+    def labels(self) -> np.ndarray:
         """Return 1 where a label is more likely than not, and 0 elsewhere."""
         return (self.probs > 0.5).astype(int)
 
-    @property
-    def entropy(self) -> Floats:
-        probs = torch.tensor(self.probs)
-        return _entropy(torch.stack([probs, 1 - probs], dim=-1)).numpy()
-
-    @property
-    def mutual_information(self) -> Floats:
-        """Return the epistemic uncertainty: `entropy` less the mean of the draws' entropies."""
-        within = self._gather(lambda components: components.entropy().mean(0))
-        return (self.entropy - within).clip(min=0)
-
-    @property
-    def function_draws(self) -> Floats:
-        return self._gather(lambda components: components.mean, rows_axis=1)
-
-    def _summaries(self, level: float) -> dict[str, Any]:
-        return _by_class("p", self.classes, self.probs) | _bounds(self, level)
-
-    def interval(self, level: float = 0.9) -> tuple[Floats, Floats]:
-        """Return the central credible interval of each probability, shaped as `probs` is."""
-        return _interval(self, lambda components: components.mean, level)
+    def _summaries(self, level: float) -> Columns:
+        return self._columns("p", self.probs) | self._bounds(level)
 
 
-def _scores(margins: Any) -> Tensor:
-    return margins.scores
-
-
-class MarginPrediction(Prediction):
-    """Predicts under the hinge pseudo-likelihood, whose scores are not probabilities.
-
-    The scores only rank the classes.
+class MarginPrediction(_ByClass):
+    """Predicts under the hinge pseudo-likelihood, whose scores only rank the classes.
 
     `log_prob` is the log of the mean pseudo-likelihood, and compares with nothing else.
     """
 
-    _targets: Labels
-
     @property
-    def classes(self) -> NDArray[Any]:
-        """Return the label of each column of `scores`."""
-        return self._targets.classes.copy()
-
-    @cached_property
     def scores(self) -> Floats:
         """Return each class's posterior mean margin, as ``(rows, classes)``."""
-        return self._gather(lambda components: _scores(components).mean(0))
+        return self._mean
 
-    @property
-    def labels(self) -> NDArray[Any]:
-        """Return the label with the highest score in each row."""
-        return self.classes[self.scores.argmax(-1)]
-
-    @property
-    def function_draws(self) -> Floats:
-        return self._gather(_scores, rows_axis=1)
-
-    def _summaries(self, level: float) -> dict[str, Any]:
-        return {"label": self.labels, **_by_class("score", self.classes, self.scores)}
+    def _summaries(self, level: float) -> Columns:
+        return {"label": self.labels} | self._columns("score", self.scores)
 
     @property
     def probs(self) -> Floats:

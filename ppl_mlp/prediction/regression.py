@@ -1,16 +1,16 @@
 """Predictions of numbers."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Numbers
-from ppl_mlp.prediction.base import Prediction, tails
+from ppl_mlp.prediction.base import Columns, Prediction, tails
 
 
 class RegressionPrediction(Prediction):
@@ -41,27 +41,37 @@ class RegressionPrediction(Prediction):
     def function_draws(self) -> Floats:
         return self._targets.decode(self._gather(self._mixture.likelihood.function, rows_axis=1))
 
-    def quantile(self, q: Any) -> Floats:
+    def cdf(self, values: ArrayLike) -> Floats:
+        frame = self._by_row(values)
+        if any(dtype.kind not in "biuf" for dtype in frame.infer_objects().dtypes):
+            raise ValueError(f"Got values such as {frame.iloc[0].tolist()}; expected numbers.")
+        encoded = torch.tensor((frame.to_numpy(float) - self._targets.loc) / self._targets.scale)
+
+        def below(rows: slice, components: Distribution) -> Tensor:
+            shape = components.batch_shape[1:] + components.event_shape
+            return self._mixture.likelihood.mixture_cdf(components, encoded[rows].reshape(shape))
+
+        return self._join(below, rows_axis=0).reshape(encoded.squeeze(1).shape)
+
+    def quantile(self, q: ArrayLike) -> Floats:
         """Return the `q` quantile of a new observation. Several levels add a first axis."""
         levels = np.asarray(q, dtype=float)
         if levels.ndim > 1 or not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(f"Got q={q}; expected levels strictly between 0 and 1, such as 0.05.")
+            raise ValueError(f"Got q={q!s}; expected levels strictly between 0 and 1, like 0.05.")
         values = self._targets.decode(self._quantiles(levels.ravel()))
         return values if levels.ndim else values[0]
 
-    def _fused(self, levels: Any, *, moments: bool) -> Any:
+    def _fused(self, levels: ArrayLike, *, moments: bool) -> Floats | None:
         """Return the moments and the quantiles in one array, if the mixture has a quick way."""
         summaries = getattr(self._mixture, "summaries", None)
         return summaries and summaries(self._batch, np.asarray(levels, float), moments)
 
-    def _quantiles(self, levels: Any) -> Floats:
+    def _quantiles(self, levels: Floats) -> Floats:
         if (found := self._fused(levels, moments=False)) is not None:
             return found[3:]
 
         def quantiles(components: Distribution) -> Tensor:
-            return torch.stack(
-                [self._mixture.likelihood.quantile(components, level) for level in levels]
-            )
+            return torch.stack([self._mixture.likelihood.quantile(components, p) for p in levels])
 
         return self._gather(quantiles, rows_axis=1)
 
@@ -70,7 +80,7 @@ class RegressionPrediction(Prediction):
         low, high = self.quantile(tails(level))
         return low, high
 
-    def _summaries(self, level: float) -> dict[str, Any]:
+    def _summaries(self, level: float) -> Columns:
         if (both := self._fused(tails(level), moments=True)) is not None:
             vars(self)["_moments"] = both[:3]
         lower, upper = self.interval(level) if both is None else self._targets.decode(both[3:])

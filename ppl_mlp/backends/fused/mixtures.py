@@ -1,11 +1,14 @@
 """Moments and quantiles of a mixture of normals or of Student-t's, for a tile of rows.
 
-`heads` holds each draw's location and log-noise head in turn, and is overwritten with its location
-and scale. Every row is solved on its own, so it does not depend on its neighbours.
+This is only a fast path: `ObservationModel.cdf` and `quantile` define the results, and the tests
+compare the two. `heads` holds each draw's location and then its log-noise head, which is
+overwritten with its scale. Every row is solved on its own, so it does not depend on its neighbours.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from ppl_mlp.backends.native.arrays import Floats
 from ppl_mlp.backends.native.elementary import (
@@ -26,9 +29,9 @@ _TOLERANCE = 2e-4
 
 class Noise(NamedTuple):
     df: int
-    """It is even, or 0 for Gaussian noise."""
+    """The degrees of freedom: an even number, or 0 for Gaussian noise."""
     bound: float
-    """It is 0 if the noise does not vary."""
+    """The `bound` of a heteroscedastic likelihood, or 0 if the noise does not vary."""
     scales: Floats
     """The noise under each draw."""
     nodes: Floats
@@ -48,6 +51,7 @@ def _add(sums: tuple[Tile, Tile], term: Tile) -> tuple[Tile, Tile]:
 
 @inline
 def _amount(noise: Noise, z: Tile) -> Tile:
+    """Undo the warp, as `Warp.amount` does."""
     centre, spread, low, high = noise.warp
     log = z * spread + centre
     inside = if_less(log, low, low, if_less(high, log, high, log))
@@ -69,7 +73,7 @@ def _component(noise: Noise, loc: Tile, scale: Tile) -> tuple[Tile, Tile]:
 
 @inline
 def _distribution(z: Tile, df: int, height: float) -> tuple[Tile, Tile]:
-    """Return the CDF and the density, as in `cdfs`. The latter peaks at `height`."""
+    """Return the CDF and the density of the standard noise. `height` is the density at 0."""
     if df == 0:
         return normal_cdf(z), normal_density(z)
     root = 1.0 / sqrt(z * z * (1 / df) + 1.0)
@@ -89,11 +93,8 @@ def _quantile(noise: Noise, heads: Floats, level: float, standard: float) -> Til
     low, high, value, done = fill(math.inf), fill(-math.inf), fill(0.0), fill(0.0)
     for at in range(0, 2 * TILE * draws, 2 * TILE):
         own = load(heads, at) + load(heads, at + TILE) * standard
-        low, high, value = (
-            if_less(own, low, own, low),
-            maximum(high, own),
-            value + own * (1 / draws),
-        )
+        low, high = if_less(own, low, own, low), maximum(high, own)
+        value += own * (1 / draws)
     for _ in range(_MOST_STEPS):
         mass, slope = (fill(0.0), fill(0.0)), fill(0.0)
         for at in range(0, 2 * TILE * draws, 2 * TILE):
@@ -113,7 +114,7 @@ def _quantile(noise: Noise, heads: Floats, level: float, standard: float) -> Til
 
 
 @entry
-def summarise(noise: Noise, heads: Floats, levels: Any, moments: bool, out: Floats) -> None:
+def summarise(noise: Noise, heads: Floats, levels: np.ndarray, moments: bool, out: Floats) -> None:
     """Fill `out` with tiles: the mean, its variance, the noise's variance, then each quantile.
 
     `levels` pairs each level with its quantile of the standard noise. Quantiles stay warped.

@@ -1,7 +1,6 @@
 """Likelihoods: how a network's outputs become the distribution of the targets."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from ppl_mlp._internal.settings import Registry
 from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Task, role
@@ -71,12 +70,12 @@ LIKELIHOODS: Registry[Likelihood] = Registry(
 )
 
 
-def parse_likelihood(value: Any) -> Any:
+def parse_likelihood(value: object) -> Likelihood | str:
     """Parse what `LIKELIHOODS.parse` takes, one of `OPEN`, or a mapping of columns to either."""
     if isinstance(value, Mapping) and not isinstance(value.get("name"), str):
         return Tasks(columns=tuple(value), likelihoods=tuple(map(_one, value.values())))
     return _one(value)
 
 
-def _one(value: Any) -> Any:
-    return value if value in OPEN else LIKELIHOODS.parse(value)
+def _one(value: object) -> Likelihood | str:
+    return value if isinstance(value, str) and value in OPEN else LIKELIHOODS.parse(value)

@@ -1,40 +1,24 @@
-"""What every likelihood is, and the types of their options."""
+"""What every likelihood is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import pandas as pd
-import pydantic
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
-from ppl_mlp._internal.settings import Positive
 from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.models.layers import OUTPUT
 from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.models.requirements import Unmet
-from ppl_mlp.models.scale_priors import ScalePrior, parse_scale_prior
+from ppl_mlp.models.scale_priors import ScalePrior
 
-
-def _plain(value: Any) -> Any:
-    """Convert arrays, tensors and Series to Python's own numbers and lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _numbers_or_prior(value: Any) -> Any:
-    value = _plain(value)
-    if value is None or isinstance(value, int | float | list | tuple):
-        return value
-    return parse_scale_prior(value)
-
-
-Plain = pydantic.BeforeValidator(_plain)
-OrPrior = pydantic.BeforeValidator(_numbers_or_prior)
-FixedOrLearned = Annotated[Positive | tuple[Positive, ...] | ScalePrior, OrPrior]
-"""Such an option is one number, one for each output, or a prior."""
+Parameters = Mapping[str, Tensor]
+Parameter = ScalePrior | float | Sequence[float]
 
 
 class Task(NamedTuple):
@@ -58,9 +42,7 @@ class Likelihood(ObservationModel, ABC):
     """These are the requirements of inference methods that this likelihood does not meet."""
 
     @abstractmethod
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         """Build the distribution from `heads` of shape ``(..., rows, units)``.
 
         Each of `parameters` is ``(..., 1, outputs)``, or broadcasts to that. The result's values
@@ -71,7 +53,7 @@ class Likelihood(ObservationModel, ABC):
         """Return the names and sizes of the linear layers that this likelihood reads."""
         return {OUTPUT: outputs}
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Parameter]:
         """Return its positive parameters by site: a prior, a number, or one for each output."""
         return {}
 
@@ -79,7 +61,7 @@ class Likelihood(ObservationModel, ABC):
         """Return those of its parameters that are learned. Each output has its own value."""
         return {site: p for site, p in self.parameters().items() if isinstance(p, ScalePrior)}
 
-    def given(self, heads: Tensor, learned: Mapping[str, Tensor]) -> dist.TorchDistribution:
+    def given(self, heads: Tensor, learned: Parameters) -> dist.TorchDistribution:
         """Call `distribution` with the `learned` parameters and the fixed ones."""
         parameters = {
             site: learned[site] if isinstance(value, ScalePrior) else heads.new_tensor(value)
@@ -105,6 +87,13 @@ class Likelihood(ObservationModel, ABC):
                 )
         return self
 
+    def _require_one_target(self, targets: pd.DataFrame) -> None:
+        if targets.shape[1] > 1:
+            raise ValueError(
+                f"{type(self).__name__} takes one target, and y has {targets.shape[1]}. Give each "
+                f"column its own likelihood, as in {{column: {type(self).__name__}()}}."
+            )
+
     _per_output: ClassVar[tuple[str, ...]] = ()
     """These options may hold one value for each output."""
 
@@ -114,7 +103,7 @@ class Likelihood(ObservationModel, ABC):
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple["Likelihood", Any]:
+    ) -> tuple["Likelihood", Targets]:
         """Return the likelihood of the encoded targets, and the encoding learned from them."""
         outputs = targets.shape[1]
         heads = torch.zeros(1, sum(self.heads(outputs).values()))
@@ -122,8 +111,8 @@ class Likelihood(ObservationModel, ABC):
             example = self.given(heads, dict.fromkeys(self.priors(), torch.ones(1, outputs)))
         return self, self.encoding_for(example, targets)
 
-    def output_unit(self, encoding: Any) -> float:
-        """Return how much of the linear predictor, and so of an offset, one unit of `OUTPUT` is."""
+    def output_unit(self, encoding: Targets) -> float:
+        """Return the size of one unit of the head `OUTPUT`, in the units of an offset."""
         return float(getattr(encoding, "scale", [1.0])[0])
 
     def response(self, y: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Likelihoods of class labels."""
 
-from collections.abc import Mapping
+# mypy: disable-error-code="override"
 from dataclasses import field, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 import pandas as pd
 import pydantic
@@ -12,13 +12,18 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, kl_divergence
 from torch.nn.functional import logsigmoid, one_hot, pad
 
-from ppl_mlp._internal.settings import Positive, settings
+from ppl_mlp._internal.settings import Auto, Positive, settings
 from ppl_mlp.data.rows import RowValues
-from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, SoftLabels
+from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, SoftLabels, Targets
 from ppl_mlp.models.distributions import Margins, SoftCategorical
-from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, OrPrior, Plain
+from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.options import OrPrior, Plain
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.scale_priors import LogNormal, ScalePrior
+
+_Label = str | bool | int | float | pd.Interval | pd.Period
+_Labels = Annotated[tuple[_Label, ...], pydantic.Field(min_length=2)]
+_Count = Annotated[int, pydantic.Field(ge=2)]
 
 
 @settings
@@ -29,9 +34,7 @@ class Bernoulli(Likelihood):
     between 0 and 1 are soft targets, scored by their cross-entropy.
     """
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=heads.squeeze(-1), validate_args=False)
 
     def support(self, distribution: Distribution) -> constraints.Constraint:
@@ -39,7 +42,7 @@ class Bernoulli(Likelihood):
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         if targets.shape[1] > 1:
             return self, Indicators.learn(targets)
         y = targets.iloc[:, 0]
@@ -47,22 +50,14 @@ class Bernoulli(Likelihood):
         return self, (SoftLabels if soft else Labels).learn(targets, 2)
 
     def response(self, y: Tensor) -> Tensor:
-        return 4 * (y - 0.5)  # Newton's first step from even odds.
+        return 4 * (y - 0.5)  # The logit, linearised at a probability of one half.
 
 
 @settings
 class AmongClasses(Likelihood):
     """A row belongs to one of `classes`."""
 
-    classes: Annotated[
-        Annotated[int, pydantic.Field(ge=2)]
-        | Annotated[
-            tuple[str | bool | int | float | pd.Interval | pd.Period, ...],
-            pydantic.Field(min_length=2),
-        ]
-        | Literal["auto"],
-        Plain,
-    ] = field(default="auto", kw_only=False)
+    classes: Annotated[_Count | _Labels | Auto, Plain] = field(default="auto", kw_only=False)
 
     @property
     def count(self) -> int:
@@ -91,9 +86,7 @@ class Categorical(AmongClasses):
     def heads(self, outputs: int) -> dict[str, int]:
         return {OUTPUT: self.count}
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return dist.Categorical(logits=heads)
 
     def for_outputs(self, outputs: int) -> Likelihood:
@@ -101,7 +94,7 @@ class Categorical(AmongClasses):
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         return self, (SoftLabels if targets.shape[1] > 1 else Labels).learn(targets, self.classes)
 
     def response(self, y: Tensor) -> Tensor:
@@ -113,9 +106,7 @@ class Categorical(AmongClasses):
 class Shares(Categorical):
     """Replaces `Categorical` for soft labels, which have one column for each class."""
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return SoftCategorical(logits=heads)
 
     def support(self, distribution: Distribution) -> constraints.Constraint:
@@ -142,14 +133,12 @@ class Hinge(AmongClasses):
     def heads(self, outputs: int) -> dict[str, int]:
         return {OUTPUT: self.count if self.count > 2 else 1}
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return Margins(heads, self.penalty)
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         return self, ScoredLabels.learn(targets, self.classes)
 
     def function(self, distribution: Margins) -> Tensor:
@@ -184,27 +173,25 @@ class Ordinal(AmongClasses):
     def resolve(self, targets: pd.DataFrame) -> Likelihood:
         if targets.shape[1] > 1:
             raise ValueError(f"y has {targets.shape[1]} columns; ordered classes go in one column.")
-        return (
-            self if self.is_resolved else replace(self, classes=len(self._labels(targets).classes))
-        )
+        if self.is_resolved:
+            return self
+        return replace(self, classes=len(self._labels(targets).classes))
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Parameter]:
         return {f"gap{k}": self.gaps for k in range(1, self.count - 1)}
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         if not parameters:
             return dist.Categorical(logits=torch.cat([0 * heads, heads], dim=-1))
         gaps = torch.cat(list(parameters.values()), dim=-1) * (4 / self.count)
         cuts = pad(gaps.cumsum(-1), (1, 0)) - gaps.sum(-1, keepdim=True) / 2
-        # A difference of two sigmoids is their product, times a factor of their gap alone.
+        # Without cancellation: sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)).
         below, above = pad(logsigmoid(cuts - heads), (0, 1)), pad(logsigmoid(heads - cuts), (1, 0))
         return dist.Categorical(logits=below + above + pad((-(-gaps).expm1()).log(), (1, 1)))
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         return self, self._labels(targets)
 
     def _labels(self, targets: pd.DataFrame) -> Labels:

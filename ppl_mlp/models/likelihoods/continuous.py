@@ -1,8 +1,7 @@
 """Likelihoods of real numbers."""
 
-from collections.abc import Mapping
 from dataclasses import field, replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,9 +13,10 @@ from torch import Tensor
 
 from ppl_mlp._internal.settings import Positive, settings
 from ppl_mlp.data.rows import RowValues
-from ppl_mlp.data.targets import Numbers
+from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.layers import NOISE_HEAD
-from ppl_mlp.models.likelihoods.base import OUTPUT, FixedOrLearned, Likelihood, OrPrior, Plain
+from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.options import FixedOrLearned, OrPrior, Plain
 from ppl_mlp.models.scale_priors import LogNormal, ScalePrior
 
 NOISE = "noise"
@@ -46,12 +46,13 @@ class LocationScale(Likelihood):
         """Return the offset that is added to `EXCESS_DF` to give the degrees of freedom."""
         return MIN_DF if isinstance(self.tails, ScalePrior) else 0.0
 
-    def parameters(self) -> dict[str, Any]:
-        return {NOISE: self.noise} | ({} if self.tails is None else {EXCESS_DF: self.tails})
+    def parameters(self) -> dict[str, Parameter]:
+        options = {NOISE: self.noise, EXCESS_DF: self.tails}
+        return {site: value for site, value in options.items() if value is not None}
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         encoding = Numbers.learn(targets, standardize=standardize, rows=rows)
         return self.standardized(encoding.scale), encoding
 
@@ -61,15 +62,11 @@ class LocationScale(Likelihood):
             return self
         return replace(self, noise=tuple(np.asarray(self.noise) / scale))
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         loc, scale = self._loc_and_scale(heads, parameters[NOISE])
         return self._around(loc.squeeze(-1), scale.squeeze(-1), parameters)
 
-    def _around(
-        self, loc: Tensor, scale: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def _around(self, loc: Tensor, scale: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         if self.tails is None:
             return dist.Normal(loc, scale)
         return dist.StudentT(self.min_df + parameters[EXCESS_DF].squeeze(-1), loc, scale)
@@ -145,7 +142,5 @@ class Laplace(LocationScale):
     `noise` is fixed or inferred as in `Gaussian`.
     """
 
-    def _around(
-        self, loc: Tensor, scale: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def _around(self, loc: Tensor, scale: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return dist.Laplace(loc, scale)

@@ -1,19 +1,20 @@
 """Likelihoods of counts."""
 
-from collections.abc import Mapping
+# mypy: disable-error-code="override"
 from dataclasses import field, replace
-from typing import Annotated, Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 from torch import Tensor
 
-from ppl_mlp._internal.settings import Positive, settings
+from ppl_mlp._internal.settings import settings
 from ppl_mlp.data.rows import RowValues, mean_and_sd
-from ppl_mlp.data.targets import Counts
+from ppl_mlp.data.targets import Counts, Targets
 from ppl_mlp.models.distributions import PreciseNegativeBinomial, PrecisePoisson
-from ppl_mlp.models.likelihoods.base import FixedOrLearned, Likelihood, Plain
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
 from ppl_mlp.models.scale_priors import LogNormal
 
 CONCENTRATION = "concentration"
@@ -23,13 +24,13 @@ CONCENTRATION = "concentration"
 class Counting(Likelihood):
     """Models a count whose mean is ``baseline * exp(f(x))``."""
 
-    baseline: Annotated[Positive | tuple[Positive, ...] | None, Plain] = None
+    baseline: PerOutput = None
 
     _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         encoding = Counts.learn(targets)
         exposure = 1.0 if rows.offset is None else mean_and_sd(np.exp(rows.offset), rows.weight)[0]
         means = mean_and_sd(encoding.encode(targets), rows.weight)[0]
@@ -52,9 +53,7 @@ class Poisson(Counting):
     If `baseline` is None it is the training rows' mean count, or 1 with ``standardize=False``.
     """
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return PrecisePoisson(self._log_mean(heads).exp().squeeze(-1))
 
 
@@ -67,17 +66,14 @@ class NegativeBinomial(Counting):
 
     concentration: FixedOrLearned = field(default=LogNormal(2.0, 2.0), kw_only=False)
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Parameter]:
         return {CONCENTRATION: self.concentration}
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         log_mean, count = self._log_mean(heads), parameters[CONCENTRATION].double()
-        return PreciseNegativeBinomial(
-            count.squeeze(-1), logits=(log_mean - count.log()).squeeze(-1)
-        )
+        logits = log_mean - count.log()
+        return PreciseNegativeBinomial(count.squeeze(-1), logits=logits.squeeze(-1))
 
-    def divergence(self, p: Any, q: Any) -> Tensor:
+    def divergence(self, p: dist.NegativeBinomial, q: dist.NegativeBinomial) -> Tensor:
         """The mean is orthogonal to the concentration, which a network's curvature leaves out."""
         return 0.5 * p.total_count * p.logits.sigmoid() * (q.mean / p.mean).log() ** 2

@@ -1,8 +1,8 @@
 """A likelihood for targets with many exact zeros."""
 
-from collections.abc import Mapping
+# mypy: disable-error-code="override"
 from dataclasses import field, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import pandas as pd
 import pydantic
@@ -10,28 +10,23 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, kl_divergence
+from torch.nn.functional import logsigmoid
 
 from ppl_mlp._internal.settings import Registry, settings
 from ppl_mlp.data.rows import RowValues
-from ppl_mlp.data.targets import Amounts, Counts
+from ppl_mlp.data.targets import Amounts, Counts, Targets
 from ppl_mlp.models.distributions import ZeroHurdle
-from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood
+from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters
 from ppl_mlp.models.likelihoods.counts import Counting, NegativeBinomial, Poisson
 from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal
-from ppl_mlp.models.quantiles import mixture_quantile
+from ppl_mlp.models.tails import log1mexp
 
 ZERO_HEAD = "zero"
 
-_BASES: Registry[Any] = Registry(
-    "base of a hurdle",
-    Counting | LogLink,
-    {
-        "gamma": Gamma,
-        "log_normal": LogNormal,
-        "poisson": Poisson,
-        "negative_binomial": NegativeBinomial,
-    },
-)
+_AMOUNTS: dict[str, type[Likelihood]] = {"gamma": Gamma, "log_normal": LogNormal}
+_COUNTS: dict[str, type[Likelihood]] = {"poisson": Poisson, "negative_binomial": NegativeBinomial}
+_BASES: Registry[Likelihood] = Registry("base of a hurdle", Counting | LogLink, _AMOUNTS | _COUNTS)
+_Base = Annotated[Likelihood | str, pydantic.BeforeValidator(_BASES.parse)]
 
 
 @settings
@@ -42,9 +37,7 @@ class Hurdle(Likelihood):
     moves `base` alone.
     """
 
-    base: Annotated[Likelihood | str, pydantic.BeforeValidator(_BASES.parse)] = field(
-        default=Gamma(), kw_only=False
-    )
+    base: _Base = field(default=Gamma(), kw_only=False)
 
     @property
     def _base(self) -> Likelihood:
@@ -53,33 +46,27 @@ class Hurdle(Likelihood):
     def heads(self, outputs: int) -> dict[str, int]:
         return {OUTPUT: outputs, ZERO_HEAD: outputs}
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Parameter]:
         return self._base.parameters()
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         own, logits = heads.chunk(2, dim=-1)
         return ZeroHurdle(logits.squeeze(-1), self._base.distribution(own, parameters))
 
     def resolve(self, targets: pd.DataFrame) -> Likelihood:
-        if targets.shape[1] > 1:
-            raise ValueError(
-                f"A hurdle takes one target, and y has {targets.shape[1]}. Give each column its "
-                "own likelihood, as in {column: Hurdle()}."
-            )
+        self._require_one_target(targets)
         return replace(self, base=self._base.resolve(targets))
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         encoding = (Counts if isinstance(self.base, Counting) else Amounts).learn(targets)
         if not (above := encoding.encode(targets)[:, 0] > 0).any():
             raise ValueError("y is 0 in every row; a hurdle needs some positive values.")
         base, _ = self._base.encoding(targets[above], standardize, rows.take(above))
         return replace(self, base=base), encoding
 
-    def output_unit(self, encoding: Any) -> float:
+    def output_unit(self, encoding: Targets) -> float:
         return self._base.output_unit(encoding)
 
     def response(self, y: Tensor) -> Tensor:
@@ -88,10 +75,10 @@ class Hurdle(Likelihood):
     def support(self, distribution: Distribution) -> constraints.Constraint:
         return constraints.nonnegative
 
-    def measure(self, distribution: Any) -> str:
+    def measure(self, distribution: ZeroHurdle) -> str:
         return "mass" if distribution.truncated else "mass at 0, density above"
 
-    def divergence(self, p: Any, q: Any) -> Tensor:
+    def divergence(self, p: ZeroHurdle, q: ZeroHurdle) -> Tensor:
         """A truncated count's information in its natural parameter is its variance."""
         zeros = kl_divergence(*(dist.Bernoulli(logits=each.logits) for each in (p, q)))
         if not p.truncated:
@@ -100,16 +87,24 @@ class Hurdle(Likelihood):
         first, second = p.moments_above_zero()
         return zeros + (-p.logits).sigmoid() * (second - first**2) * (there - here) ** 2 / 2
 
-    def cdf(self, distribution: Any, value: Tensor) -> Tensor:
+    def cdf(self, distribution: ZeroHurdle, value: Tensor) -> Tensor:
         above = (1 - self._base.cdf(distribution.base, value)) / distribution.log_kept.exp()
         return (1 - (-distribution.logits).sigmoid() * above.clamp(max=1)) * (value >= 0)
 
-    def quantile(self, distribution: Any, level: float) -> Tensor:
+    def _log_tail(self, distribution: ZeroHurdle, value: Tensor, side: Tensor) -> Tensor:
+        log_zero, log_rest = logsigmoid(distribution.logits), logsigmoid(-distribution.logits)
+        past_zero = value >= 1 if distribution.truncated else value > 0
+        tail = self._base.log_tail(distribution.base, value.where(past_zero, 1.0), side)
+        if distribution.truncated:  # The base's own zeros leave its lower tail.
+            log_own_zero = distribution.base.log_prob(value.new_zeros(()))
+            tail = tail.where(side > 0, tail + log1mexp(log_own_zero - tail))
+        tail = tail + log_rest - distribution.log_kept
+        upper = tail.where(past_zero, log_rest).where(value >= 0, 0.0)
+        lower = torch.logaddexp(log_zero, tail).where(past_zero, log_zero)
+        return torch.where(side > 0, upper, lower.where(value >= 0, -torch.inf))
+
+    def quantile(self, distribution: ZeroHurdle, level: float) -> Tensor:
         if distribution.truncated:
             return super().quantile(distribution, level)
         at_zero = distribution.logits.sigmoid().mean(0) >= level
-
-        def cdf(value: Tensor) -> Tensor:
-            return torch.where(at_zero, level, self.cdf(distribution, value))
-
-        return mixture_quantile(cdf, distribution.base, level).where(~at_zero, 0.0)
+        return self._quantile(distribution, level, distribution.base, at_zero).where(~at_zero, 0.0)

@@ -1,8 +1,7 @@
 """Likelihoods of positive amounts, such as wages, claims and durations."""
 
-from collections.abc import Mapping
 from dataclasses import field, replace
-from typing import Annotated, Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -10,15 +9,14 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ppl_mlp._internal.settings import Positive, settings
+from ppl_mlp._internal.settings import settings
 from ppl_mlp.data.rows import RowValues, mean_and_sd
-from ppl_mlp.data.targets import Positives
+from ppl_mlp.data.targets import Positives, Targets
 from ppl_mlp.models import scale_priors
 from ppl_mlp.models.distributions import PreciseGamma
-from ppl_mlp.models.likelihoods.base import FixedOrLearned, Likelihood, Plain
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
 from ppl_mlp.models.likelihoods.continuous import NOISE
-
-_PerOutput = Annotated[Positive | tuple[Positive, ...] | None, Plain]
+from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
 
 
 @settings
@@ -31,34 +29,29 @@ class LogLink(Likelihood):
     """
 
     noise: FixedOrLearned = field(default=scale_priors.LogNormal(-1.0, 1.5), kw_only=False)
-    baseline: _PerOutput = None
-    spread: _PerOutput = None
+    baseline: PerOutput = None
+    spread: PerOutput = None
 
     _per_output: ClassVar[tuple[str, ...]] = ("noise", "baseline", "spread")
 
-    def parameters(self) -> dict[str, Any]:
-        fixed = not isinstance(self.noise, scale_priors.ScalePrior)
-        relative = (
-            (np.asarray(self.noise) / np.asarray(self.spread or 1.0)).tolist() if fixed else None
-        )
-        return {NOISE: relative or self.noise}
+    def parameters(self) -> dict[str, Parameter]:
+        if isinstance(self.noise, scale_priors.ScalePrior):
+            return {NOISE: self.noise}
+        return {NOISE: (np.asarray(self.noise) / np.asarray(self.spread or 1.0)).tolist()}
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         encoding = Positives.learn(targets)
-        logs = np.log(encoding.encode(targets)) - (
-            0 if rows.offset is None else rows.offset[:, None]
-        )
+        logs = np.log(encoding.encode(targets))
         if not standardize:
             return self, encoding
-        mean, sd = mean_and_sd(logs, rows.weight)
-        baseline, spread = tuple(np.exp(mean)), tuple(np.where(sd > 1e-6, sd.clip(max=1), 1.0))
-        return replace(
-            self, baseline=self.baseline or baseline, spread=self.spread or spread
-        ), encoding
+        offset = 0 if rows.offset is None else rows.offset[:, None]
+        mean, sd = mean_and_sd(logs - offset, rows.weight)
+        spread = self.spread or tuple(np.where(sd > 1e-6, sd.clip(max=1), 1.0))
+        return replace(self, baseline=self.baseline or tuple(np.exp(mean)), spread=spread), encoding
 
-    def output_unit(self, encoding: Any) -> float:
+    def output_unit(self, encoding: Targets) -> float:
         return float(np.ravel(self.spread or 1.0)[0])
 
     def support(self, distribution: Distribution) -> constraints.Constraint:
@@ -79,9 +72,7 @@ class LogNormal(LogLink):
     Predictions are of the target itself, so `mean` is its arithmetic mean. See `LogLink`.
     """
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return dist.LogNormal(*self._log_centre_and_noise(heads, parameters[NOISE]))
 
 
@@ -92,8 +83,6 @@ class Gamma(LogLink):
     `noise` is the coefficient of variation, so the gamma's shape is ``1 / noise**2``.
     """
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         log_mean, noise = self._log_centre_and_noise(heads.double(), parameters[NOISE].double())
         return PreciseGamma(noise**-2, noise**-2 * (-log_mean).exp())

@@ -1,6 +1,7 @@
 """Several target columns that share the hidden layers, each under its own likelihood."""
 
-from collections.abc import Hashable, Mapping
+# mypy: disable-error-code="override"
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +9,14 @@ import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ppl_mlp._internal.settings import settings
 from ppl_mlp.data.rows import RowValues
-from ppl_mlp.data.targets import TaskColumns
+from ppl_mlp.data.targets import Targets, TaskColumns
 from ppl_mlp.models.distributions import Joint
-from ppl_mlp.models.likelihoods.base import Likelihood, Task
-from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters, Task
+from ppl_mlp.models.observation import Mask, ObservationModel
 
 
 @settings
@@ -51,56 +53,49 @@ class Tasks(Likelihood):
             for head, units in task.likelihood.heads(1).items()
         }
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Parameter]:
         return {
             task.prefix + site: value
             for task in self.tasks(len(self.columns))
             for site, value in task.likelihood.parameters().items()
         }
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         tasks = self.tasks(len(self.columns))
         pieces = heads.split([sum(task.likelihood.heads(1).values()) for task in tasks], dim=-1)
-        return Joint(
-            [
-                each.distribution(piece, {s: parameters[prefix + s] for s in each.parameters()})
-                for (each, _, prefix), piece in zip(tasks, pieces, strict=True)
-            ]
-        )
+        parts = [
+            each.distribution(piece, {s: parameters[prefix + s] for s in each.parameters()})
+            for (each, _, prefix), piece in zip(tasks, pieces, strict=True)
+        ]
+        return Joint(parts)
 
     @property
     def is_resolved(self) -> bool:
         return all(isinstance(each, Likelihood) and each.is_resolved for each in self.likelihoods)
 
     @property
-    def is_generative(self) -> bool:  # type: ignore[override]
+    def is_generative(self) -> bool:
         return all(each.is_generative for each in self.likelihoods)
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
-        present = targets.notna()
-        each = [
-            self[c].encoding(
-                targets.loc[present[c].to_numpy(), [c]],
-                standardize,
-                rows.take(present[c].to_numpy()),
-            )
-            for c in self.columns
-        ]
+    ) -> tuple[Likelihood, Targets]:
+        each = []
+        for column in self.columns:
+            present = targets[column].notna().to_numpy()
+            own = targets.loc[present, [column]]
+            each.append(self[column].encoding(own, standardize, rows.take(present)))
         likelihoods, encodings = zip(*each, strict=True)
         return replace(self, likelihoods=likelihoods), TaskColumns(self.columns, encodings)
 
-    def parts(self, distribution: Any) -> list[tuple[ObservationModel, Any]]:
+    def parts(self, distribution: Joint) -> list[tuple[ObservationModel, Distribution]]:
         return list(zip(self.likelihoods, distribution.parts, strict=True))
 
-    def check_support(self, distribution: Any, y: Tensor, rows: Any = True) -> None:
+    def check_support(self, distribution: Joint, y: Tensor, rows: Mask = True) -> None:
         for (each, part), column in zip(self.parts(distribution), y.unbind(-1), strict=True):
             each.check_support(part, column[~column.isnan()])
 
-    def measure(self, distribution: Any) -> str:
+    def measure(self, distribution: Joint) -> str:
         return ", ".join(each.measure(part) for each, part in self.parts(distribution))
 
     def divergence(self, p: Joint, q: Joint) -> Tensor:

@@ -1,8 +1,8 @@
 """A likelihood for a skewed target, whose noise is symmetric on a logarithmic scale."""
 
-from collections.abc import Mapping
+# mypy: disable-error-code="override"
 from dataclasses import field, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -13,16 +13,19 @@ from torch import Tensor
 from ppl_mlp._internal.settings import Positive, Registry, settings
 from ppl_mlp.data.checks import as_numbers
 from ppl_mlp.data.rows import RowValues
-from ppl_mlp.data.targets import Numbers
-from ppl_mlp.models.likelihoods.base import Likelihood
-from ppl_mlp.models.likelihoods.continuous import Gaussian, Heteroscedastic, StudentT
+from ppl_mlp.data.targets import Numbers, Targets
+from ppl_mlp.models.cdfs import is_users
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.continuous import Gaussian, Heteroscedastic, LocationScale, StudentT
+from ppl_mlp.models.observation import Symmetric
 from ppl_mlp.models.warping import Unwarped, Warp
 
-_BASES: Registry[Any] = Registry(
+_BASES: Registry[LocationScale] = Registry(
     "base of a warped likelihood",
     Gaussian | StudentT | Heteroscedastic,
     {"gaussian": Gaussian, "student_t": StudentT, "heteroscedastic": Heteroscedastic},
 )
+_Base = Annotated[Likelihood | str, pydantic.BeforeValidator(_BASES.parse)]
 
 
 @settings
@@ -40,9 +43,7 @@ class Warped(Likelihood):
         centre, spread: By default, these standardise the warped training targets.
     """
 
-    base: Annotated[Likelihood | str, pydantic.BeforeValidator(_BASES.parse)] = field(
-        default=Heteroscedastic(df=8), kw_only=False
-    )
+    base: _Base = field(default=Heteroscedastic(df=8), kw_only=False)
     width: Positive | None = None
     low: float | None = None
     high: float | None = None
@@ -50,31 +51,26 @@ class Warped(Likelihood):
     spread: Positive | None = field(default=None, repr=False)
 
     @property
-    def _base(self) -> Any:
+    def _base(self) -> LocationScale:
         return _BASES.parse(self.base)
 
     @property
     def warp(self) -> Warp:
-        numbers: Any = self.low, self.high, self.width, self.centre, self.spread
-        return Warp(*numbers)
+        return Warp(*(getattr(self, name) for name in Warp._fields))
 
     @property
     def is_resolved(self) -> bool:
         return None not in self.warp
 
     def resolve(self, targets: pd.DataFrame) -> Likelihood:
-        if targets.shape[1] > 1:
-            raise ValueError(
-                f"A warped likelihood takes one target, and y has {targets.shape[1]}. Give each "
-                "column its own likelihood, as in {column: Warped()}."
-            )
+        self._require_one_target(targets)
         found = Warp.learn(as_numbers(targets, "y")[:, 0], self.low, self.high, self.width)
         options = {k: v for k, v in found._asdict().items() if getattr(self, k) is None}
         return replace(self, base=self._base.resolve(targets), **options)
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Any]:
+    ) -> tuple[Likelihood, Targets]:
         if rows.offset is not None:
             raise ValueError(
                 'An offset has no meaning on a warped scale. Use likelihood="gaussian" to add it '
@@ -87,25 +83,28 @@ class Warped(Likelihood):
     def heads(self, outputs: int) -> dict[str, int]:
         return self._base.heads(outputs)
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Parameter]:
         return self._base.parameters()
 
-    def distribution(
-        self, heads: Tensor, parameters: Mapping[str, Tensor]
-    ) -> dist.TorchDistribution:
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return Unwarped(self._base.distribution(heads, parameters), self.warp)
 
     def response(self, y: Tensor) -> Tensor:
         return self.warp.forward(y)[0]
 
-    def symmetric(self, distribution: Any, y: Tensor) -> tuple[Any, Any, Tensor]:
+    def symmetric(self, distribution: Unwarped, y: Tensor) -> Symmetric:
         return self._base, distribution.base, self.response(y)
 
-    def divergence(self, p: Any, q: Any) -> Tensor:
+    def divergence(self, p: Unwarped, q: Unwarped) -> Tensor:
         return self._base.divergence(p.base, q.base)
 
-    def cdf(self, distribution: Any, value: Tensor) -> Tensor:
+    def cdf(self, distribution: Unwarped, value: Tensor) -> Tensor:
         return self._base.cdf(distribution.base, self.response(value))
 
-    def quantile(self, distribution: Any, level: float) -> Tensor:
+    def _log_tail(self, distribution: Unwarped, value: Tensor, side: Tensor) -> Tensor:
+        return self._base.log_tail(distribution.base, self.response(value), side)
+
+    def quantile(self, distribution: Unwarped, level: float) -> Tensor:
+        if is_users(self.cdf):
+            return super().quantile(distribution, level)
         return self.warp.inverse(self._base.quantile(distribution.base, level))
