@@ -28,7 +28,8 @@ def cdf(distribution: Distribution, value: Tensor) -> Tensor:
             return _scipy(scipy.special.pdtr, value.clamp(min=0), rate) * (value >= 0)
         case distributions.NegativeBinomial(total_count=count, logits=logits):
             return _negative_binomial(count, logits, value)
-    inner, below, above = split_by_support(distribution, value)
+    # The search for quantiles marks solved elements with NaN, on which torch's gamma CDF is slow.
+    inner, below, above = split_by_support(distribution, value.where(~value.isnan(), -math.inf))
     try:
         found = distribution.cdf(inner).clamp(0, 1)
     except NotImplementedError:
