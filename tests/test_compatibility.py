@@ -16,10 +16,9 @@ HEADER, _, *ROWS = (
     [cell.strip(" `") for cell in line.strip("|").split("|")]
     for line in re.search(r"(^\|.*\n)+", SECTION, re.M)[0].splitlines()
 )
+LENGTHS = ("warmup", "draws", "warm_start", "steps")
 SHORT = {
-    name: replace(
-        method, **{o: 10 for o in ("warmup", "draws", "warm_start", "steps") if hasattr(method, o)}
-    )
+    name: replace(method, **{option: 10 for option in LENGTHS if hasattr(method, option)})
     for name, method in QUICK.items()
 }
 

@@ -46,7 +46,7 @@ def test_the_default_model_does_not_overfit_a_noisy_line(method):
 def test_a_few_distinct_values_do_not_collapse_the_noise():
     x, y = sine(400, noise=0)
     grades = 5 + (2 * y).round()
-    posterior = quiet_fit(MLP(), x, grades, "mclmc")
+    posterior = quiet_fit(MLP(), x, grades, QUICK["mclmc"])
     assert posterior.model.likelihood == likelihoods.Gaussian(rounding=1.0)
     assert posterior.predict(x).aleatoric_std.min() >= 12**-0.5
 
@@ -54,9 +54,11 @@ def test_a_few_distinct_values_do_not_collapse_the_noise():
 def test_student_t_ignores_outliers():
     X, y = linear(rows=200)
     spoiled = y + 30 * (np.arange(200) % 20 == 0)
-    clean = quiet_fit(MLP(()), X, y, "map").predict(X).mean
+    clean = quiet_fit(MLP(()), X, y, QUICK["map"]).predict(X).mean
     errors = [
-        abs(quiet_fit(MLP((), likelihood=name), X, spoiled, "mclmc").predict(X).mean - clean).mean()
+        abs(
+            quiet_fit(MLP((), likelihood=name), X, spoiled, QUICK["mclmc"]).predict(X).mean - clean
+        ).mean()
         for name in ("student_t", "gaussian")
     ]
     assert errors[0] < 0.1 < 1 < errors[1]

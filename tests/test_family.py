@@ -138,11 +138,11 @@ def mixed_tasks():
 
 def test_tasks_that_share_nothing_equal_separate_fits():
     model, y = mixed_tasks()
-    joint = quiet_fit(model, X, y[["visits", "price", "kind"]], "laplace", standardize=False)
+    joint = quiet_fit(model, X, y[["visits", "price", "kind"]], QUICK["laplace"], standardize=False)
     for column, summary in [("kind", "probs"), ("visits", "mean")]:
         rows = y[column].notna()
         single = MLP((), prior="normal", likelihood=model.likelihood[column])
-        alone = quiet_fit(single, X[rows], y[column][rows], "laplace", standardize=False)
+        alone = quiet_fit(single, X[rows], y[column][rows], QUICK["laplace"], standardize=False)
         found, expected = (
             getattr(p, summary) for p in (joint.predict(X)[column], alone.predict(X))
         )
@@ -207,7 +207,7 @@ def test_whitening_decorrelates_and_survives_duplicate_columns():
     whitened = target_of(MLP(()), x, y, whiten=True).x
     np.testing.assert_allclose(whitened.T @ whitened / 200, np.eye(3), atol=1e-5)
     doubled = np.column_stack([x, x[:, 0], np.ones(200)])
-    prediction = quiet_fit(MLP(()), doubled, y, "laplace", whiten=True).predict(doubled)
+    prediction = quiet_fit(MLP(()), doubled, y, QUICK["laplace"], whiten=True).predict(doubled)
     assert np.std(prediction.mean - y) < 0.6
 
 

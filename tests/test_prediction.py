@@ -11,6 +11,7 @@ import scipy.stats
 import torch
 from cases import QUICK, linear, mostly_slow, quiet_fit, sine
 from sklearn.datasets import load_iris
+from test_compatibility import SHORT
 
 from ppl_mlp import MLP, likelihoods
 from ppl_mlp.inference.names import METHODS
@@ -37,7 +38,7 @@ def test_default_intervals_cover_and_the_noise_is_recovered(method):
 def test_each_output_gets_its_own_noise(method):
     x, clean = sine(300, noise=0)
     y = clean[:, None] + np.random.default_rng(1).normal(size=(300, 2)) * [0.05, 0.5]
-    prediction = quiet_fit(MLP((8,)), x, y, method).predict(x)
+    prediction = quiet_fit(MLP((8,)), x, y, QUICK["map"] if method == "map" else method).predict(x)
     np.testing.assert_allclose(prediction.aleatoric_std.mean(0), [0.05, 0.5], rtol=0.25)
 
 
@@ -70,15 +71,15 @@ def test_a_sample_is_one_function_across_rows():
 def test_fixed_noise_is_in_the_users_units():
     X, y = linear()
     model = MLP((), likelihood=likelihoods.Gaussian(noise=[7.0, 0.2]))
-    posterior = quiet_fit(model, X, np.column_stack([1e3 * y + 1e6, y]), QUICK["map"])
+    posterior = quiet_fit(model, X, np.column_stack([1e3 * y + 1e6, y]), SHORT["map"])
     np.testing.assert_allclose(posterior.predict(X[:1]).std, [[7.0, 0.2]], rtol=1e-5)
     assert posterior.model.likelihood == model.likelihood
 
 
 def test_changing_units_changes_nothing_else():
     X, y = linear()
-    plain = quiet_fit(MLP(()), X, y, "laplace").predict(X)
-    scaled = quiet_fit(MLP(()), 1e9 + 50 * X, 1e-4 * y - 3, "laplace").predict(1e9 + 50 * X)
+    plain = quiet_fit(MLP(()), X, y, QUICK["laplace"]).predict(X)
+    scaled = quiet_fit(MLP(()), 1e9 + 50 * X, 1e-4 * y - 3, QUICK["laplace"]).predict(1e9 + 50 * X)
     np.testing.assert_allclose((scaled.mean + 3) * 1e4, plain.mean, atol=1e-2)
     np.testing.assert_allclose(
         scaled.log_prob(1e-4 * y - 3), plain.log_prob(y) + np.log(1e4), atol=1e-2
@@ -94,7 +95,7 @@ def test_every_form_of_y_gives_one_fit(method):
         (pd.DataFrame(x), pd.Series(y)),
         (torch.tensor(x), y.tolist()),
     ]
-    means = [quiet_fit(SMALL, *form, QUICK[method]).predict(x).mean for form in forms]
+    means = [quiet_fit(SMALL, *form, SHORT[method]).predict(x).mean for form in forms]
     assert means[0].shape == (30,)
     for mean in means[1:]:
         np.testing.assert_array_equal(mean, means[0])
@@ -104,7 +105,7 @@ def test_every_form_of_y_gives_one_fit(method):
 @pytest.mark.parametrize("outputs", [1, 2, 10])
 def test_shapes_hold_also_when_rows_equal_outputs(method, outputs):
     X = np.random.default_rng(0).normal(size=(10, 10))
-    posterior = quiet_fit(SMALL, X, X[:, :outputs], QUICK[method])
+    posterior = quiet_fit(SMALL, X, X[:, :outputs], SHORT[method])
     for rows in (1, outputs, 7):
         prediction, shape = posterior.predict(X[:rows]), (rows, outputs)[: 1 + (outputs > 1)]
         assert (
@@ -118,7 +119,7 @@ def test_shapes_hold_also_when_rows_equal_outputs(method, outputs):
 @pytest.mark.parametrize("method", QUICK)
 def test_a_rows_summaries_do_not_depend_on_the_others(method):
     x, y = sine(30)
-    posterior = quiet_fit(SMALL, x, y, QUICK[method])
+    posterior = quiet_fit(SMALL, x, y, SHORT[method])
     together, alone = posterior.predict(x), posterior.predict(x[4:5])
     assert alone.std[0] == pytest.approx(together.std[4], rel=1e-10)
     assert alone.quantile(0.1)[0] == pytest.approx(together.quantile(0.1)[4], rel=1e-7)
@@ -143,7 +144,7 @@ for method in (ppl_mlp.Laplace(), ppl_mlp.SVI(draws=2000)):
 def test_columns_match_by_name():
     X, y = linear()
     frame = pd.DataFrame(X, columns=list("abc"))
-    posterior = quiet_fit(SMALL, frame, y, QUICK["map"])
+    posterior = quiet_fit(SMALL, frame, y, SHORT["map"])
     shuffled = frame[list("cab")].assign(extra="text")
     np.testing.assert_array_equal(posterior.predict(shuffled).mean, posterior.predict(X).mean)
     with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
@@ -174,6 +175,6 @@ def test_classes_come_back_as_the_users_labels(method, classes):
 def test_a_class_without_training_rows_can_be_declared():
     X, y = linear()
     model = MLP((), likelihood=likelihoods.Categorical(classes=["up", "down", "flat"]))
-    prediction = quiet_fit(model, X, np.where(y > 0, "up", "down"), "laplace").predict(X)
+    prediction = quiet_fit(model, X, np.where(y > 0, "up", "down"), SHORT["laplace"]).predict(X)
     assert prediction.classes.tolist() == ["up", "down", "flat"]
     assert np.isfinite(prediction.log_prob(["flat"] * len(X))).all()

@@ -217,9 +217,9 @@ def claims():
 
 def test_a_named_column_is_no_input_and_is_read_again(claims, tmp_path):
     table, y = claims
-    quiet_fit(MLP(()), table, y, NUTS(draws=200), exposure="years", weights="n").save(
-        tmp_path / "fit"
-    )
+    quiet_fit(
+        MLP(()), table, y, NUTS(chains=2, warmup=100, draws=200), exposure="years", weights="n"
+    ).save(tmp_path / "fit")
     posterior = load(tmp_path / "fit")
     assert "1 input" in posterior.account and "Left out as the exposure: years" in posterior.account
     assert isinstance(posterior.model.likelihood, likelihoods.NegativeBinomial)
@@ -306,6 +306,6 @@ def test_bad_row_options_are_refused(model, y, options, message):
 
 def test_predictions_need_an_offset_if_and_only_if_the_fit_had_one():
     with pytest.raises(ValueError, match="Pass offset="):
-        quiet_fit(CONJUGATE, X, Y, "map", offset=SHIFT).predict(X)
+        quiet_fit(CONJUGATE, X, Y, QUICK["map"], offset=SHIFT).predict(X)
     with pytest.raises(ValueError, match="had no offset"):
-        quiet_fit(CONJUGATE, X, Y, "map").predict(X, exposure=2)
+        quiet_fit(CONJUGATE, X, Y, QUICK["map"]).predict(X, exposure=2)

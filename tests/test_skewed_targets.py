@@ -6,9 +6,10 @@ import pytest
 import scipy.special
 import scipy.stats
 from cases import QUICK, linear, mostly_slow, quiet_fit, target_of
+from test_compatibility import SHORT
 from test_row_options import assert_same_density, fast
 
-from ppl_mlp import MCLMC, MLP, Laplace, compare, likelihoods, load
+from ppl_mlp import MCLMC, MLP, compare, likelihoods, load
 from ppl_mlp.estimators import BayesianMLPClassifier
 from ppl_mlp.priors import Normal
 
@@ -41,7 +42,7 @@ def simulate(base, hurdle):
 def test_means_densities_and_quantiles_are_in_the_users_units(name, hurdle, method, tmp_path):
     y, mean, log_prob, top = simulate(BASES[name], hurdle)
     model = MLP((), prior=Normal(3.0), likelihood=likelihoods.Hurdle(name) if hurdle else name)
-    quiet_fit(model, X, y, Laplace(draws=200) if method == "laplace" else MCLMC(draws=25)).save(
+    quiet_fit(model, X, y, QUICK["laplace"] if method == "laplace" else MCLMC(draws=25)).save(
         tmp_path / "fit"
     )
     prediction = load(tmp_path / "fit").predict(X)
@@ -122,6 +123,6 @@ def test_targets_that_do_not_suit_are_refused(likelihood, y, message):
 )
 def test_the_account_says_when_classes_look_like_counts_or_grades(counts, first, hint):
     y = first + np.arange(len(counts)).repeat(counts)
-    account = quiet_fit(MLP((), prior="normal"), X[: len(y)], y, QUICK["map"]).account
+    account = quiet_fit(MLP((), prior="normal"), X[: len(y)], y, SHORT["map"]).account
     assert "classification" in account
     assert f'likelihood="{hint}"' in account if hint else "look like" not in account
