@@ -1,6 +1,7 @@
 """Plots show the fit's own numbers, and users' text stays text in them and in the report."""
 
 import base64
+import html
 import re
 from xml.etree import ElementTree
 
@@ -101,6 +102,9 @@ def test_the_surface_draws_the_boundary_where_it_is():
 def test_the_report_is_whole_and_keeps_text_as_text(study, tmp_path):
     study.report(tmp_path / "new" / "report.html")
     page = (tmp_path / "new" / "report.html").read_text("utf-8")
+    given, ran = re.findall(r"<dt>Methods as.*?<dd>(.*?)</dd>", html.unescape(page), re.S)
+    assert "'auto'" in given and "'auto'" not in ran
+    assert f"=_svi$^$: {study.posteriors['=_svi$^$'].resolved_method!r}" in ran
     places = [page.index(part) for part in ("did best", "<table", "<img", "remedies", "Versions")]
     assert places == sorted(places)
     assert not re.search(r'<[bi]>|<script|(src|href)="(?!data:)', page)

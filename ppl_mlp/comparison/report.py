@@ -117,11 +117,13 @@ def _settings(study: Comparison, write_up: WriteUp) -> Mapping[str, str]:
     asked = {name: _brief(value) for name, value in write_up.asked.items() if value is not None}
     models = {k.rpartition("/")[0]: _brief(fit.model) for k, fit in study.posteriors.items()}
     methods = study.runs.drop_duplicates("label")[["label", "method"]].to_numpy()
+    ran = [f"{k}: {fit.resolved_method or fit.method!r}" for k, fit in study.posteriors.items()]
     versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in _PACKAGES)]
     return {
         "Data": write_up.account,
         "Model": "\n".join(dict.fromkeys(models.values())),
-        "Methods": "\n".join(f"{label}: {method}" for label, method in methods),
+        "Methods as given": "\n".join(f"{label}: {method}" for label, method in methods),
+        "Methods as they ran": "\n".join(ran),
         "Options": ", ".join(f"{name}={value}" for name, value in asked.items()),
         "Versions": ", ".join([*versions, platform.machine()]),
     }
