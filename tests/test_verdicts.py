@@ -59,7 +59,7 @@ def test_a_function_finds_the_mode_far_out_in_its_prior():
 
     x, _ = sine(100, low=-2, high=2)
     y = x[:, 0] + np.sin(9 * x[:, 0]) + 0.1 * np.random.default_rng(0).normal(size=100)
-    for method in (QUICK["mclmc"], QUICK["map"]):
+    for method in (QUICK["mclmc"], replace(QUICK["map"], starts="auto")):
         draws = quiet_fit(model, x, y, method, standardize=False).draws["w"]
         np.testing.assert_allclose(draws, 9, atol=0.1)
 
@@ -128,14 +128,15 @@ def test_the_seed_effect_is_what_a_second_run_shows():
     [("nuts", "target_accept=0.99"), ("mclmc", "energy_variance"), ("sghmc", "step_size=0.25")],
 )
 def test_the_remedy_for_divergences_is_an_option_of_the_method(method, option):
-    (finding,) = check_divergences({"diverging": torch.ones(2, 9)}, QUICK[method])
+    (finding,) = check_divergences({"diverging": torch.ones(2, 9)}, QUICK[method].remedies)
     assert option in finding.text
     assert hasattr(QUICK[method], option.partition("=")[0])
 
 
 def test_a_few_undone_steps_are_no_fault():
     stats = {"steps_undone": torch.tensor([[1, 0, 0, 0]]), "n_steps": torch.full((1, 4), 80)}
-    assert not list(check_divergences(stats | {"diverging": stats["steps_undone"] > 0}, MCLMC()))
+    stats["diverging"] = stats["steps_undone"] > 0
+    assert not list(check_divergences(stats, MCLMC().remedies))
 
 
 @pytest.mark.parametrize("where", ["X", "y"])
