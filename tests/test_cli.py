@@ -22,7 +22,11 @@ def run(tmp_path, monkeypatch):
     x, y = sine(60)
     pd.DataFrame({"time": x[:, 0], "height": y}).to_csv("table.csv", index=False)
     (tmp_path / "small.toml").write_text('hidden = [4]\n[prior]\nname = "normal"\nscale = 2')
-    (tmp_path / "=short.toml").write_text('name = "nuts"\nchains = 2\nwarmup = 50\ndraws = 60')
+    short = 'name = "nuts"\nchains = 2\nwarmup = 50\ndraws = 60\nwarm_start = 200\nmax_depth = 5'
+    (tmp_path / "=short.toml").write_text(short)
+    for name in ("laplace", "map"):
+        brief = f'name = "{name}"\nsteps = 100\nstarts = 1\nrounds = 2'
+        (tmp_path / f"{name}.toml").write_text(brief)
     (tmp_path / "typo.toml").write_text('name = "nuts"\ndraw = 5')
     (tmp_path / "empty.csv").write_text("")
     (tmp_path / "ragged.csv").write_text("time,height\n1,2,3\n4,5,6\n")
@@ -32,7 +36,7 @@ def run(tmp_path, monkeypatch):
 def test_compare_prints_and_writes(run):
     result = run(
         "compare table.csv --target height --out a/b --model small.toml "
-        "--method laplace --method =short.toml"
+        "--method laplace.toml --method =short.toml"
     )
     assert result.exit_code == 0, result.output
     assert "did best" in result.stdout
@@ -42,7 +46,8 @@ def test_compare_prints_and_writes(run):
     assert arviz.from_netcdf("a/b/_short.nc").log_likelihood["y"].shape == (2, 60, 48)
 
 
-def test_the_check_the_baselines_and_rows_outside(run):
+def test_the_check_the_baselines_and_rows_outside(run, monkeypatch):
+    monkeypatch.setattr("ppl_mlp.comparison.baselines._TREES", (5, 10))
     common = "table.csv --target height --model small.toml --method =short.toml --check"
     compared = run(f"compare {common} --baselines --out out")
     table = pd.read_csv("out/comparison.csv", index_col="label")
@@ -75,7 +80,7 @@ def test_a_study_with_exposure_from_the_fit_to_its_conclusions(run):
 
 
 def test_compare_without_a_file_takes_a_bundled_table(run):
-    assert run("compare --out out --model small.toml --method map").exit_code == 0
+    assert run("compare --out out --model small.toml --method map.toml").exit_code == 0
     assert 40 < pd.read_csv("out/comparison.csv")["rmse"].item() < 80
 
 

@@ -58,7 +58,7 @@ def test_every_method_takes_groups_and_a_saved_fit_draws_the_same_effects(method
     X, y, _ = grouped(groups, 3)
     chosen = QUICK.get(method, SVI(local=True, steps=100, kl_weight=1, draws=50))
     if groups > 5 and method in ("map", "laplace", "ensemble"):
-        chosen = type(chosen)(optimizer="adam", steps=100)
+        chosen = replace(chosen, optimizer="adam", steps=100)
     if method == "ivon":  # It converges, and on 15 rows the untempered optimum is a constant.
         chosen = replace(chosen, kl_weight=0.1)
     posterior = quiet_fit(MLP((3,)), X, y, chosen)

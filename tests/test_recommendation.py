@@ -44,7 +44,7 @@ class Widened:
 def test_a_posterior_that_is_too_wide_for_a_task_is_not_recommended():
     X, y = linear(1000, inputs=2)
     tasks = pd.DataFrame({"a": y, "b": X[:, 0] + np.random.default_rng(1).normal(size=1000) > 0})
-    methods = {"nuts": NUTS(), "wide": Widened()}
+    methods = {"nuts": NUTS(warmup=200, draws=200), "wide": Widened()}
     found = compare(MLP((), prior="normal"), X, tasks, methods=methods, progress=False)
     assert found.table.loc["wide", "spread[a]"] == pytest.approx(4, rel=0.15)
     advice = found.summary.splitlines()[0]
@@ -82,7 +82,8 @@ def test_far_rows_lie_in_gaps_and_beyond_the_edges():
 
 
 @pytest.mark.parametrize("kind", ["steps", "classes", "counts", "tasks"])
-def test_baselines_take_every_kind_of_target(kind):
+def test_baselines_take_every_kind_of_target(kind, monkeypatch):
+    monkeypatch.setattr("ppl_mlp.comparison.baselines._TREES", (20, 60))
     rng = np.random.default_rng(0)
     X = rng.uniform(-1, 1, (300, 2))
     bump = (np.abs(X[:, 0]) < 0.5).astype(int)

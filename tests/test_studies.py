@@ -17,6 +17,7 @@ from ppl_mlp.inference.mcmc import runtime_estimate
 from ppl_mlp.likelihoods import Gaussian
 
 X, Y = sine(60)
+BRIEF = MAP(steps=5, starts=1, rounds=1)
 MODELS = {"line": MLP(()), "curve": MLP((4,))}
 METHODS = {"mclmc": MCLMC(chains=2, warmup=20, draws=20, steps=8), "svi": QUICK["svi"]}
 
@@ -127,7 +128,7 @@ class Mine:
 @pytest.mark.parametrize(
     ("model", "method"),
     [
-        (regression_function, MAP(steps=5)),
+        (regression_function, BRIEF),
         (MLP((), prior="normal", likelihood=Gaussian(0.5)), Mine()),
     ],
 )
@@ -144,7 +145,7 @@ def test_functions_that_differ_only_in_what_they_close_over_are_kept_apart(tmp_p
     def scaled(factor):
         return lambda x, y=None: regression_function(factor * x, y)
 
-    options = {"methods": [MAP(steps=5)], "folds": None, "folder": tmp_path, "version": 1}
+    options = {"methods": [BRIEF], "folds": None, "folder": tmp_path, "version": 1}
     runs = [study(scaled(factor), *linear(), **options).runs for factor in (1, 2, 1)]
     assert [each["reused"].item() for each in runs] == [False, False, True]
 
