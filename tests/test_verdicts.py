@@ -18,6 +18,7 @@ from ppl_mlp.analysis.probes import AT_DATA, NOISE, Probes, probe
 from ppl_mlp.analysis.residuals import residual_structure
 from ppl_mlp.data.outliers import wild_cells
 from ppl_mlp.inference import Draws
+from ppl_mlp.inference.method import Remedies
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 
@@ -128,7 +129,8 @@ def test_the_seed_effect_is_what_a_second_run_shows():
     [("nuts", "target_accept=0.99"), ("mclmc", "energy_variance"), ("sghmc", "step_size=0.25")],
 )
 def test_the_remedy_for_divergences_is_an_option_of_the_method(method, option):
-    (finding,) = check_divergences({"diverging": torch.ones(2, 9)}, QUICK[method].remedies)
+    ran = quiet_fit(CONJUGATE, *linear(), QUICK[method]).resolved_method
+    (finding,) = check_divergences({"diverging": torch.ones(2, 9)}, ran.remedies)
     assert option in finding.text
     assert hasattr(QUICK[method], option.partition("=")[0])
 
@@ -136,7 +138,7 @@ def test_the_remedy_for_divergences_is_an_option_of_the_method(method, option):
 def test_a_few_undone_steps_are_no_fault():
     stats = {"steps_undone": torch.tensor([[1, 0, 0, 0]]), "n_steps": torch.full((1, 4), 80)}
     stats["diverging"] = stats["steps_undone"] > 0
-    assert not list(check_divergences(stats, MCLMC().remedies))
+    assert not list(check_divergences(stats, Remedies()))
 
 
 @pytest.mark.parametrize("where", ["X", "y"])
