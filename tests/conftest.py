@@ -1,5 +1,6 @@
 """Compiling each kernel once before the tests start, when several workers share them."""
 
+import gc
 import os
 from contextlib import suppress
 
@@ -30,6 +31,11 @@ def tape():
 def tape_in_double_precision():
     for method in SAMPLERS[1:]:
         quiet_fit(Network(torch.nn.Linear(3, 1).double()), X, Y, method)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from scanning the imported libraries again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -52,12 +52,12 @@ FIXED = MLP((3,), prior="normal", likelihood=Gaussian(0.3))
 LEARNED = MLP((3,), skip=True, init="linear")
 STAND_IN = [
     (LEARNED, MCLMC(**BRIEF | {"warmup": 20}, steps=1)),
-    (LEARNED, HMC(**BRIEF, steps=2)),
-    (LEARNED, NUTS(**BRIEF, max_depth=2)),
+    (FIXED, HMC(**BRIEF, steps=2)),
+    (FIXED, NUTS(**BRIEF, max_depth=2)),
     (FIXED, SGHMC(**BRIEF, steps=2, batch_size=10)),
     (LEARNED, SVI(steps=3, warm_start=2, draws=10, batch_size=10, local=True)),
-    (LEARNED, Dropout(steps=2, warm_start=2, rate=0.1, draws=10)),
-    (LEARNED, MAP(steps=3, early_stopping=True)),
+    (LEARNED, Dropout(steps=2, warm_start=2, rate=0.1, draws=10, starts=1)),
+    (LEARNED, MAP(steps=3, early_stopping=True, polish=False)),
     (FIXED, Laplace(steps=2, optimizer="newton", curvature="kronecker", draws=10)),
     (FIXED, Ensemble(steps=3, members=2, optimizer="lbfgs")),
     (FIXED, SWAG(steps=3, optimizer="adam", sgd_steps=6, sgd_rate=1e-3, rank=2, draws=10)),

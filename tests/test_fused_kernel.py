@@ -11,11 +11,13 @@ import pytest
 import torch
 from cases import QUICK, ROOT, SILENT, quiet_fit, regression_function, seeded, sine, target_of
 
-from ppl_mlp import MLP, likelihoods, priors
+from ppl_mlp import MLP, SVI, likelihoods, priors
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.models.layers import ACTIVATIONS
+
+BRIEF = SVI(steps=2, warm_start=2, draws=4, kl_weight=1)
 
 
 def random_problem(seed):
@@ -145,7 +147,7 @@ def test_a_subclass_takes_the_compiled_path():
             return 10.0
 
     model = MLP((3,), prior=Wider())
-    assert quiet_fit(model, *sine(30), QUICK["svi"]).gradient_path == "compiled"
+    assert quiet_fit(model, *sine(30), BRIEF).gradient_path == "compiled"
     for unknown in (model, regression_function):
         with pytest.raises(ValueError, match="fused kernel knows only"):
             quiet_fit(unknown, *sine(30), QUICK["map"], gradient="fused")
@@ -154,9 +156,9 @@ def test_a_subclass_takes_the_compiled_path():
 def test_an_enclosing_handler_is_caught_by_the_check():
     with pyro.poutine.scale(scale=0.5):
         with pytest.warns(UserWarning, match="disagrees with Pyro"):
-            assert quiet_fit(MLP((3,)), *sine(30), QUICK["svi"]).gradient_path == "pyro"
+            assert quiet_fit(MLP((3,)), *sine(30), BRIEF).gradient_path == "pyro"
         with pytest.raises(RuntimeError, match="disagrees with Pyro"):
-            quiet_fit(MLP((3,)), *sine(30), QUICK["svi"], gradient="fused")
+            quiet_fit(MLP((3,)), *sine(30), BRIEF, gradient="fused")
 
 
 @pytest.mark.parametrize("rows", [500, 40_000], ids=["over-chains", "over-rows"])

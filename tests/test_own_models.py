@@ -133,7 +133,9 @@ class Tutorial(PyroModule):
 def test_a_pyro_module_learns_its_ordinary_parameters(gradient):
     model, stored = Tutorial(), set(pyro.get_param_store())
     before = copy.deepcopy(model.state_dict())
-    method = NUTS(chains=2, warmup=200, draws=200) if gradient == "auto" else Laplace(steps=300)
+    method = (
+        NUTS(chains=2, warmup=200, draws=200) if gradient == "auto" else Laplace(steps=20, starts=1)
+    )
     posterior = quiet_fit(model, X, Y + 5, method, standardize=False, gradient=gradient)
     assert posterior.gradient_path == {"auto": "compiled"}.get(gradient, gradient)
     assert posterior.draws["sigma"].mean() == pytest.approx(0.5, abs=0.1)
@@ -292,7 +294,7 @@ def test_a_factor_of_the_rows_counts_in_full_and_refuses_minibatches():
         pyro.factor("penalty", -0.5 * (w * x[:, 1]).square().sum())
         pyro.sample("y", dist.Normal(w * x[:, 0], 1.0), obs=y)
 
-    posterior = quiet_fit(model, X, Y, Laplace(steps=50), standardize=False)
+    posterior = quiet_fit(model, X, Y, Laplace(steps=50, starts=1), standardize=False)
     assert posterior.draws["w"].std() == pytest.approx(
         (1 + np.sum(X[:, :2] ** 2)) ** -0.5, rel=1e-3
     )

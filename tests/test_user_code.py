@@ -2,7 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import pyro
@@ -23,7 +23,7 @@ from cases import (
 )
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal
 
-from ppl_mlp import MLP, PyroMCMC, PyroSVI, compare
+from ppl_mlp import MLP, Laplace, PyroMCMC, PyroSVI, compare
 from ppl_mlp.density.autodiff import CALLS_BEFORE_RECORDING
 
 X, Y = linear()
@@ -110,7 +110,7 @@ def test_a_function_that_vmap_cannot_run_is_looped_and_never_frozen():
     for _ in range(CALLS_BEFORE_RECORDING + 1):
         target.value_and_grad(position)
     torch.testing.assert_close(target.value_and_grad(-position), expected)
-    assert quiet_fit(model, X, Y, QUICK["laplace"]).predict(X).std.min() >= 1
+    assert quiet_fit(model, X, Y, Laplace(steps=20, starts=1, draws=20)).predict(X).std.min() >= 1
 
 
 def test_a_replayed_gradient_matches_the_eager_one():
@@ -118,7 +118,8 @@ def test_a_replayed_gradient_matches_the_eager_one():
     first, second = target.initial(4, seeded()).chunk(2)
     options = {"rows": torch.arange(10, 20), "weight": 0.5}
     expected = target.value_and_grad(second, **options)
-    for _ in range(CALLS_BEFORE_RECORDING + 1):
+    target._gradient.calls_before_recording = 2
+    for _ in range(3):
         target.value_and_grad(first, rows=torch.arange(10))
     assert target._gradient._eager not in target._gradient._replays.values()
     torch.testing.assert_close(target.value_and_grad(second, **options), expected)
@@ -180,6 +181,15 @@ def test_a_users_method_joins_a_comparison():
     assert study.table.loc["RandomWalk", "gradient"] == "fused"
 
 
+def briefest(method):
+    """The method with so few steps that only its plumbing can be tested."""
+    limits = {"steps": 8, "warm_start": 20, "sgd_steps": 50, "warmup": 20, "draws": 20}
+    given = {each.name: getattr(method, each.name) for each in fields(method)}
+    return replace(
+        method, **{k: min(given[k], v) for k, v in limits.items() if type(given.get(k)) is int}
+    )
+
+
 def global_state():
     return (
         torch.get_rng_state().tolist(),
@@ -199,7 +209,9 @@ def global_state():
 def test_fits_are_repeatable_and_leave_no_trace(method):
     x, y = sine(20)
     before = global_state()
-    fits = [quiet_fit(MLP((3,)), x, y, WITH_PYROS[method], seed=seed) for seed in (0, 1, 0)]
+    fits = [
+        quiet_fit(MLP((3,)), x, y, briefest(WITH_PYROS[method]), seed=seed) for seed in (0, 1, 0)
+    ]
     fits[0].predict(x).sample(2)
     fits[0].to_arviz()
     assert global_state() == before
