@@ -44,7 +44,7 @@ def test_smc_weighs_two_unequal_modes(tilt):
     )
     logs = scipy.stats.norm.logpdf(y, grid[:, None] ** 2 * X[:, 0], 0.3).sum(1)
     masses = np.exp(logs + scipy.stats.norm.logpdf(grid, 0.5) + tilt * grid) * 1e-3
-    posterior = quiet_fit(model, X[:, :1], y, "smc", standardize=False)
+    posterior = quiet_fit(model, X[:, :1], y, SMC(runs=4), standardize=False)
     assert posterior.log_evidence == pytest.approx(np.log(masses.sum()), abs=0.15)
     share = masses[grid > 0].sum() / masses.sum()
     assert np.mean(posterior.draws["w"] > 0) == pytest.approx(share, abs=0.05)
@@ -86,7 +86,12 @@ def test_smc_doubts_its_standard_error_on_a_large_network(units, doubted):
 
 def test_dropouts_band_has_width_when_few_units_would_be_dropped():
     x, y = sine(200, noise=0.02)
-    posterior = quiet_fit(MLP((16,)), x, y, Dropout(steps=200, warm_start=500, draws=400))
+    posterior = quiet_fit(
+        MLP((16,)),
+        x,
+        y,
+        Dropout(steps=200, warm_start=500, draws=400, trials=(0.002, 0.01), starts=1),
+    )
     prediction = posterior.predict(x)
     low, high = np.quantile(prediction.function_draws, [0.05, 0.95], axis=0)
     np.testing.assert_allclose(high - low, 3.29 * prediction.epistemic_std, rtol=0.2)
@@ -103,7 +108,7 @@ def test_dropout_fits_a_clean_signal_that_a_loose_start_calls_noise():
 def test_dropout_chooses_its_rate_from_the_start_that_found_the_signal():
     """From the loose start all rates tie; from the close one, a high rate underfits."""
     table = pd.read_csv(ROOT / "examples" / "gap.csv")
-    options = {"methods": [Dropout()], "test": 0.3, "progress": False}
+    options = {"methods": [Dropout(steps=300)], "test": 0.3, "progress": False}
     study = compare(MLP((8,)), table[["x"]], table["y"], **options)
     assert study.table["rmse"].item() < 0.3  # The samplers reach 0.22, and a straight line 0.59.
 
@@ -118,7 +123,9 @@ def test_dropouts_noise_is_the_larger_of_the_training_and_the_validation_rows(no
 
 @pytest.mark.parametrize("units", [20, 60, 200, 300])
 def test_dropout_scores_its_rates_with_any_number_of_units(units):
-    posterior = quiet_fit(MLP((units,)), X, Y, Dropout(steps=2, warm_start=2))
+    posterior = quiet_fit(
+        MLP((units,)), X, Y, Dropout(steps=2, warm_start=2, starts=1, trials=(0.01, 0.4))
+    )
     assert np.isfinite(posterior.predict(X).log_prob(Y)).all()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Fraction, Positive, known, settings
 from ppl_mlp.density import Target
-from ppl_mlp.density.weights import MLPWeights, of_mlp
+from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim import adam
@@ -76,8 +76,8 @@ class Dropout(GradientMethod):
             )
 
     def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
-        network = of_mlp(target.program.network, "Dropout", "Use SVI or Laplace.")
-        if not network.depth:
+        network = target.program.network
+        if not (isinstance(network, MLPWeights) and network.depth):
             raise ValueError("Dropout needs the hidden layers of an MLP. Use SVI or Laplace.")
         rates, loose = known(self.trials), InitScales(math.log(known(self.prior_scale)), LOOSE[1])
         if not rates:
