@@ -45,6 +45,17 @@ QUICK = {
     "swag": SWAG(steps=500, sgd_steps=200, draws=200, **BRIEF_SEARCH),
     "ivon": IVON(steps=2000, warm_start=200, draws=200, kl_weight=1),
 }
+# The same, for a test in which the fit's quality plays no part.
+ROUGH = QUICK | {
+    "map": MAP(steps=50, starts=1, rounds=1, polish=False),
+    "laplace": Laplace(steps=50, starts=1, rounds=1, polish=False, draws=200),
+    "sghmc": SGHMC(chains=2, warmup=3, draws=10, steps=10, warm_start=200),
+    "dropout": Dropout(rate=0.02, steps=5, draws=200, warm_start=300, starts=1),
+    "ensemble": Ensemble(members=3, steps=50, starts=1, rounds=1, polish=False),
+    "smc": SMC(runs=2, particles=10, moves=1, steps=4, ess=0.4),
+    "swag": SWAG(steps=200, starts=1, rounds=1, polish=False, sgd_steps=100, draws=200),
+    "ivon": IVON(steps=100, warm_start=200, draws=200, kl_weight=1),
+}
 FOR_FUNCTIONS = {name: method for name, method in QUICK.items() if name != "dropout"}
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 import torch
-from cases import QUICK, exact_linear_posterior, linear, quiet_fit, sine, with_ones
+from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, sine, with_ones
 from pyro.infer.autoguide import AutoMultivariateNormal
 
 from ppl_mlp import HMC, MLP, NUTS, SVI, PyroSVI, UnreliableFitWarning
@@ -91,17 +91,19 @@ def test_loo_matches_refitting_without_each_row(method):
     assert psis_loo(posterior._state).loo == pytest.approx(np.mean(exact), abs=0.02)
 
 
-@pytest.mark.parametrize("method", ["map", "laplace", SVI(kl_weight=0.5), SVI(kl_weight=1)])
+@pytest.mark.parametrize(
+    "method", [QUICK["map"], QUICK["laplace"], *(SVI(kl_weight=w, steps=3000) for w in (0.5, 1))]
+)
 def test_loo_is_withheld_where_it_is_not_valid(method):
     assert np.isnan(psis_loo(quiet_fit(MLP((20,)), *sine(200), method)._state).loo)
 
 
-@pytest.mark.parametrize("method", QUICK)
+@pytest.mark.parametrize("method", ROUGH)
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_every_method_exports_its_pointwise_log_likelihood(method, outputs, tmp_path):
     x, y = sine(30)
     y = pd.DataFrame({"a/b": 5 * y + 9, "c": y**2}).iloc[:, :outputs]
-    posterior = quiet_fit(MLP((4,)), x, y, QUICK[method])
+    posterior = quiet_fit(MLP((4,)), x, y, ROUGH[method])
     posterior.to_arviz().to_netcdf(str(tmp_path / "fit.nc"), engine="h5netcdf")
     data = arviz.from_netcdf(str(tmp_path / "fit.nc"))
 

@@ -1,5 +1,7 @@
 """Curvature, the evidence, and linearised prediction."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -8,6 +10,8 @@ import scipy.optimize
 import scipy.stats
 import torch
 from cases import (
+    QUICK,
+    ROUGH,
     exact_linear_posterior,
     linear,
     quiet_fit,
@@ -157,7 +161,7 @@ def naive_precision(target, position, structure):
 @pytest.mark.parametrize("structure", ["full", "kronecker", "diagonal", "last_layer"])
 def test_each_curvature_matches_a_naive_one(structure):
     X, y, model = linear()[0], np.arange(60) % 3, MLP((4,), prior=priors.Normal(0.5, fan_in=False))
-    posterior = quiet_fit(model, X, y, Laplace(curvature=structure, steps=200))
+    posterior = quiet_fit(model, X, y, replace(QUICK["laplace"], curvature=structure))
     found, target = posterior._state.approximation, target_of(model, X, y)
     naive, jacobian = naive_precision(target, found.mean, structure)
     size, covariance = len(naive), naive.inverse()
@@ -180,7 +184,8 @@ def test_each_curvature_matches_a_naive_one(structure):
 def test_few_draws_still_give_the_exact_variance():
     x, y = sine(30)
     few, many = (
-        quiet_fit(MLP((8,)), x, y, Laplace(steps=200, draws=n)).predict(x) for n in (10, 2000)
+        quiet_fit(MLP((8,)), x, y, replace(ROUGH["laplace"], draws=n)).predict(x)
+        for n in (10, 2000)
     )
     np.testing.assert_allclose(few.epistemic_std, many.epistemic_std, rtol=1e-6)
 
@@ -193,4 +198,4 @@ def test_the_curvature_is_chosen_by_size_and_refused_if_it_cannot_fit(monkeypatc
     with pytest.raises(ValueError, match="layers of an MLP"):
         quiet_fit(regression_function, *linear(), Laplace(curvature="kronecker"))
     monkeypatch.setattr(defaults, "LARGEST_FULL", 10)
-    assert "Kronecker" in str(quiet_fit(MLP((8,)), *sine(30), "laplace").diagnose())
+    assert "Kronecker" in str(quiet_fit(MLP((8,)), *sine(30), ROUGH["laplace"]).diagnose())

@@ -6,7 +6,17 @@ import sys
 import numpy as np
 import pytest
 import torch
-from cases import QUICK, SILENT, linear, quiet_fit, regression_function, seeded, sine, target_of
+from cases import (
+    QUICK,
+    ROUGH,
+    SILENT,
+    linear,
+    quiet_fit,
+    regression_function,
+    seeded,
+    sine,
+    target_of,
+)
 from sklearn.datasets import load_digits
 from test_fused_kernel import assert_matches_pyro
 
@@ -35,7 +45,7 @@ def test_the_wide_gradient_matches_pyro(seed, all_wide):
 @pytest.mark.parametrize(
     "method",
     [
-        Laplace(epochs=30, curvature="last_layer"),
+        Laplace(epochs=30, curvature="last_layer", draws=20),
         SVI(epochs=10, kl_weight=0.1, warm_start=200),
         Dropout(epochs=10, rate=0.2, warm_start=200),
         SGHMC(chains=1, warmup=3, draws=8, steps=20, warm_start=200),
@@ -55,7 +65,7 @@ def test_streamed_draws_are_those_that_the_posterior_lists(method, monkeypatch):
     monkeypatch.setattr(results, "_MOST_HELD", 0)
     monkeypatch.setattr("ppl_mlp.prediction.state.CHUNK", 25)
     X, y = linear()
-    posterior = quiet_fit(MLP((3,)), X, y, QUICK[method])
+    posterior = quiet_fit(MLP((3,)), X, y, ROUGH[method])
     state, prediction = posterior._state, posterior.predict(X)
     assert prediction.function_draws.shape == (200, 60)
     assert "positions" not in vars(state)

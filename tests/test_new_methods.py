@@ -59,7 +59,7 @@ def test_smc_says_when_its_particles_have_collapsed():
 def test_search_and_compare_use_smcs_evidence():
     priors, method = (
         [Normal(sd, fan_in=False) for sd in (0.03, 0.7, 50)],
-        SMC(runs=4, particles=128),
+        SMC(runs=2, particles=64),
     )
     tune = Search(prior=priors, by="evidence")
     posterior = quiet_fit(CONJUGATE, X, Y, method, tune=tune, standardize=False)

@@ -4,15 +4,15 @@ import dataclasses
 
 import numpy as np
 import pytest
-from cases import QUICK, linear, quiet_fit, regression_function, sine
+from cases import ROUGH, linear, quiet_fit, regression_function, sine
 
 from ppl_mlp import IVON, MAP, MCLMC, MLP, NUTS, SVI, SWAG, Dropout, Laplace, Until, load
 from ppl_mlp.inference.traits import Traits
 
 BRIEF = {"steps": 30, "rounds": 2}
 SMALL = MLP((8,))
-CASES = {name: (SMALL, QUICK[name]) for name in ("hmc", "nuts", "sghmc", "smc", "ensemble")} | {
-    "map": (SMALL, MAP(**BRIEF)),
+CASES = {name: (SMALL, ROUGH[name]) for name in ("hmc", "nuts", "sghmc", "smc", "ensemble")} | {
+    "map": (SMALL, MAP(steps=30, rounds=1)),
     "sgd": (SMALL, MAP(optimizer="sgd", epochs=3, starts=1, rounds=2)),
     "cg": (SMALL, MAP(optimizer="cg", starts=1, **BRIEF)),
     "lasso": (MLP((3,), prior="laplace"), MAP(steps=30, early_stopping=True)),
@@ -21,7 +21,7 @@ CASES = {name: (SMALL, QUICK[name]) for name in ("hmc", "nuts", "sghmc", "smc", 
     "mclmc": (SMALL, MCLMC(chains=2, warmup=10, draws=10, warm_start=0)),
     "svi": (SMALL, SVI(steps=100, warm_start=50)),
     "ivon": (SMALL, IVON(steps=50, warm_start=50)),
-    "dropout": (SMALL, Dropout(steps=5, warm_start=50)),
+    "dropout": (SMALL, Dropout(steps=5, warm_start=50, trials=(0.01, 0.4))),
 }
 
 
@@ -44,7 +44,7 @@ def test_it_has_no_auto_and_repeats_the_fit(name, tmp_path):
 
 
 def test_it_holds_the_kl_weight_that_validation_chose():
-    x, y = sine(40, noise=0.05)
+    x, _ = sine(40)
     posterior = assert_repeats(MLP((40,)), x, np.sin(2 * x[:, 0]), SVI(steps=3000))
     assert posterior.resolved_method.kl_weight == posterior._state.approximation.kl_weight < 1
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-from cases import QUICK, linear, quiet_fit, regression_function, sine
+from cases import QUICK, ROUGH, linear, quiet_fit, regression_function, sine
 from saved import make_more, make_v2
 from saved.make import FITS, FOLDER, X, line
 
@@ -22,7 +22,10 @@ from ppl_mlp.storage import container, records
 
 @pytest.fixture(scope="module")
 def posteriors():
-    return {name: quiet_fit(MLP((4,)), *sine(40), method) for name, method in QUICK.items()}
+    return {
+        name: quiet_fit(MLP((4,)), *sine(40), method)
+        for name, method in (ROUGH | {"map": QUICK["map"]}).items()
+    }
 
 
 @pytest.mark.parametrize("name", QUICK)
