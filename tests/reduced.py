@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.optim.batches import GradientMethod
+from ppl_mlp.inference.optim.evidence import EvidenceSearch
 
-full_run, full_budget = Sampler.run, GradientMethod.budget
+full_run, full_budget, full_search = Sampler.run, GradientMethod.budget, EvidenceSearch.run
 
 
 def short_run(self, target, **options):
@@ -17,4 +18,8 @@ def short_budget(self, *arguments):
     return budget._replace(steps=min(budget.steps, 40))
 
 
-Sampler.run, GradientMethod.budget = short_run, short_budget
+def short_search(self, positions, starts, rounds, progress):
+    return full_search(self, positions, 1, 2, progress)
+
+
+Sampler.run, GradientMethod.budget, EvidenceSearch.run = short_run, short_budget, short_search

@@ -10,14 +10,7 @@ import nbformat
 import pytest
 from cases import ROOT, mostly_slow
 
-REDUCE = f"""
-import runpy
-from ppl_mlp.inference.optim.evidence import EvidenceSearch
-
-runpy.run_path({str(ROOT / "tests" / "reduced.py")!r})
-full_search = EvidenceSearch.run
-EvidenceSearch.run = lambda self, at, starts, rounds, bar: full_search(self, at, 1, 2, bar)
-"""
+REDUCE = f"import runpy; runpy.run_path({str(ROOT / 'tests' / 'reduced.py')!r})"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES
