@@ -293,8 +293,8 @@ def _check_row_options(problem: Problem) -> None:
     if data.censored is not None:
         if not isinstance(targets, Numbers) or program.row_shape:
             raise ValueError("`censored` needs a single numeric target, as a vector.")
-        if isinstance(targets, Counts) and ((data.censored < 0) & (data.y == 0)).any():
-            raise ValueError("A count of 0 is marked as censored below, but no count is below 0.")
+        if isinstance(targets, Counts | Amounts) and ((data.censored < 0) & (data.y == 0)).any():
+            raise ValueError("A target of 0 is marked as censored below, but none is below 0.")
         program.log_likelihoods(
             program.outputs(data.x.new_zeros(1, program.dim), data.x[:2]), data.take(slice(2))
         )

@@ -9,9 +9,6 @@ from torch.distributions import Distribution, constraints
 
 from ppl_mlp.models.cdfs import is_discrete
 from ppl_mlp.models.distributions import Unchecked
-from ppl_mlp.models.tails import log_ndtr
-
-__all__ = ["Censored", "log_ndtr"]
 
 LogTail = Callable[[Distribution, Tensor, Tensor], Tensor]
 
