@@ -131,12 +131,10 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     diverging = stats.get("steps_undone", stats.get("diverging"))
     saturated = stats.get("reached_max_treedepth")
     notes = (*(each.text for each in found if each.verdict == "good"), *approximation.notes)
-    if approximation.kl_weight != 1:
-        notes += (f"The KL weight is {approximation.kl_weight:g}, so this posterior is tempered.",)
-    if approximation.temperature != 1:
-        notes += (
-            f"The temperature is {approximation.temperature:g}, so this posterior is tempered.",
-        )
+    tempering = {"KL weight": approximation.kl_weight, "temperature": approximation.temperature}
+    for name, value in tempering.items():
+        if value != 1:
+            notes += (f"The {name} is {value:g}, so this posterior is tempered.",)
     if is_pseudo(state.encoding.targets):
         notes += ("The hinge is a pseudo-likelihood: its scores are not probabilities.",)
     return Diagnosis(
@@ -158,9 +156,8 @@ def _mixing(probes: Probes) -> pd.DataFrame | None:
         spread = traces.flatten(1).std(1, correction=0)
         varying = traces[spread > 1e-12 * traces.flatten(1).abs().amax(1)]
         if len(varying) and traces.shape[2] >= _FEWEST_DRAWS:
-            figures[kind] = np.nan_to_num(
-                arviz_compat.r_hat_and_ess(varying.numpy()), nan=99, posinf=99
-            )
+            found = arviz_compat.r_hat_and_ess(varying.numpy())
+            figures[kind] = np.nan_to_num(found, nan=99, posinf=99)
     if not figures:
         return None
     figures["all"] = np.concatenate(list(figures.values()), axis=1)

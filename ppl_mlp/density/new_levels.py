@@ -31,17 +31,16 @@ def outputs_with(
     program: NetworkProgram, positions: Tensor, draws: Tensor, x: Tensor, new: Sequence[NewLevels]
 ) -> Tensor:
     """Return `Program.outputs` with the `new` levels' effects. `draws` numbers the `positions`."""
-    multipliers = over_draws(program.network.block_multipliers, positions)
+    network = program.network
+    multipliers = over_draws(network.block_multipliers, positions)
     effects: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for category, hashes, height in new:
-        first, _, is_index = program.network.layers.categories[category]
+        first, _, is_index = network.layers.categories[category]
         levels, places = hashes.unique(return_inverse=True)
-        for number, block in enumerate(program.network.layers.blocks):
-            own = block.is_lookup and program.network.layers.lookups[block.source or ""][0] == first
+        for number, block in enumerate(network.layers.blocks):
+            own = block.is_lookup and network.layers.lookups[block.source or ""][0] == first
             if own or (block.source == INPUT and not is_index):
-                precision = program.network.resolved.prior_of(block).precision(
-                    block, x.new_zeros(())
-                )
+                precision = network.resolved.prior_of(block).precision(block, x.new_zeros(()))
                 sd = multipliers[block.name][:, 0, 0 if own else first] * precision.rsqrt()
                 noise = _normals(levels, (category, number), draws, block.units).to(x)
                 table = noise * (sd if own else sd * height)[:, None, None]

@@ -241,11 +241,13 @@ def inner_loop(
 ) -> Callable[Concatenate[Target, P], R]:
     """Mark a loop of steps that a target may replace with a compiled twin of the same name.
 
-    Such a loop makes no choices and draws no random numbers: it is handed both.
+    Such a loop makes no choices and draws no random numbers: it is handed both. Twins take no
+    keyword options, such as a stream of minibatches, so a call with any runs the loop itself.
     """
 
     @functools.wraps(function)
     def dispatch(target: Target, /, *args: P.args, **options: P.kwargs) -> R:
-        return target.loops.get(function.__name__, function)(target, *args, **options)
+        twin = None if options else target.loops.get(function.__name__)
+        return (twin or function)(target, *args, **options)
 
     return dispatch

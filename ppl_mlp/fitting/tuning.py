@@ -59,9 +59,8 @@ class Search:
 
     def _choose(self, problem: Problem, model: Any, method: Method, options: RunOptions) -> Problem:
         if self.by == "evidence":
-            method = (
-                replace(method, temperature=1.0) if isinstance(method, Laplace | SMC) else Laplace()
-            )
+            gives_evidence = method if isinstance(method, Laplace | SMC) else Laplace()
+            method = replace(gives_evidence, temperature=1.0)
         pairs = list(itertools.product(self.hidden or [model.hidden], self.prior or [model.prior]))
         candidates = [problem.changed(hidden=hidden, prior=prior) for hidden, prior in pairs]
         trials = Progress(options.progress)(candidates, "searching")
@@ -71,9 +70,8 @@ class Search:
 
     def _score(self, problem: Problem, method: Method, options: RunOptions) -> Tensor:
         if self.by == "evidence":
-            return torch.tensor(
-                [_trial(problem, method, options).log_evidence], dtype=torch.float64
-            )
+            evidence = _trial(problem, method, options).log_evidence
+            return torch.tensor([evidence], dtype=torch.float64)
         if self.by == "validation":
             splits = [_split(problem, options)]
         else:
@@ -107,9 +105,8 @@ class Grow:
         while width <= self.largest:
             last, candidate = candidate, problem.changed(hidden=(width,) * len(model.hidden))
             if last.start is not None:
-                grown = widened(
-                    last.program, last.start.positions, candidate.program, options.generator()
-                )
+                narrow, generator = last.start.positions, options.generator()
+                grown = widened(last.program, narrow, candidate.program, generator)
                 candidate = replace(candidate, start=Start(grown))
             score, posterior = _validate(candidate, split, method, options)
             candidate = replace(candidate, start=Start(posterior._state.approximation.typical()))

@@ -14,7 +14,7 @@ from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.gauss_newton import least_precision
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim.batches import batches, normals
-from ppl_mlp.inference.results import Approximation, MeanField
+from ppl_mlp.inference.results import MeanField
 from ppl_mlp.inference.variational.elbo import GAUSSIAN_ENTROPY
 from ppl_mlp.inference.variational.mean_field import MeanFieldMethod
 
@@ -48,9 +48,6 @@ class IVON(MeanFieldMethod):
     hessian_decay: Fraction | Auto | None = "auto"
 
     _defaults = defaults.ivon
-
-    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
-        return self._fit(target, *self._begin(target, generator, progress), generator, progress)
 
     def _decay(self, cosine: float, steps: int) -> float:
         return known(self.hessian_decay) or max(0.9, 1 - 2 * cosine * _MEMORIES / steps)

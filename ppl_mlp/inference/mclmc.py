@@ -79,10 +79,8 @@ class MCLMC(Sampler):
                 "MCLMC moves at constant speed, which needs at least two parameters; this model "
                 'has one. Use method="nuts".'
             )
-        point, lengths = (
-            self._start(target, generator, progress),
-            (*known(self.trials), known(self.steps)),
-        )
+        point = self._start(target, generator, progress)
+        lengths = (*known(self.trials), known(self.steps))
         direction = torch.randn(point.position.shape, generator=generator, dtype=target.x.dtype)
         state, steps = MCLMCState(point, normalize(direction)), lengths[0]
         parameters = tuned = initial_parameters(point)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 import torch
@@ -19,13 +19,12 @@ from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import batches, normals
 from ppl_mlp.inference.optim.stopping import STOPPED_EARLY, EarlyStopping
-from ppl_mlp.inference.results import Approximation, MeanField
+from ppl_mlp.inference.results import MeanField
 from ppl_mlp.inference.variational.elbo import (
     Estimator,
     elbo_and_gradient,
     elbo_steps,
     local_elbo_and_gradient,
-    minibatch_steps,
 )
 from ppl_mlp.inference.variational.mean_field import MeanFieldMethod
 
@@ -73,10 +72,10 @@ class SVI(MeanFieldMethod):
 
     _defaults = defaults.svi
 
-    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> MeanField:
         self._estimator(target, generator)  # So that a refusal comes before any work.
         if not self.early_stopping and target.holdout.given is None:
-            return self._fit(target, *self._begin(target, generator, progress), generator, progress)
+            return MeanFieldMethod._run(self, target, generator, progress)
         with target.validating(generator) as (training, validation):
             begun = self._begin(training, generator, progress)
             return self._fit(training, *begun, generator, progress, validation)
@@ -109,7 +108,8 @@ class SVI(MeanFieldMethod):
         epoch, stream = target.rows // size, batches(target.rows, size, generator)
         seed, weights = draw_seed(generator), kl_weight * self._kl_shares(steps, epoch)
         estimator, reuse = self._estimator(target, generator), known(self.reuse_noise)
-        whole = size == target.rows and not (self.local or reuse)
+        is_plain = size == target.rows and not (self.local or reuse)
+        options: Any = {} if is_plain else {"stream": stream, "estimator": estimator}
 
         def found(parameters: Tensor, draws: int) -> MeanField:
             mu, rho = parameters.chunk(2)
@@ -119,20 +119,13 @@ class SVI(MeanFieldMethod):
         callback = validation and EarlyStopping(
             validation, parameters, patience, lambda at: found(at, _VALIDATION_DRAWS).sample()[0]
         )
-        state, history, schedule = (
-            adam.start(parameters[None]),
-            [],
-            adam.schedule(steps, self._rate),
-        )
+        state, history = adam.start(parameters[None]), []
+        schedule = adam.schedule(steps, self._rate)
         for block in progress(torch.arange(steps).split(epoch * math.ceil(100 / epoch)), "fitting"):
             for part in block.split(100):
                 noise = normals(target, len(part), self.samples, generator, reuse=reuse)
                 arguments = (target, state, noise, schedule[part], weights[part], adam.DECAYS)
-                state, values = (
-                    elbo_steps(*arguments)
-                    if whole
-                    else minibatch_steps(*arguments, stream, estimator)
-                )
+                state, values = elbo_steps(*arguments, **options)
                 history.append(values)
             if callback and callback(state[:, 0], int(block[-1]) + 1):
                 break

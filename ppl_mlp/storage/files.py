@@ -47,9 +47,8 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     """Write `table`, with an apostrophe before text that a spreadsheet would run as a formula."""
 
     def inert(cell: Any) -> Any:
-        return (
-            f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULAS) else cell
-        )
+        is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULAS)
+        return f"'{cell}" if is_formula else cell
 
     cells = table.apply(lambda column: column.map(inert) if column.dtype.kind == "O" else column)
     with replacing(path) as draft:

@@ -22,14 +22,7 @@ from ppl_mlp.storage.container import read_container, write_container
 from ppl_mlp.storage.migrations import migrate
 from ppl_mlp.storage.schema import NamedMethod, is_listed, plain
 
-_PLAIN_KEYS = (
-    "account",
-    "tuning",
-    "log_evidence",
-    "seconds",
-    "gradient_path",
-    "gradient_evaluations",
-)
+_PLAIN_KEYS = "account tuning log_evidence seconds gradient_path gradient_evaluations"
 """Each holds the attribute of `Posterior` that has its name."""
 _METHOD_KEYS = ("method", "resolved_method")
 
@@ -37,7 +30,7 @@ _METHOD_KEYS = ("method", "resolved_method")
 def write_fit(path: Path, parts: Mapping[str, Any]) -> None:
     state, diagnosis = parts["state"], parts["diagnosis"]
     program, arrays = state.program, Arrays()
-    tree = {key: parts[key] for key in _PLAIN_KEYS} | {
+    tree = {key: parts[key] for key in _PLAIN_KEYS.split()} | {
         **{key: _described(parts[key]) for key in _METHOD_KEYS if parts[key] is not None},
         "diagnosis": replace(diagnosis, _health=diagnosis.health),
         "encoding": state.encoding,
@@ -120,14 +113,9 @@ def _with_function(path: Path, parts: Mapping[str, Any], function: Model | None)
 
 
 def _state(program: Program, parts: Mapping[str, Any]) -> FitState:
-    return FitState(
-        program,
-        parts["encoding"],
-        parts["approximation"],
-        Batch(program.example[:0], torch.empty(0)),
-        parts.get("extent"),
-        parts.get("fused", False),
-    )
+    no_rows = Batch(program.example[:0], torch.empty(0))
+    saved = parts["encoding"], parts["approximation"], no_rows, parts.get("extent")
+    return FitState(program, *saved, fused=parts.get("fused", False))
 
 
 def _sites(program: Program) -> tuple[tuple[str, tuple[int, ...]], ...]:

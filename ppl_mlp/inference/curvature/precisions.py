@@ -50,16 +50,8 @@ def jacobians(
 ) -> list[tuple[slice, Sequence[JacobianFactor]]]:
     """Split the `trailing` factors into chunks of rows whose `dense` Jacobian fits in memory."""
     rows, columns = factors[0].deltas.shape[:2]
-    return [
-        (
-            part,
-            [
-                JacobianFactor(deltas[part], sources[part])
-                for deltas, sources in trailing(factors, size)
-            ],
-        )
-        for part in chunks(rows, columns * size, budget=2**23)
-    ]
+    kept, parts = trailing(factors, size), chunks(rows, columns * size, budget=2**23)
+    return [(p, [JacobianFactor(deltas[p], sources[p]) for deltas, sources in kept]) for p in parts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +74,8 @@ class Dense(Precision):
         return torch.cholesky_solve(vector.to(self.root)[:, None], self.root)[:, 0]
 
     def offsets(self, noise: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(
-            self.root, noise.to(self.root), upper=False, left=False
-        )
+        root = self.root
+        return torch.linalg.solve_triangular(root, noise.to(root), upper=False, left=False)
 
     def shifts(self, factors: Sequence[JacobianFactor], offsets: Tensor) -> Tensor:
         parts = jacobians(factors, self.size)
@@ -148,10 +139,8 @@ class Factored(Precision):
         shifts = offsets.new_zeros(rows, columns, len(offsets))
         for (deltas, sources), matrices in zip(factors, self._split(offsets), strict=True):
             for draws in chunks(len(offsets), rows * deltas.shape[2], budget=2**24):
-                preactivations = (sources @ matrices[draws].flatten(0, 1).T).unflatten(
-                    1, (-1, deltas.shape[2])
-                )
-                shifts[..., draws] += deltas @ preactivations.mT
+                sums = sources @ matrices[draws].flatten(0, 1).T
+                shifts[..., draws] += deltas @ sums.unflatten(1, (-1, deltas.shape[2])).mT
         return shifts.permute(2, 0, 1)
 
     def covariance(self, factors: Sequence[JacobianFactor]) -> Tensor:

@@ -100,15 +100,10 @@ def mclmc_step(
     count = math.ceil(steps / max(1, int(memory.median() / 8)))
     size = (torch.expm1(2 * steps / count / memory) / dim).sqrt().to(scale)
     kicks = torch.randn((chains, count, dim), generator=generator, dtype=scale.dtype)
+    kicks *= size[:, None, None]
+    period, divergence = math.ceil(steps / count), 10 * math.sqrt(dim)
     point, velocity, errors = isokinetic_steps(
-        target,
-        *state,
-        scale,
-        step_size,
-        kicks * size[:, None, None],
-        steps,
-        math.ceil(steps / count),
-        10 * math.sqrt(dim),
+        target, *state, scale, step_size, kicks, steps, period, divergence
     )
     info = MCLMCInfo(errors.square().nanmean(1) / dim, errors.isnan().sum(1))
     return MCLMCState(point, velocity), info

@@ -17,10 +17,8 @@ def drift(target: Target, positions: Tensor) -> float:
     Two interleaved samples of each half keep the error of sampling them out of the square.
     """
     rows = torch.linspace(0, target.rows - 1, min(target.rows, _ROWS)).long()
-    batch, each = (
-        target.data.take(rows)._replace(weight=None),
-        max(1, _DRAWS // 4 // len(positions)),
-    )
+    batch = target.data.take(rows)._replace(weight=None)
+    each = max(1, _DRAWS // 4 // len(positions))
     chosen = torch.linspace(0, positions.shape[1] - 1, 4 * each).long()
     outputs = target.program.outputs(positions[:, chosen].flatten(0, 1), batch.x)
     by_draw = target.program.log_likelihoods(outputs, batch).unflatten(0, (-1, 2, each, 2))

@@ -1,13 +1,12 @@
 """Adam (Kingma and Ba 2015), which maximises the log density of a batch of chains at once."""
 
-import itertools
 import math
 
 import torch
 from torch import Tensor
 
 from ppl_mlp.density import Target, inner_loop
-from ppl_mlp.inference.optim.batches import Batches
+from ppl_mlp.inference.optim.batches import ALL_ROWS, Batches
 from ppl_mlp.inference.optim.config import OptimizerConfig, OptimizeResult
 
 DECAYS = (0.9, 0.99)
@@ -40,23 +39,17 @@ def update(state: Tensor, gradient: Tensor, rate: float, decays: tuple[float, fl
 
 @inner_loop
 def adam_steps(
-    target: Target, state: Tensor, moving: Tensor, rates: Tensor, decays: tuple[float, float]
-) -> tuple[Tensor, Tensor]:
-    """Take one full-batch step for each rate, in the coordinates where `moving` is 1.
-
-    Returns the new state, and the log density before each step as ``(chains, steps)``.
-    """
-    return _minibatch_steps(target, state, moving, rates, decays, itertools.repeat(None))
-
-
-def _minibatch_steps(
     target: Target,
     state: Tensor,
     moving: Tensor,
     rates: Tensor,
     decays: tuple[float, float],
-    stream: Batches,
+    stream: Batches = ALL_ROWS,
 ) -> tuple[Tensor, Tensor]:
+    """Take one step for each rate, in the coordinates where `moving` is 1.
+
+    Returns the new state, and the log density before each step as ``(chains, steps)``.
+    """
     state, values = state.clone(), []
     for rate, rows in zip(rates.tolist(), stream, strict=False):
         value, gradient = target.value_and_grad(state[:, 0], rows=rows)
@@ -66,14 +59,11 @@ def _minibatch_steps(
 
 
 def adam(config: OptimizerConfig, positions: Tensor) -> OptimizeResult:
-    state, mask, stream = start(positions), config.mask(positions), config.batches()
-    history, steps = [], 0
+    state, mask, history, steps = start(positions), config.mask(positions), [], 0
+    options = {} if config.full_batch else {"stream": config.batches()}
     blocks = schedule(config.steps, config.learning_rate or 0.0).split(config.stride)
     for rates in config.progress(blocks, "optimising"):
-        arguments = (config.target, state, mask, rates, DECAYS)
-        state, values = (
-            adam_steps(*arguments) if config.full_batch else _minibatch_steps(*arguments, stream)
-        )
+        state, values = adam_steps(config.target, state, mask, rates, DECAYS, **options)
         history.append(values[0])
         steps += len(rates)
         if config.stops(state[:, 0], steps):

@@ -13,6 +13,7 @@ from ppl_mlp.inference.method import BuiltIn
 
 Batches = Iterator[Tensor | None]
 """An endless iterator over each step's row indices, where None means all the rows."""
+ALL_ROWS: Batches = itertools.repeat(None)
 
 
 class Budget(NamedTuple):
@@ -47,8 +48,7 @@ class GradientMethod(BuiltIn):
 def batches(rows: int, size: int | None, generator: torch.Generator) -> Batches:
     """Yield shuffled batches of row indices, dropping each epoch's incomplete last batch."""
     if size is None or size >= rows:
-        yield from itertools.repeat(None)
-        return
+        yield from ALL_ROWS
     while True:
         yield from torch.randperm(rows, generator=generator)[: rows - rows % size].split(size)
 

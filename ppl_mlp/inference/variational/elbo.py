@@ -5,7 +5,6 @@ step's objective is ``E[log likelihood] - kl_weight * KL(q, prior)``. The KL's p
 Carlo estimate, which serves any prior, and its entropy term is exact.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterable
 
@@ -16,7 +15,7 @@ from torch.nn.functional import softplus
 from ppl_mlp.density import Target, inner_loop
 from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.inference.optim import adam
-from ppl_mlp.inference.optim.batches import Batches
+from ppl_mlp.inference.optim.batches import ALL_ROWS, Batches
 from ppl_mlp.models.layers import WeightBlock, plain_product
 
 Estimator = Callable[[Target, Tensor, Tensor, float, Tensor | None], tuple[Tensor, Tensor]]
@@ -95,26 +94,6 @@ def local_elbo_and_gradient(
     return value.detach() + kl_weight * log_prior.mean(), gradient
 
 
-def minibatch_steps(
-    target: Target,
-    state: Tensor,
-    noise: Iterable[Tensor],
-    rates: Tensor,
-    kl_weights: Tensor,
-    decays: tuple[float, float],
-    stream: Batches,
-    estimator: Estimator = elbo_and_gradient,
-) -> tuple[Tensor, Tensor]:
-    state, values = state.clone(), []
-    for eps, rate, weight, rows in zip(
-        noise, rates.tolist(), kl_weights.tolist(), stream, strict=False
-    ):
-        value, gradient = estimator(target, state[0, 0], eps, weight, rows)
-        adam.update(state, gradient[None], rate, decays)
-        values.append(value)
-    return state, torch.stack(values)
-
-
 @inner_loop
 def elbo_steps(
     target: Target,
@@ -123,6 +102,15 @@ def elbo_steps(
     rates: Tensor,
     kl_weights: Tensor,
     decays: tuple[float, float],
+    stream: Batches = ALL_ROWS,
+    estimator: Estimator = elbo_and_gradient,
 ) -> tuple[Tensor, Tensor]:
-    """Take a full-batch Adam step for each rate; return the state and each step's objective."""
-    return minibatch_steps(target, state, noise, rates, kl_weights, decays, itertools.repeat(None))
+    """Take an Adam step for each rate. Return the state, and each step's objective."""
+    state, values = state.clone(), []
+    for eps, rate, weight, rows in zip(
+        noise, rates.tolist(), kl_weights.tolist(), stream, strict=False
+    ):
+        value, gradient = estimator(target, state[0, 0], eps, weight, rows)
+        adam.update(state, gradient[None], rate, decays)
+        values.append(value)
+    return state, torch.stack(values)

@@ -32,6 +32,9 @@ class MeanFieldMethod(GradientMethod):
     trials: tuple[Positive, ...] | Auto = "auto"
     reuse_noise: bool | Auto = "auto"
 
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> MeanField:
+        return self._fit(target, *self._begin(target, generator, progress), generator, progress)
+
     @abstractmethod
     def _fit(
         self,
@@ -54,7 +57,7 @@ class MeanFieldMethod(GradientMethod):
         if trial and given in (None, trial.kl_weight):
             # Going on from the validated fit keeps to its optimum; a new start may find another.
             return trial.kl_weight, self._parameters(trial.mean)
-        return given or 1.0, self._warm(target, generator, progress)
+        return given or 1.0, self._warm(target, generator, progress, LOOSE)
 
     def _found(
         self, mean: Tensor, sd: Tensor, kl_weight: float, draws: int, seed: int
@@ -71,15 +74,10 @@ class MeanFieldMethod(GradientMethod):
         )
 
     def _warm(
-        self,
-        target: Target,
-        generator: torch.Generator,
-        progress: Progress,
-        init_scales: InitScales = LOOSE,
+        self, target: Target, generator: torch.Generator, progress: Progress, scales: InitScales
     ) -> Tensor:
-        return self._parameters(
-            warm_starts(target, 1, self.warm_start, generator, progress, init_scales)[0]
-        )
+        (mode,) = warm_starts(target, 1, self.warm_start, generator, progress, scales)
+        return self._parameters(mode)
 
     def _parameters(self, mu: Tensor, sd: Tensor | None = None) -> Tensor:
         """Concatenate `mu` and ``rho = softplus^-1(sd)``. A pruned weight gets `initial_sd`."""
