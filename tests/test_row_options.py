@@ -292,7 +292,7 @@ def test_modules_and_estimators_take_the_row_options(claims):
         (MLP(()), Y, {"offset": np.full(60, np.nan)}, "expected a finite number"),
         (MLP(()), Y, {"censored": COPIES}, "expected 1 .above y."),
         (MLP(()), Y > 0, {"censored": SIDE}, "single numeric target"),
-        (MLP((), likelihood="poisson"), 0 * COUNTS, {"censored": SIDE}, "no count is below 0"),
+        (MLP((), likelihood="poisson"), 0 * COUNTS, {"censored": SIDE}, "none is below 0"),
         (MLP((), likelihood=Shares()), AMOUNTS / 99, {"censored": SIDE}, "Beta has no distrib"),
         (MLP(()), TARGETS["categorical"], {"offset": SHIFT}, "one linear predictor"),
         (regression_function, Y, {"offset": SHIFT}, "one linear predictor"),
