@@ -4,6 +4,7 @@ The bounds for networks were set on the first half of the problems of `benchmark
 whose second half measures them, and whose `remedies` tries each remedy.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
@@ -31,7 +32,8 @@ For numbers, 0.7 is the cost of errors twice as large. The bound for classes was
 _INTERPOLATING = 2 / 3
 """Above this leverage a chain fits the noise, so its close fit says nothing of new rows."""
 _GOOD_DIVERGENCES, _USABLE_DIVERGENCES = 0.01, 0.1
-_COLLAPSED = 0.005
+_COLLAPSED, _CLEAR_SIGNAL = 0.005, 2.0
+"""A collapsed fit explains less of the targets' variance, and varies by fewer epistemic sds."""
 _SUSPECT_P, _CERTAIN_P, _LEAST_SHARE = 0.02, 0.001, 0.1
 _GOOD_RATIO, _USABLE_RATIO = 1.25, 1.8
 """An error of so many epistemic sds leaves about 80% and 60% of rows within a 90% band."""
@@ -69,13 +71,18 @@ class SeedEffect(NamedTuple):
         )
 
 
+def _has_collapsed(probes: Probes) -> bool:
+    """Many rows can show a small effect clearly, as on a rare outcome, and that is no collapse."""
+    return probes.explained < _COLLAPSED and not _CLEAR_SIGNAL < probes.signal < math.inf
+
+
 def check_predictions(probes: Probes) -> Iterator[Finding]:
     if not probes.finite:
         yield Finding(
             "unreliable",
             "Some predictions are not finite. Lower the learning rate or check the data's scale.",
         )
-    elif probes.explained < _COLLAPSED:
+    elif _has_collapsed(probes):
         yield Finding(
             "unreliable",
             "The fit has collapsed to a near constant. Either the inputs say nothing about the "
@@ -112,7 +119,7 @@ def check_residuals(state: FitState) -> Iterator[Finding]:
 
 def check_signal(state: FitState, probes: Probes) -> Iterator[Finding]:
     """Where the rows say little, the prior shrinks a network to a simple function, too surely."""
-    if _is_network(state) and probes.explained >= _COLLAPSED and probes.signal < _WEAK_SIGNAL:
+    if _is_network(state) and not _has_collapsed(probes) and probes.signal < _WEAK_SIGNAL:
         yield Finding(
             "rough",
             f"The signal is weak: predictions vary by only {probes.signal:.1f} epistemic sds over "

@@ -50,14 +50,14 @@ def probe(state: FitState) -> Probes:
         values = _functions(state.likelihood.parts(components))
         fit = state.likelihood.log_likelihood(components, batch).mean(1).reshape(draws.shape)
     targets = batch.y.double().reshape(batch.rows, -1).chunk(len(values), dim=1)
+    weight = torch.ones(batch.rows).double() if batch.weight is None else batch.weight
     signals = (
-        v.mean(0).var(0, correction=0).sum() / v.var(0, correction=0).median(0).values.sum()
-        for v in values
+        _variance(v.mean(0), weight) / v.var(0, correction=0).median(0).values.sum() for v in values
     )
     leverage = None
     if NOISE in traces and [v.shape[2] for v in values] == [y.shape[1] for y in targets]:
         leverage = _leverage(torch.cat(values, 2).unflatten(0, draws.shape), torch.cat(targets, 1))
-    explained = max(map(_explained, values, targets))
+    explained = max(_explained(v, y, weight) for v, y in zip(values, targets, strict=True))
     return Probes(traces, fit, explained, float(max(signals)) ** 0.5, leverage)
 
 
@@ -103,13 +103,19 @@ def _functions(tasks: list[tuple[Any, Any]]) -> list[Tensor]:
     return [each.function(part).reshape(*part.batch_shape[:2], -1) for each, part in tasks]
 
 
-def _explained(values: Tensor, y: Tensor) -> float:
-    y = y[~y.isnan().any(1)]
-    if len(y) < 2:
+def _variance(values: Tensor, weight: Tensor) -> Tensor:
+    """Sum the weighted variances of the columns of `values`."""
+    shares = weight / weight.sum()
+    return (shares @ (values - shares @ values).square()).sum()
+
+
+def _explained(values: Tensor, y: Tensor, weight: Tensor) -> float:
+    present = ~y.isnan().any(1)
+    if present.sum() < 2:
         return 1.0
     if y.shape[1] < values.shape[2]:
         y = y.eq(torch.arange(values.shape[2])).double()
-    return float(values.mean(0).var(0, correction=0).sum() / y.var(0, correction=0).sum())
+    return float(_variance(values.mean(0), weight) / _variance(y[present], weight[present]))
 
 
 def _unfamiliar(state: FitState, batch: Batch) -> Batch:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.repeats import merged, row_codes
 from ppl_mlp.prediction.state import FitState
 
 _MOST_ROWS, _FEWEST_ROWS, _DRAWS, _MOST_INPUTS = 2000, 16, 48, 64
@@ -47,9 +48,9 @@ def residual_structure(state: FitState) -> list[Structure]:
     """Test every target column along every input, and in all of them together."""
     batch = state.unmasked(_MOST_ROWS)
     # A row that appears twice would predict itself.
-    table = np.column_stack([batch.x.numpy(), batch.y.numpy().reshape(batch.rows, -1)])
-    distinct = np.unique(np.nan_to_num(table, nan=np.inf), axis=0, return_index=True)[1]
-    batch = batch.take(torch.from_numpy(np.sort(distinct)))
+    codes = row_codes(batch.x.numpy(), batch.y.numpy())
+    first, weight = merged(codes, None if batch.weight is None else batch.weight.numpy())
+    batch, shares = batch.take(torch.from_numpy(first)), (weight / weight.mean())[:, None]
     if batch.rows < _FEWEST_ROWS:
         return []
     draws = torch.linspace(0, state.draws - 1, min(state.draws, _DRAWS)).long()
@@ -60,6 +61,8 @@ def residual_structure(state: FitState) -> list[Structure]:
             _residuals(*task, y, batch.censored) for task, y in zip(tasks, targets, strict=True)
         ]
     residuals, epistemic = (torch.cat(each, dim=-1).numpy() for each in zip(*columns, strict=True))
+    # Only weighted residuals average 0 at each input, as in a table of counts.
+    residuals = shares * (residuals - (shares * residuals).mean(0))
     variance = np.square(residuals).mean(0) + 1e-300
     x, inputs = batch.x.float(), _varied(batch.x)
     tests = [(along, *_moran(residuals, near)) for along, near in _neighbourhoods(x, inputs)]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ppl_mlp.data.checks import as_numbers
+from ppl_mlp.data.checks import Floats, as_numbers
 from ppl_mlp.data.outliers import without_wild
 from ppl_mlp.data.targets import Labels, Targets
 from ppl_mlp.models.likelihoods import OPEN, Gamma, Hurdle, Likelihood, NegativeBinomial, Tasks
@@ -48,7 +48,8 @@ def hidden(
     may_be_exact = rows >= _ROWS_IF_EXACT and pilot.inputs <= _INPUTS_IF_EXACT
     if may_be_exact and not wide and isinstance(likelihood, LocationScale | Warped):
         y = likelihood.response(torch.tensor(as_numbers(targets, "y")))[:, 0].numpy()
-        wide = pilot.residual_variance(y) < _UNEXPLAINED_IF_EXACT * y.var()
+        variance = np.cov(y, aweights=pilot.weight, ddof=0)
+        wide = pilot.residual_variance(y) < _UNEXPLAINED_IF_EXACT * float(variance)
     return (32, 32) if wide else (16, 16)
 
 
@@ -81,26 +82,35 @@ def warped(pilot: Pilot, targets: pd.DataFrame, base: Likelihood) -> Likelihood:
     return Warped(base, **best._asdict())
 
 
-def likelihood(given: Any, targets: pd.DataFrame, *, chose_layers: bool) -> Likelihood:
+def likelihood(
+    given: Any, targets: pd.DataFrame, weight: Floats | None = None, *, chose_layers: bool
+) -> Likelihood:
     """Resolve the likelihood that was `given`, or choose one for ``"auto"``, from the targets."""
+    weight = np.ones(len(targets)) if weight is None else weight
     if given == "auto" and (kinds := _by_kind(targets)):
         given = kinds
     elif given == "classification":
         given = _for_classes(targets)
     elif given in OPEN:
-        given = _for_numbers(targets, chose_layers)
+        given = _for_numbers(targets, weight, chose_layers)
     if isinstance(given, Tasks):
         _check_tasks(given, targets)
-        each = [
-            likelihood(given[column], targets[[column]].dropna(), chose_layers=chose_layers)
-            for column in given.columns
-        ]
+        each = []
+        for column in given.columns:
+            rows = targets[column].notna().to_numpy()
+            own = targets.loc[rows, [column]]
+            each.append(likelihood(given[column], own, weight[rows], chose_layers=chose_layers))
         return replace(given, likelihoods=tuple(each))
     return given.resolve(targets)
 
 
 def for_row_options(
-    given: Any, targets: pd.DataFrame, options: Collection[str], *, chose_layers: bool
+    given: Any,
+    targets: pd.DataFrame,
+    options: Collection[str],
+    *,
+    chose_layers: bool,
+    weight: Floats | None = None,
 ) -> Any:
     """Choose an open likelihood that suits an exposure or censoring. Leave any other as it is."""
     if given not in ("auto", "regression") or targets.dtypes.iloc[0].kind not in "iuf":
@@ -158,13 +168,15 @@ def _for_classes(targets: pd.DataFrame) -> Likelihood:
     return Tasks(columns=tuple(targets.columns), likelihoods=("classification",) * targets.shape[1])
 
 
-def _for_numbers(targets: pd.DataFrame, chose_layers: bool) -> Likelihood:
+def _for_numbers(targets: pd.DataFrame, weight: Floats, chose_layers: bool) -> Likelihood:
     """A user who names the layers gets the plain Gaussian likelihood that goes with them."""
     if not chose_layers:
         return Gaussian()
-    columns = [np.unique(column, return_counts=True) for column in as_numbers(targets, "y").T]
-    pairs = max(1, len(targets) * (len(targets) - 1))
-    tied = [(counts * (counts - 1)).sum() > _MANY_TIES * pairs for _, counts in columns]
+    columns = [np.unique(column, return_inverse=True) for column in as_numbers(targets, "y").T]
+    counts = weight / min(1.0, weight.mean())  # Weights that are shares do not make rows fewer.
+    pairs = max(1, counts.sum() * (counts.sum() - 1))
+    totals = [np.bincount(codes, counts) for _, codes in columns]
+    tied = [(each * (each - 1)).sum() > _MANY_TIES * pairs for each in totals]
     if not any(tied):
         return Heteroscedastic(df=8) if len(targets) >= _ROWS_TO_VARY_NOISE else StudentT(df=8)
     # Heavy tails or varying noise would put spikes of density on the few values.

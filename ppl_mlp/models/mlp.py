@@ -12,6 +12,7 @@ from ppl_mlp._internal import limits
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Registry, settings, unknown
 from ppl_mlp.data.checks import Floats, as_examples
 from ppl_mlp.data.encoding import Inputs
+from ppl_mlp.data.repeats import merged, row_codes
 from ppl_mlp.models import defaults
 from ppl_mlp.models.activations import ACTIVATIONS
 from ppl_mlp.models.embedding import Embedding, Knots, embeddable, knots_of
@@ -100,9 +101,18 @@ class MLP(NeuralModel):
         return resolved._for_inputs(unscaled, self.categories)
 
     def _resolve(
-        self, x: Floats, targets: pd.DataFrame, categories: Categories, *, may_warp: bool = True
+        self,
+        x: Floats,
+        targets: pd.DataFrame,
+        categories: Categories,
+        *,
+        weight: Floats | None = None,
+        may_warp: bool = True,
     ) -> Self:
-        """Resolve the model for the encoded rows `x`."""
+        """Resolve the model for the encoded rows `x`. Sizes follow the number of distinct rows."""
+        first, weight = merged(row_codes(x, targets), weight)
+        if len(first) < len(x):
+            x, targets = x[first], targets.iloc[first]
         outputs = targets.shape[1]
         if self.outputs not in ("auto", outputs):
             raise ValueError(
@@ -110,8 +120,10 @@ class MLP(NeuralModel):
                 "`outputs` counts target columns, not classes; leave it out to follow the data."
             )
         chose_layers, indices = self.hidden == "auto", _indices(categories)
-        pilot = Pilot(np.delete(x, indices, axis=1) if indices else x)
-        likelihood = defaults.likelihood(self.likelihood, targets, chose_layers=chose_layers)
+        pilot = Pilot(np.delete(x, indices, axis=1) if indices else x, weight)
+        likelihood = defaults.likelihood(
+            self.likelihood, targets, weight, chose_layers=chose_layers
+        )
         one_number = isinstance(likelihood, LocationScale) and outputs == 1
         if chose_layers and may_warp and one_number and self.likelihood in OPEN:
             likelihood = defaults.warped(pilot, targets, likelihood)
