@@ -47,10 +47,9 @@ class GradientMethod(BuiltIn):
 
 def batches(rows: int, size: int | None, generator: torch.Generator) -> Batches:
     """Yield shuffled batches of row indices, dropping each epoch's incomplete last batch."""
-    if size is None or size >= rows:
-        yield from ALL_ROWS
-    while True:
+    while size is not None and size < rows:
         yield from torch.randperm(rows, generator=generator)[: rows - rows % size].split(size)
+    yield from ALL_ROWS
 
 
 def normals(
