@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import pickle
 import zipfile
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ppl_mlp import read_table
+from ppl_mlp import DataWarning, read_table
 from ppl_mlp._internal import limits
 from ppl_mlp.data.tables import alike, values
 
@@ -47,14 +48,20 @@ WRITERS = {
     "Feather": TABLE.to_feather,
     "Stata": lambda path: TABLE.to_stata(path, write_index=False),
     "Stata-118": lambda path: TABLE.to_stata(path, write_index=False, version=118),
+    "ARFF-utf-16": lambda path: path.write_text(ARFF, "utf-16"),
+    "Parquet": TABLE.to_parquet,
+    "JSON-utf-16": lambda path: path.write_text(TABLE.to_json(indent=2), "utf-16"),
+    "JSON-lists": lambda path: path.write_text(json.dumps(TABLE.to_dict("list"))),
+    "JSON-sorted": lambda path: path.write_text(json.dumps(TABLE.to_dict("split"), sort_keys=True)),
     "JSON-lines": lambda path: TABLE.to_json(path, orient="records", lines=True),
     **{
         f"JSON-{orient}": lambda path, orient=orient: TABLE.to_json(path, orient=orient)
-        for orient in ("records", "columns", "split", "table")
+        for orient in ("records", "columns", "index", "split", "table")
     },
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_format_is_told_from_its_content(name, tmp_path):
     WRITERS[name](tmp_path / "table")
@@ -75,14 +82,119 @@ def test_a_damaged_file_is_refused_under_its_formats_name(name, tmp_path):
     [
         (pickle.dumps(TABLE), "as pickle: that format is not read"),
         (b'[{"a": {"b": 1}}, {"a": {"b": 2}}]', "as JSON: 'a' holds nested values"),
-        (b"@relation r\n@attribute s string\n@data\nx\n", "as ARFF"),
+        (b"@relation r\n@attribute s relational\n@data\nx\n", "as ARFF: line 2"),
+        (b"@relation r\n@attribute s {a,b}\n@data\na\nc\n", "'c' in column 's', line 5"),
+        (b"@relation r\n@attribute s real\n@data\n1,2\n", "line 4 has 2 values for 1"),
+        (b"@relation r\n@attribute s real\n@data\n{1 2}\n", "an index below 1"),
     ],
-    ids=["pickle", "nested", "strings"],
+    ids=["pickle", "nested", "relational", "undeclared", "long row", "sparse index"],
 )
 def test_what_cannot_be_read_is_named(content, message, tmp_path):
     (tmp_path / "table").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_table(tmp_path / "table")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["PAR1", "ARROW1", "PK", "BZh91AY&SY", "$FL2", "%PDF-1", "<stata_dta>", "HEADER RECORD*"],
+        *["@relation", "@relation id", "[[a]]", "[{a}]", "[[1]] m", "{a}", "[kg]", "“NUMPY"],
+        pytest.param("x" * 256 + "mustard", id="ustar"),
+    ],
+)
+def test_a_columns_name_is_no_signature(name, separator, tmp_path):
+    table = TABLE.rename(columns={"size": name})
+    table.to_csv(tmp_path / "t", sep=separator, index=False, encoding="cp1252")
+    found = read_table(tmp_path / "t")
+    pd.testing.assert_frame_equal(found, table, check_dtype=False, check_column_type=False)
+
+
+NUMBERS = pd.DataFrame({"a": [0.5, 1.5, 2.5], "b": [3.5, np.nan, 0.1]})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("orient", ["index", "columns"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        NUMBERS,
+        NUMBERS[:1],
+        NUMBERS[["a"]],
+        NUMBERS.set_axis([70, 3, 12]),
+        NUMBERS.set_axis(pd.date_range("2024-01-01", periods=3)),
+        TABLE.set_axis(list("wxyz")),
+        TABLE.set_axis(["0", "1", "2"], axis="columns"),
+    ],
+)
+def test_json_objects_are_told_to_be_rows_or_columns(table, orient, tmp_path):
+    table.to_json(tmp_path / "t", orient=orient, date_format="iso")
+    found, table = read_table(tmp_path / "t"), table.reset_index(drop=True)
+    pd.testing.assert_frame_equal(found, table, check_dtype=False, check_column_type=False)
+
+
+@pytest.mark.parametrize("index", [list("xyz"), [2021, 2022, 2023]])
+def test_json_that_reads_either_way_is_read_by_columns_with_a_warning(index, tmp_path):
+    NUMBERS.set_axis(index).to_json(tmp_path / "t")
+    with pytest.warns(DataWarning, match='orient="index"'):
+        np.testing.assert_array_equal(read_table(tmp_path / "t"), NUMBERS)
+
+
+def test_json_arrays_are_rows(tmp_path):
+    NUMBERS.to_json(tmp_path / "t", orient="values")
+    np.testing.assert_array_equal(read_table(tmp_path / "t"), NUMBERS)
+
+
+def test_arff_as_weka_writes_it(tmp_path):
+    text = r"""@relation 'a survey'
+        @attribute 'net pay' real % in euros
+        @attribute town{Köln, 'New York', "a,b", 'O\'Hare', 5%}
+        @attribute note string
+        @attribute seen date "dd/MM/yyyy 'at' HH:mm"
+        @attribute born DATE
+        @data
+        0.1,Köln,plain,'02/01/2024 at 10:30',2001-04-03T12:12:12
+        % A comment
+        ?, 'New York', "50 % of \"it\", or so", ?, ? % Another
+        {1 'a,b', 2 'x, y'}
+        {0 2.5}, {3}
+        1e3	'O\'Hare'	東京	?	?
+        -1,5%,?,?,?
+    """
+    (tmp_path / "t").write_text(text, "utf-8")
+    with pytest.warns(DataWarning, match="weights='instance_weight'"):
+        found = read_table(tmp_path / "t")
+    np.testing.assert_array_equal(found["net pay"], [0.1, np.nan, 0, 2.5, 1000, -1])
+    assert found["town"].tolist() == ["Köln", "New York", "a,b", "Köln", "O'Hare", "5%"]
+    assert found["note"].dropna().tolist() == ["plain", '50 % of "it", or so', "x, y", "東京"]
+    assert found["seen"].dropna().tolist() == [pd.Timestamp("2024-01-02 10:30")]
+    assert found["born"].dropna().tolist() == [pd.Timestamp("2001-04-03 12:12:12")]
+    assert found["instance_weight"].tolist() == [1, 1, 1, 3, 1, 1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("version", [114, 118])
+def test_a_few_stata_labels_leave_a_variable_numeric(version, tmp_path):
+    table = pd.DataFrame({"age": [20, 31, 99, 45, 98], "sex": [1, 2, 2, 1, 9], "n": range(5)})
+    labels = {"sex": {1: "m", 2: "f", 9: "refused"}, "n": {-1: "unused"}}
+    labels["age"] = {98: "refused", 99: "refused"}
+    table.to_stata(path := tmp_path / "t", write_index=False, value_labels=labels, version=version)
+    with pytest.warns(DataWarning, match="'age' is read as numbers.*99 is 'refused'.*missing="):
+        found = read_table(path)
+    assert found[["age", "n"]].equals(table[["age", "n"]].astype("int32"))
+    assert found["sex"].cat.categories.tolist() == ["m", "f", "refused"]
+    for missing in ([9, 98, 99], "refused"):
+        found = read_table(path, missing=missing)
+        np.testing.assert_array_equal(found["age"], [20, 31, np.nan, 45, np.nan])
+        assert found["sex"].cat.categories.tolist() == ["m", "f"]
+    assert read_table(path, text="age")["age"].tolist() == ["20", "31", "refused", "45", "refused"]
+
+
+def test_missing_applies_to_a_typed_files_categories(tmp_path):
+    TABLE.astype({"town": "category"}).to_parquet(tmp_path / "t")
+    assert read_table(tmp_path / "t", missing="Oslo")["town"].isna().tolist() == [0, 1, 0, 0]
 
 
 def test_archives_keep_to_the_limits(tmp_path, monkeypatch):

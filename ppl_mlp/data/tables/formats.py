@@ -1,8 +1,10 @@
 """Telling a file's format from its first bytes, and reading those that have typed columns."""
 
 import bz2
+import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zipfile
@@ -12,11 +14,14 @@ from typing import IO, Any
 import pandas as pd
 import pyarrow.ipc
 import pyarrow.parquet
-import scipy.io.arff
 
-from ppl_mlp.data.tables.files import check_size, decoded, read_within_limit
+from ppl_mlp.data.tables.arff import read_arff
+from ppl_mlp.data.tables.files import check_size, read_within_limit
+from ppl_mlp.data.tables.json_tables import read_json
+from ppl_mlp.data.tables.stata import read_stata
+from ppl_mlp.data.tables.values import Conventions
 
-_SIGNATURES = {
+_BINARY_SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh[1-9]1AY",
     "xz": rb"\xfd7zXZ",
@@ -25,28 +30,56 @@ _SIGNATURES = {
     "Parquet": rb"PAR1",
     "Feather": rb"ARROW1\0\0",
     "Stata": rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01",
-    "ARFF": rb"(?i)(?:\xef\xbb\xbf)?(?:\s|%[^\r\n]*+)*+@relation\s",
-    "JSON": rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*[\[{]|\{\s*")',
     "Zstandard": rb"\x28\xb5\x2f\xfd",
     "7z": rb"7z\xbc\xaf",
-    "tar": rb"(?s).{257}ustar",
+    "tar": rb"(?s).{257}ustar[\0 ]",
     "HDF5": rb"\x89HDF",
     "NumPy": rb"\x93NUMPY",
     "pickle": rb"\x80[\x02-\x05]",
-    "PDF": rb"%PDF-",
     "R data": rb"(?:RDX[23]\n)?X\n\0",
-    "SAS": rb"\0{12}\xc2\xea|HEADER RECORD\*",
+    "SAS": rb"\0{12}\xc2\xea",
     "SPSS": rb"\$FL[23]",
     "SQLite": rb"SQLite format 3\0",
 }
+"""A column's name may spell one of these, so they count only near a `_CONTROL` byte."""
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x19]")
+_HEAD_BYTES = 2**20
+
+_COMMENTS = r"(?:\s|%[^\r\n]*+)*+"
+_OBJECT = r'\{\s*"(?:[^"\\\r\n]|\\.)*+"\s*:'
+_ARRAY = r'\[\s*(?:["\[\]{]|(?:-?[\d.][\d.eE+-]*|true|false|null|NaN)\s*[,\]])'
+_TEXT_SIGNATURES = {
+    "ARFF": rf"(?i){_COMMENTS}@relation\s[^\r\n]*+{_COMMENTS}@attribute\s",
+    "JSON": rf"\s*(?:{_OBJECT}|\[\s*(?:{_OBJECT}|\{{\s*\}}|{_ARRAY}))",
+    "PDF": r"%PDF-\d\.\d *[\r\n]",
+    "SAS": r"HEADER RECORD\*{7}LIB",
+}
+"""These formats begin as text, so each signature goes on for longer than a column's name would."""
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}
 
 
 def format_of(data: bytes) -> str:
-    name = next((name for name, start in _SIGNATURES.items() if re.match(start, data)), "text")
+    head = data[:_HEAD_BYTES]
+    is_utf_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = head.decode("utf-16" if is_utf_16 else "utf-8-sig", "replace")
+    binary = _BINARY_SIGNATURES if _CONTROL.search(head[:4096]) else {}
+    names = [name for name, start in binary.items() if re.match(start, head)]
+    names += [name for name, start in _TEXT_SIGNATURES.items() if re.match(start, text)]
+    name = names[0] if names else "text"
+    if name == "JSON" and _is_first_cell(text.lstrip().partition("\n")[0]):
+        return "text"
     if name == "zip" and _WORKBOOK_PARTS & set(zipfile.ZipFile(io.BytesIO(data)).namelist()):
         return "workbook"
     return name
+
+
+def _is_first_cell(line: str) -> bool:
+    """Say whether the JSON that starts `line` is only the first of its cells."""
+    try:
+        end = json.JSONDecoder().raw_decode(line)[1]
+    except json.JSONDecodeError:
+        return False
+    return bool(re.match(r"\s*[,;|]?\s*[^\s,{\[]", line[end:]))
 
 
 def _only_member(file: IO[bytes]) -> IO[bytes]:
@@ -66,14 +99,14 @@ def unpacked(data: bytes, compression: str) -> bytes:
         return read_within_limit(file)
 
 
-def _parquet(data: bytes, encoding: str | None) -> pd.DataFrame:
+def _parquet(data: bytes, encoding: str | None, given: Conventions) -> pd.DataFrame:
     about = pyarrow.parquet.read_metadata(io.BytesIO(data))
     size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
     check_size(size, about.num_rows * about.num_columns)
     return pd.read_parquet(io.BytesIO(data))
 
 
-def _feather(data: bytes, encoding: str | None) -> pd.DataFrame:
+def _feather(data: bytes, encoding: str | None, given: Conventions) -> pd.DataFrame:
     reader, size, cells = pyarrow.ipc.open_file(data), 0, 0
     for batch in map(reader.get_batch, range(reader.num_record_batches)):
         size, cells = size + batch.nbytes, cells + batch.num_rows * batch.num_columns
@@ -81,47 +114,11 @@ def _feather(data: bytes, encoding: str | None) -> pd.DataFrame:
     return pd.read_feather(io.BytesIO(data))
 
 
-def _stata(data: bytes, encoding: str | None) -> pd.DataFrame:
-    """Stata labels the values of any category, so its labels imply no order."""
-    return pd.read_stata(io.BytesIO(data), order_categoricals=False)
-
-
-def _arff(data: bytes, encoding: str | None) -> pd.DataFrame:
-    """SciPy keeps labels as ASCII, so any other character goes through it as an escape."""
-    text = re.sub(r"[^\0-\x7f]|&", lambda c: f"&#{ord(c[0])};", decoded(data, encoding))
-    records, _ = scipy.io.arff.loadarff(io.StringIO(text, newline=None))
-
-    def restored(label: str) -> str:
-        return re.sub(r"&#(\d+);", lambda code: chr(int(code[1])), label)
-
-    frame = pd.DataFrame(records)
-    for name in frame.columns[frame.dtypes == "O"]:
-        labels = frame[name].str.decode("ascii").map(restored)
-        frame[name] = labels.mask(labels == "?").astype("category")
-    return frame.rename(columns=restored)
-
-
-def _json(data: bytes, encoding: str | None) -> pd.DataFrame:
-    text = decoded(data, encoding)
-    lines = bool(re.match(r"\s*\{.*\}\s*(\n\s*\{|\Z)", text)) and not re.match(_BY_COLUMN, text)
-    orient: Any = next((name for name, start in _ORIENTS.items() if re.match(start, text)), None)
-    options: dict[str, Any] = {"convert_dates": False, "convert_axes": False, "precise_float": True}
-    frame = pd.read_json(io.StringIO(text), orient=orient, lines=lines, dtype=False, **options)
-    for name, column in frame.items():
-        if column.dtype == object and column.map(lambda c: isinstance(c, list | dict)).any():
-            remedy = "Flatten them with pandas.json_normalize"
-            raise ValueError(f"{name!r} holds nested values. {remedy}.")
-    return frame
-
-
-_BY_COLUMN = r'\s*\{\s*"[^"]*"\s*:\s*[\[{][^\n]*\s*\Z'
-_ORIENTS = {"split": r'\s*\{\s*"columns"\s*:\s*\[', "table": r'\s*\{\s*"schema"\s*:\s*\{'}
-
-TYPED: dict[str, Callable[[bytes, str | None], pd.DataFrame]] = {
+TYPED: dict[str, Callable[[bytes, str | None, Conventions], pd.DataFrame]] = {
     "Parquet": _parquet,
     "Feather": _feather,
-    "Stata": _stata,
-    "ARFF": _arff,
-    "JSON": _json,
+    "Stata": read_stata,
+    "ARFF": read_arff,
+    "JSON": read_json,
 }
-"""Each takes a file's bytes and the encoding that the user named."""
+"""Each takes a file's bytes, the encoding that the user named, and what they said of its cells."""

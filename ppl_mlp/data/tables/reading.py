@@ -79,7 +79,7 @@ def read_table(
             data = formats.unpacked(data, kind)
             kind = formats.format_of(data)
         if kind in formats.TYPED:
-            return _tidied(formats.TYPED[kind](data, encoding), given)
+            return _tidied(formats.TYPED[kind](data, encoding, given), given)
         if kind == "workbook":
             grid = files.read_workbook(data, sheet)
         elif kind == "text":
@@ -124,6 +124,9 @@ def _tidied(frame: pd.DataFrame, given: Conventions) -> pd.DataFrame:
     words = [name for name, kind in kinds.items() if kind in ("string", "decimal")]
     cells = frame[words].astype(TEXT).apply(lambda column: column.str.strip())
     frame = ParseOptions(missing=given.missing).masked(frame)
+    for name in (name for name, kind in kinds.items() if kind == "categorical"):
+        absent = frame[name].cat.categories.intersection(list(given.missing))
+        frame[name] = frame[name].cat.remove_categories(absent) if len(absent) else frame[name]
     read = typed(cells.set_axis(cells.index + 1), given)
     for name, column in read.items():
         frame[name] = column.array
