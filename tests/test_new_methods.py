@@ -8,9 +8,20 @@ import pytest
 import scipy.linalg
 import scipy.stats
 import torch
-from cases import QUICK, ROOT, exact_linear_posterior, linear, quiet_fit, seeded, sine, with_ones
+from cases import (
+    QUICK,
+    ROOT,
+    ROUGH,
+    exact_linear_posterior,
+    linear,
+    quiet_fit,
+    seeded,
+    sine,
+    target_of,
+    with_ones,
+)
 
-from ppl_mlp import MLP, NUTS, SMC, SWAG, Dropout, Search, compare, load
+from ppl_mlp import MLP, NUTS, SMC, SWAG, Dropout, Laplace, PriorPredictive, Search, compare, load
 from ppl_mlp.analysis.loo import highest_k, psis_loo
 from ppl_mlp.density import State
 from ppl_mlp.inference.mcmc.nuts_tree import nuts_tree
@@ -48,6 +59,71 @@ def test_smc_weighs_two_unequal_modes(tilt):
     assert posterior.log_evidence == pytest.approx(np.log(masses.sum()), abs=0.15)
     share = masses[grid > 0].sum() / masses.sum()
     assert np.mean(posterior.draws["w"] > 0) == pytest.approx(share, abs=0.05)
+
+
+ROW_PRIORS = {
+    "prior of x": lambda x, y: (x.square().sum() ** -0.5, 0.0),
+    "prior of len(x)": lambda x, y: (len(x) ** -0.5, 0.0),
+    "factor of x": lambda x, y: (0.3, 0.1 * x.abs().sum()),
+    "factor of y": lambda x, y: (0.3, 0.0 if y is None else 0.1 * y.abs().sum()),
+}
+"""Each gives the prior's sd, and the slope of a factor."""
+
+
+def with_row_prior(name):
+    def model(x, y=None):
+        sd, tilt = ROW_PRIORS[name](x, y)
+        w = pyro.sample("w", dist.Normal(0.0, sd))
+        pyro.factor("tilt", tilt * w)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(w * x[:, 0], 2.0), obs=y)
+
+    return model
+
+
+def row_prior(name, w, x, y):
+    sd, tilt = map(float, ROW_PRIORS[name](torch.as_tensor(x), torch.as_tensor(y)))
+    return scipy.stats.norm.logpdf(w, 0, sd) + tilt * w
+
+
+@pytest.mark.parametrize("name", ROW_PRIORS)
+def test_the_evidence_has_the_prior_of_all_the_rows(name):
+    x, grid = X[:, :1], np.linspace(-3, 3, 6001)
+    logs = scipy.stats.norm.logpdf(Y, grid[:, None] * x[:, 0], 2.0).sum(1)
+    exact = np.log(np.exp(logs + row_prior(name, grid, x, Y)).sum() * 1e-3)
+    laplace = Laplace(optimizer="newton", steps=3, starts=1, polish=False, draws=20)
+    methods = {0.15: SMC(runs=4, particles=500, moves=2, steps=2), 0.01: laplace}
+    for tolerance, method in methods.items():
+        posterior = quiet_fit(with_row_prior(name), x, Y, method, standardize=False)
+        assert posterior.log_evidence == pytest.approx(exact, abs=tolerance)
+
+
+@pytest.mark.parametrize("name", ROW_PRIORS)
+def test_a_target_has_the_prior_of_its_own_rows(name):
+    whole = target_of(with_row_prior(name), X[:, :1], Y, standardize=False)
+    position = torch.tensor([[0.3], [-0.2]])
+    with whole.validating(seeded()) as parts:
+        for target in (*parts, whole):
+            exact = row_prior(name, position[:, 0].numpy(), target.x, target.y)
+            np.testing.assert_allclose(target.log_prior(position), exact, atol=1e-5)
+            np.testing.assert_allclose(target.prior_value_and_grad(position)[0], exact, atol=1e-5)
+
+
+def test_draws_have_the_support_that_all_the_rows_give():
+    def model(x, y=None):
+        sd = pyro.sample("sd", dist.Uniform(len(x) / 10, len(x) / 5))
+        w = pyro.sample("w", dist.Normal(0.0, sd))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(w * x[:, 0], 2.0), obs=y)
+
+    prior = quiet_fit(model, X, Y, PriorPredictive(draws=200), standardize=False)
+    posterior = quiet_fit(model, X, Y, ROUGH["laplace"], standardize=False)
+    quiet_fit(model, X[:10], Y[:10], ROUGH["map"], standardize=False, start=posterior)
+    assert 3 < posterior.draws["sd"].min() < posterior.draws["sd"].max() < 6
+    for draws in (prior.draws, posterior.to_arviz().prior):
+        sd, w = np.ravel(draws["sd"]), np.ravel(draws["w"])
+        assert scipy.stats.kstest(sd, "uniform", (3, 3)).pvalue > 0.001
+        assert scipy.stats.kstest(w / sd, "norm").pvalue > 0.001
 
 
 def test_smc_says_when_its_particles_have_collapsed():

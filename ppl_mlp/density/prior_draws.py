@@ -6,6 +6,7 @@ from pyro.distributions import MaskedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent, biject_to
 
+from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.density.program import Program
 
@@ -17,7 +18,8 @@ def position_of(program: Program, trace: poutine.Trace) -> Tensor:
 
 
 def _draw(program: Program) -> Tensor:
-    trace = poutine.trace(program.function).get_trace(program.example, None)
+    rows = program.prior_rows
+    trace = poutine.trace(program.function).get_trace(rows.x, rows.y)
     return position_of(program, trace).detach().to(program.dtype)
 
 
@@ -28,9 +30,11 @@ def prior_draw(program: Program, seed: int) -> Tensor:
 
 def prior_draws(program: Program, count: int, seed: int) -> Tensor:
     """Return `count` independent draws from the latent sites' own distributions."""
+    draw_each = torch.vmap(lambda _: _draw(program), randomness="different")
+    parts = chunks(count, program.prior_rows.rows * program.width, 2**24)
     with isolated(seed), unvalidated():
         try:
-            return torch.vmap(lambda _: _draw(program), randomness="different")(torch.arange(count))
+            return torch.cat([draw_each(torch.arange(count)[part]) for part in parts])
         except RuntimeError:  # vmap refuses some samplers. A real fault recurs in the loop.
             return torch.stack([_draw(program) for _ in range(count)])
 
@@ -38,7 +42,7 @@ def prior_draws(program: Program, count: int, seed: int) -> Tensor:
 def log_prior_ratio(program: Program, position: Tensor) -> Tensor:
     """Return the log prior over the density of `prior_draws`. It is 0 for a plain prior."""
     with unvalidated():
-        execution = program.execute(position, program.example.to(position))
+        execution = program.execute_prior(position)
         drawn = execution.log_jacobian().double()
         for msg in map(execution.messages.__getitem__, program.sites):
             drawn = drawn + _unmasked(msg["fn"]).log_prob(msg["value"]).double().sum()

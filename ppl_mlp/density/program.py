@@ -1,8 +1,9 @@
 """A Pyro model as a function of one flat, unconstrained vector."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from pyro import poutine
@@ -10,7 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_mlp._internal.batching import over_draws
+from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density.execution import OBSERVED, Execution, lay_out
@@ -87,6 +88,7 @@ class Program(ABC):
         self.dtype = self.output_dtype = self.y_dtype = x.dtype
         x = x[torch.arange(TRACED_ROWS) % len(x)]
         self.example = x[:2].clone()
+        self._prior_rows = Batch(self.example)
         trace = self._trace(x)
         self.sites = lay_out(trace, self._trace(torch.cat([x, x[:1]])), self.observed)
         self.dim = max(site.span.stop for site in self.sites.values())
@@ -99,6 +101,24 @@ class Program(ABC):
     @abstractmethod
     def check(self, data: Batch) -> None:
         """Refuse data that the model cannot have made, and a model that would mispredict them."""
+
+    def checked_as(self, other: "Program") -> Self:
+        """Take over what `check` found out about `other`, a program of the same model."""
+        self.needs_all_rows, self._is_weighted = other.needs_all_rows, other._is_weighted
+        return self
+
+    def on(self, data: Batch) -> Self:
+        """Return this program with the prior that the model has when it is given `data`."""
+        if not self.needs_all_rows or not data.rows or data is self._prior_rows:
+            return self
+        program = copy.copy(self)
+        program._prior_rows = data
+        return program
+
+    @property
+    def prior_rows(self) -> Batch:
+        """Return the rows to run the prior on: all if it `needs_all_rows`, and else `example`."""
+        return self._prior_rows
 
     def _note_weights(self, data: Batch) -> None:
         """A model may mask its targets only when it is given them, so this takes some rows."""
@@ -162,18 +182,31 @@ class Program(ABC):
             by_row = execution.log_prob(self.observed).reshape(batch.rows, -1).sum(-1)
             return Densities(execution.log_prior(), by_row)
 
+    def execute_prior(self, position: Tensor) -> Execution:
+        """Run the model for the sake of its latent sites and factors alone."""
+        rows = self.prior_rows.to(position)
+        return self.execute(position, rows.x, rows.y)
+
+    def over_prior(self, function: Callable[[Tensor], Any], draws: Tensor) -> Any:
+        """Do as `over_draws` does, in bounded memory, for a function that runs `prior_rows`."""
+        size = self.prior_rows.rows * self.width
+        parts = [over_draws(function, draws[part]) for part in chunks(len(draws), size, 2**24)]
+        if len(parts) > 1 and isinstance(parts[0], dict):
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
     def log_prior(self, position: Tensor) -> Tensor:
         with unvalidated():
-            return self.execute(position, self.example.to(position)).log_prior()
+            return self.execute_prior(position).log_prior()
 
     def named(self, positions: Tensor) -> dict[str, Tensor]:
         """Return each latent site's constrained values, as ``(draws, ...)``."""
 
         def values(position: Tensor) -> dict[str, Tensor]:
-            messages = self.execute(position, self.example.to(position)).messages
+            messages = self.execute_prior(position).messages
             return {name: messages[name]["value"] for name in self.sites}
 
-        return over_draws(values, positions)
+        return self.over_prior(values, positions)
 
     def weighted(self, position: Tensor, batch: Batch) -> Batch:
         """Return `batch` with its weights times those that `poutine.scale` and masks give."""

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from ppl_mlp._internal.batching import chunks, over_draws
+from ppl_mlp._internal.batching import chunks
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density.autodiff import BatchedGradient
 from ppl_mlp.density.program import Program
@@ -76,7 +76,8 @@ class Target:
         holdout: Validation = Validation(),
         start: Start | None = None,
     ) -> None:
-        self.program, self.data, self.holdout, self.start = program, data, holdout, start
+        self.program = program = program.on(data)
+        self.data, self.holdout, self.start = data, holdout, start
         self.gradient_evaluations, self.temperature = 0, 1.0
         self.notes: tuple[str, ...] = program.notes
         self.loops: Mapping[str, Callable[..., Any]] = {}
@@ -150,7 +151,8 @@ class Target:
     def prior_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log prior and its gradient. This counts as one gradient evaluation."""
         self.gradient_evaluations += len(position)
-        return self._evaluate(position, self.data.take(slice(1)), 0.0, 1.0)
+        batch = self.data if self.program.needs_all_rows else self.data.take(slice(1))
+        return self._evaluate(position, batch, 0.0, 1.0)
 
     def precise_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Evaluate one ``(dim,)`` position through Pyro, in the position's own precision."""
@@ -175,15 +177,14 @@ class Target:
 
     def log_prior(self, position: Tensor) -> Tensor:
         """Return the log prior, Jacobians included, as ``(chains,)``."""
-        return over_draws(self.program.log_prior, position.to(self.x))
+        return self.program.over_prior(self.program.log_prior, position.to(self.x))
 
     def log_likelihood(self, position: Tensor) -> Tensor:
         """Return each training row's log likelihood, as ``(chains, rows)``."""
         program, position = self.program, position.to(self.x)
-        parts = []
-        for batch in map(self.data.take, chunks(self.rows, len(position) * program.columns)):
-            outputs = program.outputs(position, batch.x)
-            parts.append(program.log_likelihoods(outputs, program.weighted(position[0], batch)))
+        data, parts = program.weighted(position[0], self.data), []
+        for batch in map(data.take, chunks(self.rows, len(position) * program.columns)):
+            parts.append(program.log_likelihoods(program.outputs(position, batch.x), batch))
         return torch.cat(parts, dim=1)
 
     @contextmanager
@@ -213,8 +214,8 @@ class Target:
         self, position: Tensor, batch: Batch, weight: float, prior_weight: float
     ) -> tuple[Tensor, Tensor]:
         # Filled in place, because a copy from the host would wait for a device.
-        weights = batch.x.new_full((2,), weight, dtype=torch.float64)
-        weights[0].fill_(prior_weight)
+        weights = batch.x.new_full((2,), prior_weight, dtype=torch.float64)
+        weights[1].fill_(weight)
         return self._differentiate(position, batch, weights)
 
     def _differentiate(

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ppl_mlp._internal.batching import over_draws
 from ppl_mlp.density import State, Target
 from ppl_mlp.density.prior_draws import log_prior_ratio, prior_draws
 from ppl_mlp.inference.mcmc.leapfrog import draw_momentum, energy, leapfrog
@@ -22,7 +21,7 @@ def from_prior(target: Target, count: int, generator: torch.Generator) -> tuple[
     """Draw from the model's sites, with log weights for any factor, scale or mask on the prior."""
     program = target.program
     positions = prior_draws(program, count, draw_seed(generator)).to(target.x)
-    log_weights = over_draws(partial(log_prior_ratio, program), positions)
+    log_weights = program.over_prior(partial(log_prior_ratio, program), positions)
     usable = positions.isfinite().all(1) & log_weights.isfinite()
     return positions.nan_to_num(0, 0, 0), log_weights.where(usable, -torch.inf)
 
