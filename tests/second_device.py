@@ -1,10 +1,10 @@
 """A stand-in for a GPU: tensors that claim the meta device, and keep their values on the CPU.
 
 Like a real device, it refuses to mix with CPU tensors or to become a NumPy array, and it counts
-the times that the host has to wait for it. It cannot check CUDA graphs.
+the times that the host has to wait for it. `Graph` stands in for a CUDA graph.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -32,6 +32,44 @@ class Far(torch.Tensor):
         return dispatch(function, args, kwargs or {})
 
 
+class Graph:
+    """Replays operations on the very tensors that they first ran on, with Python numbers frozen."""
+
+    capturing, replays = None, 0
+
+    def __init__(self):
+        self.steps = []
+
+    @contextmanager
+    def capture(self, stream=None):
+        Graph.capturing = self
+        try:
+            yield
+        finally:
+            Graph.capturing = None
+
+    def record(self, function, *tensors):
+        if not function.is_view and torch.Tag.inplace_view not in function.tags:
+            self.steps.append((function, *map_tensors(torch.Tensor.detach, tensors)))
+
+    def replay(self):
+        Graph.replays += 1
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for function, args, kwargs, result in self.steps:
+                found = function(*args, **kwargs)
+                for old, new in zip(tensors_in(result), tensors_in(found), strict=True):
+                    if old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+
+def stand_in_for_graphs(monkeypatch):
+    monkeypatch.setattr(Graph, "replays", 0)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", Graph.capture)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+
+
 def held(tensor):
     return tensor.held if isinstance(tensor, Far) else tensor
 
@@ -47,6 +85,10 @@ def dispatch(function, args, kwargs):
         raise TypeError(f"{function} mixes devices")
     plain, options = map_tensors(held, args), {k: map_tensors(held, v) for k, v in kwargs.items()}
     result = function(*plain, **(options | {"device": CPU} if asked else options))
+    if Graph.capturing is not None:
+        Graph.capturing.record(
+            function, plain, options | ({"device": CPU} if asked else {}), result
+        )
     if asked == CPU or (function.overloadpacket is aten.copy_ and not isinstance(args[0], Far)):
         return result
     result = map_tensors(Far, result)

@@ -3,6 +3,8 @@
 import weakref
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from cases import (
@@ -17,7 +19,7 @@ from cases import (
     with_ones,
 )
 from pyro.infer.autoguide import AutoNormal
-from second_device import DEVICE, second_device
+from second_device import DEVICE, Graph, second_device, stand_in_for_graphs
 
 from ppl_mlp import (
     HMC,
@@ -27,6 +29,7 @@ from ppl_mlp import (
     MLP,
     NUTS,
     SGHMC,
+    SMC,
     SVI,
     SWAG,
     Dropout,
@@ -38,6 +41,7 @@ from ppl_mlp import (
     load,
 )
 from ppl_mlp.backends.cuda import placement
+from ppl_mlp.backends.cuda import target as cuda_target
 from ppl_mlp.backends.cuda.target import _no_collection, waits_for_host
 from ppl_mlp.density.autodiff import BatchedGradient
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps
@@ -55,6 +59,7 @@ STAND_IN = [
     (FIXED, HMC(**BRIEF, steps=2)),
     (FIXED, NUTS(**BRIEF, max_depth=2)),
     (FIXED, SGHMC(**BRIEF, steps=2, batch_size=10)),
+    (FIXED, SMC(runs=2, particles=8, moves=1, steps=1, ess=0.5, temperature=20)),
     (LEARNED, SVI(steps=3, warm_start=2, draws=10, batch_size=10, local=True)),
     (LEARNED, Dropout(steps=2, warm_start=2, rate=0.1, draws=10, starts=1)),
     (LEARNED, MAP(steps=3, early_stopping=True, polish=False)),
@@ -76,18 +81,62 @@ def second_cpu(monkeypatch):
 
 
 @pytest.fixture
+def graphs(second_cpu, monkeypatch):
+    """Capture at the first call, so that any number that changes later would be frozen."""
+    stand_in_for_graphs(monkeypatch)
+    monkeypatch.setattr(BatchedGradient, "is_static", True)
+    monkeypatch.setattr(cuda_target, "_CALLS_BEFORE_CAPTURE", 0)
+    monkeypatch.setattr(cuda_target, "waits_for_host", lambda run: False)
+
+
+@pytest.fixture
 def stand_in(second_cpu):
     with second_device() as kernels:
         yield kernels
 
 
 @pytest.mark.parametrize(("model", "method"), STAND_IN, ids=[type(m).__name__ for _, m in STAND_IN])
-def test_methods_keep_to_their_device_and_bring_their_results_back(second_cpu, model, method):
+def test_methods_keep_to_their_device_and_bring_their_results_back(graphs, model, method):
     x, y = sine(30)
     with second_device():
         there = quiet_fit(model, x, y, method, device="cpu:1").predict(x)
     here = quiet_fit(model, x, y, method, gradient="pyro").predict(x)
     np.testing.assert_allclose(there.mean, here.mean, atol=1e-3)
+    assert Graph.replays or isinstance(method, PyroSVI)
+
+
+def test_one_graph_serves_every_temperature(graphs, stand_in):
+    plain = target_of(FIXED, *sine(30))
+    start, target = plain.state(plain.initial(2, seeded())), placement.target_on(DEVICE, plain)
+    arguments = (start, torch.ones_like(start.position), torch.full_like(start.position, 0.01), 2)
+    for temperature in (50.0, 7.0, 1.0):
+        with plain.tempered(temperature), target.tempered(temperature):
+            with placement.working_on(DEVICE):
+                found = leapfrog(target, *placement.moved(arguments, DEVICE))
+            expected = leapfrog(plain, *arguments)
+        torch.testing.assert_close(placement.moved(found, placement.CPU), expected)
+    assert (len(target._graphs), Graph.replays) == (1, 3)
+
+
+def test_a_device_keeps_what_was_found_out_about_the_model(second_cpu):
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(0.0, len(x) ** -0.5))
+        with pyro.plate("rows", len(x)), pyro.poutine.scale(scale=3.0):
+            pyro.sample("y", dist.Normal(w * x[:, 0], 1.0), obs=y)
+
+    def flags(target):
+        return {k: v for k, v in vars(target.program).items() if isinstance(v, bool | int | str)}
+
+    plain, position = target_of(model, *sine(30)), torch.tensor([[0.4], [-1.0]])
+    with second_device():
+        target = placement.target_on(DEVICE, plain)
+        with placement.working_on(DEVICE):
+            there = position.to(DEVICE)
+            found = target.log_prior(there).cpu(), target.log_likelihood(there).cpu()
+            with pytest.raises(ValueError, match="minibatch would change it"):
+                target.value_and_grad(there, rows=torch.arange(5))
+    torch.testing.assert_close(found, (plain.log_prior(position), plain.log_likelihood(position)))
+    assert flags(target) == flags(plain)
 
 
 def test_sampling_on_to_a_goal_works_on_a_device(stand_in):

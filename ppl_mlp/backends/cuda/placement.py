@@ -65,7 +65,8 @@ def target_on(device: torch.device, target: Target) -> Target:
     data, holdout, start = moved((target.data, target.holdout, target.start), device)
     model: Any = target.program.model
     with working_on(device):
-        return DeviceTarget(type(target.program)(model, data.x), data, holdout, start)
+        program = type(target.program)(model, data.x).checked_as(target.program)
+        return DeviceTarget(program, data, holdout, start)
 
 
 def results_on_cpu(results: Iterator[Any], device: torch.device) -> Iterator[Any]:

@@ -51,8 +51,12 @@ class DeviceTarget(Target):
         return self.replay(Target._differentiate, *arguments)
 
     def replay(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Return ``function(self, *arguments)``, from a graph once the same signature recurs."""
-        if self._within or not self.x.is_cuda:
+        """Return ``function(self, *arguments)``, from a graph once the same signature recurs.
+
+        A graph freezes every Python number that `function` reads. Those among the `arguments` are
+        part of the signature. Any other that can change must be passed as a tensor.
+        """
+        if self._within or self.x.is_cpu:
             return function(self, *arguments)
         key = (function, map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))
         if key not in self._graphs:
@@ -119,4 +123,17 @@ def _no_collection() -> Iterator[None]:
 
 
 def _replayed(loop: Callable[..., object]) -> Callable[..., object]:
-    return lambda target, *arguments: target.replay(loop, *arguments)
+    """Replay an inner loop, with the temperature as an input: SMC changes it at every stage."""
+
+    def at_temperature(target: Target, temperature: Any, *arguments: object) -> object:
+        before, target.temperature = target.temperature, temperature
+        try:
+            return loop(target, *arguments)
+        finally:
+            target.temperature = before
+
+    def replayed(target: DeviceTarget, *arguments: object) -> object:
+        temperature = target.x.new_full((), target.temperature, dtype=torch.float64)
+        return target.replay(at_temperature, temperature, *arguments)
+
+    return replayed
