@@ -5,6 +5,8 @@ import dataclasses
 import arviz
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
 import scipy.stats
 import torch
@@ -12,6 +14,7 @@ from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, sine,
 from pyro.infer.autoguide import AutoMultivariateNormal
 
 from ppl_mlp import HMC, MLP, NUTS, SVI, PyroSVI, UnreliableFitWarning
+from ppl_mlp.analysis import export
 from ppl_mlp.analysis.diagnosis import diagnose
 from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.inference import Draws
@@ -124,6 +127,83 @@ def test_arviz_works_on_the_export(sampled):
     total = loo.elpd_loo if arviz.__version__.startswith("0.") else loo.elpd
     assert total / 40 == pytest.approx(psis_loo(sampled._state).loo, abs=0.01)
     assert float(arviz.rhat(data, var_names=["prediction"])["prediction"].max()) < 1.05
+
+
+LINE = MLP((), prior=Normal(1.0, fan_in=False), likelihood=Gaussian(0.5))
+BRIEF_NUTS = NUTS(chains=2, warmup=100, draws=400, warm_start=200)
+
+
+def arviz_elpd(data):
+    loo = arviz.loo(data)
+    return loo.elpd_loo if arviz.__version__.startswith("0.") else loo.elpd
+
+
+@pytest.mark.parametrize(
+    "weights", [np.full(30, 10), 1 + np.arange(30) % 4, np.linspace(0.2, 3.3, 30), np.full(30, 0.5)]
+)
+def test_arviz_leaves_out_one_copy_of_a_weighted_row(weights, monkeypatch):
+    X, y = linear(rows=30)
+    posterior = quiet_fit(LINE, X, y, BRIEF_NUTS, weights=weights, standardize=False)
+    data = posterior.to_arviz()
+    # A fraction of a copy is scored by that power of its density, which Jensen's inequality lowers.
+    tolerance = 0.01 if weights.dtype == int else 0.1
+    loo = psis_loo(posterior._state).loo
+    assert arviz_elpd(data) / weights.sum() == pytest.approx(loo, abs=tolerance)
+    direct = scipy.stats.norm(posterior.predict(X).function_draws, 0.5).logpdf(y)
+    total = data.log_likelihood["y"].values.sum(2).ravel()
+    np.testing.assert_allclose(total, direct @ weights, rtol=1e-4)
+    np.testing.assert_allclose(data.constant_data["weights"], weights, rtol=1e-6)
+    repeated = np.repeat(y, np.ceil(weights).astype(int))
+    np.testing.assert_allclose(data.observed_data["y"], repeated, atol=1e-5)
+    assert data.posterior_predictive["y"].shape[2:] == repeated.shape
+    assert data.posterior["prediction"].shape[2:] == (30,)
+    monkeypatch.setattr(export, "MOST_VALUES", 800 * 2 * 40)
+    assert posterior.to_arviz().log_likelihood["y"].shape[2] == min(40, len(repeated))
+
+
+@pytest.mark.parametrize("option", ["offset", "exposure"])
+def test_the_export_holds_shifts_and_marks_bounds(option, tmp_path):
+    X, y = linear(rows=30)
+    shift, censored, weights = np.linspace(1, 3, 30), np.arange(30) % 3 - 1, 1 + np.arange(30) % 2
+    y = 7 * y if option == "offset" else np.exp(y / 3)
+    model = MLP((), likelihood="gaussian" if option == "offset" else "log_normal")
+    given = {option: shift, "censored": censored, "weights": weights}
+    posterior = quiet_fit(model, X, y, ROUGH["laplace"], **given)
+    posterior._to_arviz(50).to_netcdf(str(tmp_path / "fit.nc"), engine="h5netcdf")
+    data = arviz.from_netcdf(str(tmp_path / "fit.nc"))
+    for name, values in given.items():
+        np.testing.assert_allclose(data.constant_data[name], values, rtol=1e-5)
+    rows = data.constant_data["observation_row"].values
+    np.testing.assert_array_equal(rows, np.repeat(range(30), weights))
+    np.testing.assert_array_equal(data.observed_data["y"]["censored"], censored[rows])
+    pointwise = posterior.to_arviz().log_likelihood["y"].values[0]
+    expected = posterior.predict(X, **{option: shift}).log_prob(y, censored=censored)
+    np.testing.assert_allclose(np.log(np.exp(pointwise).mean(0)), expected[rows], atol=1e-3)
+
+
+def test_weighted_tasks_with_missing_targets_export():
+    X, y = linear(rows=30)
+    y = pd.DataFrame({"a": y, "b": X[:, 0] > 0}).mask(np.arange(60).reshape(30, 2) % 7 == 0)
+    model, weights = MLP((), likelihood={"a": "gaussian", "b": "bernoulli"}), 1 + np.arange(30) % 3
+    posterior = quiet_fit(model, X, y, BRIEF_NUTS, weights=weights)
+    data, loo = posterior.to_arviz(), psis_loo(posterior._state).loo
+    assert arviz_elpd(data) / weights.sum() == pytest.approx(loo, abs=0.01)
+    missing = np.repeat(y.isna().to_numpy(), weights, axis=0)
+    np.testing.assert_array_equal(np.isnan(data.observed_data["y"]), missing)
+
+
+def test_the_export_states_a_models_masks_and_its_temperature():
+    def model(x, y=None):
+        w = pyro.sample("weights", dist.Normal(0.0, torch.ones(3)).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(x @ w, 0.5).mask(x[:, 0] > 0), obs=y)
+
+    (X, y), weights = linear(rows=30), 1 + np.arange(30) % 3
+    method = dataclasses.replace(ROUGH["laplace"], temperature=2.0)
+    data = quiet_fit(model, X, y, method, weights=weights, standardize=False).to_arviz()
+    np.testing.assert_array_equal(data.constant_data["weights"], weights * (X[:, 0] > 0))
+    assert data.posterior["weights"].shape[2:] == (3,)
+    assert data.log_likelihood.attrs["temperature"] == 2
 
 
 def test_classes_export_as_codes():

@@ -12,6 +12,9 @@ import numpy as np
 
 from ppl_mlp.data.checks import Floats
 
+UNSAMPLED = {"observed_data", "constant_data"}
+"""These groups have no chains and no draws."""
+
 _ROWS_FOR_EFFICIENCY = 100
 
 
@@ -51,11 +54,17 @@ def smoothed_log_weights(log_ratios: Floats, r_eff: float) -> tuple[Floats, Floa
 
 def inference_data(
     groups: Mapping[str, Mapping[str, Any]],
-    dims: Mapping[str, list[str]],
+    dims: Mapping[str, Mapping[str, list[str]]],
     coords: Mapping[str, Any],
     attrs: Mapping[str, str | int | float],
 ) -> Any:
-    """Build an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x."""
+    """Build an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
+
+    `dims` has an entry for each group. A coordinate that is given as ``(dimension, values)``
+    annotates the observed data.
+    """
+    marks = {name: each for name, each in coords.items() if isinstance(each, tuple)}
+    coords = {name: each for name, each in coords.items() if name not in marks}
     # 0.23 announces 1.x on import, and both question data with more chains than draws.
     with warnings.catch_warnings(action="ignore"):
         import arviz
@@ -67,12 +76,14 @@ def inference_data(
         datasets = {
             name: api.dict_to_dataset(
                 dict(group),
-                dims=dims,
+                dims=dict(dims.get(name, {})),
                 coords=coords,
                 attrs=dict(attrs),
                 skip_event_dims=name == "log_likelihood",
-                **(unsampled if name == "observed_data" else {}),
+                **(unsampled if name in UNSAMPLED else {}),
             )
             for name, group in groups.items()
         }
+    if marks:
+        datasets["observed_data"] = datasets["observed_data"].assign_coords(marks)
     return api.InferenceData(**datasets) if old else xarray.DataTree.from_dict(datasets)

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,10 +30,20 @@ It is a heuristic that keeps each array within 160 MB in float64.
 _PRIOR_DRAWS = 200
 
 
+class _Observations(NamedTuple):
+    """Holds what ArviZ leaves out one at a time: each row, or each copy of a weighted row."""
+
+    batch: Batch
+    rows: Tensor
+    """These are the positions among the training rows that they are copies of."""
+    dim: str
+    """This is "row" if there is exactly one for each row, and otherwise "observation"."""
+
+
 def named_draws(state: FitState) -> dict[str, NDArray[Any]]:
     """Return each site's constrained values, as ``(chain, draw, ...)``."""
     leading = state.approximation.shape
-    named = state.program.named(state.positions)
+    named = state.program.on(state.data).named(state.positions)
     return {
         name: values.detach().to(state.program.dtype).unflatten(0, leading).numpy().copy()
         for name, values in named.items()
@@ -48,10 +58,12 @@ def to_arviz(state: FitState, attrs: Mapping[str, str | int | float], most_draws
     """
     groups, dims, coords = _whole(state)
     if most_draws:
-        for name in groups.keys() - {"observed_data"}:
+        for name in groups.keys() - arviz_compat.UNSAMPLED:
             is_aside = name.startswith("prior") and "posterior" in groups
             most = most_draws // 4 if is_aside else most_draws
             groups[name] = {k: _compact(_thinned(v, max(most, 1))) for k, v in groups[name].items()}
+    found = state.approximation
+    attrs = {**attrs, "temperature": float(found.temperature), "kl_weight": float(found.kl_weight)}
     return arviz_compat.inference_data(groups, dims, coords, attrs)
 
 
@@ -70,7 +82,7 @@ def _compact(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _whole(state: FitState) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Return the groups, the dimensions of their variables, and the coordinates of those."""
+    """Return the groups, the dimensions of each one's variables, and the coordinates of those."""
     sampled: dict[str, dict[str, Any]] = {}
     if isinstance(state.approximation, Draws) and state.approximation.stats:
         stats = state.approximation.stats
@@ -80,25 +92,73 @@ def _whole(state: FitState) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
         sites = {_safe(name): values for name, values in named_draws(state).items()}
         return {group: sites} | sampled, {}, {}
     targets = state.encoding.targets
-    rows = state.some_rows(max(1, MOST_VALUES // (state.draws * state.columns))).sort().values
-
+    most = max(1, MOST_VALUES // (state.draws * state.columns))
+    rows = state.some_rows(most).sort().values
     batch, groups = state.weighted.take(rows), sampled
-    dims: dict[str, list[str]] = {}
+    observations = _observations(state, rows, most)
+    y = _in_units(targets, observations.batch.y[None].double().numpy())[0]
+    dims: dict[str, list[str]] = {"y": [observations.dim, "output"][: y.ndim]}
     coords = {"row": rows.numpy(), "output": [str(column) for column in targets.columns]}
     is_prior = state.approximation.kind == "prior"
     fits = {"prior": state} if is_prior else {"posterior": state, "prior": _prior(state)}
     for group, fit in fits.items():
         if fit is not None:
-            groups |= _groups(group, fit, batch, dims, coords)
+            groups |= _groups(group, fit, batch, observations, dims, coords)
     if not is_prior:
-        groups["log_likelihood"] = {"y": _by_chain(state, state.log_likelihoods(batch).numpy())}
-    groups["observed_data"] = {"y": _in_units(targets, batch.y[None].double().numpy())[0]}
-    return groups, dims, coords
+        pointwise = state.log_likelihoods(observations.batch).numpy()
+        groups["log_likelihood"] = {"y": _by_chain(state, pointwise)}
+    groups["observed_data"] = {"y": y}
+    by_group = dict.fromkeys(groups, dims)
+    constants = _row_options(state, batch)
+    # A site may be named "weights" too, so this group has dimensions of its own.
+    by_group["constant_data"] = {name: ["row"] for name in constants}
+    if observations.dim != "row":
+        constants["observation_row"] = observations.rows.numpy()
+        by_group["constant_data"]["observation_row"] = [observations.dim]
+    if (censored := observations.batch.censored) is not None:
+        coords["censored"] = (observations.dim, censored.long().numpy())
+    return groups | ({"constant_data": constants} if constants else {}), by_group, coords
+
+
+def _observations(state: FitState, rows: Tensor, most: int) -> _Observations:
+    """Repeat each of `rows` as often as its weight says, and keep `most` copies, evenly spaced.
+
+    A weight of 2.5 gives two whole copies and one of weight 0.5. Leaving out the row as a whole
+    would score 2.5 targets at once, by a posterior that has seen none of them.
+    """
+    batch, given = state.weighted.take(rows), state.data.take(rows).weight
+    if given is None or batch.weight is None:
+        return _Observations(batch, rows, "row")
+    weight = given.double()
+    # The allowance keeps a whole weight's rounding error from becoming one more copy.
+    copies = (weight - 1e-5).ceil().clamp(min=1)
+    ends = copies.cumsum(0)
+    count = min(int(ends[-1]), most)
+    kept = ((torch.arange(count).double() + 0.5) * ends[-1] / count).floor()
+    source = torch.searchsorted(ends, kept, right=True)
+    share = (weight[source] - (kept - (ends - copies)[source])).clamp(max=1) / weight[source]
+    # The model's own scales and masks, which may differ between a row's targets, stay in.
+    scaled = (batch.weight[source].movedim(0, -1) * share).movedim(-1, 0)
+    dim = "row" if (copies == 1).all() else "observation"
+    return _Observations(batch.take(source)._replace(weight=scaled), rows[source], dim)
+
+
+def _row_options(state: FitState, batch: Batch) -> dict[str, NDArray[Any]]:
+    """Return the rows' weights, offset or exposure, and censoring, in the user's units."""
+    options, found = state.encoding.rows, {}
+    if batch.weight is not None:
+        found["weights"] = batch.weight.double()
+    if batch.offset is not None:
+        offset = batch.offset.double() * options.unit
+        found |= {"offset": offset} if "offset" in options.columns else {"exposure": offset.exp()}
+    if batch.censored is not None:
+        found["censored"] = batch.censored.long()
+    return {name: values.numpy().copy() for name, values in found.items()}
 
 
 def _prior(state: FitState) -> FitState | None:
     """Return the model under its prior, unless that is improper or its draws are too large."""
-    program = state.program
+    program = state.program.on(state.data)
     if limits.is_wide(program.dim) or "a proper prior" in unmet(program):
         return None
     positions = prior_draws(program, _PRIOR_DRAWS, 0)
@@ -106,7 +166,12 @@ def _prior(state: FitState) -> FitState | None:
 
 
 def _groups(
-    name: str, state: FitState, batch: Batch, dims: dict[str, Any], coords: dict[str, Any]
+    name: str,
+    state: FitState,
+    batch: Batch,
+    observations: _Observations,
+    dims: dict[str, Any],
+    coords: dict[str, Any],
 ) -> dict[str, dict[str, Any]]:
     """Return the group `name` and its predictive group, and add to `dims` and `coords`."""
     targets, functions = state.encoding.targets, state.predict_encoded(batch).function_draws
@@ -123,25 +188,27 @@ def _groups(
         dims[f"{prefix}prediction"] = ["row", last][: values.ndim - 1]
     found |= {_safe(site): values for site, values in named_draws(state).items()}
     with torch.no_grad():
-        for site, values in _deterministic(state, batch.x).items():
+        for site, values in _deterministic(state, batch).items():
             found[_safe(site)] = _by_chain(state, values.numpy().copy())
             dims[_safe(site)] = ["row"] if values.shape[1:2] == (batch.rows,) else []
     try:
         with isolated(0), unvalidated():
-            simulated = _in_units(targets, state.components(batch).sample().numpy())
+            simulated = _in_units(targets, state.components(observations.batch).sample().numpy())
     except RuntimeError as error:  # A vague prior's rates and probabilities may overflow.
         warnings.warn(f"The {name} predictive is left out of the export: {error}", stacklevel=4)
         return {name: found}
-    dims["y"] = ["row", "output"][: simulated.ndim - 1]
     return {name: found, f"{name}_predictive": {"y": _by_chain(state, simulated)}}
 
 
-def _deterministic(state: FitState, x: Tensor) -> dict[str, Tensor]:
-    """Return the value of each `pyro.deterministic` site on rows `x`, as ``(draws, ...)``."""
+def _deterministic(state: FitState, batch: Batch) -> dict[str, Tensor]:
+    """Return the value of each `pyro.deterministic` site on `batch`, as ``(draws, ...)``."""
     program, positions = state.program, state.positions
+    x, y = batch.to(positions)[:2]
 
     def values(position: Tensor) -> dict[str, Tensor]:
-        messages = program.execute(position, x.to(position)).messages.items()
+        messages = program.execute(
+            position, x, y if program.needs_all_rows else None
+        ).messages.items()
         return {n: m["value"] for n, m in messages if m["infer"].get("_deterministic")}
 
     if not values(positions[0]):
