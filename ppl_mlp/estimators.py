@@ -1,23 +1,33 @@
 """scikit-learn estimators, for pipelines, searches and cross-validation."""
 
+import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.optimize import minimize_scalar
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ppl_mlp.data.checks import unwrapped
+from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.fitting.fit import fit
 from ppl_mlp.inference.method import Method
 from ppl_mlp.models.mlp import MLP
 
 __all__ = ["BayesianMLPClassifier", "BayesianMLPRegressor"]
+
+_OFFSET = {"offset": True}
+_SHIFTS = _OFFSET | {"exposure": True}
+_ROW_OPTIONS = _SHIFTS | {"censored": True}
+"""Under metadata routing the estimators ask for these, since ignoring one is never meant."""
 
 
 @dataclass(eq=False, repr=False)
@@ -57,15 +67,18 @@ class _BayesianMLP(BaseEstimator):
         dtype = "numeric" if self._task == "regression" else None
         return check_array(unwrapped(y), ensure_2d=False, dtype=dtype, input_name="y")
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, **rows: Any) -> Self:
+    def _fit(self, X: Any, y: Any, given: Any, sample_weight: Any, **rows: Any) -> Self:
+        """Fit the targets `y`, which were checked and converted from those `given`."""
         X = self._inputs(X, reset=True)
+        y = _indexed_as(given, y, X)
         check_consistent_length(X, y)
         if len(y) < 2:
             raise ValueError("Got 1 sample; a fit needs at least 2.")
         if sample_weight is not None and not isinstance(sample_weight, str):
-            sample_weight = column_or_1d(
-                check_array(unwrapped(sample_weight), ensure_2d=False, ensure_non_negative=True)
+            checked = check_array(
+                unwrapped(sample_weight), ensure_2d=False, ensure_non_negative=True
             )
+            sample_weight = _indexed_as(sample_weight, column_or_1d(checked), X)
             check_consistent_length(X, sample_weight)
         if isinstance(X, np.ndarray) and all(value is None for value in rows.values()):
             X, y, sample_weight = _merged(X, y, sample_weight)
@@ -98,6 +111,16 @@ class _BayesianMLP(BaseEstimator):
         check_is_fitted(self)
         return self.posterior_.predict(self._inputs(X, reset=False), **rows)
 
+    def _row_values(self, X: Any, **given: Any) -> RowValues:
+        """Read the options of rows to score: as given, or else from a column that the fit named."""
+        encoding = self.posterior_._state.encoding
+        named, inputs = encoding.rows.named, encoding.inputs
+        given = {k: unwrapped(v) for k, v in given.items() if v is not None or k in named}
+        if not given:
+            return RowValues()
+        table = inputs.table(self._inputs(X, reset=False))
+        return RowValues.of(encoding.rows.read(table, given, inputs.parse_options))
+
 
 class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
     """The options are those of `MLP` and `fit`, with `random_state` for the seed.
@@ -107,6 +130,8 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
     """
 
     _task = "regression"
+    __metadata_request__fit = __metadata_request__score = _ROW_OPTIONS
+    __metadata_request__predict = _SHIFTS
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -125,7 +150,7 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
     ) -> Self:
         """Fit, with `sample_weight` as `ppl_mlp.fit`'s `weights`, and its other row options."""
         rows = {"offset": offset, "exposure": exposure, "censored": censored}
-        return self._fit(X, self._targets(y).astype(float), sample_weight, **rows)
+        return self._fit(X, self._targets(y).astype(float), y, sample_weight, **rows)
 
     def predict(
         self, X: Any, return_std: bool = False, *, offset: Any = None, exposure: Any = None
@@ -133,6 +158,36 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
         """Return the predictive mean and, with `return_std`, the sd of a new observation."""
         prediction = self._predict(X, offset=offset, exposure=exposure)
         return (prediction.mean, prediction.std) if return_std else prediction.mean
+
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        censored: Any = None,
+    ) -> float:
+        """Return R². The options are `fit`'s, and a column that the fit named is read again.
+
+        A censored row's error is how far the prediction falls short of its bound.
+        """
+        predicted = self.predict(X, offset=offset, exposure=exposure)
+        rows = self._row_values(X, weights=sample_weight, censored=censored)
+        if rows.censored is None and "censored" in self.posterior_._state.encoding.rows.columns:
+            warnings.warn(
+                "The fit had censored rows, but `score` was not told which of these are, so it "
+                "takes every y as observed. Pass censored=, or name a column of X in the fit.",
+                DataWarning,
+                stacklevel=2,
+            )
+        if rows.censored is None or not rows.censored.any():
+            return float(r2_score(y, predicted, sample_weight=rows.weight))
+        if predicted.ndim > 1:
+            raise ValueError("`censored` needs a single numeric target; leave it out.")
+        check_consistent_length(y, predicted)
+        return _censored_r2(column_or_1d(self._targets(y)).astype(float), predicted, rows)
 
 
 class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
@@ -144,10 +199,12 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
     """
 
     _task = "classification"
+    __metadata_request__fit = __metadata_request__score = _OFFSET
+    __metadata_request__predict = __metadata_request__predict_proba = _OFFSET
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Self:
         """Fit, with `sample_weight` as `ppl_mlp.fit`'s `weights`. An ordered `y` is ordinal."""
-        dtype = getattr(y, "dtype", None)
+        given, dtype = y, getattr(y, "dtype", None)
         y = column_or_1d(self._targets(y), warn=True)
         check_classification_targets(y)
         self.classes_, counts = np.unique(y, return_counts=True)
@@ -155,7 +212,7 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
             raise ValueError("y holds one class; classification needs at least two.")
         if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
             y = pd.Categorical(y, dtype=dtype).remove_unused_categories()
-        self._fit(X, y, sample_weight, offset=offset)
+        self._fit(X, y, given, sample_weight, offset=offset)
         # The fit merges spellings of a label. `_places` finds each one's commonest in `classes_`.
         targets = self.posterior_._state.encoding.targets
         assert isinstance(targets, Labels)
@@ -176,6 +233,31 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
         known = self._places >= 0
         probs[:, self._places[known]] = prediction.probs[:, known]
         return probs
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """Return the accuracy. A column that the fit named is read again."""
+        predicted = self.predict(X, offset=offset)
+        weight = self._row_values(X, weights=sample_weight).weight
+        return float(accuracy_score(y, predicted, sample_weight=weight))
+
+
+def _indexed_as(given: Any, values: Any, X: Any) -> Any:
+    """Put the index of `given` back on its checked `values`, for `fit` to compare with X's."""
+    if not (isinstance(X, pd.DataFrame) and isinstance(given, pd.Series | pd.DataFrame)):
+        return values
+    return (pd.Series if values.ndim == 1 else pd.DataFrame)(values, index=given.index)
+
+
+def _censored_r2(y: NDArray[Any], predicted: NDArray[Any], rows: RowValues) -> float:
+    """Return 1 less the squared error over the best constant's. Beyond a bound there is none."""
+
+    def error(values: Any) -> float:
+        residuals = np.where(rows.censored * (values - y) > 0, 0.0, values - y)
+        return float(np.average(residuals**2, weights=rows.weight))
+
+    best = minimize_scalar(lambda t: error(y.min() + t * np.ptp(y)), bounds=(0, 1)).fun
+    # As in `r2_score`, the score is 1 or 0 where a constant makes no error.
+    return 1 - error(predicted) / best if best else float(not error(predicted))
 
 
 def _merged(X: NDArray[Any], y: Any, weights: Any) -> tuple[Any, Any, Any]:

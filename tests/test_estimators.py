@@ -3,14 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
-from cases import QUICK, sine
+import sklearn
+from cases import QUICK, ROUGH, linear, sine
 from sklearn.datasets import load_iris
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from ppl_mlp import MCLMC
+from ppl_mlp import MCLMC, DataWarning, estimators
 from ppl_mlp.estimators import BayesianMLPClassifier, BayesianMLPRegressor
 
 BRIEF = MCLMC(chains=1, warmup=10, draws=6, steps=4, warm_start=200)
@@ -29,6 +31,77 @@ def test_a_search_over_a_pipeline_prefers_a_hidden_layer_for_a_curve():
     mean, std = search.best_estimator_.predict(x, return_std=True)
     assert search.best_params_ == {"bayesianmlpregressor__hidden": (8,)}
     assert 0.8 < np.std((y - mean) / std) < 1.2
+
+
+def with_row_option(option):
+    """Return an estimator, rows that need `option`, its values, and the score of a fit."""
+    (X, y), rng = linear(), np.random.default_rng(1)
+    values = rng.uniform(1, 9, 60)
+    if option == "logit":
+        estimator = BayesianMLPClassifier((), method=ROUGH["map"])
+        return estimator, X, y + values > 5, "offset", values - 5
+    targets = {"offset": y + values, "exposure": rng.poisson(values * np.exp(y / 4))}
+    if option == "censored":
+        targets[option], values = np.minimum(y, 1.0), (y > 1).astype(int)
+    return BayesianMLPRegressor((), method=ROUGH["map"]), X, targets[option], option, values
+
+
+@pytest.mark.parametrize("case", ["offset", "exposure", "censored", "logit"])
+def test_row_options_reach_the_score_as_arrays_and_as_columns(case):
+    estimator, X, y, option, values = with_row_option(case)
+    folds, expected = KFold(2), []
+    for train, test in folds.split(X):
+        estimator.fit(X[train], y[train], **{option: values[train]})
+        expected.append(estimator.score(X[test], y[test], **{option: values[test]}))
+    if case != "censored":
+        predicted = estimator.predict(X[test], **{option: values[test]})
+        metric = accuracy_score if case == "logit" else r2_score
+        assert expected[-1] == metric(y[test], predicted)
+    table = pd.DataFrame(X, columns=list("abc")).assign(extra=values)
+    named = cross_val_score(estimator, table, y, cv=folds, params={option: "extra"})
+    np.testing.assert_allclose(named, expected, atol=1e-3)
+    with sklearn.config_context(enable_metadata_routing=True):
+        routed = cross_val_score(estimator, X, y, cv=folds, params={option: values})
+        pipeline = make_pipeline(StandardScaler(), estimator)
+        search = GridSearchCV(pipeline, {}, cv=folds, refit=False).fit(X, y, **{option: values})
+    np.testing.assert_allclose(routed, expected, atol=1e-3)
+    assert search.best_score_ == pytest.approx(np.mean(expected), abs=1e-3)
+
+
+def test_a_prediction_beyond_a_bound_is_no_error(monkeypatch):
+    estimator, X, y, _, censored = with_row_option("censored")
+    estimator.fit(X, y, censored=censored)
+    with pytest.warns(DataWarning, match="takes every y as observed"):
+        assert estimator.score(X, y) == estimator.score(X, y, censored=np.zeros(60))
+    monkeypatch.setattr(estimator, "predict", lambda X, **_: np.array([1.0, 4.0, 9.0, 5.0]))
+    # The errors are 1, 0, 0 and 1. The best constant is 4, whose errors are 4, 0, 2 and 2.
+    score = estimator.score(X[:4], [0, 4, 6, 6], censored=[0, 0, 1, 1])
+    assert score == pytest.approx(1 - 2 / 24)
+
+
+def test_the_score_reads_the_fits_named_weights_again():
+    (X, y), weights = linear(), np.arange(60) % 5
+    table = pd.DataFrame(X, columns=list("abc")).assign(n=weights)
+    estimator = BayesianMLPRegressor((), method=ROUGH["map"]).fit(table, y, "n")
+    expected = r2_score(y, estimator.predict(table), sample_weight=weights)
+    for given in (None, "n", weights):
+        assert estimator.score(table, y, given) == expected
+
+
+@pytest.mark.parametrize("kind", [BayesianMLPRegressor, BayesianMLPClassifier])
+def test_a_series_reaches_fit_with_its_index(kind, monkeypatch):
+    seen, fit = [], estimators.fit
+
+    def noted(model, X, y, **options):
+        seen.extend([y, options["weights"]])
+        return fit(model, X, y, **options)
+
+    monkeypatch.setattr(estimators, "fit", noted)
+    X, y = linear()
+    y, weights = (pd.Series(each)[::-1] for each in ((y > 0) * 1, 1.0 + np.arange(60)))
+    kind((), method=ROUGH["map"]).fit(pd.DataFrame(X), y, weights)
+    for found, given in zip(seen, (y, weights), strict=True):
+        pd.testing.assert_series_equal(found, given, check_dtype=False)
 
 
 @pytest.mark.slow
