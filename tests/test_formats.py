@@ -142,6 +142,14 @@ def test_json_that_reads_either_way_is_read_by_columns_with_a_warning(index, tmp
         np.testing.assert_array_equal(read_table(tmp_path / "t"), NUMBERS)
 
 
+def test_a_word_among_jsons_numbers_is_missing_or_refused(tmp_path):
+    (tmp_path / "t").write_text('{"a": [0.5, "n/a", null, 2], "b": [1, 2, "refused", 4]}')
+    with pytest.raises(ValueError, match="'refused' in column 'b'"):
+        read_table(tmp_path / "t")
+    found = read_table(tmp_path / "t", missing="refused").astype(float)
+    np.testing.assert_array_equal(found.T, [[0.5, np.nan, np.nan, 2], [1, 2, np.nan, 4]])
+
+
 def test_json_arrays_are_rows(tmp_path):
     NUMBERS.to_json(tmp_path / "t", orient="values")
     np.testing.assert_array_equal(read_table(tmp_path / "t"), NUMBERS)

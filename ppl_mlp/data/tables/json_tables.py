@@ -35,9 +35,12 @@ def read_json(data: bytes, encoding: str | None, given: Conventions) -> pd.DataF
         case _:
             frame = _from_rows(documents)
     for name, column in frame.items():
-        if column.dtype == object and column.map(lambda c: isinstance(c, list | dict)).any():
+        kinds = set(map(type, column)) if column.dtype == object else set()
+        if kinds & {list, dict}:
             remedy = "Flatten them with pandas.json_normalize"
             raise ValueError(f"{name!r} holds nested values. {remedy}.")
+        if str in kinds:  # Words among numbers, such as "n/a", are then parsed as in a text file.
+            frame[name] = column.map(str, na_action="ignore")
     return frame
 
 
