@@ -48,7 +48,9 @@ class WithPriors:
             node, seen = trace.nodes[name], {id(each.owned) for each in self.parameters.values()}
             value, given = node["value"], node["kwargs"].get("constraint", constraints.real)
             constraint = stored.get(name) or given
-            held = value if isinstance(value, nn.Parameter) else value.unconstrained()
+            # Without a constraint, the value is itself the tensor that the store holds.
+            is_held = isinstance(value, nn.Parameter) or not hasattr(value, "unconstrained")
+            held = value if is_held else value.unconstrained()
             owned = held if isinstance(held, nn.Parameter) else None
             if owned is None or (owned.requires_grad and id(owned) not in seen):
                 self.parameters[name] = _Parameter(value.detach().clone(), constraint, owned)
