@@ -14,6 +14,7 @@ from ppl_mlp._internal.pages import fragment
 from ppl_mlp.analysis import effects, export, suggestions, weights
 from ppl_mlp.analysis.diagnosis import HEADLINES, Diagnosis, diagnose
 from ppl_mlp.analysis.known_truth import Check
+from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.density.program import Model
 from ppl_mlp.inference.method import Method
 from ppl_mlp.prediction import Prediction
@@ -65,10 +66,17 @@ class Posterior:
             offset, exposure: For a fit that had one: an array, one number or a column's name. A
                 column that the fit named is read again.
         """
+        warn_if_reordered(X, offset=offset, exposure=exposure)
         return self._state.predict(X, offset=offset, exposure=exposure)
 
     def effect(
-        self, column: Hashable, X: Any, *, values: Any = None, level: float = 0.9
+        self,
+        column: Hashable,
+        X: Any,
+        *,
+        values: Any = None,
+        level: float = 0.9,
+        weights: Any = None,
     ) -> pd.DataFrame:
         """Tabulate the mean prediction over the rows of `X`, with `column` set to each of `values`.
 
@@ -76,16 +84,21 @@ class Posterior:
         classes it is the second's probability; more outputs add a level to the index. By default
         the `values` are a category's levels, or quantiles of `X`. Without a named column of
         offsets, the prediction is for one unit of exposure.
-        """
-        return effects.effect(self._state, column, X, values, level)
 
-    def contrast(self, column: Hashable, a: Any, b: Any, X: Any, *, level: float = 0.9) -> Any:
+        Rows count by their `weights`, an array or a column's name: by default the fit's named
+        column, and otherwise equally.
+        """
+        return effects.effect(self._state, column, X, values, level, weights)
+
+    def contrast(
+        self, column: Hashable, a: Any, b: Any, X: Any, *, level: float = 0.9, weights: Any = None
+    ) -> Any:
         """Summarise the `effect` at `b` less that at `a`, draw by draw.
 
         The result is a Series of ``mean``, ``lower``, ``upper`` and ``p_positive``, or for several
-        outputs a DataFrame with a row for each.
+        outputs a DataFrame with a row for each. `weights` are as in `effect`.
         """
-        return effects.contrast(self._state, column, a, b, X, level)
+        return effects.contrast(self._state, column, a, b, X, level, weights)
 
     def importance(
         self,

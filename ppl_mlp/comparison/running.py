@@ -18,9 +18,10 @@ from ppl_mlp.comparison.result import Comparison, comparison_of
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Splitting, for_every_split
 from ppl_mlp.comparison.store import Store
-from ppl_mlp.data.rows import RowOptions
+from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
+from ppl_mlp.data.rows import RowOptions, scalar
 from ppl_mlp.density.program import Model
-from ppl_mlp.fitting.problem import prepare
+from ppl_mlp.fitting.problem import prepare, warn_of_rescaling
 from ppl_mlp.fitting.running import Gradient, RunOptions
 from ppl_mlp.fitting.tuning import Grow, Search
 from ppl_mlp.fitting.until import Until
@@ -58,7 +59,7 @@ def compare(
     version: str | int | None = None,
     n_jobs: int | None = None,
     client: Any = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     whiten: bool = False,
     squash: bool = False,
     validation: float | tuple[Any, Any] = 0.2,
@@ -95,6 +96,7 @@ def compare(
     model for all the methods. The scores are weighted by `weights`.
     A method that fails gets a row that says why.
     """
+    test, validation, n_jobs = scalar(test), scalar(validation), scalar(n_jobs)
     options, workers = RunOptions(seed, device, gradient, progress, until), Workers(n_jobs, client)
     splitting = Splitting(test=test, groups=groups, folds=folds, repeats=repeats, shuffle=shuffle)
     if client is None:
@@ -106,10 +108,17 @@ def compare(
         raise ValueError("Got no models; give at least one.")
     if baselines and (taken := BASELINES.keys() & labelled.keys()):
         raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")
-    scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
+    scaling = {
+        "standardize": standardize is None or standardize,
+        "whiten": whiten,
+        "squash": squash,
+    }
     preparation: dict[str, Any] = {**scaling, "validation": validation, "shuffle": shuffle}
     rows = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
     preparation |= RowOptions.of(rows).named  # Arrays are left out: each split cuts its own.
+    warn_if_reordered(X, y=y, groups=groups, **rows)
+    warn_if_pair_is_reordered(test, "test")
+    warn_if_pair_is_reordered(validation, "validation")
     known = {}
     for position, (name, each) in enumerate(models.items()):
         whole = prepare(each, X, y, **preparation | rows)
@@ -120,6 +129,7 @@ def compare(
         if splitting.given_test:
             whole.encoding.inputs.encode(splits[0].testing.inputs)
             whole.encoding.targets.encode(splits[0].testing.targets)
+    warn_of_rescaling(models.values(), standardize)
     Progress(progress).say(account)
 
     jobs, first = [], next(iter(labelled.values()))

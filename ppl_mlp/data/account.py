@@ -4,17 +4,26 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from ppl_mlp.data.columns import Categories, Dates, Indices
-from ppl_mlp.data.encoding import Encoding
+from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
 from ppl_mlp.data.wording import listed
 
-_MOST_LISTED = 6
+_MOST_LISTED, _MOST_POSITIONS = 6, 30
 
 
 def account(
-    encoding: Encoding, rows: int, without_target: int, *, guessed: bool, hint: str = ""
+    encoding: Encoding,
+    rows: int,
+    without_target: int,
+    *,
+    guessed: bool,
+    hint: str = "",
+    own_code: bool = False,
 ) -> str:
-    """Describe the task and each column's encoding. `guessed` says the task was inferred."""
+    """Describe the task and each column's encoding. `guessed` says the task was inferred.
+
+    With `own_code`, a user's function or module reads the inputs, so this says what it is handed.
+    """
     inputs, targets = encoding.inputs, encoding.targets
     opening = f"{rows:,} rows and {_counted(len(inputs.names), 'input')}, for {_task(targets)}."
     worded = isinstance(targets, Labels) and targets.classes.dtype.kind not in "iuf"
@@ -38,7 +47,20 @@ def account(
     lacking = "a target or a weight" if "weights" in encoding.rows.columns else "a target"
     if without_target:
         lines.append(f"Left out for lack of {lacking}: {_counted(without_target, 'row')}")
+    if own_code and inputs.scaling.rescales:
+        lines.append("The model gets standardised inputs. To keep their units: standardize=False")
+    if own_code and inputs.names != list(inputs.columns):
+        lines.append(f"Positions in the model's x: {positions(inputs)}")
     return "\n- ".join([opening, *lines])
+
+
+def positions(inputs: Inputs) -> str:
+    """List the encoded columns by position. Of a long list, those that moved or were added."""
+    names = list(enumerate(inputs.names))
+    if len(names) <= _MOST_POSITIONS:
+        return ", ".join(f"{place} = {name}" for place, name in names)
+    changed = [f"{i} = {name}" for i, name in names if (name,) != inputs.columns[i : i + 1]]
+    return f"the columns of X, but {listed(changed, _MOST_POSITIONS)}"
 
 
 def _task(targets: Targets) -> str:

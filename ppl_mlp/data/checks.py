@@ -75,6 +75,7 @@ def as_examples(X: Any, y: Any, *, gaps: bool = False, **extras: Any) -> tuple[E
         as_tasks = ", or give each column its own likelihood" if targets.shape[1] > 1 else ""
         raise ValueError(f"Every row of y has a missing target. Fill them in{as_tasks}.")
     given = {k: values_of(k, value, inputs) for k, value in extras.items() if value is not None}
+    targets = targets.set_axis(inputs.index)
     examples = Examples(inputs, targets, pd.DataFrame(given, index=inputs.index))
     if "weights" in given:
         kept = kept & ~examples.extras["weights"].isin([0]).to_numpy()

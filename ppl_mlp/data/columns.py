@@ -16,10 +16,11 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from ppl_mlp.data.checks import Floats, Mask
-from ppl_mlp.data.labels import Folding, describe, folding_for, key_of, merges
+from ppl_mlp.data.labels import Folding, describe, folding_for, key_of, label_counts, merges
 from ppl_mlp.data.outliers import without_wild
 from ppl_mlp.data.tables.spellings import MISSING
 from ppl_mlp.data.tables.values import DataWarning
+from ppl_mlp.data.weighted import as_counts, nanmean
 from ppl_mlp.data.wording import listed
 
 MOST_ONE_HOT = 200
@@ -40,10 +41,10 @@ class Number:
     flagged: bool
 
     @classmethod
-    def learn(cls, column: pd.Series) -> Self:
+    def learn(cls, column: pd.Series, weight: Floats | None = None) -> Self:
         values = _floats(column)
         absent = np.isnan(values)
-        fill = 0.0 if absent.all() else float(np.nanmean(without_wild(values[:, None])))
+        fill = 0.0 if absent.all() else float(_usual_mean(values[:, None], weight)[0])
         return cls(fill, bool(absent.any()))
 
     def units(self) -> list[str]:
@@ -66,7 +67,7 @@ class Dates:
     flagged: bool
 
     @classmethod
-    def learn(cls, column: pd.Series) -> Self:
+    def learn(cls, column: pd.Series, weight: Floats | None = None) -> Self:
         days = _days(column)
         present = days[~np.isnan(days)]
         cycles = tuple(
@@ -74,7 +75,7 @@ class Dates:
             for name, length in _DAYS_IN.items()
             if np.ptp(present) > length / 2 and len(np.unique((present % length).round(5))) > 1
         )
-        fill = np.nanmean(without_wild(_with_cycles(present, cycles)), axis=0)
+        fill = _usual_mean(_with_cycles(days, cycles), weight)
         return cls(cycles, fill, len(present) < len(days))
 
     def units(self) -> list[str]:
@@ -102,14 +103,14 @@ class Categories:
     folding: Folding = "none"
 
     @classmethod
-    def learn(cls, column: pd.Series) -> Self:
+    def learn(cls, column: pd.Series, weight: Floats | None = None) -> Self:
         labels = _labels(column)
-        folding = folding_for(labels)
-        if merged := merges(labels, folding):
+        folding = folding_for(labels, weight)
+        if merged := merges(labels, folding, weight):
             warnings.warn(describe(column.name, merged), DataWarning, stacklevel=7)
-        shares = labels.replace(merged).value_counts(normalize=True).sort_index()
-        values = np.array(shares, np.float64)
-        return cls(tuple(shares.index), values, bool(column.hasnans), folding=folding)
+        counts = pd.Series(label_counts(labels.replace(merged), weight), dtype=float).sort_index()
+        shares = np.array(counts / counts.sum())
+        return cls(tuple(counts.index), shares, bool(column.hasnans), folding=folding)
 
     def _spelled(self, column: pd.Series) -> pd.Series:
         """Return the labels, with each level's own spelling in place of any other."""
@@ -179,11 +180,16 @@ def as_groups(encoder: Encoder | str) -> Encoder | str:
 
 
 def learn_encoders(
-    columns: list[pd.Series], keep_numbers: bool, left_out: Mapping[Hashable, str]
+    columns: list[pd.Series],
+    keep_numbers: bool,
+    left_out: Mapping[Hashable, str],
+    weight: Floats | None = None,
 ) -> tuple[Encoder | str, ...]:
     """Give each column that has been through `parsed` an encoder, or a reason to leave it out."""
     reasons = [
-        None if keep_numbers and c.dtype.kind in "biuf" else left_out.get(c.name) or why_useless(c)
+        None
+        if keep_numbers and c.dtype.kind in "biuf"
+        else left_out.get(c.name) or why_useless(c, weight)
         for c in columns
     ]
     if all(reasons):
@@ -192,17 +198,23 @@ def learn_encoders(
     if all(reasons):
         found = ", ".join(f"{c.name!r} is {r}" for c, r in zip(columns[:8], reasons, strict=False))
         raise ValueError(f"No column of X can serve as an input: {found}.")
-    return tuple(reason or _learn_encoder(c) for c, reason in zip(columns, reasons, strict=True))
+    return tuple(
+        reason or _learn_encoder(c, weight) for c, reason in zip(columns, reasons, strict=True)
+    )
 
 
-def _learn_encoder(column: pd.Series) -> Encoder:
+def _learn_encoder(column: pd.Series, weight: Floats | None) -> Encoder:
     if column.dtype.kind in "biufm":
-        return Number.learn(column)
+        return Number.learn(column, weight)
     dated = column.dtype.kind == "M" and column.notna().any()
-    return Dates.learn(column) if dated else Categories.learn(column)
+    return Dates.learn(column, weight) if dated else Categories.learn(column, weight)
 
 
-def why_useless(column: pd.Series) -> str | None:
+def _usual_mean(values: Floats, weight: Floats | None) -> Floats:
+    return nanmean(without_wild(values, weight), weight)
+
+
+def why_useless(column: pd.Series, weight: Floats | None = None) -> str | None:
     """Return why a column cannot help to predict new rows, such as "constant", or None."""
     present = column.dropna()
     distinct = present.nunique()
@@ -216,7 +228,12 @@ def why_useless(column: pd.Series) -> str | None:
     if column.dtype.kind != "O":
         return None
     words = np.mean([len(str(label).split()) for label in present.unique()[:1000]])
-    unique = distinct > len(present) / 2 and (distinct > 10 or distinct == len(present) > 2)
+    # A frequency table may hold each level once. But a weighted survey's respondents are still
+    # identifiers, as their number or their column's name shows.
+    rows = len(present)
+    if distinct <= MOST_ONE_HOT and not _IDENTIFIER.fullmatch(str(column.name)):
+        rows = round(as_counts(weight, len(column))[column.notna().to_numpy()].sum())
+    unique = distinct > rows / 2 and (distinct > 10 or distinct == rows > 2)
     if unique or (words >= 5 and distinct > 7 and column.dtype != "category"):
         return "free text" if words > 2 else "an identifier"
     return None

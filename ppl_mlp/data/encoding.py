@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from ppl_mlp._internal import limits
 from ppl_mlp.data.checks import Floats, Mask, as_frame, distinct_columns, is_named, select
@@ -16,9 +17,18 @@ from ppl_mlp.data.rows import RowOptions, RowValues
 from ppl_mlp.data.scaling import Scaling
 from ppl_mlp.data.tables.values import ParseOptions, parsed
 from ppl_mlp.data.targets import Targets
+from ppl_mlp.data.weighted import nanmean
 
 Encoders = tuple[Encoder | str, ...]
 """Each column has its encoder, or the reason that it is left out."""
+Layout = Literal["adjacent", "by_position", "compact"]
+"""The order of the encoded columns.
+
+- ``"adjacent"``: each column's encoded columns stand together.
+- ``"by_position"``: each column's first keeps the column's position, and its others follow the last
+  column. A column that is left out holds zeros.
+- ``"compact"``: the same, without those zeros.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +37,7 @@ class Inputs:
     encoders: Encoders
     scaling: Scaling
     parse_options: ParseOptions
+    layout: Layout = "adjacent"
 
     @classmethod
     def learn(
@@ -55,12 +66,12 @@ class Inputs:
         keep_numbers = keep_numbers or not is_named(columns)
         encoders: Encoders
         if keep_numbers and (values := _plain(frame)) is not None:
-            means = np.nanmean(without_wild(values), 0).tolist()
+            means = nanmean(without_wild(values, weight), weight).tolist()
             encoders = tuple(Number(mean, False) for mean in means)
         else:
             read = [parsed(column, parse_options) for _, column in frame.items()]
             parse_options = ParseOptions.of(parse_options, *read)
-            encoders = learn_encoders(read, keep_numbers, left_out or {})
+            encoders = learn_encoders(read, keep_numbers, left_out or {}, weight)
         pairs = zip(columns, map(as_groups, encoders) if groups else encoders, strict=True)
         encoders = tuple((reserved or {}).get(name, encoder) for name, encoder in pairs)
         inputs = cls(columns, encoders, Scaling(np.zeros(0), np.ones(0)), parse_options)
@@ -68,10 +79,16 @@ class Inputs:
             raise ValueError(f"X has no column left to serve as an input: {inputs.left_out}.")
         _check_width(used, len(frame))
         values = inputs._encode(frame.loc[:, [name in used for name in columns]])
-        wild = WildCells.find(values, inputs.indicators, targets)
-        measured = inputs._without_indices(values)
-        learned = Scaling.learn(measured, inputs.indicators, wild.inputs, weight, **scaling)
-        return replace(inputs, scaling=learned), values, wild
+        return inputs.with_scaling(values, targets, weight, **scaling)
+
+    def with_scaling(
+        self, values: Floats, targets: pd.DataFrame, weight: Floats | None, **scaling: bool
+    ) -> tuple[Self, Floats, WildCells]:
+        """Fit the scaling to encoded rows, and return what `learn` does."""
+        wild = WildCells.find(values, self.indicators, targets, weight)
+        measured = self._without_indices(values)
+        learned = Scaling.learn(measured, self.indicators, wild.inputs, weight, **scaling)
+        return replace(self, scaling=learned), values, wild
 
     @property
     def used(self) -> dict[Hashable, Encoder]:
@@ -86,26 +103,46 @@ class Inputs:
     @property
     def names(self) -> list[Hashable]:
         """Return the name of each encoded column, in the order of the network's inputs."""
-        return [
-            f"{name}: {unit}" if unit else name
-            for name, encoder in self.used.items()
-            for unit in encoder.units()
-        ]
+        return [f"{name}: {unit}" if unit else name for name, _, unit in self._slots()]
+
+    def _slots(self) -> list[tuple[Hashable, int | None, str]]:
+        """List each encoded column's source, its number among that source's, and its unit's name.
+
+        The number is None for the zeros that stand for a column that is left out.
+        """
+        slots: list[tuple[Hashable, int | None, str]] = []
+        for name, encoder in zip(self.columns, self.encoders, strict=True):
+            if not isinstance(encoder, str):
+                slots += [(name, i, unit) for i, unit in enumerate(encoder.units())]
+            elif self.layout == "by_position":
+                slots.append((name, None, "zeros"))
+        return slots if self.layout == "adjacent" else sorted(slots, key=lambda slot: bool(slot[1]))
 
     @property
-    def spans(self) -> dict[Hashable, range]:
+    def spans(self) -> dict[Hashable, list[int]]:
         """Map each column in use to the places of its encoded columns."""
-        ends = np.cumsum([0, *(len(encoder.units()) for encoder in self.used.values())]).tolist()
-        return dict(zip(self.used, map(range, ends, ends[1:]), strict=False))
+        spans: dict[Hashable, list[int]] = {name: [] for name in self.used}
+        for place, (name, number, _) in enumerate(self._slots()):
+            if number is not None:
+                spans[name].append(place)
+        return spans
+
+    def arranged(self, adjacent: NDArray[Any], fill: Any = 0) -> NDArray[Any]:
+        """Move the last axis from the adjacent layout to this one."""
+        if self.layout == "adjacent":
+            return adjacent
+        moved = np.full((*adjacent.shape[:-1], len(self._slots())), fill, adjacent.dtype)
+        moved[..., [place for span in self.spans.values() for place in span]] = adjacent
+        return moved
 
     @property
     def categories(self) -> tuple[tuple[int, int, bool], ...]:
         """Describe the categories whose levels share a scale, as `MLP.categories` does."""
         spans = self.spans
         return tuple(
-            (spans[name].start, len(e.levels), True)
+            (spans[name][0], len(e.levels), True)
             if isinstance(e, Indices)
-            else (spans[name].start, len(spans[name]), False)
+            else (spans[name][0], len(spans[name]), False)
             for name, e in self.used.items()
             if isinstance(e, Categories) and e.fresh
         )
@@ -149,12 +186,13 @@ class Inputs:
 
     @property
     def indicators(self) -> Mask:
-        """Mark the encoded columns that stand for a category or a missing cell."""
-        return np.array([flag for encoder in self.used.values() for flag in _indicators(encoder)])
+        """Mark the encoded columns that stand for a category, a missing cell or nothing."""
+        flags = [flag for encoder in self.used.values() for flag in _indicators(encoder)]
+        return self.arranged(np.array(flags), fill=True)
 
     def unscaled(self, values: Any) -> Floats:
         """Encode rows as numbers in the user's units."""
-        return self._encode(self.select(values))
+        return self.arranged(self._encode(self.select(values)))
 
     def _encode(self, frame: pd.DataFrame) -> Floats:
         used = self.used

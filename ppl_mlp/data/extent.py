@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from ppl_mlp.data.checks import Floats, Mask
+from ppl_mlp.data.weighted import as_counts
 
 _MOST_JOINT_COLUMNS, _ROWS_PER_COLUMN = 200, 10
 """With more columns or fewer rows, the covariance is too poorly known to judge a row by."""
@@ -30,18 +31,19 @@ class Extent:
     """A single numeric target's lowest and highest value, which a suggestion must improve on."""
 
     @classmethod
-    def of(cls, values: Floats, indicators: Mask, wild: Mask) -> Self:
+    def of(cls, values: Floats, indicators: Mask, wild: Mask, weight: Floats | None = None) -> Self:
         """Measure the encoded rows `values` before scaling, apart from those with `wild` cells."""
-        if 0 < wild.any(1).sum() < len(values) / 2:
-            values = values[~wild.any(1)]
+        counts, usual = as_counts(weight, len(values)), ~wild.any(1)
+        if 0 < counts[~usual].sum() < counts.sum() / 2:
+            values, counts = values[usual], counts[usual]
         low = np.where(indicators, -np.inf, values.min(0))
         high = np.where(indicators, np.inf, values.max(0))
-        centre, joint = values.mean(0), ~indicators & (high > low)
-        if not 2 <= joint.sum() <= min(_MOST_JOINT_COLUMNS, len(values) / _ROWS_PER_COLUMN):
+        centre, joint = counts @ values / counts.sum(), ~indicators & (high > low)
+        if not 2 <= joint.sum() <= min(_MOST_JOINT_COLUMNS, counts.sum() / _ROWS_PER_COLUMN):
             return cls(low, high, centre, None)
         widths = (high - low)[joint]
         scaled = (values - centre)[:, joint] / widths
-        variances, vectors = np.linalg.eigh(scaled.T @ scaled / len(scaled))
+        variances, vectors = np.linalg.eigh(scaled.T * counts @ scaled / counts.sum())
         vectors /= np.sqrt(variances + _FLOOR)
         axes = np.zeros((len(low), len(widths)))
         axes[joint] = vectors / widths[:, None] / np.linalg.norm(scaled @ vectors, axis=1).max()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 
 from ppl_mlp.data.wording import listed
@@ -23,9 +24,9 @@ def key_of(label: Any, folding: Folding) -> Any:
     return unicodedata.normalize("NFC", label.lower() if folding == "case" else label)
 
 
-def folding_for(labels: pd.Series) -> Folding:
+def folding_for(labels: pd.Series, weight: Any = None) -> Folding:
     """Ignore case, unless it is plainly a code: as in genotypes, or one-letter codes a and A."""
-    counts = _counts(labels.map(lambda label: key_of(label, "accents")))
+    counts = label_counts(labels.map(lambda label: key_of(label, "accents")), weight)
     words = [label for label in counts if isinstance(label, str)]
     mixed = [w for w in words if w.isalnum() and w not in (w.lower(), w.upper(), w.capitalize())]
     clashes = [group for group in _groups(counts, "case") if len(group) > 1]
@@ -35,9 +36,10 @@ def folding_for(labels: pd.Series) -> Folding:
     return "accents" if is_code else "case"
 
 
-def merges(labels: pd.Series, folding: Folding) -> dict[Hashable, Hashable]:
+def merges(labels: pd.Series, folding: Folding, weight: Any = None) -> dict[Hashable, Hashable]:
     """Map each rarer spelling of a label to its commonest."""
-    return {rare: usual for usual, *rest in _groups(_counts(labels), folding) for rare in rest}
+    groups = _groups(label_counts(labels, weight), folding)
+    return {rare: usual for usual, *rest in groups for rare in rest}
 
 
 def describe(name: Hashable, merged: dict[Hashable, Hashable]) -> str:
@@ -48,11 +50,14 @@ def describe(name: Hashable, merged: dict[Hashable, Hashable]) -> str:
     )
 
 
-def _counts(labels: pd.Series) -> dict[Hashable, int]:
-    return labels.astype(object).value_counts().to_dict()
+def label_counts(labels: pd.Series, weight: Any = None) -> dict[Hashable, float]:
+    """Return the total weight of each label's rows. Missing labels are not counted."""
+    codes, seen = pd.factorize(labels.astype(object))
+    totals = np.bincount(codes + 1, weight, minlength=len(seen) + 1)[1:]
+    return dict(zip(seen.tolist(), totals.tolist(), strict=True))
 
 
-def _groups(counts: dict[Hashable, int], folding: Folding) -> list[list[Hashable]]:
+def _groups(counts: dict[Hashable, float], folding: Folding) -> list[list[Hashable]]:
     """Group the spellings of each label, commonest first."""
     groups = defaultdict(list)
     for label in sorted(counts, key=lambda label: (-counts[label], str(label))):

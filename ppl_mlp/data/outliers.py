@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_mlp.data.checks import Floats, Mask
+from ppl_mlp.data.weighted import as_counts, median, nanstd, ranked
 from ppl_mlp.data.wording import listed
 
 _FEW = 0.1
@@ -18,32 +19,36 @@ _INFLATION = 3.0
 """Far values that widen the sd by less do no harm, and are usual in a log-normal column."""
 
 
-def wild_cells(values: Floats) -> Mask:
+def wild_cells(values: Floats, weight: Floats | None = None) -> Mask:
     """Mark the cells of ``(rows, columns)`` that are far from the rest and dominate their sd."""
     wild = np.zeros(values.shape, dtype=bool)
+    counts = as_counts(weight, len(values))
     for column in range(values.shape[1]):
-        wild[:, column] = _wild(values[:, column])
+        wild[:, column] = _wild(values[:, column], counts)
     return wild
 
 
-def _wild(column: Floats) -> Any:
-    present = column[~np.isnan(column)]
-    if len(present) < _FEWEST_VALUES:
+def _wild(column: Floats, counts: Floats) -> Any:
+    present = ~np.isnan(column)
+    if counts[present].sum() < _FEWEST_VALUES:
         return False
     # Ties at the median are left out, or a column of mostly zeros would have no spread.
-    deviations = np.abs(column - np.median(present))
-    spread = deviations[deviations > 0]
-    if len(spread) < _FEWEST_VALUES // 2:
+    deviations = np.abs(column - median(column[present], counts[present]))
+    spread, repeats = deviations[deviations > 0], counts[deviations > 0]
+    if (total := repeats.sum()) < _FEWEST_VALUES // 2:
         return False
-    ordinary = len(spread) - max(2, int(_FEW * len(spread))) - 1
-    far = deviations > _FENCE * np.partition(spread, ordinary)[ordinary]
+    ordinary = total - max(2, int(_FEW * total)) - 1
+    far = deviations > _FENCE * spread[ranked(spread, ordinary, repeats)]
+    if not far.any():
+        return False
     with np.errstate(over="ignore"):
-        return far.any() and far & (present.std() > _INFLATION * np.nanstd(column[~far]))
+        whole, rest = nanstd(np.column_stack([column, np.where(far, np.nan, column)]), counts)
+    return far & (whole > _INFLATION * rest)
 
 
-def without_wild(values: Floats) -> Floats:
+def without_wild(values: Floats, weight: Floats | None = None) -> Floats:
     """Return ``(rows, columns)`` with NaN in place of the wild cells."""
-    return np.where(wild_cells(values), np.nan, values)
+    return np.where(wild_cells(values, weight), np.nan, values)
 
 
 def pulled_in(values: Floats, fences: Floats) -> Floats:
@@ -69,13 +74,15 @@ class WildCells(NamedTuple):
     targets: Mask
 
     @classmethod
-    def find(cls, inputs: Floats, indicators: Mask, targets: pd.DataFrame) -> Self:
+    def find(
+        cls, inputs: Floats, indicators: Mask, targets: pd.DataFrame, weight: Floats | None = None
+    ) -> Self:
         """Search the numeric targets, and the `inputs` that are not `indicators`."""
         y = np.full(targets.shape, np.nan)
         for i, (_, column) in enumerate(targets.items()):
             if column.dtype.kind in "iuf":
                 y[:, i] = column.to_numpy(float, na_value=np.nan)
-        in_x, in_y = wild_cells(inputs) & ~indicators, wild_cells(y)
+        in_x, in_y = wild_cells(inputs, weight) & ~indicators, wild_cells(y, weight)
         both = in_x.any(1, keepdims=True) & in_y.any(1, keepdims=True)
         return cls(*(mask & ~(mask & both).any(0) for mask in (in_x, in_y)))
 

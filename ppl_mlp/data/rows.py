@@ -1,14 +1,16 @@
 """What a row may carry besides its inputs and target: a weight, an offset, and censoring."""
 
-from collections.abc import Hashable, Mapping
+import warnings
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.data.tables.values import ParseOptions, parsed
+from ppl_mlp.data.tables.values import DataWarning, ParseOptions, parsed
 
 SHIFTS = ("offset", "exposure")
 
@@ -49,7 +51,7 @@ class RowOptions:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
         options = (k for k, value in given.items() if k in _EXPECTED and value is not None)
-        return cls({k: given[k] if is_name(given[k]) else None for k in options})
+        return cls({k: scalar(given[k]) if is_name(given[k]) else None for k in options})
 
     @property
     def named(self) -> dict[str, Hashable]:
@@ -60,11 +62,19 @@ class RowOptions:
         return any(option in self.columns for option in SHIFTS)
 
     def read(
-        self, frame: pd.DataFrame, given: Mapping[str, Any], parse_options: ParseOptions
+        self,
+        frame: pd.DataFrame,
+        given: Mapping[str, Any],
+        parse_options: ParseOptions,
+        inputs: Collection[Hashable] = (),
     ) -> pd.DataFrame:
-        """Return each option of `given` for new rows: as given, or else from its named column."""
+        """Return each option of `given` for new rows: as given, or else from its named column.
+
+        One number is every row's value. The columns among `inputs` could not be meant by it.
+        """
         found = {}
         for option, value in given.items():
+            value = scalar(value)
             if value is None and option in self.columns:
                 value = self.columns[option]
                 instead = option in SHIFTS and any(given.get(other) is not None for other in SHIFTS)
@@ -76,6 +86,8 @@ class RowOptions:
                     remedy = f"Pass {option}= for these rows{how}."
                     raise ValueError(f"The fit took its {option} from {where}. {remedy}")
             elif isinstance(value, int | float):
+                if is_name(value) and value in frame.columns and value not in inputs:
+                    _warn_of_number(option, value)
                 value = np.full(len(frame), value)
             if value is not None:
                 found[option] = values_of(option, value, frame, parse_options)
@@ -84,14 +96,37 @@ class RowOptions:
         return extras
 
 
+def _warn_of_number(option: str, value: float) -> None:
+    warnings.warn(
+        f"{option}={value} is taken as the value of every row, though X also has a column {value}. "
+        f"Pass {float(value)} for the number, or that column's values for the column.",
+        DataWarning,
+        stacklevel=6,
+    )
+
+
+def scalar(value: Any) -> Any:
+    """Return a NumPy scalar, or an array or tensor without axes, as Python's number or text."""
+    if isinstance(value, torch.Tensor) and not value.dim():
+        return value.item()
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+        return np.asarray(value)[()] if value.dtype.kind in "Mm" else value.item()
+    return value
+
+
 def is_name(value: object) -> bool:
-    return isinstance(value, str | int | np.integer)
+    """Return whether `value` could name a column. A truth value could not."""
+    value = scalar(value)
+    return isinstance(value, str | int) and not isinstance(value, bool)
 
 
 def values_of(
     option: str, value: Any, frame: pd.DataFrame, parse_options: ParseOptions = ParseOptions()
 ) -> Any:
     """Return one value for each row of `frame`, from an array or from the name of its column."""
+    value = scalar(value)
+    if isinstance(value, torch.Tensor):
+        value = value.numpy(force=True)
     if option in _EXPECTED and is_name(value):
         if value not in frame.columns:
             raise ValueError(f"{option}: {unknown('column', value, frame.columns)}")

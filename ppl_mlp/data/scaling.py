@@ -8,6 +8,7 @@ import numpy as np
 from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.outliers import pulled_in
 from ppl_mlp.data.rows import mean_and_sd
+from ppl_mlp.data.weighted import as_counts, median, nanstd
 
 _ORDINARY = 3.0
 """Squashing is linear within this many robust sds of the median.
@@ -55,15 +56,23 @@ class Scaling:
             raise ValueError("whiten and squash rescale the inputs; they need standardize=True.")
         if not standardize:
             return cls(np.zeros(values.shape[1]), np.ones(values.shape[1]))
-        fences = _fences(values, wild) if wild.any() else None
+        fences = _fences(values, wild, weight) if wild.any() else None
         values = values if fences is None else pulled_in(values, fences)
-        ordinary = np.where(indicators, [[0.0], [1.0]], _ordinary(values)) if squash else None
+        ordinary = None
+        if squash:
+            counts = as_counts(weight, len(values))
+            found = np.transpose([_ordinary(column, counts) for column in values.T])
+            ordinary = np.where(indicators, [[0.0], [1.0]], found)
         values = _squashed(values, ordinary)
         loc, sd = mean_and_sd(values, weight)
         scale = np.where(np.ptp(values, axis=0) > 0, sd, 1.0)
         scale[indicators] = _INDICATOR_SCALE
         whitener = _whitener((values - loc) / scale, weight) if whiten else None
         return cls(loc, scale, ordinary, whitener, fences)
+
+    @property
+    def rescales(self) -> bool:
+        return bool(self.loc.any() or (self.scale != 1).any())
 
     def apply(self, values: Floats) -> Floats:
         values = values if self.fences is None else pulled_in(values, self.fences)
@@ -72,18 +81,19 @@ class Scaling:
         return scaled if self.whitener is None else scaled @ self.whitener
 
 
-def _fences(values: Floats, wild: Mask) -> Floats:
+def _fences(values: Floats, wild: Mask, weight: Floats | None) -> Floats:
     """Fence each column that has wild cells at the range of its other cells."""
     rest = np.where(wild, np.nan, values)
-    found = [np.nanmin(rest, 0), np.nanmax(rest, 0), np.nanstd(rest, 0)]
+    found = [np.nanmin(rest, 0), np.nanmax(rest, 0), nanstd(rest, weight)]
     return np.where(wild.any(0), found, [[-np.inf], [np.inf], [1.0]])
 
 
-def _ordinary(values: Floats) -> Floats:
-    median = np.median(values, axis=0)
+def _ordinary(column: Floats, counts: Floats) -> tuple[float, float]:
+    """Return a column's median and robust sd."""
+    middle = median(column, counts)
     # Ties at the median are left out, or a column of mostly zeros would have no spread.
-    deviations = np.ma.masked_equal(np.abs(values - median), 0)
-    return np.stack([median, 1.4826 * np.ma.median(deviations, axis=0).filled(1.0)])
+    off = column != middle
+    return middle, 1.4826 * (median(np.abs(column[off] - middle), counts[off]) if off.any() else 1)
 
 
 def _squashed(values: Floats, ordinary: Floats | None) -> Floats:

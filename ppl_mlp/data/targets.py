@@ -221,10 +221,11 @@ class TaskColumns:
 Targets = Numbers | Labels | TaskColumns
 
 
-def with_merged_labels(targets: pd.DataFrame) -> pd.DataFrame:
+def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> pd.DataFrame:
     """Give each label of a column of text its commonest spelling, and warn if any had several."""
     for i, (name, column) in enumerate(targets.items()):
-        if column.dtype.kind == "O" and (merged := merges(column, folding_for(column))):
+        is_text = column.dtype.kind == "O"
+        if is_text and (merged := merges(column, folding_for(column, weight), weight)):
             warnings.warn(describe(name, merged), DataWarning, stacklevel=4)
             mended: Any = column.astype(object).replace(merged)
             if isinstance(kind := column.dtype, pd.CategoricalDtype):

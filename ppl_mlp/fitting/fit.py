@@ -6,8 +6,9 @@ from typing import Any
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.analysis.diagnosis import HEADLINES, FitWarning, UnreliableFitWarning
 from ppl_mlp.backends.cuda.placement import find_device
+from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
 from ppl_mlp.density.program import Model
-from ppl_mlp.fitting.problem import prepare, resume
+from ppl_mlp.fitting.problem import prepare, resume, warn_of_rescaling
 from ppl_mlp.fitting.running import Gradient, RunOptions, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
 from ppl_mlp.fitting.until import Until
@@ -28,7 +29,7 @@ def fit(
     exposure: Any = None,
     censored: Any = None,
     seed: int = 0,
-    standardize: bool = True,
+    standardize: bool | None = None,
     whiten: bool = False,
     squash: bool = False,
     validation: float | tuple[Any, Any] = 0.2,
@@ -48,6 +49,7 @@ def fit(
             structure, with continuous latent sites and one site that observes `y`.
         X, y: Arrays, tensors or DataFrames, with one row for each observation. Categories,
             dates and missing inputs are encoded, and rows without a target are left out.
+            Rows are paired by position, whatever their index.
         method: A method's settings, or its name for its defaults.
         weights: Multiply each row's log likelihood, so that 2 counts as the row twice. Like the
             next three, it is an array, or the name of a column of `X`, which is then no input.
@@ -56,7 +58,8 @@ def fit(
         censored: 1 where the true target is above `y`, -1 where it is below, and else 0.
         seed: The same seed gives the same fit. The global random state is left alone.
         standardize: Give the inputs, and an `MLP`'s real-valued targets, zero mean and unit sd.
-            With False, the priors apply to raw units.
+            With False, the priors apply to raw units. The default, None, standardises too, and
+            warns of that if the model is your own function.
         whiten: Also remove the correlations between inputs.
         squash: First pull in inputs beyond 3 robust sds from their median, logarithmically.
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
@@ -83,9 +86,13 @@ def fit(
         raise ValueError(f"`until` needs a sampler; {type(chosen).__name__} cannot go on.")
     rows: dict[str, Any] = {"weights": weights, "offset": offset, "exposure": exposure}
     rows |= {"censored": censored, "groups": groups}
+    warn_if_reordered(X, y=y, **rows)
+    warn_if_pair_is_reordered(validation, "validation")
     if start is None:
-        scaling: dict[str, Any] = {"standardize": standardize, "whiten": whiten, "squash": squash}
+        scaling: dict[str, Any] = {"whiten": whiten, "squash": squash}
+        scaling["standardize"] = standardize is None or standardize
         problem = prepare(model, X, y, validation=validation, shuffle=shuffle, **rows, **scaling)
+        warn_of_rescaling([model], standardize)
     else:
         problem = resume(start, model, X, y, validation, shuffle, **rows)
     Progress(progress).say(problem.account)

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from ppl_mlp.data.checks import Examples, as_examples
 from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.outliers import WildCells, describe_wild, wild_cells
-from ppl_mlp.data.rows import RowOptions, RowValues
+from ppl_mlp.data.rows import RowOptions, RowValues, scalar
 from ppl_mlp.data.splits import codes
 from ppl_mlp.data.tables.values import DataWarning, ParseOptions
 from ppl_mlp.data.targets import (
@@ -31,10 +31,12 @@ from ppl_mlp.data.targets import (
     TaskColumns,
     with_merged_labels,
 )
+from ppl_mlp.data.weighted import as_counts, ranked
 from ppl_mlp.density import FunctionProgram, NetworkProgram, Program, Target, program_of
 from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
 from ppl_mlp.density.validation import Validation
+from ppl_mlp.fitting.positions import layout_for
 from ppl_mlp.models import defaults, likelihoods
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import LearnedScales
@@ -98,9 +100,9 @@ def prepare(
             "likelihood with Network(module), or write forward(self, x, y=None) as a Pyro model."
         )
     examples, kept = examples_for(model, X, y, **extras)
-    examples = examples._replace(targets=with_merged_labels(examples.targets))
-    inputs, targets, _ = examples
     options, rows = RowOptions.of(extras), RowValues.of(examples.extras)
+    examples = examples._replace(targets=with_merged_labels(examples.targets, rows.weight))
+    inputs, targets, _ = examples
     scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
     # A function may read its columns by position, and may want a constant or an index.
     input_code, unscaled, wild = Inputs.learn(
@@ -114,6 +116,13 @@ def prepare(
         parse_options=ParseOptions.of(parse_options, X),
         **scaling,
     )
+    if own_code := not isinstance(model, MLP):
+        layout = layout_for(model, input_code, unscaled, options.named.values())
+        input_code = replace(input_code, layout=layout)
+        if input_code.names != replace(input_code, layout="adjacent").names:
+            input_code, unscaled, wild = input_code.with_scaling(
+                input_code.arranged(unscaled), targets, rows.weight, **scaling
+            )
     guessed = isinstance(model, NeuralModel) and model.likelihood == "auto"
     scaled = input_code.scaled(unscaled)
     program: Program
@@ -121,10 +130,10 @@ def prepare(
         x = _tensor(scaled, model._dtype)
         model = _resolved(model, examples, options, scaled, input_code)
         likelihood, target_code = model.likelihood.encoding(targets, standardize, rows)
-        wild = _among_numbers(wild, target_code, targets)
+        wild = _among_numbers(wild, target_code, targets, rows.weight)
         if wild.targets.any():
             likelihood, target_code = model.likelihood.encoding(
-                _ordinary(targets, wild), standardize, rows
+                _ordinary(targets, wild, rows.weight), standardize, rows
             )
         program = program_of(replace(model, likelihood=likelihood), x)
         options = replace(options, unit=likelihood.output_unit(target_code))
@@ -132,17 +141,31 @@ def prepare(
         x = _tensor(scaled, FunctionProgram.precision(model, torch.from_numpy(scaled)))
         program = FunctionProgram(model, x)
         target_code = program.encoding(targets)
-        wild = _among_numbers(wild, target_code, targets)
+        wild = _among_numbers(wild, target_code, targets, rows.weight)
     encoding = Encoding(input_code, target_code, options)
     data = _batch(program, encoding, examples, x)
     hint = defaults.hint(targets, target_code) if guessed else ""
-    told = account(encoding, len(x), int((~kept).sum()), guessed=guessed, hint=hint)
+    told = account(
+        encoding, len(x), int((~kept).sum()), guessed=guessed, hint=hint, own_code=own_code
+    )
     extent = _extent(encoding, examples, unscaled, wild)
     problem = _checked(
         Problem(model, program, encoding, data, extent, told, inputs), validation, shuffle
     )
     _warn_of(wild, examples, unscaled, encoding, pulled_in=standardize)
     return problem
+
+
+def warn_of_rescaling(models: Iterable[Model], standardize: bool | None) -> None:
+    """Warn if a user's function is among the `models`, and `standardize` was left to default."""
+    if standardize is None and not all(isinstance(model, NeuralModel) for model in models):
+        warnings.warn(
+            "Your function gets standardised inputs, so its coefficients and priors are per sd of "
+            "each column, around its mean. Pass standardize=False to keep the units of X, or "
+            "standardize=True to confirm this.",
+            DataWarning,
+            stacklevel=3,
+        )
 
 
 def _resolved(model: Any, examples: Examples, options: RowOptions, x: Any, code: Inputs) -> Any:
@@ -178,7 +201,8 @@ def _leaves_open(given: Any, earlier: Any) -> bool:
 
 
 def _extent(encoding: Encoding, examples: Examples, unscaled: Any, wild: WildCells) -> Extent:
-    extent = Extent.of(unscaled, encoding.inputs.indicators, wild.inputs)
+    weight = RowValues.of(examples.extras).weight
+    extent = Extent.of(unscaled, encoding.inputs.indicators, wild.inputs, weight)
     if not isinstance(encoding.targets, Numbers) or examples.targets.shape[1] > 1:
         return extent
     y = examples.targets.to_numpy(float)[~wild.targets]
@@ -208,11 +232,17 @@ def resume(
     if found.kind == "chains" and state.data.rows:
         positions = positions[~stuck_chains(probe(state))]
     start = Start(positions, True, getattr(found, "sd", None), found.kl_weight)
-    told = account(encoding, data.rows, int((~kept).sum()), guessed=False)
-    unscaled, indicators = encoding.inputs.unscaled(examples.inputs), encoding.inputs.indicators
-    wild = _among_numbers(
-        WildCells.find(unscaled, indicators, examples.targets), encoding.targets, examples.targets
+    told = account(
+        encoding,
+        data.rows,
+        int((~kept).sum()),
+        guessed=False,
+        own_code=not isinstance(earlier.model, MLP),
     )
+    unscaled, indicators = encoding.inputs.unscaled(examples.inputs), encoding.inputs.indicators
+    weight = RowValues.of(examples.extras).weight
+    wild = WildCells.find(unscaled, indicators, examples.targets, weight)
+    wild = _among_numbers(wild, encoding.targets, examples.targets, weight)
     _warn_of(wild, examples, unscaled, encoding, pulled_in=False)
     extent = _extent(encoding, examples, unscaled, wild)
     problem = Problem(
@@ -221,7 +251,9 @@ def resume(
     return _checked(problem, validation, shuffle)
 
 
-def _among_numbers(wild: WildCells, encoding: Targets, targets: pd.DataFrame) -> WildCells:
+def _among_numbers(
+    wild: WildCells, encoding: Targets, targets: pd.DataFrame, weight: Any
+) -> WildCells:
     """A class label is never wild, and a count or an amount only if its logarithm is too."""
     cells = wild.targets.copy()
     for i in np.flatnonzero(cells.any(0)).tolist():
@@ -232,16 +264,18 @@ def _among_numbers(wild: WildCells, encoding: Targets, targets: pd.DataFrame) ->
         )
         if isinstance(part, Counts | Positives | Amounts):
             y = targets.iloc[:, [i]].to_numpy(float, na_value=np.nan)
-            cells[:, i] &= wild_cells(np.log(np.where(y > 0, y, np.nan)))[:, 0]
+            cells[:, i] &= wild_cells(np.log(np.where(y > 0, y, np.nan)), weight)[:, 0]
         cells[:, i] &= isinstance(part, Numbers)
     return wild._replace(targets=cells)
 
 
-def _ordinary(targets: pd.DataFrame, wild: WildCells) -> pd.DataFrame:
+def _ordinary(targets: pd.DataFrame, wild: WildCells, weight: Any) -> pd.DataFrame:
     """Return the targets to learn a scale from, with the median in place of wild cells."""
     for i in map(int, np.flatnonzero(wild.targets.any(0))):
         targets, column = targets.copy(), targets.iloc[:, i]
-        middle = column.quantile(0.5, interpolation="lower")
+        values = column.to_numpy(float, na_value=np.nan)
+        counts = as_counts(weight, len(values)) * ~np.isnan(values)
+        middle = column.iloc[ranked(values, (counts.sum() - 1) // 2, counts)]
         targets.isetitem(i, column.mask(wild.targets[:, i], middle).to_numpy())
     return targets
 
@@ -308,7 +342,7 @@ def _checked(problem: Problem, given: Any, shuffle: bool) -> Problem:
         examples = given_rows(problem, given, "validation")
         rows = _batch(problem.program, problem.encoding, examples)
         return replace(problem, validation=Validation(given=rows, shuffle=shuffle))
-    if isinstance(given, float) and 0 < given < 1:
+    if isinstance(given := scalar(given), float) and 0 < given < 1:
         return replace(problem, validation=Validation(given, shuffle=shuffle))
     raise ValueError(f"Got validation={given!r}; expected a fraction such as 0.2, or (X, y).")
 

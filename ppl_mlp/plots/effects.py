@@ -21,10 +21,11 @@ def effect(
     *,
     values: Any = None,
     level: float = 0.9,
+    weights: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot `Posterior.effect`: a band for a number, and intervals for the levels of a category."""
-    found, ax = posterior.effect(column, X, values=values, level=level), axes(ax)
+    found, ax = posterior.effect(column, X, values=values, level=level, weights=weights), axes(ax)
     several = isinstance(found.index, pd.MultiIndex)
     curves: dict[Hashable, pd.DataFrame] = {"": found}
     if several:
@@ -51,10 +52,17 @@ def effect(
 
 
 def contrast(
-    posterior: Posterior, column: Hashable, a: object, b: object, X: Any, *, ax: Axes | None = None
+    posterior: Posterior,
+    column: Hashable,
+    a: object,
+    b: object,
+    X: Any,
+    *,
+    weights: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Plot the posterior of `Posterior.contrast`, against 0."""
-    draws, ax = differences(posterior._state, column, a, b, X), axes(ax)
+    draws, ax = differences(posterior._state, column, a, b, X, weights), axes(ax)
     several = draws.shape[1] > 1
     palette = colours() if several else [colour_of(posterior)]
     for (name, values), colour in zip(draws.items(), palette, strict=False):

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown
+from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import as_frame, is_named, select
 from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.data.encoding import Inputs
@@ -122,6 +123,7 @@ def surface(
 def _table(inputs: Inputs, X: Any, y: Any) -> pd.DataFrame:
     if y is not None and len(y) != len(X):
         raise ValueError(f"y has {len(y)} rows, but X has {len(X)}.")
+    warn_if_reordered(X, y=y)
     found = {name: column.reset_index(drop=True) for name, column in inputs.read(X).items()}
     table = pd.DataFrame(
         {n: c.dt.total_seconds() if c.dtype.kind == "m" else c for n, c in found.items()}

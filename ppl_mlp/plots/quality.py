@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ppl_mlp.analysis.scores import choices
+from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats, select
 from ppl_mlp.plots.style import MARKERS, Fits, axes, encoding_of, legend, styled
 from ppl_mlp.posterior import Posterior
@@ -29,6 +30,7 @@ def calibration(
     Args:
         output: The task to show, if there are several.
     """
+    warn_if_reordered(X, y=y)
     curves = [(each, *_curve(each.posterior, X, y, output)) for each in styled(fits)]
     ax = axes(ax)
     for each, promised, found, (xlabel, ylabel) in curves:

@@ -14,9 +14,10 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats, as_frame, select
-from ppl_mlp.data.rows import RowOptions, RowValues
+from ppl_mlp.data.rows import RowOptions, RowValues, scalar
 from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.likelihoods import Tasks
@@ -97,6 +98,7 @@ class Prediction(ABC):
 
         A row that is `censored`, as in `fit`, gets the probability of lying beyond its `y`.
         """
+        warn_if_reordered(self._index, y=y, censored=censored)
         encoded = self._targets.encode(y)
         if len(encoded) != len(self):
             raise ValueError(f"y has {len(encoded)} rows, but {len(self)} were predicted.")
@@ -104,7 +106,8 @@ class Prediction(ABC):
         if censored is not None:
             if not isinstance(self._targets, Numbers) or encoded.shape[1] > 1:
                 raise ValueError("`censored` needs a single numeric target; leave it out.")
-            given = RowOptions().read(pd.DataFrame(encoded), {"censored": censored}, ParseOptions())
+            rows = pd.DataFrame(index=range(len(self)))
+            given = RowOptions().read(rows, {"censored": censored}, ParseOptions())
             scored = scored._replace(censored=torch.tensor(RowValues.of(given).censored))
 
         def log_mean(rows: slice, components: Distribution) -> Tensor:
@@ -126,7 +129,8 @@ class Prediction(ABC):
 
     def _by_row(self, values: Any) -> pd.DataFrame:
         """Return the argument of `cdf` with a line for each row and a column for each target."""
-        columns = self._targets.columns
+        warn_if_reordered(self._index, values=values)
+        columns, values = self._targets.columns, scalar(values)
         frame = as_frame(np.repeat(values, len(self)) if np.ndim(values) == 0 else values, "values")
         if np.ndim(values) < 2:
             frame = frame.iloc[:, [0] * len(columns)].set_axis(range(len(columns)), axis=1)
@@ -134,7 +138,8 @@ class Prediction(ABC):
             raise ValueError(f"Got {len(frame)} values; expected one, or {len(self)}: one a row.")
         if frame.isna().any(axis=None):
             raise ValueError("values holds NaN; expected a value for every row.")
-        return select(frame, columns, "values")
+        frame = select(frame, columns, "values")
+        return frame if self._index is None else frame.set_axis(self._index)
 
     @property
     @abstractmethod

@@ -20,7 +20,7 @@ def encode_rows(
     values, unseen = inputs.unscaled(table), inputs.unseen(table)
     if len(values) == 0:
         raise ValueError("X has no rows; give at least one row to predict.")
-    extras = encoding.rows.read(table, given, inputs.parse_options)
+    extras = encoding.rows.read(table, given, inputs.parse_options, inputs.used)
     batch = Batch(torch.from_numpy(inputs.scaled(values)), **encoding.per_row(extras))
     if unseen.any() and inputs.categories:
         batch = batch._replace(unseen=torch.from_numpy(unseen))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from ppl_mlp._internal import limits
 from ppl_mlp._internal.batching import CHUNK, chunks
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.backends.fused.prediction import FusedPredictor
+from ppl_mlp.data.alignment import labels_of
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.encoding import Encoding
@@ -54,6 +55,10 @@ class FitState:
     """The reach of the training rows. A file of format 1 has none."""
     fused: bool = False
     """Whether the fused kernel made the fit, and so may predict from it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle without the caches. The kernels write to theirs, which may come back read-only."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @cached_property
     def _predictor(self) -> FusedPredictor | None:
@@ -116,7 +121,7 @@ class FitState:
         batch = encode_rows(
             self.encoding, self.extent, table, offset=offset, exposure=exposure, **given
         )
-        return self.predict_encoded(batch)._indexed(table.index)
+        return self.predict_encoded(batch)._indexed(None if labels_of(X) is None else table.index)
 
     def predict_or_rate(self, X: Any) -> Prediction:
         """Predict with the offsets that `X` holds, and for one unit of exposure without them."""

@@ -52,7 +52,9 @@ RECORDS: dict[str, Layout] = {
     "factored": _layout(precisions.Factored, "blocks"),
     "block": _layout(precisions.Eigenbasis, "values left right"),
     "encoding": _layout(encoding.Encoding, "inputs targets", rows=RowOptions()),
-    "inputs": _layout(encoding.Inputs, "columns coders=encoders scaling habits=parse_options"),
+    "inputs": _layout(
+        encoding.Inputs, "columns coders=encoders scaling habits=parse_options", layout="adjacent"
+    ),
     "scaling": _layout(scaling.Scaling, "loc scale ordinary whitener", fences=None),
     "extent": _layout(Extent, "low high centre axes targets"),
     "rows": _layout(RowOptions, "columns unit"),
