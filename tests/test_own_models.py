@@ -161,7 +161,7 @@ def test_a_function_learns_its_params_and_modules():
 
 
 def test_the_export_has_the_prior_and_deterministic_sites():
-    posterior = quiet_fit(Tutorial(), X, Y, QUICK["nuts"])
+    posterior = quiet_fit(Tutorial(), X, Y, QUICK["nuts"], standardize=True)
     data = posterior.to_arviz()
     assert data.posterior["mean"].dims == ("chain", "draw", "row")
     np.testing.assert_allclose(data.posterior["mean"], data.posterior["prediction"], atol=1e-5)
@@ -299,7 +299,7 @@ def test_a_factor_of_the_rows_counts_in_full_and_refuses_minibatches():
         (1 + np.sum(X[:, :2] ** 2)) ** -0.5, rel=1e-3
     )
     with pytest.raises(ValueError, match="minibatch would change it"):
-        quiet_fit(model, X, Y, SVI(batch_size=10, warm_start=0))
+        quiet_fit(model, X, Y, SVI(batch_size=10, warm_start=0), standardize=True)
 
 
 def weighted(how):
@@ -351,5 +351,5 @@ def test_outcomes_that_are_all_zero_give_the_beta_posterior():
             pyro.sample("y", dist.Bernoulli(p), obs=y)
 
     x = np.arange(12.0)
-    posterior = quiet_fit(model, x, np.zeros(12, int), "nuts")
+    posterior = quiet_fit(model, x, np.zeros(12, int), "nuts", standardize=True)
     np.testing.assert_allclose(posterior.predict(x[:1]).probs, [[14 / 16, 2 / 16]], atol=0.01)

@@ -10,7 +10,7 @@ import torch
 from cases import ROUGH, quiet_fit
 from matplotlib.figure import Figure
 
-from ppl_mlp import HMC, MLP, DataWarning, compare, plots
+from ppl_mlp import HMC, MLP, DataWarning, Network, compare, plots
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.fitting.problem import prepare
 
@@ -156,6 +156,16 @@ def test_the_encoding_counts_weights_as_repeated_rows(scaling):
     np.testing.assert_allclose(ours.encode(table), theirs.encode(table), atol=1e-6)
     np.testing.assert_allclose(weighted.extent.centre, repeated.extent.centre)
     np.testing.assert_allclose(weighted.extent.high, repeated.extent.high)
+
+
+@pytest.mark.parametrize("model", [MLP(), Network(torch.nn.Linear(1, 6))])
+def test_a_frequency_table_gets_the_likelihood_of_its_rows(model):
+    x, y = np.tile([0.0, 1.0], 6), np.arange(12) // 2
+    copies = np.tile([30, 20], 6)
+    weighted = prepare(model, x, y, weights=copies).model.likelihood
+    assert type(weighted) is type(
+        prepare(model, x.repeat(copies), y.repeat(copies)).model.likelihood
+    )
 
 
 def test_weights_do_not_make_an_identifier_an_input():

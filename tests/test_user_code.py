@@ -45,7 +45,7 @@ def glm(likelihood, outputs=()):
 
 @pytest.mark.parametrize("method", WITH_PYROS)
 def test_a_function_with_a_constrained_site(method):
-    posterior = quiet_fit(regression_function, X, Y, WITH_PYROS[method])
+    posterior = quiet_fit(regression_function, X, Y, WITH_PYROS[method], standardize=True)
     assert posterior.draws["noise"].mean() == pytest.approx(0.5, rel=0.35), "y is never rescaled"
     assert np.sqrt(np.mean((posterior.predict(X).mean - Y) ** 2)) < 0.6
     assert posterior.predict(X[:1]).interval()[0].shape == (1,)
@@ -68,7 +68,9 @@ def test_a_function_with_a_constrained_site(method):
     ids=["student-t", "even-student-t", "laplace", "poisson", "negative-binomial", "gamma"],
 )
 def test_other_families_have_the_right_quantiles(likelihood, frozen):
-    prediction = quiet_fit(glm(likelihood), X, 1 + abs(Y).round(), QUICK["map"]).predict(X)
+    prediction = quiet_fit(
+        glm(likelihood), X, 1 + abs(Y).round(), QUICK["map"], standardize=True
+    ).predict(X)
     for level in (0.05, 0.8):
         np.testing.assert_allclose(
             prediction.quantile(level), frozen(prediction.mean).ppf(level), atol=1e-4
@@ -84,7 +86,8 @@ def test_other_families_have_the_right_quantiles(likelihood, frozen):
 )
 def test_a_function_can_classify(model, classes):
     labels = np.array(list("abc"))[X[:, :classes].argmax(1)]
-    assert np.mean(quiet_fit(model, X, labels, QUICK["laplace"]).predict(X).labels == labels) > 0.85
+    posterior = quiet_fit(model, X, labels, QUICK["laplace"], standardize=True)
+    assert np.mean(posterior.predict(X).labels == labels) > 0.85
 
 
 @pytest.mark.parametrize("method", ["svi", "nuts"])
@@ -95,7 +98,7 @@ def test_a_centred_hierarchy_in_raw_units_is_found(method):
         level = pyro.sample("level", dist.Normal(0.0, 1000.0))
         pyro.sample("y", dist.Normal(level + x @ w, 10.0), obs=y)
 
-    draws = quiet_fit(model, X, 700 + Y, QUICK[method]).draws
+    draws = quiet_fit(model, X, 700 + Y, QUICK[method], standardize=True).draws
     assert draws["level"].mean() == pytest.approx(700 + Y.mean(), abs=1)
     assert draws["spread"].mean() > 0.1, "the start did not slide into the funnel's neck"
 
@@ -110,7 +113,8 @@ def test_a_function_that_vmap_cannot_run_is_looped_and_never_frozen():
     for _ in range(CALLS_BEFORE_RECORDING + 1):
         target.value_and_grad(position)
     torch.testing.assert_close(target.value_and_grad(-position), expected)
-    assert quiet_fit(model, X, Y, Laplace(steps=20, starts=1, draws=20)).predict(X).std.min() >= 1
+    posterior = quiet_fit(model, X, Y, Laplace(steps=20, starts=1, draws=20), standardize=True)
+    assert posterior.predict(X).std.min() >= 1
 
 
 def test_a_replayed_gradient_matches_the_eager_one():
@@ -236,7 +240,8 @@ def test_fits_work_under_double_precision_and_no_grad(model, method):
 
 def test_fits_in_two_threads_match_fits_in_turn():
     def mean(seed):
-        return quiet_fit(regression_function, X, Y, QUICK["laplace"], seed=seed).predict(X).mean
+        options = {"seed": seed, "standardize": True}
+        return quiet_fit(regression_function, X, Y, QUICK["laplace"], **options).predict(X).mean
 
     with ThreadPoolExecutor(2) as pool:
         np.testing.assert_allclose(list(pool.map(mean, [0, 1])), [mean(0), mean(1)], atol=1e-4)

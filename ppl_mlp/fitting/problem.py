@@ -169,17 +169,19 @@ def warn_of_rescaling(models: Iterable[Model], standardize: bool | None) -> None
 
 
 def _resolved(model: Any, examples: Examples, options: RowOptions, x: Any, code: Inputs) -> Any:
-    inputs, targets, _ = examples
+    inputs, targets, extras = examples
+    weight = RowValues.of(extras).weight
     if options.columns.keys() & {"exposure", "censored"}:
         chose_layers = getattr(model, "hidden", None) == "auto"
         suited = defaults.for_row_options(
-            model.likelihood, targets, options.columns, chose_layers=chose_layers
+            model.likelihood, targets, options.columns, chose_layers=chose_layers, weight=weight
         )
         model = replace(model, likelihood=suited)
     if not isinstance(model, MLP):
-        return model.resolve(inputs, targets)
+        chosen = defaults.likelihood(model.likelihood, targets, weight, chose_layers=False)
+        return replace(model, likelihood=chosen).resolve(inputs, targets)
     may_warp = not options.columns.keys() - {"weights"}
-    return model._resolve(x, targets, code.categories, may_warp=may_warp)
+    return model._resolve(x, targets, code.categories, weight=weight, may_warp=may_warp)
 
 
 def _leaves_open(given: Any, earlier: Any) -> bool:
