@@ -14,6 +14,7 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state, col
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import unwrapped
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.tables.values import DataWarning
@@ -174,6 +175,7 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
         A censored row's error is how far the prediction falls short of its bound.
         """
         predicted = self.predict(X, offset=offset, exposure=exposure)
+        warn_if_reordered(X, y=y, sample_weight=sample_weight, censored=censored)
         rows = self._row_values(X, weights=sample_weight, censored=censored)
         if rows.censored is None and "censored" in self.posterior_._state.encoding.rows.columns:
             warnings.warn(
@@ -237,6 +239,7 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """Return the accuracy. A column that the fit named is read again."""
         predicted = self.predict(X, offset=offset)
+        warn_if_reordered(X, y=y, sample_weight=sample_weight)
         weight = self._row_values(X, weights=sample_weight).weight
         return float(accuracy_score(y, predicted, sample_weight=weight))
 

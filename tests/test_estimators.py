@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from ppl_mlp import MCLMC, DataWarning, estimators
+from ppl_mlp import MCLMC, DataWarning
 from ppl_mlp.estimators import BayesianMLPClassifier, BayesianMLPRegressor
 
 BRIEF = MCLMC(chains=1, warmup=10, draws=6, steps=4, warm_start=200)
@@ -89,19 +89,17 @@ def test_the_score_reads_the_fits_named_weights_again():
 
 
 @pytest.mark.parametrize("kind", [BayesianMLPRegressor, BayesianMLPClassifier])
-def test_a_series_reaches_fit_with_its_index(kind, monkeypatch):
-    seen, fit = [], estimators.fit
-
-    def noted(model, X, y, **options):
-        seen.extend([y, options["weights"]])
-        return fit(model, X, y, **options)
-
-    monkeypatch.setattr(estimators, "fit", noted)
+@pytest.mark.parametrize("reordered", ["y", "sample_weight"])
+def test_a_reordered_series_is_paired_by_position_with_a_warning(kind, reordered):
     X, y = linear()
-    y, weights = (pd.Series(each)[::-1] for each in ((y > 0) * 1, 1.0 + np.arange(60)))
-    kind((), method=ROUGH["map"]).fit(pd.DataFrame(X), y, weights)
-    for found, given in zip(seen, (y, weights), strict=True):
-        pd.testing.assert_series_equal(found, given, check_dtype=False)
+    X, estimator = pd.DataFrame(X), kind((), method=ROUGH["map"])
+    arrays = {"y": (y > 0) * 1, "sample_weight": 1.0 + np.arange(60) % 3}
+    expected = estimator.fit(X, **arrays).score(X, **arrays)
+    given = arrays | {reordered: pd.Series(arrays[reordered], X.index[::-1])}
+    with pytest.warns(DataWarning, match="paired by position"):
+        estimator.fit(X, **given)
+    with pytest.warns(DataWarning, match=f"index of {reordered}"):
+        assert estimator.score(X, **given) == expected
 
 
 @pytest.mark.slow
