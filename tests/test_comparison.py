@@ -128,7 +128,9 @@ def test_a_density_is_never_ranked_against_a_mass():
 
     X, y = linear()
     models = {"counts": counts, "normal": MLP((), likelihood="gaussian")}
-    study = compare(models, X, abs(y).round(), methods=[QUICK["map"]], progress=False)
+    study = compare(
+        models, X, abs(y).round(), methods=[QUICK["map"]], standardize=True, progress=False
+    )
     assert study.table["lpd_diff"].to_dict() == {"normal/map": 0, "counts/map": 0}
     assert "ranked apart" in study.summary
 

@@ -136,6 +136,16 @@ def test_effects_count_weights_as_repeated_rows():
         posterior.effect("a", X, weights=0)
 
 
+def test_calibration_counts_rows_by_their_weights():
+    table, y = X.assign(w=COPIES), X["a"] + 100 * (COPIES == 1)
+    posterior = quiet_fit(
+        MLP((), prior="normal"), table, X["a"] + X["b"] ** 2, ROUGH["map"], weights="w"
+    )
+    y = y.mask(COPIES == 5, posterior.predict(table).mean)
+    ax = plots.calibration(posterior, table, y, ax=Figure().add_subplot())
+    assert ax.lines[0].get_ydata()[-1] == pytest.approx(np.average(COPIES == 5, weights=COPIES))
+
+
 @pytest.mark.parametrize("scaling", [{}, {"squash": True, "whiten": True}])
 def test_the_encoding_counts_weights_as_repeated_rows(scaling):
     table = X.assign(

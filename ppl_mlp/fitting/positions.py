@@ -106,7 +106,7 @@ def _with_or_without_zeros(held: _Trial, compact: _Trial, options: Collection[An
         _warn(
             f"The column {name!r} is {inputs.left_out[name]}, so the model's positions could count "
             f"it or skip it. They were taken as {positions(chosen.inputs)}. To leave no doubt, "
-            "make it the last column of X."
+            "drop it from X, and pass its values as an array."
         )
     return chosen
 

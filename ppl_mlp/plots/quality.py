@@ -25,7 +25,8 @@ def calibration(
     A curve below the diagonal is overconfident.
 
     For regression it shows how often central intervals hold the target, and for classes how often
-    the likeliest one is right, in bins of equally many rows.
+    the likeliest one is right, in bins of equally many rows. Rows count by the column of weights
+    that the fit named.
 
     Args:
         output: The task to show, if there are several.
@@ -55,9 +56,10 @@ def _curve(
     if isinstance(prediction, TaskPrediction):
         output = next(iter(prediction)) if output is None else output
         prediction, y = prediction[output], y.iloc[:, [list(prediction).index(output)]]
-    rows = np.flatnonzero(y.notna().all(axis="columns"))
+    weight = _weights(posterior, X)
+    rows = np.flatnonzero(y.notna().all(axis="columns") & (weight > 0))
     rows = rows[:: -(-len(rows) // _MOST_ROWS)]
-    prediction, y = prediction._of_rows(rows), y.iloc[rows]
+    prediction, y, weight = prediction._of_rows(rows), y.iloc[rows], weight[rows]
     if isinstance(prediction, MarginPrediction):
         raise ValueError("The hinge gives no probabilities, so it has no calibration.")
     if isinstance(prediction, RegressionPrediction):
@@ -67,13 +69,28 @@ def _curve(
         ties = np.random.default_rng(0).random(truth.shape) * (samples == truth).mean(0)
         needed = np.abs(2 * ((samples < truth).mean(0) + ties) - 1)
         levels = np.linspace(0.05, 0.95, 10)
-        covered = (needed.reshape(-1, 1) <= levels).mean(0)
+        inside = (needed.reshape(len(rows), -1, 1) <= levels).mean(1)
+        covered = np.average(inside, axis=0, weights=weight)
         return levels, covered, ("level of the interval", "share of targets inside")
     probs, truth = choices(prediction, y)
     confidence, right = probs.max(1), truth[np.arange(len(truth)), probs.argmax(1)]
     bins = np.array_split(confidence.argsort(), np.clip(len(right) // 30, 2, 10))
-    promised, found = (np.array([values[b].mean() for b in bins]) for values in (confidence, right))
+    weight = weight.repeat(len(right) // len(rows))  # Several labels a row are several choices.
+    promised, found = (
+        np.array([np.average(values[b], weights=weight[b]) for b in bins if len(b)])
+        for values in (confidence, right)
+    )
     return promised, found, ("probability of the likeliest class", "share that is right")
+
+
+def _weights(posterior: Posterior, X: Any) -> Floats:
+    """Return the column of weights that the fit named, or ones if `X` has none."""
+    encoding = encoding_of(posterior)
+    table, name = encoding.inputs.table(X), encoding.rows.named.get("weights")
+    if name is None or name not in table.columns:
+        return np.ones(len(table))
+    given = encoding.rows.read(table, {"weights": None}, encoding.inputs.parse_options)
+    return given["weights"].to_numpy(float)
 
 
 def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:
