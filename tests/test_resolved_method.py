@@ -59,8 +59,24 @@ def test_it_holds_the_length_of_the_run_that_was_kept():
 def test_a_given_value_is_kept_though_trials_favour_another():
     method = Dropout(rate=0.9, trials=(0.01, 0.9), steps=20, warm_start=200)
     assert quiet_fit(SMALL, *sine(40), method).resolved_method.rate == 0.9
-    with pytest.raises(ValueError, match="trials must hold the rate"):
-        Dropout(rate=0.3, trials=(0.1, 0.2))
+
+
+def test_a_changed_value_drops_the_trials_that_it_outdates():
+    traits = Traits(40, 30, 25, is_network=True, depth=1, learns_noise=True, hidden_units=8)
+    assert dataclasses.replace(Dropout().resolved(traits), rate=0.3).resolved(traits).trials == (
+        0.3,
+    )
+    assert dataclasses.replace(MCLMC().resolved(traits), steps=20).resolved(traits).trials == (13,)
+
+
+def test_a_subclass_keeps_its_own_state():
+    class Tagged(MAP):
+        def __init__(self, tag):
+            super().__init__(steps=5, starts=1, rounds=1, polish=False)
+            object.__setattr__(self, "tag", tag)
+
+    ran = quiet_fit(SMALL, *sine(40), Tagged("mine")).resolved_method
+    assert (type(ran), ran.tag, ran.optimizer) == (Tagged, "mine", "adam")
 
 
 def test_a_wide_network_shows_its_batches_rate_and_noise():

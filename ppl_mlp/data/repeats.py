@@ -7,7 +7,9 @@ from numpy.typing import ArrayLike, NDArray
 Indices = NDArray[np.intp]
 
 
-def row_codes(x: NDArray[np.floating], y: NDArray[np.generic] | pd.DataFrame | None = None) -> Indices:
+def row_codes(
+    x: NDArray[np.floating], y: NDArray[np.generic] | pd.DataFrame | None = None
+) -> Indices:
     """Number the distinct rows of inputs `x`, or of `x` and `y`, in order of first appearance."""
     # Distinct rows almost surely differ along a random direction, which is quicker to compare.
     # Unlike a BLAS product, einsum rounds every row alike.

@@ -167,14 +167,14 @@ def ivon(method: IVON, traits: Traits) -> Options:
 
 
 def dropout(method: Dropout, traits: Traits) -> Options:
-    trials: tuple[float, ...] = (
-        (0.05, 0.2, 0.5) if traits.costly else (0.002, 0.01, 0.05, 0.15, 0.4)
-    )
-    if method.rate != "auto":  # One trial is still needed, to set the noise on validation rows.
+    grid = (0.05, 0.2, 0.5) if traits.costly else (0.002, 0.01, 0.05, 0.15, 0.4)
+    trials = grid if method.trials == "auto" else method.trials
+    if method.rate != "auto" and (method.trials == "auto" or method.rate not in trials):
+        # One trial is still needed, to set the noise on validation rows.
         trials = (method.rate,) if traits.learns_noise else ()
-    return _gradient_steps(method, traits, _STEPS["adam"], 0.01) | _fill(
+    found = _gradient_steps(method, traits, _STEPS["adam"], 0.01) | {"trials": trials}
+    return found | _fill(
         method,
-        trials=trials,
         starts=1 if traits.costly or traits.resumed or not trials else 2,
         # At 1, the weight decay is too strong for a wide network.
         prior_scale=math.e if traits.wide else 1.0,
@@ -191,7 +191,7 @@ def hamiltonian(method: Hamiltonian, traits: Traits) -> Options:
 
 
 def mclmc(method: MCLMC, traits: Traits) -> Options:
-    lengths = [20]
+    lengths = [20 if method.steps == "auto" else method.steps]
     if method.steps == "auto" and traits.is_network:
         # A run's cost then grows as the root of the rows times parameters. Shorter runs go first.
         most = min(120, max(24, 80 * math.sqrt(1e6 / (traits.rows * traits.dim))))
@@ -199,7 +199,9 @@ def mclmc(method: MCLMC, traits: Traits) -> Options:
     # With more weights than rows, the energy error falls on the few directions that rows constrain.
     share = max(min(1.0, traits.rows / traits.dim), 1 / 30) if traits.depth else 1.0
     variance = 1e-4 * share**1.5
-    return _fill(method, steps=lengths[-1], trials=tuple(lengths[:-1]), energy_variance=variance)
+    steps = lengths[-1]
+    trials = tuple(n for n in (lengths if method.trials == "auto" else method.trials) if n < steps)
+    return _fill(method, steps=steps, energy_variance=variance) | {"trials": trials}
 
 
 def sghmc(method: SGHMC, traits: Traits) -> Options:

@@ -45,6 +45,7 @@ class Dropout(GradientMethod):
         rate: The probability that a hidden unit is dropped. ``"auto"`` is the best of `trials`.
         trials: The rates that are fitted first, and scored on `fit`'s validation rows. Those rows
             also set the noise, unless the training rows show more. The final fit is on all rows.
+            A `rate` that is not among them replaces them.
         starts: With 2, the trials start from whichever of a loose and a close fit validates better.
         prior_scale: The value at which the loose fit holds the prior's learned scales.
         gaussian_below: At a lower rate, units are multiplied by Gaussian noise of the same variance
@@ -69,11 +70,8 @@ class Dropout(GradientMethod):
 
     def __post_init__(self) -> None:
         GradientMethod.__post_init__(self)
-        tried = self.trials == "auto" or self.rate in self.trials
-        if not (tried or bool(self.trials) == (self.rate == "auto")):
-            raise ValueError(
-                f"Got rate={self.rate!r} and trials={self.trials}; the trials must hold the rate."
-            )
+        if self.rate == "auto" and not self.trials:
+            raise ValueError('Got rate="auto" and no `trials` to choose it from; list some rates.')
 
     def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
         network = target.program.network

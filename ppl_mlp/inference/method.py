@@ -1,9 +1,9 @@
 """The protocol that every inference method implements, and what the built-in ones add to it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 
@@ -52,9 +52,10 @@ class BuiltIn(ABC):
         return self.replaced(self._defaults(traits))
 
     def replaced(self, options: Mapping[str, object]) -> Self:
-        own: Any = self
-        changes = {name: new for name, new in options.items() if getattr(self, name, new) != new}
-        return replace(own, **changes) if changes else self
+        """Return a copy with these `options`. A user's subclass may have its own `__init__`."""
+        other = copy.copy(self)
+        vars(other).update({name: new for name, new in options.items() if name in vars(self)})
+        return other
 
     @property
     def remedies(self) -> Remedies:
