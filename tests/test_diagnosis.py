@@ -202,6 +202,8 @@ def test_the_export_states_a_models_masks_and_its_temperature():
     method = dataclasses.replace(ROUGH["laplace"], temperature=2.0)
     data = quiet_fit(model, X, y, method, weights=weights, standardize=False).to_arviz()
     np.testing.assert_array_equal(data.constant_data["weights"], weights * (X[:, 0] > 0))
+    rows = np.repeat(range(30), weights * (X[:, 0] > 0))
+    np.testing.assert_array_equal(data.constant_data["observation_row"], rows)
     assert data.posterior["weights"].shape[2:] == (3,)
     assert data.log_likelihood.attrs["temperature"] == 2
 

@@ -330,7 +330,9 @@ def test_scales_and_masks_reach_laplace_the_export_and_loo(how):
     assert (posterior.gradient_path, posterior.diagnose().findings) == ("compiled", ())
     direct = dist.Normal(torch.tensor(posterior.draws["w"][0] @ X.T), 0.5).log_prob(torch.tensor(y))
     np.testing.assert_allclose(
-        posterior.to_arviz().log_likelihood["y"][0], weights * direct.numpy(), atol=1e-3
+        posterior.to_arviz().log_likelihood["y"][0],
+        (weights * direct.numpy())[:, weights > 0],
+        atol=1e-3,
     )
     loo = psis_loo(posterior._state).loo
     assert loo > -1.2 if "mask" in how else np.isnan(loo)

@@ -127,11 +127,14 @@ def _observations(state: FitState, rows: Tensor, most: int) -> _Observations:
     would score 2.5 targets at once, by a posterior that has seen none of them.
     """
     batch, given = state.weighted.take(rows), state.data.take(rows).weight
-    if given is None or batch.weight is None:
+    if batch.weight is None:
         return _Observations(batch, rows, "row")
-    weight = given.double()
+    weight = (torch.ones(len(rows)) if given is None else given).double()
     # The allowance keeps a whole weight's rounding error from becoming one more copy.
     copies = (weight - 1e-5).ceil().clamp(min=1)
+    # A row that the model masks is no observation, and ArviZ 1.x refuses its constant likelihood.
+    if (unmasked := batch.weight.reshape(len(rows), -1).any(1)).any():
+        copies *= unmasked
     ends = copies.cumsum(0)
     count = min(int(ends[-1]), most)
     kept = ((torch.arange(count).double() + 0.5) * ends[-1] / count).floor()
