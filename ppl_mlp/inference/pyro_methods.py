@@ -97,9 +97,12 @@ def _draw(target: Target, guide: Any) -> tuple[Tensor, Tensor]:
     missing = [name for name in program.sites if name not in guided.nodes]
     if missing:
         raise ValueError(f"The guide does not sample the latent sites {missing}.")
-    replayed = poutine.trace(poutine.replay(program.function, guided)).get_trace(x[:2], y[:2])
+    rows = program.prior_rows
+    replayed = poutine.trace(poutine.replay(program.function, guided)).get_trace(
+        rows.x, y[: rows.rows]
+    )
     position = position_of(program, replayed)
-    return position, guided.log_prob_sum() + program.execute(position, x[:2]).log_jacobian()
+    return position, guided.log_prob_sum() + program.execute_prior(position).log_jacobian()
 
 
 @settings
