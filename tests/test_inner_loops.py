@@ -1,13 +1,14 @@
 """The integrators' exact properties, and each compiled loop against its torch original."""
 
 import numba
+import numpy as np
 import pytest
 import torch
 from cases import SILENT, seeded, sine, target_of
 from torch.nn.functional import normalize
 
 from ppl_mlp import MLP
-from ppl_mlp.backends.native import jit
+from ppl_mlp.backends.native import calls, jit
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.inference import Target
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps, turn
@@ -168,3 +169,44 @@ def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
 
     doubled.__module__ = jit.__name__
     assert jit.entry(doubled)(21) == 42
+
+
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "truncated": lambda data: data[: len(data) // 2],
+    "garbage": lambda data: np.random.default_rng(0).bytes(len(data)),
+    "partly zeroed": lambda data: data[:200] + bytes(100) + data[300:],
+}
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache_is_renewed(monkeypatch, tmp_path, suffix, damage):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def doubled(x):
+        return 2 * x
+
+    doubled.__module__ = jit.__name__
+    jit.entry(doubled)(21)
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    for hits in (0, 1):
+        compiled = jit.entry(doubled)
+        assert (compiled(21), len(compiled.stats.cache_hits)) == (42, hits)
+
+
+def test_an_exception_in_a_kernel_reaches_the_caller(monkeypatch, tmp_path, fused, state, momentum):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def log_density(context, data, tiles, position, gradient, prior_weight, weight):
+        raise ZeroDivisionError("in a kernel")
+
+    log_density.__module__, runner = jit.__name__, fused._runner
+    monkeypatch.setattr(runner.kernel, "log_density", log_density)
+    address = calls.compile_density(runner.kernel, runner.kernel.context(), np.float32)
+    monkeypatch.setattr(runner, "_address", address)
+    with pytest.raises(ZeroDivisionError, match="in a kernel"):
+        fused.value_and_grad(state.position)
+    with pytest.raises(ZeroDivisionError, match="in a kernel"):
+        leapfrog(fused, state, momentum, torch.full_like(momentum, 0.01), 2)

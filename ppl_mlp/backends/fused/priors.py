@@ -71,7 +71,8 @@ def _student_t(prior: Record, x: Floats, gradient: Floats) -> float:
 @kernel
 def _scale_mixture(prior: Record, x: Floats, gradient: Floats) -> float:
     pi, scale1, scale2 = prior.first, prior.second, prior.third
-    first, second = (math.log(pi / scale1), scale1**-2), (math.log((1 - pi) / scale2), scale2**-2)
+    first = math.log(pi / scale1), 1 / scale1**2
+    second = math.log((1 - pi) / scale2), 1 / scale2**2
     slab, spike = (first, second) if first[1] < second[1] else (second, first)
     value, whole = len(x) * (slab[0] - _LOG_SQRT_2PI), len(x) - len(x) % TILE
     for at in range(0, whole, TILE):

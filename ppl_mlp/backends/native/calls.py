@@ -1,22 +1,22 @@
-"""Calling any kernel through one C signature, so that each inner loop is compiled only once.
+"""Calling any kernel through one signature, so that each inner loop is compiled only once.
 
 A kernel's ``log_density(context, data, tiles, position, gradient, prior_weight, weight)`` takes
 pointers. It returns ``prior_weight * log prior + weight * log likelihood``, for `tiles` tiles of
-rows, and overwrites the gradient.
+rows, and overwrites the gradient. It is called by Numba's own convention, in which an exception
+reaches the caller. A C callback would print the exception, and return 0.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ppl_mlp.backends.native.arrays import Reals
-from ppl_mlp.backends.native.jit import c_function, entry
+from ppl_mlp.backends.native.jit import address_of, entry
 from ppl_mlp.data.batch import Batch
 
 
@@ -58,12 +58,17 @@ def log_density(
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         function, *leading, own = (builder.extract_value(args[0], i) for i in range(5))
-        pointers = [builder.inttoptr(each, ir.IntType(8).as_pointer()) for each in leading[:2]]
         arrays = [context.make_array(signature.args[i])(context, builder, args[i]) for i in (1, 2)]
-        tempered = builder.fmul(own, args[4])
-        values = [*pointers, leading[2], *(a.data for a in arrays), args[3], tempered]
-        kind = ir.FunctionType(ir.DoubleType(), [value.type for value in values])
-        return builder.call(builder.inttoptr(function, kind.as_pointer()), values)
+        pointers = [builder.inttoptr(each, cgutils.voidptr_t) for each in leading[:2]]
+        vectors = [builder.bitcast(each.data, cgutils.voidptr_t) for each in arrays]
+        values = [*pointers, leading[2], *vectors, args[3], builder.fmul(own, args[4])]
+        pointer, real, convention = types.voidptr, types.float64, context.call_conv
+        kinds = (pointer, pointer, types.int64, pointer, pointer, real, real)
+        callee = builder.inttoptr(function, convention.get_function_type(real, kinds).as_pointer())
+        status, value = convention.call_function(builder, callee, real, kinds, values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+        return value
 
     return types.float64(problem, position, gradient, types.float64, types.float64), emit
 
@@ -118,12 +123,9 @@ _MOST_FIELDS = 512
 """The 64-bit words kept for a context: ample for twenty arrays of seven words each."""
 
 
-def compile_density(kernel: Kernel, context: Any, dtype: Any) -> Any:
-    """Return the kernel's C function, for positions of a NumPy `dtype`."""
+def compile_density(kernel: Kernel, context: Any, dtype: Any) -> int:
+    """Return the address of the kernel's machine code, for positions of a NumPy `dtype`."""
     rows, vector = (types.CPointer(numba.from_dtype(each)) for each in (kernel.row_dtype, dtype))
     pointer, real = types.CPointer(numba.typeof(context)), types.float64
     signature = real(pointer, rows, types.int64, vector, vector, real, real)
-    return _compiled(kernel.log_density, signature)
-
-
-_compiled = functools.cache(c_function)
+    return address_of(kernel.log_density, signature)

@@ -1,4 +1,8 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled and cached.
+
+Kernels follow IEEE arithmetic: a division by zero gives an infinity or NaN. Write ``1 / x**2`` and
+never ``x**-2``, which Numba compiles under Python's rules, whatever the caller's.
+"""
 
 import functools
 import hashlib
@@ -9,12 +13,13 @@ from typing import Any, TypeVar
 import numba
 from numba.extending import overload
 
+from ppl_mlp.backends.native.cache import CheckedCache
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so reference counting is off: its atomic counters on shared arrays
 # would make the threads wait for each other.
-_C_OPTIONS = {"error_model": "numpy", "_nrt": False}
-_OPTIONS = _C_OPTIONS | {"nogil": True, "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "nogil": True, "no_cfunc_wrapper": True}
 _INNER = _OPTIONS | {"no_cpython_wrapper": True}
 
 _PACKAGES = ("native", "fused", "compiled")
@@ -28,16 +33,17 @@ def _digest(package: str) -> str:
     return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
 
 
-def _cached_if_possible(decorator: Callable[..., Any], function: Any) -> Any:
+def _cached_if_possible(function: Any, options: dict[str, Any]) -> Any:
     """Where no folder is writable, as in a read-only container, each process compiles anew."""
     # Numba's cache watches only a function's own file. A digest in the name covers what it calls.
     function.__qualname__ = f"{function.__name__}_{_digest(function.__module__.split('.')[-2])}"
+    dispatcher = numba.njit(function, **options)
     try:
-        return decorator(cache=True)(function)
+        dispatcher._cache = CheckedCache(function)
     except RuntimeError as error:
         if "cannot cache" not in str(error):
             raise
-        return decorator(cache=False)(function)
+    return dispatcher
 
 
 def inline(function: F) -> F:
@@ -57,12 +63,22 @@ def vectorised(function: F) -> F:
 
 def entry(function: F) -> F:
     """Compile a function that Python calls. Its machine code is cached on disk."""
-    return _cached_if_possible(functools.partial(numba.njit, **_OPTIONS), function)
+    return _cached_if_possible(function, _OPTIONS)
 
 
-def c_function(function: Any, signature: Any) -> Any:
+@functools.cache
+def address_of(function: Any, signature: Any) -> int:
     """Compile a function that is called by its address. Its machine code is cached on disk."""
-    return _cached_if_possible(functools.partial(numba.cfunc, signature, **_C_OPTIONS), function)
+    dispatcher = _addressed(function)
+    dispatcher.compile(signature)
+    compiled = dispatcher.overloads[signature.args]
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
+
+@functools.cache
+def _addressed(function: Any) -> Any:
+    """Return the function's one dispatcher, which keeps its machine code alive."""
+    return _cached_if_possible(function, _INNER)
 
 
 def by_precision(single: Any, double: Any) -> Callable[..., Any]:

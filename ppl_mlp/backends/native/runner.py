@@ -63,7 +63,7 @@ class KernelRunner:
     def _address(self) -> int:
         with self._compiling(f"the {self.kernel.path} kernel"):
             self._local.pinned = Pinned(self.kernel.context())
-            return compile_density(self.kernel, self._local.pinned.context, self._dtype).address
+            return compile_density(self.kernel, self._local.pinned.context, self._dtype)
 
     def _problem(self, data: Reals, weight: float) -> Problem:
         address = self._address
