@@ -104,6 +104,16 @@ def test_value_and_gradient_match_pyro(seed):
     assert_matches_pyro(seed)
 
 
+@pytest.mark.parametrize("likelihood", ["log_normal", "gamma", "student_t", "negative_binomial"])
+def test_extreme_positions_give_no_exception_and_no_high_density(likelihood):
+    x, y = sine(30)
+    target = target_of(MLP((), likelihood=likelihood), x, np.ceil(np.exp(y)))
+    fused = select_backend(target, required=True, progress=SILENT)
+    extremes = torch.tensor([-1e3, 1e3, -3e38, 3e38, -torch.inf, torch.inf, torch.nan])
+    positions = torch.cat([torch.full((target.dim,), each).diag() for each in extremes.tolist()])
+    assert not (fused.value_and_grad(positions)[0] > -100).any()
+
+
 @pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"], ids=["128-bit", "256-bit"])
 @pytest.mark.slow
 def test_narrower_registers_match_pyro(features):

@@ -10,7 +10,7 @@ from ppl_mlp.backends.fused.activations import activate
 from ppl_mlp.backends.fused.plan import OWN_PASS, RELU, TANH, Plan
 from ppl_mlp.backends.native import simd
 from ppl_mlp.backends.native.arrays import Floats, Reals, Record, Table
-from ppl_mlp.backends.native.elementary import maximum, tanh
+from ppl_mlp.backends.native.elementary import maximum, tanh, tanh_slope
 from ppl_mlp.backends.native.jit import inline, kernel
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, fill_from, load, load_parts, store
 
@@ -29,8 +29,7 @@ def _finish(stack: Floats, at: int, value: Tile, activation: int, deltas: int) -
     elif activation == OWN_PASS:
         value *= load(stack, at + deltas * TILE)
     elif activation == TANH:
-        unit = load(stack, at)
-        value *= 1.0 - unit * unit
+        value *= tanh_slope(load(stack, at))
     else:
         value = simd.if_less(0.0, load(stack, at), value, 0.0)
     store(stack, at + deltas * TILE, value)

@@ -22,6 +22,9 @@ from ppl_mlp.models import likelihoods
 
 LIKELIHOODS = KernelTable("likelihood")
 
+_LARGEST_LOG = 300.0
+"""Beyond this log mean a negative binomial's log density is linear, and the mean may overflow."""
+
 
 @inline
 def _target(term: Record, stack: Floats, tile: int, present: int) -> tuple[Tile, Tile]:
@@ -131,8 +134,7 @@ def _gaussian(
     if term.censored == ABSENT:
         return mask * z, 0.5 * mask * z * z, mask
     side = load(stack, tile + term.censored * TILE)
-    log_tail = elementary.log_normal_cdf(0.0 - side * z)
-    hazard = exp(-0.5 * (z * z + math.log(2 * math.pi)) - log_tail)
+    log_tail, hazard = elementary.log_normal_cdf(0.0 - side * z)
     pull = if_equal(side, 0.0, z, side * hazard)
     misfit = if_equal(side, 0.0, 0.5 * z * z, 0.0 - log_tail)
     return mask * pull, mask * misfit, if_equal(side, 0.0, mask, 0.0)
@@ -152,7 +154,7 @@ def _log_link(likelihood: Any, is_gamma: bool) -> tuple[Any, ...]:
 def _positive(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, spread = scratch.stack, term.second
     noise = spread * math.exp(np.float64(scratch.weights[term.parameter]))
-    shape, value, by_noise, count = noise**-2, 0.0, 0.0, 0.0
+    shape, value, by_noise, count = 1 / noise**2, 0.0, 0.0, 0.0
     for tile in starts:
         head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
         log_y = log(if_less(0.0, mask, y, 1.0))
@@ -240,7 +242,7 @@ def _location_scale(
         by_log_scale = pull * z - exact
         store(stack, head + deltas, pull * inverse_scale)
         if varying:
-            store(stack, scale_head + deltas, by_log_scale * (1.0 - bent * bent))
+            store(stack, scale_head + deltas, by_log_scale * elementary.tanh_slope(bent))
             misfit += exact * bent * bound
         value -= total(misfit)
         by_noise += by_log_scale
@@ -275,7 +277,9 @@ def _counts(term: Record, scratch: Scratch, starts: range, present: int, deltas:
                 log_zero, zero_by_mean, zero_by_r = -mean, -mean, 0.0
                 log_prob, by_mean, own_by_r = log_prob - mean, y - mean, 0.0
             else:
-                spread, share = math.log1p(mean / r), mean / (r + mean)
+                beyond = max(log_mean - _LARGEST_LOG, 0.0)
+                mean = math.exp(_LARGEST_LOG) if beyond else mean
+                spread, share = math.log1p(mean / r) + beyond, mean / (r + mean)
                 log_zero, zero_by_mean, zero_by_r = -r * spread, -r * share, share - spread
                 log_prob += math.lgamma(y + r) - log_gamma_r - y * log_r - (y + r) * spread
                 surprise = (y - mean) / (r + mean)

@@ -22,7 +22,8 @@ from ppl_mlp.backends.native.elementary import (
 from ppl_mlp.backends.native.jit import entry, inline
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_less, load, sqrt, store, total
 
-_MOST_STEPS = 60
+_MOST_STEPS, _FREE_STEPS = 100, 10
+"""Newton's method can cycle, so after the free steps every other one bisects."""
 _TOLERANCE = 2e-4
 """A last Newton step from within this share of the tail's probability is exact to rounding."""
 
@@ -95,7 +96,7 @@ def _quantile(noise: Noise, heads: Floats, level: float, standard: float) -> Til
         own = load(heads, at) + load(heads, at + TILE) * standard
         low, high = if_less(own, low, own, low), maximum(high, own)
         value += own * (1 / draws)
-    for _ in range(_MOST_STEPS):
+    for step in range(_MOST_STEPS):
         mass, slope = (fill(0.0), fill(0.0)), fill(0.0)
         for at in range(0, 2 * TILE * draws, 2 * TILE):
             precision = 1.0 / load(heads, at + TILE)
@@ -106,6 +107,8 @@ def _quantile(noise: Noise, heads: Floats, level: float, standard: float) -> Til
         newton = value - miss / (slope + 1e-30)
         middle, close = (low + high) * 0.5, if_less(absolute(miss), _TOLERANCE * tail * draws, 1, 0)
         inside = if_less(newton, low, 0.0, if_less(high, newton, 0.0, 1.0))
+        if step >= _FREE_STEPS and step % 2 == 0:
+            inside *= close
         moved = if_less(0.5, inside, newton, if_less(0.5, close, value, middle))
         done, value = maximum(done, close), if_less(0.5, done, value, moved)
         if total(done) == TILE:
