@@ -229,6 +229,117 @@ def test_random_graphs(seed):
     assert_same(*both_ways(densities, position, Batch(x, y)), 1e-4)
 
 
+DTYPES = [
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+    torch.float32,
+    torch.float64,
+]
+
+
+def nonzero(b):
+    return torch.where(b == 0, torch.ones_like(b), b)
+
+
+def places(b):
+    """Indices from -WIDTH on, which repeat."""
+    return b.long() % (2 * WIDTH) - WIDTH
+
+
+def assigned(a, b, accumulate=False):
+    rows = torch.arange(len(a))[:, None]
+    return a.clone().index_put_((rows, places(b)), b.to(a.dtype).flip(-1), accumulate)
+
+
+def ones_at(a, b):
+    z = torch.zeros_like(a)
+    z[torch.arange(len(a))[:, None], places(b)] = 1
+    return z
+
+
+# Each maps two tensors of any dtypes, whose last dimension is WIDTH, to a third.
+MIXING = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "add_": lambda a, b: a.clone().add_(b),
+    "mul_": lambda a, b: a.clone().mul_(b),
+    "scalars": lambda a, b: (3 - a * 7) * (b + True),
+    "large": lambda a, b: (a.long() * 40_000_003 + b.long()) % 11,
+    "neg": lambda a, b: (-a).abs() + b.sign(),
+    "true_divide": lambda a, b: a / nonzero(b),
+    "sevenths": lambda a, b: (a.long() * 7 / 7).long() + (b.long() / 10 == 0.3),
+    "floor_divide": lambda a, b: a // nonzero(b),
+    "floor_divide_": lambda a, b: a.clone().floor_divide_(-3),
+    "tenths": lambda a, b: a.detach() // 0.1 - b.long() % 0.1,
+    "trunc_divide": lambda a, b: torch.div(a, nonzero(b), rounding_mode="trunc"),
+    "remainder": lambda a, b: a % nonzero(b),
+    "remainder_": lambda a, b: a.clone().remainder_(-3),
+    "fmod": lambda a, b: a.fmod(nonzero(b)),
+    "pow": lambda a, b: a**2 + (a.long() % 4 - 2) ** (b.long() % 5 - 2),
+    "round": lambda a, b: (a / 2).round() + b.round() + b.ceil() + a.trunc(),
+    "compare": lambda a, b: (a > b) + (a >= 1) + (b == 2) * (a > -3),
+    "logic": lambda a, b: ((a > 0) ^ (b < 1)) & True | torch.logical_xor(a, b),
+    "maximum": lambda a, b: a.maximum(b).clamp(min=-2),
+    "where": lambda a, b: torch.where(a > 0, a, b).masked_fill(b > 1, 2.5),
+    "sum": lambda a, b: a.sum(-1, True) + b.sum(-1, True, dtype=a.dtype).expand_as(a),
+    "cumsum": lambda a, b: a.cumsum(-1) - b.cumsum(-1, dtype=torch.int32),
+    "prod": lambda a, b: (a > 0).cumprod(-1) + b.prod(-1, True, dtype=torch.int8),
+    "any": lambda a, b: a.any(-1, True) + b.all(-1, True).expand_as(a),
+    "argmin": lambda a, b: (a.argmin(-1, True) - b.argmax(-1, True)).expand_as(a),
+    "cat": lambda a, b: torch.cat([a[..., :2], F.pad(b[..., 3:], (0, 1), value=1.5)], -1),
+    "cast": lambda a, b: a.long().to(b.dtype),
+    "copy_": lambda a, b: torch.empty_like(a).copy_(b.abs() if b.is_floating_point() else b),
+    "scatter": lambda a, b: a.scatter(-1, places(b) % WIDTH, b.to(a.dtype).flip(-1)),
+    "scatter_": lambda a, b: a.clone().scatter_(-1, places(b) % WIDTH, 1),
+    "scatter_add": lambda a, b: a.scatter_add(-1, places(b) % WIDTH, a),
+    "index_copy": lambda a, b: a.index_copy(-1, ORDER, b.to(a.dtype)).index_fill(-1, ORDER[1:3], 1),
+    "index_add": lambda a, b: a.index_add(-1, ORDER, b.to(a.dtype)),
+    "index_put_": assigned,
+    "accumulated": lambda a, b: assigned(a, b, True),
+    "setitem": ones_at,
+}
+
+
+def assert_mixes_as_torch(seed, names):
+    """Each step takes operands of random dtypes, which depend on the data, the position or both."""
+    rng, generator = np.random.default_rng(seed), seeded(seed)
+    x, position = torch.randn(40, WIDTH, generator=generator), torch.randn(8, generator=generator)
+    batch, steps = Batch(x, 1 + torch.rand(40, generator=generator)), []
+
+    def densities(position, batch):
+        a, b = position.view(2, WIDTH)
+        pool = [4 * batch.x, 3 * a * batch.x.flip(-1), (5 * b).expand_as(batch.x), batch.x + b]
+        for name, *operands in steps:
+            whole = (pool[i] if d.is_floating_point else pool[i].long() for i, d in operands)
+            cast = (each.to(d) for each, (_, d) in zip(whole, operands, strict=True))
+            pool.append(MIXING[name](*cast).clone())
+        terms = (each.float().div(5).asinh() for each in pool)
+        return 0 * a.sum(), (sum(terms) * torch.arange(1, 5) * b).sum(-1) * batch.y
+
+    while len(steps) < len(names):
+        sources = rng.choice(4 + len(steps), 2, replace=False).tolist()
+        steps.append((names[len(steps)], *((i, DTYPES[rng.integers(7)]) for i in sources)))
+        try:
+            densities(at := position.clone().requires_grad_(), batch)[1].sum().backward(inputs=at)
+        except RuntimeError:  # Torch itself refuses these dtypes.
+            steps.pop()
+    assert_same(*both_ways(densities, position, batch), 1e-5)
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_every_operation_on_mixed_dtypes(name):
+    assert_mixes_as_torch(list(MIXING).index(name), [name] * 3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graphs_of_mixed_dtypes(seed):
+    assert_mixes_as_torch(seed, np.random.default_rng(seed).choice(list(MIXING), 6))
+
+
 def assert_compiles(model, X, y):
     target = target_of(model, X, y, standardize=False)
     fast = select_backend(target, required=False, progress=SILENT)

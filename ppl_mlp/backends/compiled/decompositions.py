@@ -27,7 +27,7 @@ def decomposition_of(func: Operator) -> Callable[..., Any] | None:
 
 def _pow(x: Any, power: Any) -> Any:
     """Compute common powers by products and roots, as torch does, so as to round alike."""
-    if isinstance(power, Tensor) or not x.is_floating_point():
+    if isinstance(power, Tensor):
         return NotImplemented
     if power in (-0.5, -1, -2):
         return 1 / _pow(x, -power)
@@ -39,7 +39,9 @@ def _pow(x: Any, power: Any) -> Any:
 def _div(a: Tensor, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return NotImplemented
-    return getattr(a / b, rounding_mode)().to(torch.result_type(a, b))
+    if rounding_mode == "floor":
+        return a // b
+    return (a / b).trunc() if a.is_floating_point() else (a - a.fmod(b)) // b
 
 
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
@@ -49,8 +51,11 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 def _round(x: Tensor, decimals: int = 0) -> Any:
     """Halves go to the even neighbour."""
-    up = (x + 0.5).floor()
-    return NotImplemented if decimals else torch.where(up - x == 0.5, 2 * (up / 2).floor(), up)
+    if decimals or not x.is_floating_point():
+        return NotImplemented if decimals else x.clone()
+    down = x.floor()
+    is_odd = down != 2 * (down / 2).floor()
+    return down + torch.where(x - down == 0.5, is_odd, x - down > 0.5)
 
 
 def _if_approximate(func: Operator) -> Callable[..., Any]:
@@ -104,20 +109,29 @@ def _indices(index: Tensor, dim: int) -> list[Tensor]:
     return [index if d == dim % index.dim() else _along(index, d) for d in range(index.dim())]
 
 
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, add: bool) -> Tensor:
+def _like(x: Tensor, value: Any) -> Tensor:
+    """Return a number or a tensor in the dtype of `x`."""
+    return value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+
+
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None = None) -> Any:
+    if reduce not in (None, "add"):
+        return NotImplemented
     source = source[tuple(map(slice, index.shape))] if isinstance(source, Tensor) else source
-    return aten.index_put(x, _indices(index, dim), (source + x.new_zeros(())).to(x.dtype), add)
+    return aten.index_put(x, _indices(index, dim), _like(x, source), reduce == "add")
 
 
 def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
-    if accumulate:
-        return NotImplemented
+    """Setting one number under a mask needs no indices."""
     mask, *others = indices
-    if not others and (mask.shape, mask.dtype, values.dim()) == (x.shape, torch.bool, 0):
-        return torch.where(mask, values, x)
-    new = aten.index_put(torch.zeros_like(x), indices, values, True)
-    hit = aten.index_put(torch.zeros_like(x), indices, x.new_ones(()), True)
-    return torch.where(hit == 0, x, new)
+    if accumulate or others or (mask.shape, mask.dtype, values.dim()) != (x.shape, torch.bool, 0):
+        return NotImplemented
+    return torch.where(mask, values, x)
+
+
+def _of_booleans(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    """A tape has no bits, so a bitwise operation is known only on truth values."""
+    return lambda x, *others: function(x, *others) if x.dtype == torch.bool else NotImplemented
 
 
 def _solve_triangular(
@@ -156,27 +170,25 @@ _OWN: dict[str, Callable[..., Any]] = {
     "gelu": _if_approximate(aten.gelu.default),
     "gelu_backward": _if_approximate(aten.gelu_backward.default),
     "clamp": _clamp,
-    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "sign": lambda x: (x > 0).float() - (x < 0).float(),
     "sgn": torch.sign,
     "ceil": lambda x: -(-x).floor(),
     "trunc": lambda x: torch.where(x < 0, x.ceil(), x.floor()),
     "round": _round,
-    "floor_divide": lambda a, b: _div(a, b, "floor"),
-    "remainder": lambda a, b: a - b * _div(a, b, "floor"),
-    "gt": lambda a, b: (b + torch.zeros_like(a)) < a,
-    "ge": lambda a, b: (b + torch.zeros_like(a)) <= a,
     "ne": lambda a, b: (a == b) == 0,
     "isnan": lambda x: x != x,
     "isinf": lambda x: x.abs() == math.inf,
     "logical_not": lambda x: x == 0,
     "logical_and": lambda a, b: a.bool().minimum(b.bool()),
     "logical_or": lambda a, b: a.bool().maximum(b.bool()),
-    "bitwise_not": lambda x: x == 0 if x.dtype == torch.bool else NotImplemented,
-    "bitwise_and": lambda a, b: a.minimum(b) if a.dtype == torch.bool else NotImplemented,
-    "bitwise_or": lambda a, b: a.maximum(b) if a.dtype == torch.bool else NotImplemented,
-    "fill": lambda x, value: (torch.zeros_like(x) + value).to(x.dtype),
+    "logical_xor": lambda a, b: a.bool() != b.bool(),
+    "bitwise_not": _of_booleans(torch.logical_not),
+    "bitwise_and": _of_booleans(lambda a, b: a.minimum(_like(a, b))),
+    "bitwise_or": _of_booleans(lambda a, b: a.maximum(_like(a, b))),
+    "bitwise_xor": _of_booleans(torch.ne),
+    "fill": lambda x, value: _like(x, value).expand_as(x).clone(),
     "zero": torch.zeros_like,
-    "masked_fill": lambda x, mask, value: torch.where(mask, x.new_zeros(()) + value, x).to(x.dtype),
+    "masked_fill": lambda x, mask, value: torch.where(mask, _like(x, value), x),
     "mean": _mean,
     "var_mean": _var_mean,
     "var": lambda *args, **options: _var_mean(*args, **options)[0],
@@ -189,6 +201,9 @@ _OWN: dict[str, Callable[..., Any]] = {
     "argmax": lambda x, dim=None, keepdim=False: (
         x.flatten().argmax(0) if dim is None else x.max(dim, keepdim)[1]
     ),
+    "argmin": lambda x, dim=None, keepdim=False: (
+        x.flatten().argmin(0) if dim is None else x.min(dim, keepdim)[1]
+    ),
     "_native_batch_norm_legit_no_training": _batch_norm,
     "native_batch_norm": lambda *args: (
         NotImplemented if args[5] else _batch_norm(*args[:5], *args[6:])
@@ -200,8 +215,8 @@ _OWN: dict[str, Callable[..., Any]] = {
     "gather": lambda x, dim, index, **_: aten.index(x, _indices(index, dim)),
     "index_select": lambda x, dim, index: aten.index(x, [None] * (dim % x.dim()) + [index]),
     "embedding": lambda table, index, *_: aten.index(table, [index]),
-    "scatter": lambda *args: _scatter(*args, add=False),
-    "scatter_add": lambda *args: _scatter(*args, add=True),
+    "scatter": _scatter,
+    "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, "add"),
     "index_put": _index_put,
     "_unsafe_index_put": aten.index_put,
     "_index_put_impl": lambda *args: aten.index_put(*args[:4]),

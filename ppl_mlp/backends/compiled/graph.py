@@ -6,6 +6,7 @@ the rows' copies of an expression are one id, a parameter that was broadcast ove
 id, and an operation that mixes rows is seen at once.
 """
 
+import math
 from collections import defaultdict
 from enum import IntFlag
 from typing import NamedTuple
@@ -23,6 +24,7 @@ _Groups = dict[tuple[Op, int], list[tuple[int, ...]]]
 ROWS = 2
 """The rows that are traced. Two are enough to tell a row's elements from shared ones."""
 _TAG_BITS = 2
+_COMPARISONS = frozenset({Op.LESS, Op.LESS_EQUAL, Op.EQUAL})
 _MOST_SCALARS = 1_000_000
 """Tracing more takes over ten seconds, and such a model spends its time in torch's products."""
 
@@ -76,6 +78,8 @@ class Graph:
         """The precision of the operation that is being traced."""
         self.sums_rows = False
         """Whether sums over rows are allowed. They are in the backward pass, not in the model."""
+        self.bounds: dict[int, float] = {}
+        """The largest magnitude of each scalar that is piecewise constant in the position."""
         self._known: dict[object, int] = {}
         self._definitions: dict[int, tuple[int, ...]] = {}
         self._zero, self.one = ids_of(self.constant([0.0, 1.0])).tolist()
@@ -85,7 +89,14 @@ class Graph:
         if (first := len(self.stages)) + count > _MOST_SCALARS:
             raise RecordingError(f"takes over {_MOST_SCALARS:,} operations for each row")
         self.stages += [int(stage)] * count
+        if stage == Stage.DATA:
+            self.bounds |= dict.fromkeys(range(first, first + count), math.inf)
         return np.arange(first, first + count)
+
+    def bound(self, codes: Codes) -> float:
+        """Return a magnitude that none of the `codes` can exceed, which may be infinite."""
+        ids = ids_of(codes).ravel().tolist()
+        return max((self.bounds.get(i, math.inf) for i in ids), default=0.0)
 
     def stage(self, codes: Codes) -> int:
         """Return the union of the stages of the `codes`."""
@@ -98,6 +109,7 @@ class Graph:
             if repr(value) not in self._known:
                 self._known[repr(value)] = new = int(self.new(Stage.CONSTANT, 1)[0])
                 self.constants[new] = value
+                self.bounds[new] = math.inf if math.isnan(value) else abs(value)
         ids = np.array([self._known[repr(value)] for value in distinct.tolist()], np.int64)
         return coded(ids[places.ravel()].reshape(values.shape))
 
@@ -131,14 +143,37 @@ class Graph:
             stage |= self.stages[argument]
         if stage > Stage.TOTAL:
             raise RecordingError("mixes its rows")
-        if stage != Stage.DATA:  # Data must round as in torch, since they may become indices.
+        # A piecewise constant value must round as in torch, since it may be compared or floored.
+        if (bound := self._bound_of(op, arguments)) is None:
             op, arguments = self._faster(op, arguments, stage, groups)
         key = (op, *arguments, self.single)
         if key not in self._known:
             self._known[key] = new = int(self.new(stage or Stage.SHARED, 1)[0])
             self._definitions[new] = (op, *arguments)
+            if bound is not None:
+                self.bounds[new] = bound
             groups[op, self.stages[new]].append((new, *arguments))
         return self._known[key]
+
+    def _bound_of(self, op: Op, arguments: tuple[int, ...]) -> float | None:
+        """Return a result's entry in `bounds`, or None if it varies smoothly with the position."""
+        if op in _COMPARISONS:
+            return 1.0
+        if op == Op.FLOOR:
+            return self.bounds.get(arguments[0], math.inf) + 1
+        if arguments[-1] not in self.bounds or not all(i in self.bounds for i in arguments):
+            return None
+        sizes = [self.bounds[i] for i in arguments]
+        match op:
+            case Op.ADD | Op.SUB:
+                return sum(sizes)
+            case Op.MUL:
+                return math.prod(sizes) if all(sizes) else 0.0
+            case Op.WHERE | Op.MAXIMUM | Op.MINIMUM | Op.ABS | Op.COPY:
+                return max(sizes[-2:])
+            case Op.FMOD:
+                return min(sizes)
+        return math.inf
 
     def _faster(
         self, op: Op, arguments: tuple[int, ...], stage: int, groups: _Groups

@@ -1,4 +1,4 @@
-"""Reading and adding at indices, which may depend on a row's data."""
+"""Reading, writing and adding at indices, which may depend on a row's data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ def _locate(trace: Trace, shape: Sequence[int], indices: Sequence[Any]) -> tuple
     """
     graph, positions = trace.graph, torch.arange(int(np.prod(shape))).view(shape)
     varying = [dim for dim, index in enumerate(indices) if trace.varies(index)]
-    if any(indices[dim].dtype == torch.bool for dim in varying):
+    if any(indices[dim].dtype in (torch.bool, torch.uint8) for dim in varying):
         raise RecordingError("selects elements by a mask, as `x[mask]` does")
     fixed = [torch.zeros_like(i) if dim in varying else i for dim, i in enumerate(indices)]
     base, offsets = _index(positions, fixed).numpy(), np.zeros(1, np.int64)
@@ -63,14 +63,30 @@ def take(trace: Trace, source: Tensor, indices: Sequence[Any]) -> Codes:
     for index in np.unique(distinct[:, 0]):
         own = distinct[:, 0] == index
         found[own] = graph.node(Op.GATHER, Stage.ROW, own.sum(), index[None], distinct[own, 1:])
+    if graph.stage(candidates) == Stage.CONSTANT:
+        graph.bounds |= dict.fromkeys(found.tolist(), graph.bound(candidates))
     return coded(found[places.reshape(choice.shape)], tags_of(choice))
 
 
-def put(trace: Trace, into: Tensor, indices: Sequence[Any], values: Tensor, _: bool) -> Codes:
-    """Add `values` at the `indices`. `decompositions` turns an assignment into such sums."""
+def put(
+    trace: Trace, into: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False
+) -> Codes:
+    """Add or assign `values` at the `indices`. Of assignments to one place, the last stands."""
     graph, (base, offsets, choice) = trace.graph, _locate(trace, into.shape, indices)
-    result, terms = trace.read(into).ravel(), np.broadcast_to(trace.read(values), base.shape)
+    result, terms = trace.read(into).ravel(), trace.read(values)
     if not base.size:
+        return result
+    terms = np.broadcast_to(
+        terms.reshape(terms.shape[max(0, terms.ndim - base.ndim) :]), base.shape
+    )
+    if not accumulate and len(offsets) == 1:
+        result[base.ravel()] = terms.ravel()
+        return result
+    if not accumulate:
+        for start, chosen, term in zip(base.flat, choice.flat, terms.flat, strict=True):
+            hit = graph.apply(Op.EQUAL, np.asarray(chosen), graph.constant(np.arange(len(offsets))))
+            places = start + offsets
+            result[places] = graph.apply(Op.WHERE, hit, np.asarray(term), result[places])
         return result
     bases, choice, terms = _by_base(base.ravel(), choice.ravel(), terms.ravel())
     if len(offsets) == 1:

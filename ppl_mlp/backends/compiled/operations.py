@@ -19,7 +19,7 @@ Op = IntEnum(
     "EXP EXPM1 LOG LOG1P TANH TANH_BACKWARD THRESHOLD_BACKWARD SIGMOID SIGMOID_BACKWARD "
     "GELU GELU_BACKWARD ERF SIN COS "
     # These are elementwise, and run one number at a time.
-    "POW LGAMMA DIGAMMA ERFC ATAN ASINH "
+    "POW FMOD LGAMMA DIGAMMA ERFC ATAN ASINH "
     # These are not elementwise.
     "LINEAR GATHER BROADCAST MASK SUM OUTER SCATTER",
 )
@@ -39,8 +39,6 @@ def _arithmetic(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
             return a * b + c
         case Op.DIV:
             return a / b
-        case Op.TANH_BACKWARD:
-            return a * (1.0 - b * b)
         case Op.SIGMOID_BACKWARD:
             return a * (1.0 - b) * b
     return a
@@ -79,6 +77,8 @@ def scalar(op: int, a: float, b: float, c: float) -> float:
             return math.log1p(a)
         case Op.TANH:
             return math.tanh(a)
+        case Op.TANH_BACKWARD:
+            return a * (1.0 - b * b)
         case Op.SIGMOID:
             return 1 / (1 + math.exp(-a))
         case Op.GELU:
@@ -94,6 +94,8 @@ def scalar(op: int, a: float, b: float, c: float) -> float:
             return math.cos(a)
         case Op.POW:
             return math.pow(a, b)
+        case Op.FMOD:
+            return np.fmod(a, b)
         case Op.LGAMMA:
             return math.lgamma(a)
         case Op.DIGAMMA:
@@ -140,6 +142,8 @@ def tiled(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
             return unbounded.log1p(a)
         case Op.TANH:
             return unbounded.tanh(a)
+        case Op.TANH_BACKWARD:
+            return a * elementary.tanh_slope(b)
         case Op.SIGMOID:
             return 1.0 / (1.0 + unbounded.exp(0.0 - a))
         case Op.GELU:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp.backends.compiled import indexing
+from ppl_mlp.backends.compiled import dtypes, indexing
 from ppl_mlp.backends.compiled.graph import Codes
 from ppl_mlp.backends.compiled.operations import Op
 from ppl_mlp.backends.compiled.products import matmul
@@ -57,21 +57,43 @@ def _scan(op: Op, trace: Trace, x: Tensor, dim: int, **_: object) -> Codes:
 
 
 def _convert(trace: Trace, x: Tensor, dtype: torch.dtype | None = None, **_: object) -> Codes:
-    graph, codes = trace.graph, trace.read(x)
-    zero = graph.constant(0.0)
-    if dtype == torch.bool and x.dtype != dtype:
-        return graph.apply(Op.EQUAL, graph.apply(Op.EQUAL, codes, zero), zero)
-    if dtype is None or dtype.is_floating_point or not x.is_floating_point():
-        rounds = (x.dtype, dtype) == (torch.float64, torch.float32)
-        return graph.apply(Op.COPY, codes) if rounds else codes
-    size = graph.apply(Op.FLOOR, graph.apply(Op.ABS, codes))
-    negative = graph.apply(Op.LESS, codes, zero)
-    return graph.apply(Op.WHERE, negative, graph.apply(Op.SUB, zero, size), size)
+    return dtypes.converted(trace.graph, trace.read(x), x.dtype, dtype or x.dtype)
+
+
+def _swapped(op: Op) -> Rule:
+    return lambda trace, a, b: trace.graph.apply(op, trace.read(b), trace.read(a))
+
+
+def _pow(trace: Trace, x: Tensor | float, power: Tensor | float) -> Codes:
+    """A whole number's negative power is 0, unless the number is 1 or -1."""
+    graph, base, exponent = trace.graph, trace.read(x), trace.read(power)
+    found, zero = graph.apply(Op.POW, base, exponent), graph.constant(0)
+    if torch.result_type(x, power).is_floating_point:
+        return found
+    is_unit = graph.apply(Op.EQUAL, graph.apply(Op.ABS, base), graph.constant(1))
+    inverse = graph.apply(Op.WHERE, is_unit, found, zero)
+    return graph.apply(Op.WHERE, graph.apply(Op.LESS, exponent, zero), inverse, found)
+
+
+def _divmod(trace: Trace, a: Tensor | float, b: Tensor | float) -> tuple[Codes, Codes]:
+    """Work from the exact `fmod`, as torch does: ``1 // 0.1`` is 9, though ``1 / 0.1`` is 10."""
+    apply, zero, half = trace.graph.apply, trace.graph.constant(0), trace.graph.constant(0.5)
+    x, y = trace.read(a), trace.read(b)
+    rest = apply(Op.FMOD, x, y)
+    negative = apply(Op.LESS, y, zero)
+    opposed = apply(Op.WHERE, negative, apply(Op.LESS, zero, rest), apply(Op.LESS, rest, zero))
+    nearly_whole = apply(Op.SUB, apply(Op.DIV, apply(Op.SUB, x, rest), y), opposed)
+    below = apply(Op.FLOOR, nearly_whole)
+    quotient = apply(Op.ADD, below, apply(Op.LESS, half, apply(Op.SUB, nearly_whole, below)))
+    return (
+        apply(Op.WHERE, y, quotient, apply(Op.DIV, x, y)),
+        apply(Op.WHERE, opposed, apply(Op.ADD, rest, y), rest),
+    )
 
 
 def _pad(trace: Trace, x: Tensor, widths: Sequence[int], value: float = 0) -> Codes:
     codes = torch.from_numpy(trace.read(x))
-    return torch.constant_pad_nd(codes, widths, int(trace.read(value))).numpy()
+    return torch.constant_pad_nd(codes, widths, int(trace.read(x.new_full((), value)))).numpy()
 
 
 def _bmm(trace: Trace, a: Tensor, b: Tensor) -> Codes:
@@ -80,7 +102,7 @@ def _bmm(trace: Trace, a: Tensor, b: Tensor) -> Codes:
 
 
 _NAMED_ALIKE = (
-    "abs asinh atan cos digamma erf erfc exp expm1 floor lgamma log log1p maximum minimum mul pow "
+    "abs asinh atan cos digamma erf erfc exp expm1 floor lgamma log log1p maximum minimum mul fmod "
     "sigmoid sigmoid_backward sin sqrt tanh tanh_backward where add sub div gelu gelu_backward"
 )
 
@@ -88,6 +110,11 @@ RULES: dict[str, Rule] = {
     **{name: _elementwise(Op[name.upper()]) for name in _NAMED_ALIKE.split()},
     "lt": _elementwise(Op.LESS),
     "le": _elementwise(Op.LESS_EQUAL),
+    "gt": _swapped(Op.LESS),
+    "ge": _swapped(Op.LESS_EQUAL),
+    "pow": _pow,
+    "floor_divide": lambda *args: _divmod(*args)[0],
+    "remainder": lambda *args: _divmod(*args)[1],
     "threshold_backward": _elementwise(Op.THRESHOLD_BACKWARD),
     "eq": _elementwise(Op.EQUAL),
     "_to_copy": _convert,
