@@ -238,6 +238,11 @@ ESCAPES = {
     "mask": masked,
     "leaves torch": lambda w, x: Erf.apply(w * x),
     "backward": lambda w, x: Sine.apply(w * x),
+    "list of tensors": lambda w, x: w * torch.stack([torch.tensor([v, 1.0]).prod() for v in x]),
+    "torch.stack": lambda w, x: w * x + x.new_tensor([[w.detach()]])[0] * x**2,
+    "makes a tensor": lambda w, x: w * torch.as_tensor(list(x)),
+    "float()": lambda w, x: w * torch.Tensor(list(x)),
+    "float16": lambda w, x: w * x.half(),
     "sort": lambda w, x: torch.stack([w * x, x], -1).sort().values[:, 0],
 }
 
@@ -252,14 +257,17 @@ def test_no_recording_freezes_what_it_cannot_see(name):
     with warnings.catch_warnings(record=True, action="always") as said:
         target = select_backend(target_of(model, X, Y), required=False, progress=SILENT)
     assert target.path == "pyro"
+    assert any("Pyro's gradient" in str(w.message) for w in said) == (name == "backward")
     assert ("disagrees" if name == "backward" else name.replace("detached", "numpy")) in str(
         [target.notes, *(w.message for w in said)]
     )
     arguments = {"position": torch.tensor([[1.5]]), "rows": torch.arange(10, 20)}
     expected = target.value_and_grad(**arguments)
     target._gradient.calls_before_recording = 2
-    for _ in range(3):
-        target.value_and_grad(torch.tensor([[-0.3]]), rows=torch.arange(10))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        for _ in range(3):
+            target.value_and_grad(torch.tensor([[-0.3]]), rows=torch.arange(10))
+    assert any("not recorded" in str(w.message) for w in said) == (name == "backward")
     torch.testing.assert_close(target.value_and_grad(**arguments), expected)
 
 

@@ -1,66 +1,73 @@
 """Choosing the fastest path that agrees with Pyro. The Pyro model is the definition."""
 
 import warnings
+from typing import cast
 
 import torch
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp.backends.agreement import mismatch
 from ppl_mlp.backends.fused import planner
 from ppl_mlp.backends.fused.kernel import FusedKernel
 from ppl_mlp.backends.fused.wide import WideTarget
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.target import NativeTarget
-from ppl_mlp.density import Target
-from ppl_mlp.density.recording import RecordingError, disagreement
+from ppl_mlp.density import NetworkProgram, Target
+from ppl_mlp.density.recording import RecordingError
 
-_ROWS_CHECKED = 1500
+_CAUSES = {
+    "fused": "A Pyro handler around the fit, such as poutine.scale, has this effect",
+    "compiled": "Code outside torch, such as an autograd.Function's, has this effect",
+}
 
 
 def select_backend(target: Target, *, required: bool, progress: Progress) -> Target:
     """Return the fused or else the compiled twin of `target`, or `target` with a note of why not.
 
-    With `required`, anything but the fused kernel is an error.
+    A model that no fast path supports gets only the note. A fault in a fast path also warns. With
+    `required`, anything but the fused kernel is an error.
     """
-    program, wide = target.program, limits.is_wide(target.dim)
-    if planner.supports(program, target.data):
-        runner = KernelRunner(FusedKernel(program, target.data), program.dtype, progress)
-        fast: Target = (WideTarget if wide else NativeTarget)(target, runner)
-    elif required:
+    fused = planner.supports(target.program, target.data)
+    if required and not fused:
         raise ValueError(
             "The fused kernel knows only MLP itself with the built-in priors and likelihoods, "
             "and censoring only of Gaussian or log-normal noise. "
             'Use gradient="auto" for this model.'
         )
-    elif wide:  # Its time goes into products, which torch does well.
+    if limits.is_wide(target.dim) and not fused:  # Its time goes into products, as torch's does.
         return target
-    else:
-        try:
-            fast = _compiled(target, progress)
-        except Exception as error:  # Pyro's path needs none of this, and raises any real fault.
-            cause = error if isinstance(error, RecordingError) else f"cannot be traced ({error!r})"
-            target.notes += (
-                f"The model runs on Pyro's gradient, which is slower, since it {cause}.",
-            )
-            progress.say(target.notes[-1])
-            return target
-    excess = _disagreement(target, fast)
-    target.gradient_evaluations = fast.gradient_evaluations = 0
-    if excess <= 1:
-        return fast
-    cause = (
-        "A Pyro handler around the fit, such as poutine.scale, has this effect"
-        if fast.path == "fused"
-        else "Code outside torch, such as an autograd.Function's, has this effect"
-    )
-    message = (
-        f"The {fast.path} kernel disagrees with Pyro ({excess:.2g} times the tolerance). {cause}, "
-        "and so do data on an extreme scale."
-    )
+    path = "fused" if fused else "compiled"
+    try:
+        fast = (_fused if fused else _compiled)(target, progress)
+        if (found := mismatch(target, fast)) is None:
+            return fast
+        fault = (
+            f"The {path} kernel disagrees with Pyro in {found.where} ({found.excess:.2g} times the "
+            f"tolerance). {_CAUSES[path]}, and so do data on an extreme scale."
+        )
+    except RecordingError as reason:
+        target.notes += (f"The model runs on Pyro's gradient, which is slower, since it {reason}.",)
+        progress.say(target.notes[-1])
+        return target
+    except Exception as error:
+        if required:
+            raise
+        # If the fault is the model's own, Pyro raises it here.
+        target.value_and_grad(target.initial(1, torch.Generator().manual_seed(0)))
+        target.gradient_evaluations = 0
+        fault = f"The {path} kernel failed with {error!r}."
     if required:
-        raise RuntimeError(message)
-    warnings.warn(f"{message} Using Pyro's gradient, which is slower.", stacklevel=2)
+        raise RuntimeError(fault)
+    target.notes += (f"{fault} Using Pyro's gradient, which is slower.",)
+    warnings.warn(target.notes[-1], stacklevel=2)
     return target
+
+
+def _fused(target: Target, progress: Progress) -> Target:
+    program = cast(NetworkProgram, target.program)
+    runner = KernelRunner(FusedKernel(program, target.data), program.dtype, progress)
+    return (WideTarget if limits.is_wide(target.dim) else NativeTarget)(target, runner)
 
 
 def _compiled(target: Target, progress: Progress) -> Target:
@@ -74,16 +81,3 @@ def _compiled(target: Target, progress: Progress) -> Target:
         CompiledKernel(program.densities, position, target.data), program.dtype, progress
     )
     return NativeTarget(target, runner)
-
-
-def _disagreement(target: Target, fast: Target) -> float:
-    generator = torch.Generator().manual_seed(1)
-    position = target.program.initial(3, generator)
-    # Much noise on a wide layer's many weights would saturate its units, and hide a fault.
-    jitter = 0.01 if limits.is_wide(target.dim) else 0.2
-    position += jitter * torch.randn(position.shape, generator=generator, dtype=position.dtype)
-    rows = None
-    if target.rows > _ROWS_CHECKED:
-        rows = torch.randperm(target.rows, generator=generator)[:_ROWS_CHECKED]
-    expected, found = (each.value_and_grad(position, rows=rows) for each in (target, fast))
-    return disagreement(expected, found, min(target.rows, _ROWS_CHECKED))

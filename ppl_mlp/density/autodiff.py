@@ -12,7 +12,7 @@ from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.torch_internals import record_graph
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.density.recording import disagreement, has_dynamic_shapes, recordable
+from ppl_mlp.density.recording import RecordingError, has_dynamic_shapes, recordable
 
 Evaluation = Callable[..., tuple[Tensor, Tensor]]
 
@@ -21,7 +21,10 @@ CALLS_BEFORE_RECORDING = 200
 
 It is a heuristic: recording has a fixed cost, which a short run would not earn back.
 """
-_CHECKS = 2
+_READS_A_VALUE = "get value out of a tracing tensor"
+"""With these words the recorder refuses a model that uses `.item()`, or an `if` on a tensor."""
+_VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 1e-6, 1e-3
+"""A replay runs Pyro's own operations, so only the order of a sum may differ."""
 
 
 class BatchedGradient:
@@ -61,30 +64,47 @@ class BatchedGradient:
 
     def _record(self, positions: Tensor, *data: Any) -> Evaluation:
         try:
-            # The recorder itself refuses a model that reads a value with `.item()` or an `if`.
             with unvalidated(), recordable():
                 graph = record_graph(self._eager, positions.contiguous(), *data)
             if has_dynamic_shapes(graph.graph):
                 return self._eager
             graph.graph.eliminate_dead_code()
             graph.recompile()
-            return graph.forward if self._agrees(graph.forward, positions, *data) else self._eager
-        except ImportError as error:
-            warnings.warn(f"Pyro's gradient is not recorded, so is slower: {error}", stacklevel=2)
-            return self._eager
-        except RuntimeError:
-            return self._eager
+            if (agrees := self._agrees(graph.forward, positions, *data)) is not False:
+                return graph.forward if agrees else self._eager
+            fault = "the recording disagrees with Pyro"
+        except Exception as error:  # A fault of the model's own recurs when it is run afresh.
+            if isinstance(error, RecordingError) or _READS_A_VALUE in str(error):
+                return self._eager
+            fault = repr(error)
+        warnings.warn(f"Pyro's gradient is not recorded, so is slower: {fault}.", stacklevel=2)
+        return self._eager
 
-    def _agrees(self, replay: Evaluation, positions: Tensor, batch: Batch, weights: Tensor) -> bool:
-        """Compare a recording with Pyro at other positions, on other rows, under other weights."""
+    def _agrees(
+        self, replay: Evaluation, positions: Tensor, batch: Batch, weights: Tensor
+    ) -> bool | None:
+        """Compare a recording with Pyro at other positions, on other rows, under other weights.
+
+        Return None if Pyro is not finite at any of them, so that nothing can be said.
+        """
         generator = torch.Generator().manual_seed(0)
-        for _ in range(_CHECKS):
+        shuffled = torch.randperm(batch.rows, generator=generator, device="cpu")
+        resampled = torch.randint(batch.rows, (batch.rows,), generator=generator, device="cpu")
+        results = []
+        for rows in (shuffled, resampled):
             noise = torch.randn(positions.shape, generator=generator, device="cpu").to(positions)
-            rows = torch.randint(batch.rows, (batch.rows,), generator=generator, device="cpu")
             moved = (positions + 0.1 * noise).contiguous()
             arguments = (moved, batch.take(rows.to(positions.device)), weights + 0.5)
             with torch.no_grad():
-                found = replay(*arguments)
-            if not disagreement(self._eager(*arguments), found, batch.rows) <= 1:
-                return False
-        return True
+                results.append((*self._eager(*arguments), *replay(*arguments)))
+        value, gradient, replayed_value, replayed_gradient = map(
+            torch.cat, zip(*results, strict=True)
+        )
+        if not (finite := value.isfinite() & gradient.isfinite().all(1)).any():
+            return None
+        # A coordinate's gradient may cancel at one position, so its scale is taken over them all.
+        scale = gradient[finite].abs().amax(0)
+        allowed = _GRADIENT_TOLERANCE * scale + _VALUE_TOLERANCE * scale.max()
+        same_value = (replayed_value - value).abs() <= _VALUE_TOLERANCE * (value.abs() + batch.rows)
+        same_gradient = ((replayed_gradient - gradient).abs() <= allowed).all(1)
+        return bool((same_value & same_gradient)[finite].all())

@@ -12,14 +12,20 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ppl_mlp._internal.nested import tensors_in
+
 _LEAVING = {
     "numpy": "`.numpy()`",
     "__array__": "a NumPy function",
     "tolist": "`.tolist()`",
     "data_ptr": "`.data_ptr()`",
     "__dlpack__": "DLPack",
+    "__deepcopy__": "`copy.deepcopy`",
+    "__float__": "`float()`",
+    "__index__": "a Python integer",
 }
-_TOLERANCE = 1e-3
+_READING_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
+"""These read each tensor in a list as a Python number, out of a recorder's sight."""
 
 
 class RecordingError(RuntimeError):
@@ -34,9 +40,22 @@ class recordable(TorchFunctionMode):
         self._varies = varies
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (way := _LEAVING.get(getattr(func, "__name__", ""))) and self._varies(args[0]):
+        name = getattr(func, "__name__", "")
+        if (way := _LEAVING.get(name)) and self._varies(args[0]):
             raise RecordingError(f"leaves torch, through {way}")
+        if any(map(self._varies, _listed(name, (*args, *(kwargs or {}).values())))):
+            raise RecordingError("makes a tensor from a list of tensors without `torch.stack`")
         return func(*args, **kwargs or {})
+
+
+def _listed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
+    """Return the tensors that a call reads out of a list, as ``torch.tensor([a, b])`` does."""
+    if name in ("__getitem__", "__setitem__"):
+        arguments = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
+    elif name not in _READING_LISTS:
+        return []
+    lists = [each for each in arguments if isinstance(each, list | tuple)]
+    return [each for each in tensors_in(lists) if each.numel() == 1]
 
 
 def has_dynamic_shapes(graph: torch.fx.Graph) -> bool:
@@ -48,19 +67,3 @@ def has_dynamic_shapes(graph: torch.fx.Graph) -> bool:
         elif torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()):
             return True
     return False
-
-
-def disagreement(expected: tuple[Tensor, Tensor], found: tuple[Tensor, Tensor], rows: int) -> float:
-    """Return the relative error of values and gradients at several positions, over the tolerance.
-
-    Positions at which Pyro's own are not finite say nothing. If all are such, the result is NaN.
-    """
-    (value, gradient), finite = expected, expected[0].isfinite() & expected[1].isfinite().all(1)
-    if not finite.any():
-        return torch.nan
-    in_value = (found[0] - value).abs() / (value.abs() + rows)
-    error, size = (each.double().norm(dim=1) for each in (found[1] - gradient, gradient))
-    in_gradient = error / (size + 1e-30)
-    # Where rounding flips a ReLU, one point's gradient may rightly differ.
-    errors = in_value[finite].max(), in_gradient[finite].nan_to_num(torch.inf).median()
-    return float(torch.maximum(*errors).nan_to_num(torch.inf)) / _TOLERANCE

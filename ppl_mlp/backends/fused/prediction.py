@@ -1,6 +1,7 @@
 """The fused kernel's forward pass under many draws, for prediction."""
 
 import math
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.effects import add_effects
 from ppl_mlp.backends.fused.embedding import prepare_embeddings
@@ -30,6 +32,7 @@ _SMALLEST_TAIL = 1e-3
 """Farther out, a distribution function in single precision has too few digits."""
 _LARGEST = 1e6
 """Larger inputs are left to double precision, in which their squares cannot overflow."""
+_CHECKED_DRAWS, _CHECKED_ROWS, _CHECKED_LEVELS = 16, 16, (0.01, 0.4, 0.95)
 
 
 @entry
@@ -67,9 +70,58 @@ class FusedPredictor:
         return make_scratch(self._plan, self._program.dim)
 
     def agrees_with_pyro(self, x: Tensor) -> bool:
-        draws = torch.tensor([0, len(self._positions) - 1])
-        expected = self._program.outputs(self._positions[draws].double(), x.double())
-        return torch.allclose(self.outputs(draws, x), expected, rtol=1e-4, atol=1e-4)
+        """Check outputs, moments and quantiles on the rows `x` and around them. A fault warns."""
+        count = len(self._positions)
+        draws = torch.linspace(0, count - 1, min(count, _CHECKED_DRAWS)).long()
+        try:
+            with torch.no_grad(), unvalidated():
+                x, positions = self._around(x), self._positions[draws]
+                found = self.outputs(draws, x)
+                expected = self._program.outputs(positions.double(), x.double())
+                if torch.allclose(found, expected, rtol=1e-4, atol=1e-4):
+                    if self._summaries_agree(draws, x, found):
+                        return True
+                    fault = "their moments or quantiles disagree with the likelihood's"
+                else:
+                    rounding = (self._program.outputs(positions, x.float()) - expected).abs().max()
+                    if not rounding < 1e-5 and not (found - expected).abs().max() > 30 * rounding:
+                        return False  # Single precision is too coarse here, which is no fault.
+                    fault = "their outputs disagree with Pyro's"
+        except Exception as error:
+            fault = f"they failed with {error!r}"
+        message = f"Fused predictions are not used, since {fault}. Using Pyro's, which are slower."
+        warnings.warn(message, stacklevel=2)
+        return False
+
+    def _around(self, x: Tensor) -> Tensor:
+        """Return rows of `x`, and then copies that are moved at random in all but their indices."""
+        rows = x[torch.arange(_CHECKED_ROWS) % len(x)]
+        noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0))
+        noise[: min(len(x), _CHECKED_ROWS // 2)] = 0
+        for first, _, is_index in self._program.network.layers.categories:
+            if is_index:
+                noise[:, first] = 0
+        return (rows + noise * rows.abs().amax(0)).clamp(-_LARGEST, _LARGEST)
+
+    def _summaries_agree(self, draws: Tensor, x: Tensor, outputs: Tensor) -> bool:
+        """Compare the mixture over `draws` with the likelihood's own moments and CDF."""
+        summaries = self.summaries(x, _CHECKED_LEVELS, True, draws.numpy())
+        if summaries is None:
+            return True
+        found, likelihood = torch.from_numpy(summaries), self._program.likelihood
+        components = self._program.distribution(outputs)
+        means = likelihood.function(components)
+        variances = torch.stack([means.var(0, correction=0), components.variance.mean(0)])
+        rounding = 1e-5 * (1 + means.abs().amax(0))
+        agreeing = [
+            (found[0] - means.mean(0)).abs() <= 1e-3 * variances.sum(0).sqrt() + rounding,
+            (found[1:3].sqrt() - variances.sqrt()).abs() <= 1e-3 * variances.sqrt() + rounding,
+        ]
+        for level, quantile in zip(_CHECKED_LEVELS, found[3:], strict=True):
+            step, slack = 1e-5 * (1 + quantile.abs()), 2e-3 * min(level, 1 - level)
+            agreeing.append(likelihood.cdf(components, quantile - step).mean(0) <= level + slack)
+            agreeing.append(likelihood.cdf(components, quantile + step).mean(0) >= level - slack)
+        return all(each.all() for each in agreeing)
 
     def takes(self, x: Tensor) -> bool:
         return bool(x.abs().max() < _LARGEST)
@@ -128,11 +180,16 @@ class FusedPredictor:
         options: Any = int(base.tails or 0), float(getattr(base, "bound", 0)), *arrays, warp
         return Noise(*options)
 
-    def summaries(self, x: Tensor, levels: Any, moments: bool) -> Any:
-        """Return what `summarise` does, as ``(3 + levels, rows)``, or None if it does not apply."""
+    def summaries(self, x: Tensor, levels: Any, moments: bool, draws: Any = None) -> Any:
+        """Return what `summarise` does, as ``(3 + levels, rows)``, or None if it does not apply.
+
+        The mixture is over the listed `draws`, or over all.
+        """
         noise = self._noise
         if noise is None or not all(_SMALLEST_TAIL <= p <= 1 - _SMALLEST_TAIL for p in levels):
             return None
+        draws = np.arange(len(self._weights)) if draws is None else draws
+        noise = noise._replace(scales=noise.scales[draws])
         standard = (
             scipy.special.stdtrit(noise.df, levels) if noise.df else scipy.special.ndtri(levels)
         )
@@ -143,7 +200,7 @@ class FusedPredictor:
             summarise(noise, heads.ravel(), pairs, moments, out.ravel())
             found[:, rows] = out[:, : rows.stop - rows.start]
 
-        self._each_tile(x, np.arange(len(self._weights)), 2, finish)
+        self._each_tile(x, draws, 2, finish)
         if isinstance(likelihood := self._program.likelihood, likelihoods.Warped):
             found[0] += likelihood.warp.low - likelihood.warp.width
             found[3:] = likelihood.warp.inverse(torch.from_numpy(found[3:])).numpy()
