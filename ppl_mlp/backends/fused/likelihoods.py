@@ -161,7 +161,8 @@ def _positive(term: Record, scratch: Scratch, starts: range, present: int, delta
         r = if_less(0.0, mask, log_y - term.first - spread * load(stack, head), 0.0)
         if term.third:
             series = r * r * (((r * (1 / 120) + 1 / 24) * r + 1 / 6) * r + 0.5)
-            excess = if_less(absolute(r), 0.1, series, exp(r) - 1.0 - r)
+            direct = absolute(exp(r) - 1.0 - r)  # It stays positive where `exp` clamps r.
+            excess = if_less(absolute(r), 0.1, series, direct)
             pull, misfit, exact = mask * shape * (excess + r), mask * shape * excess, mask
             by_noise += 2 * total(misfit)
         else:
