@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import pytest
 import scipy.special
 import torch
-from cases import SILENT, linear, quiet_fit, seeded, target_of
+from cases import QUICK, SILENT, linear, quiet_fit, seeded, target_of
 from scipy import stats
 
 from ppl_mlp import MAP, MLP, SVI, likelihoods
@@ -301,3 +301,12 @@ def test_cdf_of_tasks_and_of_ordered_classes():
     np.testing.assert_allclose(found["size"], prediction["size"].probs.cumsum(1)[range(60), grade])
     with pytest.raises(ValueError, match=r"\['kind'\] have no order"):
         prediction.cdf(y)
+
+
+@pytest.mark.parametrize("labelled", [dict, pd.Series])
+def test_values_may_be_labelled_by_target_even_with_as_many_rows(labelled):
+    X, y = linear()
+    posterior = quiet_fit(MLP(()), X, pd.DataFrame({"a": y, "b": 100 * y}), QUICK["svi"])
+    prediction = posterior.predict(X[:2])
+    found = prediction.cdf(labelled({"b": 50.0, "a": 1.0}))
+    np.testing.assert_array_equal(found, prediction.cdf([[1.0, 50.0], [1.0, 50.0]]))

@@ -1,7 +1,7 @@
 """What every prediction offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Protocol, Self, cast
 
@@ -16,7 +16,7 @@ from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.checks import Floats, as_frame, select
+from ppl_mlp.data.checks import Floats, as_frame, is_named, select
 from ppl_mlp.data.rows import RowOptions, RowValues, scalar
 from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.data.targets import Numbers, Targets
@@ -120,7 +120,7 @@ class Prediction(ABC):
     def cdf(self, values: Any) -> Any:
         """Return the probability that each row's target is at most `values`, in the user's units.
 
-        `values` is one value, one for each row, or a table with a column for each output.
+        `values` is one value, one for each row, or a table or a dict of those by output.
         """
         raise ValueError(
             f"The classes of {list(self._targets.columns)} have no order, so they have no `cdf`. "
@@ -129,8 +129,13 @@ class Prediction(ABC):
 
     def _by_row(self, values: Any) -> pd.DataFrame:
         """Return the argument of `cdf` with a line for each row and a column for each target."""
-        warn_if_reordered(self._index, values=values)
         columns, values = self._targets.columns, scalar(values)
+        is_labelled = isinstance(values, Mapping | pd.Series) and len(columns) > 1
+        if is_labelled and is_named(columns) and set(values.keys()) == set(columns):
+            values = pd.DataFrame(
+                {name: np.broadcast_to(values[name], len(self)) for name in columns}
+            )
+        warn_if_reordered(self._index, values=values)
         frame = as_frame(np.repeat(values, len(self)) if np.ndim(values) == 0 else values, "values")
         if np.ndim(values) < 2:
             frame = frame.iloc[:, [0] * len(columns)].set_axis(range(len(columns)), axis=1)
