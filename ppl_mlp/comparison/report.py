@@ -83,7 +83,9 @@ def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str 
         yield caption, partial(bars, best, ranking[:_MOST_COLUMNS]), label
         mean = f"The mean prediction of {label} over {len(some.inputs)} training rows"
         for column in ranking.index[:_MOST_EFFECTS]:
-            draw = partial(plots.effect, best, column, some.inputs)
+            draw = partial(
+                plots.effect, best, column, some.inputs, weights=some.extras.get("weights")
+            )
             yield f"{mean}, with {column} set to each value.", draw, label
 
     along = [name for name in ranking.index if name in varying(encoding_of(best).inputs)]

@@ -36,7 +36,6 @@ class FunctionProgram(Program):
         self.observed, self._starts = _observed_site(function, example), with_priors.starts
         self.notes = (with_priors.note,) if self._starts else ()
         super().__init__(model, x, function)
-        self._prior_rows = Batch(self.example)
 
     @staticmethod
     def precision(model: Model, x: Tensor) -> torch.dtype:
@@ -87,11 +86,6 @@ class FunctionProgram(Program):
         check_fixed_function(self, data)
         self.needs_all_rows = needs_all_rows(self, data)
         self._prior_rows = data if self.needs_all_rows else Batch(self.example)
-
-    def log_prior(self, position: Tensor) -> Tensor:
-        rows = self._prior_rows.to(position)
-        with unvalidated():
-            return self.execute(position, rows.x, rows.y).log_prior()
 
     def column_weights(self, batch: Batch) -> Tensor:
         if batch.weight is None:

@@ -108,7 +108,7 @@ class Weights:
         for likelihood, columns, prefix in self.resolved.tasks:
             for name, prior in likelihood.priors().items():
                 scales[self._sites[prefix + name].span] = (
-                    log_noise + _log_sd(likelihood.response(y[:, columns]) - offset)
+                    log_noise + _log_sd(likelihood.response(y[:, columns]) - offset, data.weight)
                     if name == NOISE
                     else getattr(prior, "loc", _LOG_SHAPE)
                 )
@@ -175,7 +175,10 @@ def of_mlp(network: Weights | None, needed_for: str, remedy: str) -> MLPWeights:
     return network
 
 
-def _log_sd(y: Tensor) -> Tensor:
+def _log_sd(y: Tensor, weight: Tensor | None) -> Tensor:
     """Return the log of each column's sd, apart from its missing and wild cells."""
-    y = torch.from_numpy(without_wild(y.double().numpy(force=True))).to(y)
-    return (y - y.nanmean(0)).square().nanmean(0).nan_to_num(1.0).clamp(min=1e-12).log() / 2
+    counts = None if weight is None else weight.double().numpy(force=True)
+    y = torch.from_numpy(without_wild(y.double().numpy(force=True), counts)).to(y)
+    shares = 1 if weight is None else weight[:, None] / weight.mean()
+    variance = (shares * (y - (shares * y).nanmean(0)).square()).nanmean(0)
+    return variance.nan_to_num(1.0).clamp(min=1e-12).log() / 2
