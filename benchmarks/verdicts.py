@@ -17,7 +17,7 @@ from sklearn.preprocessing import SplineTransformer
 
 from ppl_mlp import HMC, MCLMC, MLP, NUTS, SGHMC, DataWarning, Posterior, fit
 from ppl_mlp.analysis.diagnosis import diagnose
-from ppl_mlp.analysis.findings import SeedEffect
+from ppl_mlp.analysis.mixing import SeedEffect
 from ppl_mlp.analysis.probes import probe
 
 warnings.simplefilter("ignore", DataWarning)

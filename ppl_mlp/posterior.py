@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ppl_mlp._internal.pages import fragment
 from ppl_mlp.analysis import effects, export, suggestions, weights
-from ppl_mlp.analysis.diagnosis import HEADLINES, Diagnosis, diagnose
+from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.analysis.known_truth import Check
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.density.program import Model
@@ -247,7 +247,7 @@ class Posterior:
 
     def _repr_html_(self) -> str:
         model = getattr(self.model, "__name__", self.model)
-        headline, method = HEADLINES[self._diagnosis.verdict], self.resolved_method or self.method
+        headline, method = self._diagnosis.headline, self.resolved_method or self.method
         return fragment("posterior", self._summary(), headline, model, repr(method), self.account)
 
 

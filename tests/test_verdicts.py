@@ -13,7 +13,7 @@ from cases import QUICK, linear, quiet_fit, sine
 
 from ppl_mlp import MCLMC, MLP, NUTS, DataWarning, Laplace, load
 from ppl_mlp.analysis.diagnosis import diagnose
-from ppl_mlp.analysis.findings import SeedEffect, check_divergences, check_stuck
+from ppl_mlp.analysis.mixing import SeedEffect, check_divergences, check_stuck
 from ppl_mlp.analysis.probes import AT_DATA, NOISE, Probes, probe
 from ppl_mlp.analysis.residuals import residual_structure
 from ppl_mlp.data.outliers import wild_cells

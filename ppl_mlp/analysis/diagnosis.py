@@ -1,28 +1,39 @@
 """Whether to trust a fit, judged in function space."""
 
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import pandas as pd
 
 from ppl_mlp._internal.pages import fragment
-from ppl_mlp.analysis import arviz_compat, findings
-from ppl_mlp.analysis.findings import Finding, Verdict
+from ppl_mlp.analysis import arviz_compat, findings, mixing
+from ppl_mlp.analysis.checks import Checks, no_checks, run_checks
+from ppl_mlp.analysis.finding import Finding, Scope, Verdict
 from ppl_mlp.analysis.health import Health, bullet, training_health
-from ppl_mlp.analysis.probes import AWAY, Probes, probe
+from ppl_mlp.analysis.probes import Probes, probe
 from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.inference.method import BuiltIn, Method, Remedies
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.prediction.state import FitState
 
-HEADLINES: dict[Verdict, str] = {
-    "good": "No fault found: the chains agree at the data, and the residuals look like noise.",
+_HEADLINES = {
+    "good": "No fault found: the chains agree at the data, and the predictive checks pass.",
     "unchecked": "No fault found, but this method's uncertainty is untested: run check().",
-    "rough": "Predictions are usable, but their uncertainty is rough.",
+    "rough": "Use this fit with care: its predictions of new rows are in doubt.",
     "unreliable": "Do not trust this fit.",
+}
+_HEADLINES_ON_BANDS = {
+    "rough": "Predictions of new rows are usable, but the function's bands are rough.",
+    "unreliable": "Predictions of new rows are usable, but do not trust the function's bands.",
+}
+_SCOPES: dict[Scope, str] = {
+    "predictions": "Predictions of new rows",
+    "bands": "The function's bands near the data",
+    "away": "The function's bands away from the data",
 }
 
 _FEWEST_DRAWS = 8
@@ -51,6 +62,9 @@ class Diagnosis:
         divergences: Diverging trajectories after warm-up; for MCLMC, steps undone.
         depth_saturation: The share of NUTS's trajectories that were cut short.
         goal_reached: Whether the figures asked for through `Until` were met in time.
+        checks: A row for each predictive check that applied: a statistic as ``observed`` in the
+            training rows, its ``expected`` value under the fit, the ``lower`` and ``upper`` bounds
+            beyond which a gap is both real and large, and whether it ``passed``.
     """
 
     verdict: Verdict
@@ -64,7 +78,18 @@ class Diagnosis:
     divergences: int | None = None
     depth_saturation: float | None = None
     goal_reached: bool | None = None
+    checks: pd.DataFrame = field(default_factory=no_checks)
     _health: Health | FitState | None = field(default=None, repr=False)
+    _doubts: Mapping[Scope, Verdict] | None = None
+    """The gravest finding on each scope that has any. Files before format 3 do not say."""
+    time: int | None = None
+    """If the residuals are serially correlated, this is the encoded input that is time, if any."""
+
+    @property
+    def headline(self) -> str:
+        if self._doubts is not None and "predictions" not in self._doubts:
+            return (_HEADLINES | _HEADLINES_ON_BANDS)[self.verdict]
+        return _HEADLINES[self.verdict]
 
     @cached_property
     def health(self) -> Health | None:
@@ -73,9 +98,27 @@ class Diagnosis:
 
     def adding(self, *more: Finding) -> Self:
         """Return this diagnosis with `more` findings, and the gravest of the verdicts."""
-        verdicts = [self.verdict, *(finding.verdict for finding in more)]
-        texts = (*self.findings, *(finding.text for finding in more))
-        return replace(self, verdict=max(verdicts, key=list(HEADLINES).index), findings=texts)
+        doubts, faults = dict(self._doubts or {}), [each for each in more if each.verdict != "good"]
+        for finding in more:
+            if finding.verdict != "good" or finding.scope == "away":
+                # What is in doubt near the data is so away from them too.
+                for scope in get_args(Scope)[: get_args(Scope).index(finding.scope) + 1]:
+                    doubts[scope] = _gravest(doubts.get(scope, "rough"), finding.verdict)
+        return replace(
+            self,
+            verdict=_gravest(self.verdict, *(each.verdict for each in faults)),
+            findings=(*self.findings, *(each.text for each in faults)),
+            notes=(*(each.text for each in more if each.verdict == "good"), *self.notes),
+            _doubts=doubts,
+        )
+
+    def _standing(self) -> list[str]:
+        """Say apart what holds for predictions, and for the bands near the data and away."""
+        if self._doubts is None:
+            return []
+        bands = "untested" if self.table is None else "no fault found"
+        clear = {"predictions": "no fault found", "bands": bands, "away": "they rest on the prior"}
+        return [f"{name}: {self._doubts.get(s, clear[s])}." for s, name in _SCOPES.items()]
 
     def _mixing_cells(self) -> pd.DataFrame | None:
         if self.table is None:
@@ -88,6 +131,10 @@ class Diagnosis:
 
     def _remarks(self) -> list[str]:
         lines = ["R-hat and ESS: not applicable."] if self.table is None else []
+        if len(self.checks):
+            lines.append(
+                f"Predictive checks: {self.checks['passed'].sum()} of {len(self.checks)} passed."
+            )
         if self.divergences is not None:
             lines.append(f"Divergences: {self.divergences}")
         if self.depth_saturation is not None:
@@ -95,7 +142,8 @@ class Diagnosis:
         return [*lines, *self.notes]
 
     def __repr__(self) -> str:
-        lines = [HEADLINES[self.verdict], *(bullet(text) for text in self.findings), ""]
+        lines = [self.headline, *(bullet(text) for text in self.findings), ""]
+        lines += [*self._standing(), ""] if self._doubts is not None else []
         if (cells := self._mixing_cells()) is not None:
             lines.append(cells.to_string())
         lines += [textwrap.fill(remark, 96) for remark in self._remarks()]
@@ -104,8 +152,8 @@ class Diagnosis:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        parts = self.findings, self._mixing_cells(), self._remarks(), self.health
-        return fragment("diagnosis", HEADLINES[self.verdict], *parts)
+        parts = self.findings, self._mixing_cells(), self._standing() + self._remarks(), self.health
+        return fragment("diagnosis", self.headline, *parts)
 
 
 def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
@@ -117,20 +165,22 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     table = _mixing(probes) if chains else None
     figures: Any = {} if table is None else table.T["all"].to_dict()
     found = [Finding("unreliable", problem) for problem in approximation.problems]
+    checks = Checks(no_checks(), {})
     if approximation.kind != "prior":
         found += findings.check_predictions(probes)
-        found += findings.check_residuals(state) if probes.finite else ()
-    if chains:
-        found += findings.check_stuck(probes)
-        found += findings.check_mixing(state, probes, figures, remedies)
-        found += findings.check_signal(state, probes)
-    if table is not None and AWAY in table.index:
-        found += findings.check_extrapolation(table["r_hat"][AWAY])
-    found += findings.check_divergences(stats, remedies)
+        if probes.finite:
+            checks = run_checks(state)
+            found += _likeliest(checks, list(findings.check_residuals(state)))
+    # Repeated rows upset the chains, and no advice on sampling would help.
+    if "repeats" not in checks.findings:
+        found += mixing.check_chains(state, probes, table, remedies) if chains else ()
+        found += mixing.check_divergences(stats, remedies)
+    if chains and not checks.findings:  # A wrong model also makes a signal look weak.
+        found += mixing.check_signal(state, probes)
     found.sort(key=lambda finding: finding.verdict != "unreliable")
     diverging = stats.get("steps_undone", stats.get("diverging"))
     saturated = stats.get("reached_max_treedepth")
-    notes = (*(each.text for each in found if each.verdict == "good"), *approximation.notes)
+    notes = approximation.notes
     tempering = {"KL weight": approximation.kl_weight, "temperature": approximation.temperature}
     for name, value in tempering.items():
         if value != 1:
@@ -144,9 +194,25 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
         table=table,
         divergences=None if diverging is None else int(diverging.sum()),
         depth_saturation=None if saturated is None else float(saturated.float().mean()),
+        checks=checks.table,
+        time=checks.time,
         _health=state,
         **figures,
-    ).adding(*(finding for finding in found if finding.verdict != "good"))
+    ).adding(*found)
+
+
+def _likeliest(checks: Checks, structure: list[Finding]) -> list[Finding]:
+    """Keep the findings on the model that no other one explains."""
+    found = dict(checks.findings)
+    if "repeats" in found:
+        return [found["repeats"]]
+    if structure or found.keys() & {"likelihood", "exposure"}:
+        found.pop("function", None)
+    return [*found.values(), *structure]
+
+
+def _gravest(*verdicts: Verdict) -> Verdict:
+    return max(verdicts, key=get_args(Verdict).index)
 
 
 def _mixing(probes: Probes) -> pd.DataFrame | None:

@@ -14,7 +14,7 @@ import torch
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.analysis.findings import Verdict
+from ppl_mlp.analysis.finding import Verdict
 from ppl_mlp.analysis.scores import LEVEL, standard_error
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats

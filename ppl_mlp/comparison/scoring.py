@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from ppl_mlp.analysis import scores
-from ppl_mlp.analysis.findings import Verdict
+from ppl_mlp.analysis.finding import Verdict
 from ppl_mlp.analysis.joint import far_rows, joint_gain
 from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.comparison.baselines import Baseline

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ppl_mlp.analysis.diagnosis import HEADLINES
 from ppl_mlp.analysis.known_truth import GOOD_COVERAGE, verdict_of
 from ppl_mlp.analysis.loo import MOST_HIGH
 from ppl_mlp.analysis.scores import LEVEL
@@ -33,7 +32,7 @@ def judge(entry: Entry) -> tuple[str, list[str]]:
     if entry.posterior is None:
         return "too narrow" if doubts else "unchecked", doubts
     diagnosis, figures = entry.posterior.diagnose(), entry.figures
-    reasons = [HEADLINES[diagnosis.verdict], *diagnosis.findings] if diagnosis.findings else []
+    reasons = [diagnosis.headline, *diagnosis.findings] if diagnosis.findings else []
     if doubts and diagnosis.verdict != "unreliable":
         return "too narrow", doubts + reasons
     if diagnosis.verdict == "unchecked" and (figures.truth_coverage or 0) >= GOOD_COVERAGE:

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp.analysis.diagnosis import HEADLINES, FitWarning, UnreliableFitWarning
+from ppl_mlp.analysis.diagnosis import FitWarning, UnreliableFitWarning
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
 from ppl_mlp.density.program import Model
@@ -101,6 +101,6 @@ def fit(
     diagnosis = posterior.diagnose()
     if diagnosis.findings:
         category = UnreliableFitWarning if diagnosis.verdict == "unreliable" else FitWarning
-        message = " ".join([HEADLINES[diagnosis.verdict], *diagnosis.findings])
+        message = " ".join([diagnosis.headline, *diagnosis.findings])
         warnings.warn(message, category, stacklevel=2)
     return posterior

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ppl_mlp.analysis.findings import stuck_chains
+from ppl_mlp.analysis.mixing import stuck_chains
 from ppl_mlp.analysis.probes import probe
 from ppl_mlp.data.account import account
 from ppl_mlp.data.batch import Batch

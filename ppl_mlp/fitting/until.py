@@ -10,7 +10,7 @@ import torch
 
 from ppl_mlp._internal.settings import Positive, settings
 from ppl_mlp.analysis.diagnosis import Diagnosis
-from ppl_mlp.analysis.findings import Finding
+from ppl_mlp.analysis.finding import Finding
 from ppl_mlp.inference.results import Draws
 
 RHat = Annotated[float, pydantic.Field(gt=1)]

@@ -211,12 +211,17 @@ class FitState:
         """Return the training rows, with the weights that the model's scales and masks give."""
         return self.program.weighted(self.approximation.typical()[0], self.data)
 
+    def counting(self) -> Tensor:
+        """Mark the training rows whose targets all count, unless the model masks some of each."""
+        weight = self.weighted.weight
+        if weight is not None and (marked := weight.reshape(len(weight), -1).all(1)).any():
+            return marked
+        return torch.ones(self.data.rows, dtype=torch.bool)
+
     def unmasked(self, most: int) -> Batch:
         """Return a fixed random choice of the training rows whose targets all count."""
-        rows, weight = self.some_rows(self.data.rows), self.weighted.weight
-        if weight is not None and (counting := weight.reshape(len(rows), -1).all(1)).any():
-            rows = rows[counting[rows]]
-        return self.data.take(rows[:most])
+        rows = self.some_rows(self.data.rows)
+        return self.data.take(rows[self.counting()[rows]][:most])
 
     def some_rows(self, most: int) -> Tensor:
         """Return the indices of a fixed random choice of training rows."""

@@ -8,6 +8,7 @@ meaning. Anything else takes a migration. Nothing outside this table is ever bui
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ppl_mlp.analysis.checks import no_checks
 from ppl_mlp.analysis.diagnosis import Diagnosis
 from ppl_mlp.analysis.health import Health
 from ppl_mlp.data import columns, encoding, scaling, targets
@@ -29,7 +30,8 @@ class Layout(NamedTuple):
 def _layout(cls: Any, keys: str, **defaults: Any) -> Layout:
     """`keys` lists ``key``, or ``key=attribute`` where the two differ."""
     pairs = (key.partition("=") for key in [*keys.split(), *defaults])
-    return Layout(cls, {key: attribute or key for key, _, attribute in pairs}, defaults)
+    attributes = {key: attribute or key for key, _, attribute in pairs}
+    return Layout(cls, attributes, {key.partition("=")[0]: v for key, v in defaults.items()})
 
 
 def _approximation(cls: type, keys: str, **defaults: object) -> Layout:
@@ -72,6 +74,12 @@ RECORDS: dict[str, Layout] = {
     "scored_labels": _layout(targets.ScoredLabels, "columns classes"),
     "soft_labels": _layout(targets.SoftLabels, "columns classes"),
     "tasks": _layout(targets.TaskColumns, "columns parts"),
-    "diagnosis": _layout(Diagnosis, f"verdict findings notes {_MIXING} health=_health"),
+    "diagnosis": _layout(
+        Diagnosis,
+        f"verdict findings notes {_MIXING} health=_health",
+        checks=no_checks(),
+        time=None,
+        **{"doubts=_doubts": None},
+    ),
     "health": _layout(Health, "layers largest_eigenvalue condition_number findings"),
 }

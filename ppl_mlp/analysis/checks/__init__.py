@@ -1,0 +1,92 @@
+"""Predictive checks: whether the model could have produced the rows that it was fitted to.
+
+A statistic of the rows is compared with the same statistic of replicates from the fit (Gelman, Meng
+and Stern 1996). A check fails only if the gap is both beyond chance and large enough to matter.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_mlp.analysis.checks.causes import explain
+from ppl_mlp.analysis.checks.replicates import Column, replicate
+from ppl_mlp.analysis.checks.rows import Rows
+from ppl_mlp.analysis.checks.statistics import OF_A_COLUMN, Cause, Statistic, correlation_between
+from ppl_mlp.analysis.finding import Finding
+from ppl_mlp.prediction.state import FitState
+
+_COLUMNS = ["observed", "expected", "lower", "upper", "passed"]
+_FEWEST_ROWS = 10
+_STRETCH = 1.6
+"""The replicates' central 95% is stretched by this: to 99.8%, for a Gaussian statistic."""
+_GRAVE = 4.0
+"""A gap of this many tolerances makes the fit unreliable."""
+
+
+class Checks(NamedTuple):
+    table: pd.DataFrame
+    findings: dict[Cause, Finding]
+    """Each cause has the finding of the first check that points to it."""
+    time: int | None = None
+    """If the residuals are serially correlated, this is the encoded input that is time, if any."""
+
+
+def no_checks() -> pd.DataFrame:
+    return pd.DataFrame(columns=_COLUMNS).astype(float).astype({"passed": bool})
+
+
+def run_checks(state: FitState) -> Checks:
+    if state.data.rows < _FEWEST_ROWS or not state.likelihood.is_generative:
+        return Checks(no_checks(), {})
+    rows = Rows.of(state)
+    try:
+        columns = [each for each in replicate(state, rows) if len(each.observed) >= _FEWEST_ROWS]
+    except (NotImplementedError, RuntimeError):  # Not every distribution can be sampled.
+        return Checks(no_checks(), {})
+    with np.errstate(all="ignore"):
+        each = [(s, c, c.name) for check in OF_A_COLUMN for c in columns for s in check(c)]
+        each += [(statistic, columns[0], None) for statistic in correlation_between(columns)]
+        table, findings = {}, dict[Cause, Finding]()
+        for statistic, column, target in each:
+            name = statistic.name if target is None else f"{target}: {statistic.name}"
+            table[name] = row = _judged(statistic)
+            if not row.passed and statistic.cause not in findings:
+                findings[statistic.cause] = _finding(name, statistic, row, column, state)
+    frame = pd.DataFrame(table.values(), list(table)) if table else no_checks()
+    return Checks(frame, findings, rows.time if "time" in findings else None)
+
+
+class _Row(NamedTuple):
+    observed: float
+    expected: float
+    lower: float
+    upper: float
+    passed: bool
+
+
+def _judged(statistic: Statistic) -> _Row:
+    observed = float(statistic.values[0])
+    low, expected, high = np.quantile(statistic.values[1:], [0.025, 0.5, 0.975]).tolist()
+    lower = expected - max(_STRETCH * (expected - low), statistic.below)
+    upper = expected + max(_STRETCH * (high - expected), statistic.above)
+    if statistic.form == ".0%":
+        lower, upper = max(lower, 0.0), min(upper, 1.0 + 1e-9)
+    return _Row(observed, expected, lower, upper, not (observed < lower or observed > upper))
+
+
+def _finding(
+    name: str, statistic: Statistic, row: _Row, column: Column, state: FitState
+) -> Finding:
+    gap, form = row.observed - row.expected, statistic.form
+    text = (
+        f"A predictive check failed ({name}): the rows give {row.observed:{form}}, and the fit "
+        f"expects {row.expected:z{form}}. {explain(statistic.cause, column, state)}"
+    )
+    if statistic.cause == "repeats":
+        is_grave = column.rows.weight.sum() > 4 * len(np.unique(column.rows.inputs))
+    else:
+        is_grave = statistic.cause not in ("time", "targets") and (
+            abs(gap) > _GRAVE * (statistic.above if gap > 0 else statistic.below)
+        )
+    return Finding("unreliable" if is_grave else "rough", text, "predictions")

@@ -1,0 +1,84 @@
+"""What a failed predictive check most likely means, and what to do about it."""
+
+import numpy as np
+
+from ppl_mlp.analysis.checks.replicates import Column
+from ppl_mlp.analysis.checks.statistics import Cause
+from ppl_mlp.models.likelihoods import LIKELIHOODS, Tasks
+from ppl_mlp.prediction.state import FitState
+
+
+def explain(cause: Cause, column: Column, state: FitState) -> str:
+    match cause:
+        case "repeats":
+            return _repeats(column, state)
+        case "likelihood":
+            return (
+                f"The likelihood does not suit these targets. {_other_likelihoods(column, state)}"
+            )
+        case "exposure":
+            return (
+                "The targets do not follow the exposure or offset as the model assumes. Add its "
+                "logarithm to X as an input too, so that the fit can learn how they do."
+            )
+        case "time":
+            return (
+                "Neighbouring rows err together, as in a time series or within groups, so they say "
+                "less than independent rows would. The bands are too narrow, most of all in a "
+                "forecast. Add the previous row's target, or the group, as an input."
+            )
+        case "targets":
+            return (
+                "The model takes their noise as independent, so joint samples and sums of the "
+                "targets are wrong, though each one's own intervals may hold. Fit the sum that you "
+                "need as a target, or fit one target with the other as an input."
+            )
+    network = state.program.network
+    flexible = "add a hidden layer" if network and not network.depth else "make it more flexible"
+    others = f" {_other_likelihoods(column, state)}" if column.kind == "number" else ""
+    return f"The model's mean cannot follow the rows: {flexible}, or widen its prior.{others}"
+
+
+def _repeats(column: Column, state: FitState) -> str:
+    if state.data.weight is None:
+        return (
+            "The table holds duplicate rows. Each counts as new evidence, so the bands are too "
+            "narrow, and a network interpolates. Drop them, as by drop_duplicates()."
+        )
+    remedy = "For survey or precision weights, divide them by their mean."
+    if column.kind == "number" and column.observed.min() >= 0 and column.observed.max() <= 1:
+        remedy = 'For proportions that are weighted by their trials, use likelihood="bernoulli".'
+    return (
+        "A weight counts as that many identical rows, each of them new evidence. So the bands are "
+        f"too narrow, and a network interpolates. {remedy}"
+    )
+
+
+def _other_likelihoods(column: Column, state: FitState) -> str:
+    """Name the likelihoods that suit the observed values, apart from the one that failed."""
+    y = column.observed
+    if y.min() < 0 or (column.rows.censored < 0).any():
+        names = ["student_t", "heteroscedastic"]
+    elif column.rows.censored.any():
+        names = ["weibull", "log_normal"]
+    elif np.allclose(y, y.round(), rtol=0, atol=1e-3):
+        names = ["negative_binomial", *(["hurdle"] if y.min() == 0 else ["log_normal"])]
+    elif y.min() == 0:
+        names = ["hurdle"]
+    elif column.sd > 0.3 * y.mean():
+        names = ["gamma", "log_normal"]
+    else:
+        names = ["student_t", "heteroscedastic"]
+    network = state.program.network
+    if network is None:
+        kinds = " or ".join(name.replace("_", " ") for name in names)
+        return f"Try another distribution at the observed site: {kinds}."
+    own = network.resolved.likelihood
+    if isinstance(own, Tasks):
+        own = own.likelihoods[[str(each) for each in own.columns].index(str(column.name))]
+    options = [f'likelihood="{name}"' for name in names if name != LIKELIHOODS.name_of(own)]
+    if y.min() == 0 and "negative_binomial" in names:
+        options = [each.replace('"hurdle"', 'Hurdle("negative_binomial")') for each in options]
+    if not options:
+        options = [f'likelihood=Hurdle("{base}")' for base in ("gamma", "log_normal")]
+    return f"Try {' or '.join(options)}."
