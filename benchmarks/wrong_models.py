@@ -1,8 +1,13 @@
 """Simulated problems whose model is wrong in one known way, each with a twin whose model is right.
 
 Problem `number` is the same in every run. The kinds take turns, so both halves hold all of them.
+The checks' tolerances were set on the first half.
+
+Usage: wrong_models.py [simulated] [ordinary_tables] [cost]
 """
 
+import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,10 +15,15 @@ import numpy as np
 import pandas as pd
 import scipy.signal
 import scipy.special
+from harness import main, publish, stored
 from known_truths import FAMILIES
+from ordinary_tables import TABLES, load_table
 
-from ppl_mlp import MLP
+from ppl_mlp import MLP, DataWarning, fit
+from ppl_mlp.analysis.checks import run_checks
 from ppl_mlp.likelihoods import Hurdle
+
+warnings.simplefilter("ignore", DataWarning)
 
 COUNT = 120
 
@@ -138,3 +148,73 @@ def pair(number: int) -> tuple[str, Pair]:
     x = rng.uniform(-1.73, 1.73, (rows, inputs))
     f = FAMILIES[rng.choice(["smooth", "interacting", "network"])](rng, inputs)(x)
     return kind, KINDS[kind][0](rng, pd.DataFrame(x), (f - f.mean()) / f.std())
+
+
+def _judged(case: Case) -> dict[str, Any]:
+    started = time.process_time()
+    posterior = fit(case.model, case.X, case.y, progress=False, **case.options)
+    fitted, diagnosis = time.process_time(), posterior.diagnose()
+    run_checks(posterior._state)
+    seconds = time.process_time() - fitted
+    return {
+        "verdict": diagnosis.verdict,
+        "findings": diagnosis.findings,
+        "failed": diagnosis.checks.index[~diagnosis.checks["passed"]].tolist(),
+        "rows": len(case.X),
+        "added": seconds / (fitted - started - seconds),
+    }
+
+
+def _simulated(number: int) -> dict[str, Any]:
+    kind, (wrong, right) = pair(number)
+    return {"kind": kind, "wrong": _judged(wrong), "right": _judged(right)}
+
+
+def _held_out() -> list[dict[str, Any]]:
+    return [stored(f"checks/simulated/{n}", _simulated, n) for n in range(COUNT // 2, COUNT)]
+
+
+def simulated() -> None:
+    runs = pd.DataFrame(
+        {
+            "kind": run["kind"],
+            "Wrong model: flagged": bool(findings := run["wrong"]["findings"]),
+            "with the cause first": any(
+                w in f for f in findings[:1] for w in KINDS[run["kind"]][1]
+            ),
+            "Right twin: fails a check": bool(run["right"]["failed"]),
+        }
+        for run in _held_out()
+    ).set_index("kind")
+    groups = {**dict(iter(runs.groupby("kind", sort=False))), "All": runs}
+    cells = {kind: [f"{n} of {len(own)}" for n in own.sum()] for kind, own in groups.items()}
+    publish("checks", pd.DataFrame(cells, runs.columns).T)
+
+
+def _table(name: str, split: int) -> dict[str, Any]:
+    return _judged(Case(MLP(), *load_table(name, split)[:2]))
+
+
+def ordinary_tables() -> None:
+    runs = {
+        (n, s): stored(f"checks/tables/{n}-{s}", _table, n, s) for s in range(3) for n in TABLES
+    }
+    kinds = {
+        "Warn": [name for (name, _), run in runs.items() if run["findings"]],
+        "Fail a predictive check": [name for (name, _), run in runs.items() if run["failed"]],
+    }
+    cells = {
+        kind: [f"{len(names)} of {len(runs)}", ", ".join(dict.fromkeys(names))]
+        for kind, names in kinds.items()
+    }
+    publish("checks-tables", pd.DataFrame(cells, ["Fits", "Tables"]).T)
+
+
+def cost() -> None:
+    runs = pd.DataFrame(run[twin] for run in _held_out() for twin in ("wrong", "right"))
+    added = runs.groupby("rows")["added"].agg(["median", "max"]).map("{:.0%}".format)
+    publish("checks-cost", added.rename_axis("Rows"))
+
+
+if __name__ == "__main__":
+    main(simulated, ordinary_tables, cost)

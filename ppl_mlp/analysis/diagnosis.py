@@ -36,7 +36,7 @@ _SCOPES: dict[Scope, str] = {
     "away": "The function's bands away from the data",
 }
 
-_FEWEST_DRAWS = 8
+_FEWEST_DRAWS, _FAR_APART = 8, 2.0
 
 
 class FitWarning(UserWarning):
@@ -157,7 +157,11 @@ class Diagnosis:
 
 
 def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
-    """Run every check that applies. The remedies name the options of `method`."""
+    """Run every check that applies. The remedies name the options of `method`.
+
+    Findings on the model come before those on the sampler, which a wrong model often causes,
+    unless the chains are so far apart that they have not converged.
+    """
     approximation, probes = state.approximation, probe(state)
     remedies = method.remedies if isinstance(method, BuiltIn) else Remedies()
     stats = approximation.stats if isinstance(approximation, Draws) else {}
@@ -165,19 +169,20 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     table = _mixing(probes) if chains else None
     figures: Any = {} if table is None else table.T["all"].to_dict()
     found = [Finding("unreliable", problem) for problem in approximation.problems]
-    checks = Checks(no_checks(), {})
+    checks, of_model, of_method = Checks(no_checks(), {}), list[Finding](), list[Finding]()
     if approximation.kind != "prior":
         found += findings.check_predictions(probes)
         if probes.finite:
             checks = run_checks(state)
-            found += _likeliest(checks, list(findings.check_residuals(state)))
+            of_model = _likeliest(checks, list(findings.check_residuals(state)))
     # Repeated rows upset the chains, and no advice on sampling would help.
     if "repeats" not in checks.findings:
-        found += mixing.check_chains(state, probes, table, remedies) if chains else ()
-        found += mixing.check_divergences(stats, remedies)
+        of_method += mixing.check_chains(state, probes, table, remedies) if chains else ()
+        of_method += mixing.check_divergences(stats, remedies)
     if chains and not checks.findings:  # A wrong model also makes a signal look weak.
-        found += mixing.check_signal(state, probes)
-    found.sort(key=lambda finding: finding.verdict != "unreliable")
+        of_method += mixing.check_signal(state, probes)
+    converged = not chains or figures.get("r_hat", 9) < _FAR_APART
+    found += [*of_model, *of_method] if converged else [*of_method, *of_model]
     diverging = stats.get("steps_undone", stats.get("diverging"))
     saturated = stats.get("reached_max_treedepth")
     notes = approximation.notes

@@ -18,16 +18,16 @@ from ppl_mlp.prediction.state import FitState
 
 _COLUMNS = ["observed", "expected", "lower", "upper", "passed"]
 _FEWEST_ROWS = 10
-_STRETCH = 1.6
-"""The replicates' central 95% is stretched by this: to 99.8%, for a Gaussian statistic."""
+_STRETCH = 1.45
+"""The replicates' central 95% is stretched by this: to 99.5%, for a Gaussian statistic."""
 _GRAVE = 4.0
-"""A gap of this many tolerances makes the fit unreliable."""
+"""A gap of this many tolerances, or as many repeats of each row, makes the fit unreliable."""
 
 
 class Checks(NamedTuple):
     table: pd.DataFrame
     findings: dict[Cause, Finding]
-    """Each cause has the finding of the first check that points to it."""
+    """Each cause has the finding of the first check that points to it. The plainest is first."""
     time: int | None = None
     """If the residuals are serially correlated, this is the encoded input that is time, if any."""
 
@@ -47,12 +47,14 @@ def run_checks(state: FitState) -> Checks:
     with np.errstate(all="ignore"):
         each = [(s, c, c.name) for check in OF_A_COLUMN for c in columns for s in check(c)]
         each += [(statistic, columns[0], None) for statistic in correlation_between(columns)]
-        table, findings = {}, dict[Cause, Finding]()
+        table, findings, excess = {}, dict[Cause, Finding](), dict[Cause, float]()
         for statistic, column, target in each:
             name = statistic.name if target is None else f"{target}: {statistic.name}"
             table[name] = row = _judged(statistic)
-            if not row.passed and statistic.cause not in findings:
-                findings[statistic.cause] = _finding(name, statistic, row, column, state)
+            if not row.passed:
+                findings.setdefault(statistic.cause, _finding(name, statistic, row, column, state))
+                excess[statistic.cause] = max(row.excess, excess.get(statistic.cause, 0))
+    findings = dict(sorted(findings.items(), key=lambda pair: -excess[pair[0]]))
     frame = pd.DataFrame(table.values(), list(table)) if table else no_checks()
     return Checks(frame, findings, rows.time if "time" in findings else None)
 
@@ -63,6 +65,12 @@ class _Row(NamedTuple):
     lower: float
     upper: float
     passed: bool
+
+    @property
+    def excess(self) -> float:
+        """Return the gap, as a multiple of the largest that would pass."""
+        bound = self.upper if self.observed > self.expected else self.lower
+        return abs(self.observed - self.expected) / (abs(bound - self.expected) + 1e-300)
 
 
 def _judged(statistic: Statistic) -> _Row:
@@ -84,7 +92,7 @@ def _finding(
         f"expects {row.expected:z{form}}. {explain(statistic.cause, column, state)}"
     )
     if statistic.cause == "repeats":
-        is_grave = column.rows.weight.sum() > 4 * len(np.unique(column.rows.inputs))
+        is_grave = column.rows.repetition > _GRAVE
     else:
         is_grave = statistic.cause not in ("time", "targets") and (
             abs(gap) > _GRAVE * (statistic.above if gap > 0 else statistic.below)

@@ -13,9 +13,10 @@ def explain(cause: Cause, column: Column, state: FitState) -> str:
         case "repeats":
             return _repeats(column, state)
         case "likelihood":
-            return (
-                f"The likelihood does not suit these targets. {_other_likelihoods(column, state)}"
-            )
+            advice = _other_likelihoods(column, state)
+            if state.approximation.kind == "chains":
+                return f"The likelihood does not suit these targets. {advice}"
+            return f"Unless the method stopped short, the likelihood is to blame. {advice}"
         case "exposure":
             return (
                 "The targets do not follow the exposure or offset as the model assumes. Add its "

@@ -19,8 +19,8 @@ from ppl_mlp.data.targets import Indicators, Labels, Numbers, SoftLabels, TaskCo
 from ppl_mlp.prediction.state import FitState
 
 _REPLICATES, _DRAWS_IF_WIDE, _FEWEST_FOR_LOO = 200, 25, 20
-_STABLE_SHARE = 0.25
-"""Leave-one-out is stable if nine rows in ten keep this share of the effective sample size."""
+_STABLE_SHARE = 0.5
+"""Leave-one-out is stable if three rows in four keep this share of the effective sample size."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +69,10 @@ class Column:
             return 0.0
         return float(gaps.min()) if np.mean(gaps < 1.01 * gaps.min()) > 0.3 else 0.0
 
+    def rounded(self, values: Floats) -> Floats:
+        """Count `values` in steps of the observed values' grid, if they have one."""
+        return np.round((values - self.observed.min()) / self.step) if self.step else values
+
     @cached_property
     def censored(self) -> tuple[Floats, Floats]:
         """Return all the `values` censored as the rows were, and the side of each."""
@@ -83,8 +87,8 @@ class Column:
         values = self.values
         if self.rows.censored.any():
             values = filled_in(values, self.rows.censored, self.random)
-        elif self.step:
-            values = np.round((values - self.observed.min()) / self.step)
+        else:
+            values = self.rounded(values)
         count = len(values)
         turned = (np.arange(count) + self.random.integers(count, size=(values.shape[1], 1))) % count
         order = np.take_along_axis(values.T, turned, 1).argsort(1, kind="stable")
@@ -113,7 +117,7 @@ def replicate(state: FitState, rows: Rows) -> list[Column]:
             log_ratios.zero_()
         chosen, shares = _resampled(log_ratios.repeat(repeats, 1))
     left_out = len(draws) >= _FEWEST_FOR_LOO and state.approximation.kind == "chains"
-    left_out = left_out and float(shares.quantile(0.1)) > _STABLE_SHARE
+    left_out = left_out and float(shares.quantile(0.25)) > _STABLE_SHARE
     simulated = simulated.reshape(len(simulated), batch.rows, -1)[chosen, torch.arange(batch.rows)]
     values = torch.cat([batch.y.double().reshape(1, batch.rows, -1), simulated]).numpy()
     return _columns(state, values, rows, left_out)

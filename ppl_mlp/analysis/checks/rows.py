@@ -1,7 +1,7 @@
 """The training rows that the predictive checks look at, in the order of time."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -28,28 +28,31 @@ class Rows:
         places: Each one's position among the training rows.
         weight: What each one counts for.
         inputs: A code for each one's inputs, which is equal where they repeat.
-        copies: The total weight of the training rows that have each one's inputs and targets.
+        agreement: Among the pairs of training rows that have each one's inputs, the share whose
+            targets are identical. It is NaN if the inputs do not repeat.
+        repetition: The total weight of the training rows, over the number of distinct inputs.
         time: The encoded input that is a date or that rises from row to row, if there is one.
+        order: What orders the rows. None if they were sorted by a target, which would show as a
+            serial correlation.
     """
 
     batch: Batch
     places: Indices
     weight: Floats
     inputs: Indices
-    copies: Floats
+    agreement: Floats
+    repetition: float
     time: int | None
-    is_dated: bool
+    order: Literal["time", "row"] | None
 
     @classmethod
     def of(cls, state: FitState) -> Self:
         data = state.data
         x = data.x if data.offset is None else torch.cat([data.x, data.offset[:, None]], dim=1)
         inputs = row_codes(x.numpy())
-        codes = row_codes(inputs[:, None].astype(float), data.y.numpy())
         weight = np.ones(data.rows) if data.weight is None else data.weight.double().numpy()
-        copies = merged(codes, weight)[1][codes]
-        time, is_dated, order = _time_order(state)
-        places = order[state.counting()[order].numpy()]
+        time, order, places = _time_order(state)
+        places = places[state.counting()[places].numpy()]
         if len(places) > _MOST_ROWS:
             length = _MOST_ROWS // _STRETCHES
             starts = np.linspace(0, len(places) - length, _STRETCHES).astype(int)
@@ -58,7 +61,9 @@ class Rows:
         counts = np.floor(room * weight[places] + 1e-6).clip(min=1).astype(int)
         places, shares = places.repeat(counts), (weight[places] / counts).repeat(counts)
         batch = data.take(torch.from_numpy(places))
-        return cls(batch, places, shares, inputs[places], copies[places], time, is_dated)
+        agreement = _agreement(inputs, data.y.numpy(), weight)[inputs[places]]
+        repetition = weight.sum() / (inputs.max() + 1)
+        return cls(batch, places, shares, inputs[places], agreement, repetition, time, order)
 
     @property
     def censored(self) -> Floats:
@@ -67,20 +72,36 @@ class Rows:
 
     def take(self, kept: Mask) -> Self:
         fields = {
-            name: getattr(self, name)[kept] for name in ("places", "weight", "inputs", "copies")
+            name: getattr(self, name)[kept] for name in ("places", "weight", "inputs", "agreement")
         }
         return replace(self, batch=self.batch.take(torch.from_numpy(kept)), **fields)
 
 
-def _time_order(state: FitState) -> tuple[int | None, bool, Indices]:
-    """Return the input that is time, whether it is a date, and the rows in its order."""
+def _agreement(inputs: Indices, y: Floats, weight: Floats) -> Floats:
+    first, copies = merged(row_codes(inputs[:, None].astype(float), y), weight)
+    counts, squares = np.bincount(inputs, weight), np.bincount(inputs[first], copies**2)
+    pairs = np.where(counts >= 2, counts**2 - counts, np.nan)
+    return ((squares - counts) / pairs).clip(min=0)
+
+
+def _time_order(state: FitState) -> tuple[int | None, Literal["time", "row"] | None, Indices]:
+    """Return the input that is time, the kind of order, and the rows in that order."""
     inputs, x = state.encoding.inputs, state.data.x.double().numpy()
     if (whitener := inputs.scaling.whitener) is not None:
         x = np.linalg.solve(whitener, x.T).T.round(5)
     for name, encoder in inputs.used.items():
         if isinstance(encoder, Dates):
             column = inputs.spans[name][0]
-            return column, True, x[:, column].argsort(kind="stable")
+            return column, "time", x[:, column].argsort(kind="stable")
     steps = np.diff(x[:_MOST_ROWS], axis=0)
     rising = np.flatnonzero((steps >= 0).all(0) & ((steps > 0).sum(0) > len(steps) / 20))
-    return int(rising[0]) if len(rising) else None, False, np.arange(len(x))
+    time, y = int(rising[0]) if len(rising) else None, state.data.y.numpy().reshape(len(x), -1)
+    return time, None if any(map(_is_sorted, y.T)) else "row", np.arange(len(x))
+
+
+def _is_sorted(y: Floats) -> bool:
+    """Say whether nearly all changes go one way, or each of a few values comes in one run."""
+    y = y[~np.isnan(y)]
+    moves = np.sign(np.diff(y))
+    count = np.count_nonzero(moves)
+    return bool(abs(moves.sum()) > 0.8 * count or count < len(np.unique(y)) < len(y) / 2)

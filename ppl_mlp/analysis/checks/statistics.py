@@ -11,17 +11,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ppl_mlp.analysis.checks.rows import Mask
 from ppl_mlp.analysis.checks.censoring import kaplan_meier
 from ppl_mlp.analysis.checks.replicates import Column
+from ppl_mlp.analysis.checks.rows import Mask
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.repeats import merged
 
 Cause = Literal["repeats", "likelihood", "exposure", "time", "function", "targets"]
 
 _ALL: tuple[str, Mask | slice] = "", slice(None)
 _FEWEST_TO_SPLIT = 45
 """With fewer rows, a third of them says too little."""
+_REPETITION = 1.75
+"""If each input counts so many times, 90% bands that take the copies for evidence hold 79%."""
 
 
 class Statistic(NamedTuple):
@@ -65,27 +66,13 @@ def _is_plain_number(column: Column) -> bool:
 
 def repeats(column: Column) -> Iterator[Statistic]:
     """Rows with the same inputs should differ by the noise. Copies and weights do not."""
-    rows = column.rows
-    first = np.unique(np.stack([rows.inputs, column.observed]), axis=1, return_index=True)[1]
-    inputs, copies = np.unique(rows.inputs[first], return_inverse=True)[1], rows.copies[first]
-    places, counts = merged(inputs, copies)
-    if column.kind == "share" or counts.mean() < 1.75:
-        return
-    y, repeated = column.observed[first], counts >= 2
-    gaps = y - (np.bincount(inputs, copies * y) / counts)[inputs]
-    observed = np.bincount(inputs, copies * gaps**2)[repeated] / (counts[repeated] - 1)
-    own = column.values[1:, first[places[repeated]]]
-    replicated = (own - np.roll(own, 1, axis=0)) ** 2 / 2
-    scale = replicated.mean(0) if column.kind == "number" else replicated.mean()
-    ratios = (np.vstack([observed, replicated]) / (scale + 1e-300)).mean(1)
-    yield Statistic(
-        "variance among repeats of a row, over the noise's",
-        ratios,
-        "repeats",
-        0.75,
-        math.inf,
-        ".2f",
-    )
+    first = np.unique(column.rows.inputs, return_index=True)[1]
+    first = first[~np.isnan(column.rows.agreement[first])]
+    if column.kind != "share" and column.rows.repetition >= _REPETITION and len(first):
+        own = column.rounded(column.censored[0][1:, first])
+        same = np.vstack([column.rows.agreement[first], own == np.roll(own, 1, axis=0)]).mean(1)
+        name, gap = "share of repeated inputs with identical targets", 0.75 * (1 - same[1:].mean())
+        yield Statistic(name, same, "repeats", math.inf, gap)
 
 
 def plain_range(column: Column) -> Iterator[Statistic]:
@@ -96,7 +83,8 @@ def plain_range(column: Column) -> Iterator[Statistic]:
     for sign, word, usual in ((-1, "below", [0.0]), (1, "above", [1.0, 100.0])):
         end = sign * (sign * y).max()
         is_pile = len(np.unique(y)) > 20 and column.mean(y == end) > 0.05
-        bounds = [end] if is_pile else [b for b in usual if y.min() >= 0 and sign * b >= sign * end]
+        near = [b for b in usual if y.min() >= 0 and sign * b >= sign * end and end >= b / 2]
+        bounds = [end] if is_pile else near
         if bounds and not (column.rows.censored == sign).any():
             beyond = column.mean(sign * (column.values - bounds[0]) > margin + 1e-9 * column.sd)
             yield Statistic(f"share {word} {bounds[0]:g}", beyond, "likelihood", 0.025, math.inf)
@@ -159,7 +147,8 @@ def coverage(column: Column) -> Iterator[Statistic]:
     )
     for where, rows in [_ALL, *_by_prediction(column)]:
         share = column.mean(miss < 0.9, rows)
-        yield Statistic(f"coverage of 90% intervals{where}", share, "likelihood", 0.06, math.inf)
+        name = f"coverage of 90% intervals{where}"
+        yield Statistic(name, share, "likelihood", 0.09 if where else 0.06, math.inf)
 
 
 def skewness(column: Column) -> Iterator[Statistic]:
@@ -171,16 +160,11 @@ def skewness(column: Column) -> Iterator[Statistic]:
 
 
 def serial_correlation(column: Column) -> Iterator[Statistic]:
-    """Rows that were sorted by their target, or repeated, would show a spurious one."""
-    rows, changes = column.rows, np.diff(column.observed)
-    moves = np.sign(changes[changes != 0])
-    is_sorted = abs(moves.sum()) > 0.8 * len(moves) or len(moves) < len(np.unique(column.observed))
-    is_repeated = (
-        np.mean((np.diff(rows.inputs) == 0) & (changes == 0)) > 0.2 if len(changes) else True
-    )
-    if len(changes) >= 15 and not is_repeated and (rows.is_dated or not is_sorted):
-        z = column.residuals
-        name = f"lag-1 correlation of residuals, in {'time' if rows.is_dated else 'row'} order"
+    """Copies of a row that stand together would show a spurious one."""
+    rows = column.rows
+    is_copy = (np.diff(rows.inputs) == 0) & (np.diff(column.observed) == 0)
+    if rows.order and len(is_copy) >= 15 and is_copy.mean() < 0.2:
+        z, name = column.residuals, f"lag-1 correlation of residuals, in {rows.order} order"
         yield Statistic(name, _correlation(z[:, 1:], z[:, :-1]), "time", math.inf, 0.12, ".2f")
 
 
@@ -212,4 +196,4 @@ OF_A_COLUMN = (
     calibration,
     serial_correlation,
 )
-"""Where several fail, the first names the cause."""
+"""Of several that fail for one cause, the first is reported."""
