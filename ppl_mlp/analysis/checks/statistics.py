@@ -94,7 +94,8 @@ def zeros(column: Column) -> Iterator[Statistic]:
     y, margin = column.observed, column.step / 2
     if _is_plain_number(column) and ((y == 0).sum() > 1 or (column.step == 1 and y.min() >= 0)):
         is_zero = (column.values if y.min() >= 0 else np.abs(column.values)) <= margin
-        yield Statistic("share of zeros", column.mean(is_zero), "likelihood", 0.05, 0.05)
+        gap = 0.05 if y.min() >= 0 else 0.12  # Among signed values, rounding makes zeros too.
+        yield Statistic("share of zeros", column.mean(is_zero), "likelihood", gap, gap)
         for where, rows in _by_exposure(column):
             share = column.mean(is_zero, rows)
             yield Statistic(f"share of zeros{where}", share, "exposure", 0.07, 0.07)
