@@ -29,6 +29,8 @@ def information(program: Program, outputs: Tensor, columns: int) -> Tensor:
             divergence = program.likelihood.divergence(here, program.distribution(outputs + shift))
         except NotImplementedError:
             return _sampled(program, outputs, columns)
+        if not divergence.requires_grad:  # Torch overlooks parameters that are in equal transforms.
+            return _sampled(program, outputs, columns)
         (gradient,) = torch.autograd.grad(divergence.sum(), shift, create_graph=True)
         rows = [
             torch.autograd.grad(
