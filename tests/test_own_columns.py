@@ -162,3 +162,29 @@ def test_a_parameter_without_a_constraint():
 
     posterior = quiet_fit(model, B, Y, QUICK["map"], standardize=False)
     assert posterior.draws["slope"].item() == pytest.approx(B @ Y / (B @ B), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "term", [lambda x: x.mean(1), lambda x: x[:, 1:].sum(1), lambda x: x.flip(1)[:, 0]]
+)
+def test_a_flag_is_never_pooled_with_the_columns(term):
+    with pytest.raises(ValueError, match="no parameters for each"):
+        prepare(reading(term), table(FIRST["gaps"]), Y, standardize=False)
+    assert prepare(reading(lambda x: x[:, :3].mean(1)), table(FIRST["gaps"]), Y, standardize=False)
+
+
+def test_a_category_of_two_numbers_is_not_compared_with_its_old_values():
+    with pytest.raises(ValueError, match="1 and 2 become 0 and 1"):
+        X = table(pd.Categorical(1 + CODES % 2))
+        prepare(reading(lambda x: x[:, 0] == 1), X, Y, standardize=False)
+
+
+def test_laplace_fits_a_distribution_whose_parameters_are_in_its_transforms():
+    def model(x, y=None):
+        log_scale = pyro.sample("log_scale", dist.Normal(0.0, 10.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Weibull(log_scale.exp().expand(len(x)), 1.0), obs=y)
+
+    draws = quiet_fit(model, A, np.exp(A / 3), "laplace", standardize=False).draws["log_scale"]
+    assert draws.mean() == pytest.approx(np.log(np.exp(A / 3).mean()), abs=0.01)
+    assert draws.std() == pytest.approx(30**-0.5, rel=0.1)

@@ -43,6 +43,7 @@ class ColumnUse(NamedTuple):
     """There is one for each operation that computed with cells of `x`, in order."""
     error: Exception | None
     """This is what stopped the run, if anything."""
+    result: object = None
 
     @property
     def columns(self) -> set[int]:
@@ -64,10 +65,10 @@ def column_use(run: Callable[[Tensor], object], x: Tensor) -> ColumnUse:
     following = _Following(x)
     try:
         with isolated(0), following:
-            run(x)
+            result = run(x)
     except Exception as error:  # The caller decides whether the columns are the cause.
         return ColumnUse(following.reads, error)
-    return ColumnUse(following.reads, None)
+    return ColumnUse(following.reads, None, result)
 
 
 class _Following(TorchFunctionMode):

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.poutine import Trace
 
 from ppl_mlp.data.account import positions
 from ppl_mlp.data.checks import Floats
@@ -62,6 +63,7 @@ def layout_for(model: Any, inputs: Inputs, unscaled: Floats, options: Collection
     _check_codes(trial, trial.inputs.arranged(unscaled))
     if trial.ran:
         _warn_of_split_categories(trial)
+        _refuse_blind_reads(model, trial)
     elif len(trial.inputs.names) != len(inputs.columns):
         _check_width(model, trial)
     return trial.inputs.layout
@@ -174,6 +176,12 @@ def _check_codes(trial: _Trial, unscaled: Floats) -> None:
                 f"{used}, but as a category it is one-hot encoded. Give it as whole numbers, as "
                 "pd.factorize does, and pass standardize=False."
             )
+        levels = encoder.levels if isinstance(encoder, Categories) else ()
+        if len(levels) == 2 and all(map(str.isdecimal, levels)) and levels != ("0", "1"):
+            raise ValueError(
+                f"{used}, but as a category its values {levels[0]} and {levels[1]} become 0 and 1. "
+                "Give it as whole numbers, and pass standardize=False."
+            )
         values = unscaled[:, place]
         given = values[unscaled[:, span[-1]] == 0] if encoder.flagged else values
         if (given != given.round()).any():  # The model bins a measurement, at any scale.
@@ -199,6 +207,28 @@ def _check_width(model: Any, trial: _Trial) -> None:
             f"columns: {trial.use.error}. They are {positions(trial.inputs)}. Size the model for "
             "them, or give X as numbers without gaps."
         ) from trial.use.error
+
+
+def _refuse_blind_reads(model: Any, trial: _Trial) -> None:
+    """Refuse a function that takes added columns along with others, as ``x.mean(1)`` does.
+
+    One that gives each column parameters of its own has more of them on a wider `x`.
+    """
+    added = {place for span in trial.inputs.spans.values() for place in span[1:]}
+    if any(read.columns & added and len(read.columns) > 1 for read in trial.use.reads):
+        wider = _use(model, np.column_stack([trial.x, trial.x[:, -1]]))
+        widens = wider.reads != trial.use.reads and isinstance(wider.result, Trace)
+        if widens and _size(wider.result) == _size(trial.use.result):
+            raise ValueError(
+                "The model takes in whatever columns x has, with no parameters for each, and "
+                f"the encoding adds its own: x holds {positions(trial.inputs)}. Name the columns "
+                "that it should read, as in x[:, :2], or give X as numbers without gaps."
+            )
+
+
+def _size(trace: Any) -> int:
+    names = trace.stochastic_nodes + trace.param_nodes
+    return sum(torch.as_tensor(trace.nodes[name]["value"]).numel() for name in names)
 
 
 def _warn_of_split_categories(trial: _Trial) -> None:
