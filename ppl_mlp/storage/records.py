@@ -58,7 +58,7 @@ RECORDS: dict[str, Layout] = {
         encoding.Inputs, "columns coders=encoders scaling habits=parse_options", layout="adjacent"
     ),
     "scaling": _layout(scaling.Scaling, "loc scale ordinary whitener", fences=None),
-    "extent": _layout(Extent, "low high centre axes targets"),
+    "extent": _layout(Extent, "low high centre axes targets", margins=None),
     "rows": _layout(RowOptions, "columns unit"),
     "habits": _layout(ParseOptions, "decimal day_first missing units width"),
     "number": _layout(columns.Number, "fill flagged"),
