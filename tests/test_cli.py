@@ -11,6 +11,7 @@ from cases import ROOT, sine
 from typer.testing import CliRunner
 
 from ppl_mlp.cli import app
+from ppl_mlp.cli.wording import as_flags
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MODELS
 from ppl_mlp.storage.recipes import load_recipe
@@ -57,6 +58,12 @@ def test_the_check_the_baselines_and_rows_outside(run, monkeypatch):
     pd.DataFrame({"time": [0, 3.5]}).to_csv("new.csv", index=False)
     assert run("predict fit new.csv --outside --out found.csv").exit_code == 0
     assert pd.read_csv("found.csv")["outside"].tolist() == [False, True]
+
+
+def test_advice_names_flags_and_files():
+    assert as_flags('Add a sampler, or pass check=True. Try likelihood="gamma".') == (
+        'Add a sampler, or pass --check. Try likelihood = "gamma" in a --model file.'
+    )
 
 
 def test_a_study_with_exposure_from_the_fit_to_its_conclusions(run):

@@ -1,7 +1,6 @@
 """The ``ppl-mlp`` command. This file declares it; `commands` is imported only to do the work."""
 
 import inspect
-import re
 import warnings
 from importlib.metadata import version
 from typing import Annotated
@@ -10,6 +9,7 @@ import typer
 from typer import Option
 
 from ppl_mlp.cli.options import Compare, Explain, Fit, Predict, Reading
+from ppl_mlp.cli.wording import as_flags
 
 app = typer.Typer(
     add_completion=False,
@@ -17,23 +17,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-_AS_FLAGS = {
-    r"`(separator|decimal|header|skip|missing|text|sheet|encoding|test|folds)`": r"--\1",
-    r"from 1, or False for none": "from 1, or 0 for none",
-    r"check=True": "--check",
-    r"`prediction.outside`": "--outside",
-    r'use likelihood="(\w+)"': r'put likelihood = "\1" in a --model file',
-    r"`day_first`": "--day-first or --month-first",
-    r'likelihood="(regression|classification)"': r"--task \1",
-}
-
-
-def _as_flags(message: str) -> str:
-    """Rewrite a message of the library's with the command line's flags."""
-    for pattern, flag in _AS_FLAGS.items():
-        message = re.sub(pattern, flag, message)
-    return message
 
 
 def _show_version(asked: bool) -> None:
@@ -43,7 +26,7 @@ def _show_version(asked: bool) -> None:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    typer.echo(f"Warning: {_as_flags(str(message))}", err=True)
+    typer.echo(f"Warning: {as_flags(str(message))}", err=True)
 
 
 def _add_command(options: type[Reading]) -> None:
@@ -59,7 +42,7 @@ def _add_command(options: type[Reading]) -> None:
                 for line in getattr(commands, name)(options(**given)):  # type: ignore[arg-type]
                     typer.echo(line)
         except (ValueError, OSError, RuntimeError) as error:
-            typer.echo(f"Error: {_as_flags(str(error))}", err=True)
+            typer.echo(f"Error: {as_flags(str(error))}", err=True)
             raise typer.Exit(1 if isinstance(error, RuntimeError) else 2) from None
 
     # Typer reads the flags from a signature. The help lists a command's own before the shared ones.

@@ -15,6 +15,7 @@ from ppl_mlp._internal.settings import Registry
 from ppl_mlp.analysis.diagnosis import FitWarning
 from ppl_mlp.cli.columns import find, folded, spelled
 from ppl_mlp.cli.options import Compare, Explain, Fit, Predict, Training
+from ppl_mlp.cli.wording import as_flags
 from ppl_mlp.data.checks import is_named
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.encoding import Encoding, Inputs
@@ -56,7 +57,7 @@ def compare(given: Compare) -> Iterator[str]:
     )
     for model in dict.fromkeys(str(posterior.model) for posterior in study.posteriors.values()):
         yield f"{model}\n"
-    yield repr(study)
+    yield as_flags(study)
     study.report(given.out / "report.html", csv=given.out / "comparison.csv")
     for label, posterior in study.posteriors.items():
         with replacing(given.out / f"{label.replace('/', '.')}.nc") as draft:
@@ -76,7 +77,7 @@ def fit(given: Fit) -> Iterator[str]:
         model, X, y, method=method, seed=given.seed, device=given.device, **_row_options(given, X)
     )
     posterior.save(given.out)
-    yield f"{posterior.model}\n\n{posterior.diagnose()}\n\nSaved the fit as {given.out}"
+    yield f"{posterior.model}\n\n{as_flags(posterior.diagnose())}\n\nSaved the fit as {given.out}"
     if given.check:
         yield f"\n{posterior.check(seed=given.seed)}"
 
