@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ppl_mlp._internal.pages import fragment
 from ppl_mlp.analysis import effects, export, suggestions, weights
 from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
+from ppl_mlp.analysis.forecasts import warn_if_forecast
 from ppl_mlp.analysis.known_truth import Check
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.density.program import Model
@@ -65,9 +66,15 @@ class Posterior:
             X: A table, or one row as a dict or a Series.
             offset, exposure: For a fit that had one: an array, one number or a column's name. A
                 column that the fit named is read again.
+
+        Warns:
+            FitWarning: For rows later than the training rows, if the fit's residuals are
+                serially correlated.
         """
         warn_if_reordered(X, offset=offset, exposure=exposure)
-        return self._state.predict(X, offset=offset, exposure=exposure)
+        prediction = self._state.predict(X, offset=offset, exposure=exposure)
+        warn_if_forecast(self._state, self._diagnosis.time, X)
+        return prediction
 
     def effect(
         self,
