@@ -1,10 +1,13 @@
 """Choosing width and prior, growing a layer, and training health."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from cases import (
     QUICK,
+    ROUGH,
     exact_linear_posterior,
     linear,
     quiet_fit,
@@ -16,6 +19,7 @@ from cases import (
 )
 
 from ppl_mlp import MAP, MLP, Grow, Search, compare, priors
+from ppl_mlp.analysis.health import training_health
 from ppl_mlp.density.warm_start import widened
 from ppl_mlp.likelihoods import Gaussian
 
@@ -73,6 +77,22 @@ def test_a_well_trained_network_is_healthy():
     diagnosis = quiet_fit(MLP((4,), prior="normal"), *sine(200), QUICK["map"]).diagnose()
     assert diagnosis.health.findings == ()
     assert "hidden1" in str(diagnosis)
+
+
+@pytest.mark.parametrize(
+    ("prior", "method", "findings"),
+    [("normal", "map", 1), ("hierarchical", "map", 0), ("normal", "hmc", 0)],
+)
+def test_saturation_on_standardised_inputs_gets_only_advice_that_applies(prior, method, findings):
+    model = MLP((4,), prior=prior, likelihood=Gaussian(1))
+    state = quiet_fit(model, *linear(), ROUGH[method])._state
+    positions = torch.ones_like(state.approximation.positions)
+    positions[..., state.program.network.coordinates] = 100.0
+    state = replace(state, approximation=replace(state.approximation, positions=positions))
+    found = [text for text in training_health(state).findings if "saturated" in text]
+    assert (
+        found == ["100% of hidden1 is saturated, and barely learns. Narrow the prior."][:findings]
+    )
 
 
 def test_health_figures_match_a_direct_calculation():

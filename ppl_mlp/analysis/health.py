@@ -3,8 +3,9 @@
 The checks are those of LeCun, Bottou, Orr and Mueller 1998 and of Glorot and Bengio 2010.
 """
 
+import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -19,7 +20,7 @@ from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.models.activations import ACTIVATIONS
 from ppl_mlp.prediction.state import FitState
 
-# These are heuristics. The two sizes trade precision for time, and the four thresholds trade
+# These are heuristics. The two sizes trade precision for time, and the five thresholds trade
 # missed faults against false alarms.
 _ROWS = 1000
 _LARGEST_DENSE = 2000
@@ -32,6 +33,23 @@ _ILL_CONDITIONED = 1e8
 """A larger condition number is reported. It is about the reciprocal of float32's precision."""
 _STEEP = 1e6
 """A Hessian eigenvalue above this, for one row, is reported."""
+_LARGE_INPUT = 3.0
+"""An input needs standardising if its root mean square is above this."""
+
+_REMEDIES = {
+    "standardise": "standardise the inputs, with standardize=True",
+    "whiten": "pass whiten=True",
+    "noise": "check that a fixed noise is not too small",
+    "narrow": "narrow the prior",
+    "widen": "widen the prior",
+    "slower": "lower the learning rate",
+    "tanh": "try tanh",
+    "sampler": "compare with a sampler",
+    "shallower": "use fewer layers",
+    "skip": 'pass skip="all"',
+}
+_Fault = tuple[str, tuple[str, ...]]
+"""A sentence, and the names of the remedies that could help."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +67,7 @@ class Health:
             weights, per row. Gradient descent is stable at learning rates below 2 over this.
         condition_number: Its ratio to the smallest eigenvalue of the Gauss-Newton curvature or,
             beyond 2,000 weights, of the prior's.
-        findings: What is bad, each with a remedy.
+        findings: What is bad and has a remedy that this fit has not had.
     """
 
     layers: pd.DataFrame
@@ -77,7 +95,8 @@ def training_health(state: FitState) -> Health | None:
         return None
     rows = state.some_rows(_ROWS)
     target = Target(program, state.data)
-    layers = _layers(network, position, state.data.take(rows).to(position))
+    batch = state.data.take(rows).to(position)
+    layers = _layers(network, position, batch)
     largest = largest_eigenvalue(target, position, program.linear, rows)
     if len(program.linear) <= _LARGEST_DENSE:
         root = Curvature(target, position, rows).dense(len(program.linear)).root
@@ -85,7 +104,11 @@ def training_health(state: FitState) -> Health | None:
     else:
         smallest = program.prior_precision(position).min()
     condition = max(1.0, largest * target.rows / float(smallest))
-    findings = (*_check_layers(layers, network.layers.activation), *_check(largest, condition))
+    faults = [
+        *_layer_faults(layers, network.layers.activation),
+        *_curvature_faults(largest, condition),
+    ]
+    findings = tuple(_advised(faults, _remedies(state, network, batch.x)))
     return Health(layers, largest, condition, findings)
 
 
@@ -108,36 +131,62 @@ def _layers(network: MLPWeights, position: Tensor, batch: Batch) -> pd.DataFrame
     return pd.DataFrame.from_dict(figures, orient="index", columns=columns)
 
 
-def _check_layers(layers: pd.DataFrame, activation: str) -> Iterator[str]:
-    rescale = "Standardise the inputs, pass squash=True if some are extreme, or narrow the prior."
+def _remedies(state: FitState, network: MLPWeights, x: Tensor) -> dict[str, str]:
+    """List the remedies that this fit has not had, and that its method and prior would heed."""
+    layers, scaling = network.layers, state.encoding.inputs.scaling
+    # A sampler's draw is as saturated or as sparse as the posterior is, which is no fault.
+    is_trained = state.approximation.scales != "sampled"
+    is_rectifier = math.isinf(ACTIVATIONS[layers.activation].saturates_beyond)
+    fixed_prior = is_trained and not network.learns_prior
+    applies = {
+        "standardise": bool(layers.dense(x).square().mean(0).max() > _LARGE_INPUT**2),
+        "whiten": scaling.whitener is None and layers.inputs > 1,
+        "noise": not len(network.likelihood_coordinates),
+        "narrow": fixed_prior,
+        "widen": fixed_prior,
+        "slower": is_trained and is_rectifier,
+        "tanh": is_trained and layers.activation != "tanh",
+        "sampler": is_trained,
+        "shallower": is_trained,
+        "skip": is_trained and len(layers.skips) < math.comb(network.depth + 1, 2),
+    }
+    return {name: text for name, text in _REMEDIES.items() if applies[name]}
+
+
+def _layer_faults(layers: pd.DataFrame, activation: str) -> Iterator[_Fault]:
     large = 1.5 * min(ACTIVATIONS[activation].saturates_beyond, _LARGE_SUM)
+    rescale = ("standardise", "narrow")
     for name, layer in layers.iterrows():
         if layer["saturated"] > 0.25:
-            yield f"{layer['saturated']:.0%} of {name} is saturated, and barely learns. {rescale}"
+            yield f"{layer['saturated']:.0%} of {name} is saturated, and barely learns.", rescale
         elif (size := layer["mean_abs_sum"]) > large:
-            yield f"The pre-activations of {name} are large, {size:.3g} each. {rescale}"
+            yield f"The pre-activations of {name} are large, {size:.3g} each.", rescale
         if layer["dead"] > 0.5:
-            yield (
-                f"{layer['dead']:.0%} of {name} is dead. If the fit is good, a narrower layer "
-                "will do. If not, widen the prior, lower the learning rate, or try tanh."
-            )
+            text = f"{layer['dead']:.0%} of {name} is dead, which matters only if the fit is poor."
+            yield text, ("widen", "slower", "tanh", "sampler")
+    if (layers["dead"] == 1).any():  # Nothing passes through such a layer, at any depth.
+        return
     for kind in ("activation", "gradient"):
         variances = layers[f"{kind}_variance"]
         if variances.max() > _UNEVEN * variances.min():
-            yield (
+            text = (
                 f"The {kind}s fade in {variances.idxmin()}, to under 1/{_UNEVEN:g} of their "
-                f'variance in {variances.idxmax()}. Use fewer layers, skip="all", or tanh.'
+                f"variance in {variances.idxmax()}."
             )
+            yield text, ("shallower", "skip", "tanh")
 
 
-def _check(largest: float, condition: float) -> Iterator[str]:
+def _curvature_faults(largest: float, condition: float) -> Iterator[_Fault]:
     if largest > _STEEP:
-        yield (
-            f"The density is so steep that gradient steps must stay below {2 / largest:.1g}. "
-            "Standardise the data, and check that a fixed noise is not too small."
-        )
+        text = f"The density is so steep that gradient steps must stay below {2 / largest:.1g}."
+        yield text, ("standardise", "noise")
     if condition > _ILL_CONDITIONED:
-        yield (
-            "The curvature is ill conditioned, so first-order steps crawl. Pass whiten=True, "
-            'narrow the prior, or use optimizer="lbfgs" or "newton".'
-        )
+        text = "The curvature is ill conditioned, so first-order steps crawl."
+        yield text, ("standardise", "whiten", "narrow")
+
+
+def _advised(faults: Iterable[_Fault], remedies: Mapping[str, str]) -> Iterator[str]:
+    """Give each fault its remedies. One that has none left is no finding."""
+    for text, names in faults:
+        if advice := ", or ".join(remedies[name] for name in names if name in remedies):
+            yield f"{text} {advice[0].upper()}{advice[1:]}."
