@@ -6,6 +6,7 @@ A method has one colour in all of them. Where several fits go in one picture, pa
 
 from ppl_mlp.plots.effects import contrast, effect, importance
 from ppl_mlp.plots.fitting import ranks, traces, training
+from ppl_mlp.plots.model_checks import checks
 from ppl_mlp.plots.parameters import relevance, signal_to_noise, weights
 from ppl_mlp.plots.predictive import bands, surface
 from ppl_mlp.plots.quality import calibration, tradeoff
@@ -13,6 +14,7 @@ from ppl_mlp.plots.quality import calibration, tradeoff
 __all__ = [
     "bands",
     "calibration",
+    "checks",
     "contrast",
     "effect",
     "importance",

@@ -1,6 +1,9 @@
 """HTML for notebooks and the report. Every value that a template is given is escaped."""
 
+import math
+
 import jinja2
+import pandas as pd
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("ppl_mlp._internal", "pages"),
@@ -9,6 +12,23 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+
+
+def check_cells(checks: pd.DataFrame) -> pd.DataFrame:
+    """Format a diagnosis's predictive checks as text. A one-sided check's open bound is a dash."""
+    cells = checks.drop(columns="passed").map(_number)
+    return cells.assign(result=checks["passed"].map({True: "passed", False: "FAILED"}))
+
+
+def _number(value: float) -> str:
+    if not math.isfinite(value):
+        return "-"
+    if 1000 <= abs(value) < 1e8:
+        return f"{value:,.0f}"
+    return f"{value:z.{3 if abs(value) < 10 else 4}g}"
+
+
+_TEMPLATES.filters["check_cells"] = check_cells
 
 
 def page(name: str, **values: object) -> str:
