@@ -57,7 +57,7 @@ def test_a_too_narrow_posterior_does_not_win_and_is_flagged(study):
 def test_an_exact_approximation_sits_at_the_noise_floor(study):
     distance = study.table["distance"]
     assert distance["laplace"] < 1.5 * distance["nuts"] < distance["narrow"]
-    assert study.table.loc["laplace", "verdict"] == "unchecked"
+    assert study.table.loc["laplace", "verdict"] == "good", "the reference vouches for it"
 
 
 def test_one_failure_does_not_lose_the_others(study):

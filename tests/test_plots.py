@@ -3,6 +3,7 @@
 import base64
 import html
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,7 +13,8 @@ from cases import QUICK, quiet_fit, sine
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from ppl_mlp import MLP, SVI, compare, plots
+from ppl_mlp import MLP, SVI, compare, load, plots
+from ppl_mlp._internal.pages import fragment
 
 NASTY = "<b>$x_$ & \\frac"
 METHODS = {"<i>mclmc": QUICK["mclmc"], "=_svi$^$": QUICK["svi"]}
@@ -53,6 +55,29 @@ def test_bands_run_along_dates():
     days, mean = plots.bands(posterior, X, margin=0, ax=blank()).lines[0].get_data()
     assert (days[0], days[-1]) == (X["day"].min(), X["day"].max())
     np.testing.assert_allclose(mean[[0, -1]], [0, 1], atol=0.05)
+
+
+def test_checks_are_drawn_on_one_scale_with_failures_named(study, tmp_path):
+    fit = study.posteriors["<i>mclmc"]
+    table = pd.DataFrame(
+        [[11.0, 10, 6, 12, True], [0.8, 0.9, 0.82, np.inf, False], [0.0, 0, 0, 0.1, True]],
+        ["total", f"{NASTY}: coverage", "_zeros"],
+        ["observed", "expected", "lower", "upper", "passed"],
+    )
+    replace(fit, _diagnosis=replace(fit.diagnose(), checks=table)).save(tmp_path / "fit")
+    ax = plots.checks(load(tmp_path / "fit"), ax=blank())
+    ax.figure.draw_without_rendering()
+    _, passed, failed = ax.lines
+    np.testing.assert_allclose(passed.get_xydata(), [[0.5, 0], [0, 2]])
+    np.testing.assert_allclose(failed.get_xydata(), [[-1.25, 1]])
+    bars = [(bar.get_x(), bar.get_x() + bar.get_width()) for bar in ax.patches]
+    np.testing.assert_allclose(bars, [(-1, 1), (-1, ax.get_xlim()[1]), (0, 1)])
+    assert [text.get_text() for text in ax.texts[:2]] == ["11 (10)", "0.8 (0.9)\nFAILED"]
+    with pytest.raises(ValueError, match="no predictive checks"):
+        plots.checks(replace(fit, _diagnosis=replace(fit.diagnose(), checks=table[:0])))
+    page = fragment("diagnosis", "", (), None, (), None, table)
+    assert "<details><summary>Predictive checks: needs a look" in page
+    assert "<td>0.82</td><td>-</td><td>FAILED</td>" in page and "<b>" not in page
 
 
 def test_a_method_has_one_colour(study, data):
@@ -110,7 +135,7 @@ def test_the_report_is_whole_and_keeps_text_as_text(study, tmp_path):
     assert not re.search(r'<[bi]>|<script|(src|href)="(?!data:)', page)
     pictures = [base64.b64decode(each) for each in re.findall(r'base64,([^"]+)"', page)]
     texts = {text.strip() for each in pictures for text in ElementTree.fromstring(each).itertext()}
-    assert len(pictures) == 9
+    assert len(pictures) == 11
     assert {f"{NASTY} y", *METHODS} <= texts
     table = pd.read_csv(tmp_path / "new" / "report.csv")
     assert set(table["label"]) == {"<i>mclmc", "'=_svi$^$"}

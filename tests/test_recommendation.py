@@ -1,6 +1,7 @@
 """What a comparison adds to tell methods apart, and what it then advises."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,14 @@ from cases import QUICK, exact_linear_posterior, linear, quiet_fit, with_ones
 from test_verdicts import CONJUGATE, Shrunk
 
 from ppl_mlp import MLP, NUTS, Laplace, compare
+from ppl_mlp.analysis.finding import Finding
 from ppl_mlp.analysis.joint import far_rows, joint_gain
+from ppl_mlp.comparison.figures import Distances, Figures
+from ppl_mlp.comparison.losses import row_losses
+from ppl_mlp.comparison.pooling import Design, Pool
+from ppl_mlp.comparison.recommendation import recommend
+from ppl_mlp.comparison.scoring import Entry
+from ppl_mlp.comparison.standing import grouped, standing
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.inference import Draws
 
@@ -23,13 +31,108 @@ def study():
     return compare(CONJUGATE, *linear(200, inputs=8), methods=methods, **options)
 
 
-def test_the_cheapest_sound_method_is_recommended_first(study, tmp_path):
-    assert study.summary.startswith("Use exact, the cheapest method that holds up")
+def test_a_sound_method_is_recommended_first(study, tmp_path):
+    assert re.match(r"Use (nuts|exact) \(", study.summary)
     assert "narrow holds a known truth at only" in study.summary
     assert "map has no epistemic uncertainty" in study.summary
     study.report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert page.index("Use exact") < page.index("<table")
+    assert page.index(study.summary[:8]) < page.index("<table")
+    assert re.search("Sound: (nuts, exact|exact, nuts)", page)
+    assert "Usable predictions, with bands that are too narrow" in page
+    assert "predictive checks of nuts" in page
+
+
+NOISE = np.tile([1.0, -1.0], 50)
+
+
+def made_up(study, label, seconds=1.0, loss=0.0, spread=None, temperature=1.0, finding=None):
+    """An entry with these figures. Any `loss` has a paired standard error of 0.01."""
+    posterior = study.posteriors["nuts" if label != "exact" else label]
+    found = replace(posterior._state.approximation, temperature=temperature)
+    posterior = replace(
+        posterior,
+        _state=replace(posterior._state, approximation=found),
+        _diagnosis=posterior.diagnose().adding(*[finding] if finding else []),
+    )
+    figures = Figures(lpd=-loss, seconds=seconds, draws=1000)
+    figures.distances = {None: Distances(spread=spread, spread_far=1.0)} if spread else {}
+    log_probs = -loss + 0.1 * np.sign(loss) * NOISE
+    return Entry(label, posterior.method, posterior, log_probs=log_probs, figures=figures)
+
+
+def advice(first, *others):
+    first.is_reference = bool(first.figures.distances)
+    for entry in others:
+        entry.reference = first if entry.figures.distances else None
+    pool = Pool([first, *others], Design(1, 0.25, True, [None]))
+    return recommend(pool.ranked(), pool)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "quick", "chosen", "why"),
+    [
+        (60, {}, "quick", "It is as good as nuts, and saves 59 s"),
+        (1.2, {}, "nuts", "Equally good: quick"),
+        (60, {"loss": 0.03}, "nuts", "predicts worse than nuts, by 0.03"),
+        (60, {"temperature": 0.3}, "nuts", "its posterior is tempered"),
+        (60, {"temperature": 0.3, "loss": -0.01}, "nuts", "its posterior is tempered"),
+        (60, {"spread": 0.63}, "nuts", "quick has 0.63 times the reference's"),
+        (0.5, {"loss": -0.03}, "quick", "nuts is sound too, but predicts worse"),
+    ],
+)
+def test_time_decides_only_among_equals_and_where_it_matters(study, seconds, quick, chosen, why):
+    other = made_up(study, "quick", **{"loss": 0.01, "spread": 1} | quick)
+    told = advice(made_up(study, "nuts", seconds, spread=1), other)
+    assert told.startswith(f"Use {chosen} ") and why in told
+
+
+def test_a_rough_sampler_vouches_for_nothing_and_no_other_is_asked_for(study):
+    nuts = made_up(study, "nuts", spread=1, finding=Finding("unreliable", "Unmixed."))
+    exact = made_up(study, "exact", spread=1)
+    told = advice(nuts, exact)
+    assert standing(exact).verdict == "unchecked"
+    assert "remarks below on nuts, or pass check=True" in told and "a sampler" not in told
+    assert "Add a sampler" in advice(made_up(study, "exact"))
+    assert advice(nuts).startswith("For predictions of new rows, use nuts.")
+    assert grouped([nuts])[0].startswith("Usable predictions")
+    stuck = made_up(study, "nuts", finding=Finding("unreliable", "Stuck.", "predictions"))
+    assert advice(stuck).startswith("No method holds up")
+    assert grouped([stuck]) == ["Not to be trusted: nuts."]
+
+
+def test_wins_and_losses_against_each_baseline_are_paired(study):
+    nuts = made_up(study, "nuts")
+    nuts.losses = {"RMSE": 5 + NOISE, "CRPS": 5 + NOISE}
+    trees = Entry("trees", None, log_probs=0.1 * NOISE - 1, figures=Figures(lpd=-1))
+    trees.losses = {"RMSE": 4.9 + 1.1 * NOISE, "CRPS": 4.99 + 1.1 * NOISE}
+    assert advice(nuts, trees).endswith(
+        "depends on the score. Against trees, nuts wins on log density; loses on RMSE; "
+        "is within noise on CRPS."
+    )
+    assert re.search(
+        r"Against boosted_trees, \w+ wins on log density, RMSE and CRPS", study.summary
+    )
+
+
+def test_a_rows_losses_match_a_gaussians_closed_forms(study):
+    X, y = linear(20, inputs=8)
+    prediction = study.posteriors["map"].predict(X)
+    z, normal = (y - prediction.mean) / prediction.std, scipy.stats.norm
+    crps = prediction.std * (z * (2 * normal.cdf(z) - 1) + 2 * normal.pdf(z) - np.pi**-0.5)
+    found = row_losses(prediction, pd.DataFrame(y, index=[7] * 20))
+    np.testing.assert_allclose(found["RMSE"], (y - prediction.mean) ** 2)
+    np.testing.assert_allclose(found["CRPS"], crps, atol=0.05)
+
+
+def test_a_check_that_every_method_fails_blames_the_model_once():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 1))
+    y = rng.gamma(0.5, np.exp(0.6 * X[:, 0]))
+    methods = [QUICK["map"], QUICK["laplace"]]
+    found = compare(MLP((), likelihood="gaussian"), X, y, methods=methods, progress=False)
+    assert found.summary.startswith("Change the model: every fit fails the same predictive check")
+    assert found.summary.count("Try likelihood=") == 1
 
 
 class Widened:

@@ -83,8 +83,6 @@ class Figures:
     """Why the known-truth check could not run."""
     within_noise: bool = False
     """Whether `lpd_diff` is within two standard errors of 0."""
-    behind_best_fit: tuple[float, float] = (nan, nan)
-    """The loss of log density against the best row that is no baseline, and its standard error."""
 
 
 def suffix(task: Task) -> str:

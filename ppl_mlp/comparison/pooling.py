@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -48,32 +48,61 @@ class Design:
             return float(np.mean(means)), float(np.hypot(of_rows, of_fits))
 
 
-def ranked(entries: Sequence[Entry], design: Design) -> list[Entry]:
-    """Pool each label's fits, and sort them best first, with paired differences from the best.
+class Gap(NamedTuple):
+    """How much better one label scores than another, on the same rows."""
 
-    Each measure (density, mass or pseudo-likelihood) is ranked apart.
-    """
-    fits: dict[str, list[Entry]] = {}
-    for entry in entries:
-        fits.setdefault(entry.label, []).append(entry)
-    pooled, found = [_pooled(each, design) for each in fits.values()], []
-    for measure in sorted({entry.figures.measure for entry in pooled if not entry.error}):
-        group = [entry for entry in pooled if not entry.error and entry.figures.measure == measure]
-        group.sort(key=lambda entry: -entry.figures.lpd)
-        best_fit = next((entry for entry in group if entry.posterior is not None), group[0])
-        for entry in group:
-            figures, own = entry.figures, fits[entry.label]
-            figures.lpd_diff, figures.lpd_diff_se = _paired(own, fits[group[0].label], design)
-            figures.within_noise = -figures.lpd_diff <= 2 * figures.lpd_diff_se
-            figures.behind_best_fit = _paired(fits[best_fit.label], own, design)
-        found += group
-    return found + [entry for entry in pooled if entry.error]
+    mean: float
+    error: float
+
+    @property
+    def sign(self) -> int:
+        """Return 1 for a real win, -1 for a real loss, and 0 within two standard errors."""
+        return int(self.mean > 2 * self.error) - int(self.mean < -2 * self.error)
 
 
-def _paired(ours: Sequence[Entry], theirs: Sequence[Entry], design: Design) -> tuple[float, float]:
-    with np.errstate(invalid="ignore"):
-        pairs = zip(ours, theirs, strict=True)
-        return design.mean_and_error([a.log_probs - b.log_probs for a, b in pairs])
+class Pool:
+    """Holds each label's fits on every split."""
+
+    def __init__(self, entries: Sequence[Entry], design: Design) -> None:
+        self._design, self._fits = design, dict[str, list[Entry]]()
+        for entry in entries:
+            self._fits.setdefault(entry.label, []).append(entry)
+
+    def ranked(self) -> list[Entry]:
+        """Pool each label's fits, and sort them best first, with paired differences from the best.
+
+        Each measure (density, mass or pseudo-likelihood) is ranked apart.
+        """
+        pooled = {label: _pooled(each, self._design) for label, each in self._fits.items()}
+        finished, found = [entry for entry in pooled.values() if not entry.error], []
+        for measure in sorted({entry.figures.measure for entry in finished}):
+            group = [entry for entry in finished if entry.figures.measure == measure]
+            group.sort(key=lambda entry: -entry.figures.lpd)
+            for entry in group:
+                figures = entry.figures
+                figures.lpd_diff, figures.lpd_diff_se = self.gap(entry, group[0])
+                figures.within_noise = -figures.lpd_diff <= 2 * figures.lpd_diff_se
+                entry.reference = entry.reference and pooled[entry.reference.label]
+            found += group
+        return found + [entry for entry in pooled.values() if entry.error]
+
+    def gap(self, ours: Entry, theirs: Entry) -> Gap:
+        """Return the lead of `ours` in held-out log density."""
+        with np.errstate(invalid="ignore"):
+            by_row = [a.log_probs - b.log_probs for a, b in self._pairs(ours, theirs)]
+        return Gap(*self._design.mean_and_error(by_row))
+
+    def gaps(self, ours: Entry, theirs: Entry) -> dict[str, Gap]:
+        """Return the lead of `ours` in each score that both have on every split."""
+        pairs, found = self._pairs(ours, theirs), {"log density": self.gap(ours, theirs)}
+        for name in ours.losses:
+            if all(name in a.losses and name in b.losses for a, b in pairs):
+                by_row = [b.losses[name] - a.losses[name] for a, b in pairs]
+                found[name] = Gap(*self._design.mean_and_error(by_row))
+        return found
+
+    def _pairs(self, ours: Entry, theirs: Entry) -> list[tuple[Entry, Entry]]:
+        return list(zip(self._fits[ours.label], self._fits[theirs.label], strict=True))
 
 
 def _pooled(fits: Sequence[Entry], design: Design) -> Entry:

@@ -1,81 +1,156 @@
-"""Which method to use: the cheapest that holds up, and what the others get wrong."""
+"""Which method to use, what the others get wrong, and whether the model is worth having."""
 
 from collections.abc import Iterator, Sequence
 
-from ppl_mlp.comparison.figures import suffix
+from ppl_mlp.comparison.pooling import Pool
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.comparison.verdict import judge, listed, narrowness
+from ppl_mlp.comparison.standing import (
+    ALIKE,
+    failed_checks,
+    findings_on,
+    shared_failures,
+    standing,
+)
+from ppl_mlp.comparison.verdict import listed
+from ppl_mlp.inference.mcmc.sampler import Sampler
+from ppl_mlp.inference.smc import SMC
 
-_WIDE = 2.0
-"""A fit is too wide beyond this multiple of the reference's epistemic sd. It is a heuristic."""
-_MATERIAL = 0.05
-"""A smaller loss of log density, like that of 5% more error, is no reason to reject a method."""
+_LEAST_SECONDS, _LEAST_SHARE = 5.0, 1 / 3
+"""A saving matters from so many seconds and this share of the time. Both are heuristics."""
 
 
-def recommend(ranked: Sequence[Entry]) -> str:
-    """Advise on the entries, best first, whose scores are of the same kind as the first's."""
+def recommend(ranked: Sequence[Entry], pool: Pool) -> str:
+    """Advise on the entries, best first, whose scores are of the same kind as the first fit's."""
     fits = [entry for entry in ranked if entry.posterior is not None and not entry.error]
     if not fits:
         return "No method finished, so none can be recommended."
-    fits = [entry for entry in fits if entry.figures.measure == fits[0].figures.measure]
-    faults = {entry.label: next(_faults(entry), None) for entry in fits}
-    sound = [entry for entry in fits if not faults[entry.label]]
-    vouched = [entry for entry in sound if _evidence(entry, fits)]
-    others = [f"{label} {fault}" for label, fault in faults.items() if fault]
-    if vouched:
-        best = min(vouched, key=lambda entry: entry.figures.seconds)
-        opening = (
-            f"Use {best.label}, the cheapest method that holds up ({best.figures.seconds:.1f} s)"
-            f": {listed(_evidence(best, fits))}."
+    alike = [e for e in ranked if not e.error and e.figures.measure == fits[0].figures.measure]
+    baselines = [entry for entry in alike if entry.posterior is None]
+    if all(map(failed_checks, fits)):
+        return " ".join([_change_the_model(fits), *_against(baselines, fits[0], pool)])
+    fits = [entry for entry in alike if entry.posterior is not None]
+    if sound := [entry for entry in fits if standing(entry).verdict == "good"]:
+        best, opening = _choose(sound, pool)
+    else:
+        best, opening = _without_a_sound_fit(fits, ranked)
+    faults = [
+        f"{entry.label} {found[0].brief}{_although_better(entry, best, pool)}"
+        for entry in fits
+        if (found := standing(entry).faults)
+    ]
+    if faults:
+        opening.append(
+            f"Of the {'others' if len(faults) < len(fits) else 'fits'}, {'; '.join(faults)}."
         )
-        if slower := [entry.label for entry in vouched if entry is not best]:
-            opening += f" Slower, and also sound: {listed(slower)}."
-    elif sound:
+    return " ".join([*opening, *_against(baselines, best, pool)])
+
+
+def _change_the_model(fits: Sequence[Entry]) -> str:
+    shared = shared_failures(fits)
+    if len(fits) == 1:
+        why = f"{fits[0].label} fails a predictive check"
+    elif shared:
+        why = "every fit fails the same predictive check, so the model, not the method, is at fault"
+    else:
+        why = "every fit fails a predictive check"
+    # A sampler's fit is the least likely to fail for reasons of its own.
+    witnesses = sorted(fits, key=lambda entry: not _is_sampler(entry))
+    found = (findings_on(entry, shared or failed_checks(entry)) for entry in witnesses)
+    how = next(filter(None, found), ["The remarks below say how."])
+    return " ".join([f"Change the model: {why}.", *how])
+
+
+def _choose(sound: Sequence[Entry], pool: Pool) -> tuple[Entry, list[str]]:
+    """Choose on predictions and on fidelity to the posterior. Time decides only among equals."""
+    leaders = [entry for entry in sound if pool.gap(entry, sound[0]).sign >= 0]
+    first = min(leaders, key=lambda e: (e.is_tempered, not e.is_reference, e.diagnosed != "good"))
+    drawbacks = {e.label: _drawback(e, [sound[0], first], pool) for e in sound if e is not first}
+    equals = [entry for entry in sound if not drawbacks.get(entry.label)]
+    best = min(equals, key=lambda entry: entry.figures.seconds)
+    saving = first.figures.seconds - best.figures.seconds
+    if saving < max(_LEAST_SECONDS, _LEAST_SHARE * first.figures.seconds):
+        best = first
+    evidence = listed([*standing(best).evidence, "no sound method predicts better"])
+    told = [f"Use {best.label} ({best.figures.seconds:.1f} s): {evidence}."]
+    if best is not first:
+        told.append(f"It is as good as {first.label}, and saves {saving:.0f} s.")
+    if best.is_tempered:
+        told.append("Its posterior is tempered.")
+    if rest := [entry.label for entry in equals if entry is not best and entry is not first]:
+        told.append(f"Equally good: {listed(rest)}.")
+    told += [f"{label} is sound too, but {text}." for label, text in drawbacks.items() if text]
+    return best, told
+
+
+def _drawback(entry: Entry, betters: Sequence[Entry], pool: Pool) -> str | None:
+    """Say how a sound entry falls short of the `betters`, the last of which is the first choice."""
+    for other in betters:
+        if (gap := pool.gap(entry, other)).sign < 0:
+            return f"predicts worse than {other.label}, by {-gap.mean:.2g} in log density"
+    first = betters[-1]
+    if entry.is_tempered and not first.is_tempered:
+        return "its posterior is tempered"
+    for task in entry.figures.distances.keys() & first.figures.distances.keys():
+        ours, theirs = (
+            1.0 if e.is_reference else e.figures.distances[task].spread for e in (entry, first)
+        )
+        if min(ours, theirs) < ALIKE * max(ours, theirs):
+            return f"has {ours / theirs:.2f} times the epistemic sd of {first.label}"
+    return None
+
+
+def _without_a_sound_fit(fits: Sequence[Entry], ranked: Sequence[Entry]) -> tuple[Entry, list[str]]:
+    usable = [entry for entry in fits if standing(entry).predictions_hold]
+    if unchecked := [entry for entry in fits if standing(entry).verdict == "unchecked"]:
+        names = listed([entry.label for entry in unchecked])
+        opening = f"No fault was found in {names}, but nothing here vouches for the uncertainty."
+    elif usable:
         opening = (
-            f"No fault was found in {listed([entry.label for entry in sound])}, but nothing here "
-            "vouches for the uncertainty. Add a sampler, or check=True."
+            f"For predictions of new rows, use {usable[0].label}. No method's bands for the "
+            "function hold up here."
         )
     else:
-        opening = "No method holds up here: see the remedies below, or change the model."
-    if others:
-        opening += f" Of the others, {'; '.join(others)}." if sound else f" {'; '.join(others)}."
-    return " ".join([opening, *_against_baselines(ranked, fits[0])])
+        opening = "No method holds up here."
+    steps = []
+    samplers = [entry for entry in ranked if _is_sampler(entry)]
+    if untempered := [entry.label for entry in samplers if not entry.is_tempered]:
+        steps.append(f"see the remarks below on {listed(untempered)}")
+    else:
+        steps.append("add an untempered sampler" if samplers else "add a sampler")
+    if unchecked and unchecked[0].figures.truth_coverage is None:
+        steps.append("pass check=True")
+    elif unchecked and not unchecked[0].figures.check_error:
+        steps.append("run a longer known-truth check, as by check(trials=10)")
+    advice = ", or ".join(steps)
+    return (unchecked or usable or fits)[0], [opening, f"{advice[0].upper()}{advice[1:]}."]
 
 
-def _faults(entry: Entry) -> Iterator[str]:
-    verdict, figures = entry.diagnosed, entry.figures
-    if verdict == "unreliable":
-        yield "is unreliable by its own diagnosis"
-    yield from (fault.brief for fault in narrowness(entry))
-    gap, error = figures.behind_best_fit
-    if gap > max(2 * error, _MATERIAL):
-        yield f"predicts worse, by {gap:.2g} in log density"
-    if verdict == "rough":
-        yield "has rough uncertainty by its own diagnosis"
-    for task, own in figures.distances.items():
-        if own.spread > _WIDE and not entry.is_reference:
-            yield f"has {own.spread:.1f} times the reference's epistemic sd{suffix(task)}"
+def _is_sampler(entry: Entry) -> bool:
+    if entry.posterior is None:
+        return isinstance(entry.method, Sampler | SMC)
+    return isinstance(entry.method, SMC) or entry.posterior._state.approximation.kind == "chains"
 
 
-def _evidence(entry: Entry, fits: Sequence[Entry]) -> list[str]:
-    """List what speaks for a fit's uncertainty."""
-    found, figures = [], entry.figures
-    if entry.diagnosed == "good":
-        found.append("it passes its diagnostics")
-    if judge(entry)[0] == "good" and (figures.truth_coverage or 0) > 0:
-        found.append(f"its bands held a known truth at {figures.truth_coverage:.0%} of rows")
-    passed = any(other.is_reference and judge(other)[0] == "good" for other in fits)
-    if passed and not entry.is_reference and figures.distances:
-        found.append("its epistemic sd is within a factor of two of the reference's")
-    return [*found, "it predicts about as well as the best method"] if found else []
+def _although_better(entry: Entry, best: Entry, pool: Pool) -> str:
+    gap = pool.gap(entry, best)
+    return f", though it leads by {gap.mean:.2g} in log density" if gap.sign > 0 else ""
 
 
-def _against_baselines(ranked: Sequence[Entry], best: Entry) -> Iterator[str]:
-    alike = (e for e in ranked if not e.error and e.figures.measure == best.figures.measure)
-    if entry := next((e for e in alike if e.posterior is None), None):
-        gap, error = entry.figures.behind_best_fit
-        if gap > 2 * error:
-            yield f"The model is worth having: {best.label} beats both baselines."
-        else:
-            how = "better than" if gap < -2 * error else "within noise of"
-            yield f"You may not need this model: {entry.label} predicts {how} {best.label}."
+def _against(baselines: Sequence[Entry], best: Entry, pool: Pool) -> Iterator[str]:
+    """Say what `best` wins and loses on against each baseline, by paired errors."""
+    signs = {e.label: {k: gap.sign for k, gap in pool.gaps(best, e).items()} for e in baselines}
+    if not signs:
+        return
+    if any(1 not in own.values() for own in signs.values()):
+        yield "You may not need this model."
+    elif any(-1 in own.values() for own in signs.values()):
+        yield "Whether the model is worth having depends on the score."
+    else:
+        yield "The model is worth having."
+    for label, own in signs.items():
+        outcomes = [
+            f"{verb} on {listed(names)}"
+            for sign, verb in ((1, "wins"), (-1, "loses"), (0, "is within noise"))
+            if (names := [name for name in own if own[name] == sign])
+        ]
+        yield f"Against {label}, {best.label} {'; '.join(outcomes)}."

@@ -20,6 +20,7 @@ from ppl_mlp.comparison.scoring import row_options, thinned
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.plots.effects import bars
+from ppl_mlp.plots.model_checks import height_for
 from ppl_mlp.plots.predictive import varying
 from ppl_mlp.plots.style import encoding_of, literal
 
@@ -28,21 +29,13 @@ _MOST_FITS_PICTURED = 6
 """Only the best fits get plots of their own. The cap is a heuristic for the page's length."""
 _MOST_COLUMNS, _MOST_EFFECTS, _EFFECT_ROWS, _IMPORTANCE_ROWS = 15, 3, 100, 500
 """These heuristics cap the time that importance and effects take."""
-_STANDING = {
-    "good": "Passed their checks",
-    "unchecked": "No fault found, but not checked",
-    "rough": "Usable, with rough uncertainty",
-    "too narrow": "Too sure of itself",
-    "unreliable": "Not to be trusted",
-    "failed": "Failed",
-}
 
 Draw = Callable[..., Axes]
 """Draws on the axes that it is given as `ax`."""
 
 
 def report(study: Comparison, write_up: WriteUp) -> str:
-    verdicts, columns = study.table["verdict"], write_up.split.examples.targets.columns
+    columns = write_up.split.examples.targets.columns
     targets = ", ".join(name for name in columns if isinstance(name, str))
     figures = []
     for caption, draw, title in _pictures(study, write_up.split) if study.posteriors else ():
@@ -52,11 +45,6 @@ def report(study: Comparison, write_up: WriteUp) -> str:
         "report",
         **vars(write_up),
         title=f"Inference methods compared on {targets or 'held-out rows'}",
-        standing=[
-            f"{words}: {', '.join(labels)}."
-            for verdict, words in _STANDING.items()
-            if (labels := verdicts.index[verdicts == verdict].tolist())
-        ],
         figures=figures,
         settings=_settings(study, write_up),
     )
@@ -99,6 +87,12 @@ def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str 
         draw = partial(plots.surface, fit, *split.training[:2], along=tuple(along[:2]))
         yield caption, draw, label
     for label, fit in pictured:
+        caption = (
+            f"The predictive checks of {label} on the training {rows}. A cross beyond its bar is a "
+            "feature of the rows that the fit does not reproduce."
+        )
+        yield caption, partial(plots.checks, fit), label
+    for label, fit in pictured:
         caption = f"The chains of {label} at its worst-mixed prediction. Mixed chains overlap."
         yield caption, partial(plots.traces, fit), None
 
@@ -109,6 +103,10 @@ def _svg(draw: Draw, title: str | None) -> str:
     with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
         figure = Figure((5.2, 3.5), layout="constrained")
         ax = draw(ax=figure.add_subplot())
+        # A picture with many rows, such as that of the checks, gets more height.
+        figure.set_figheight(
+            max(3.5, height_for(len(ax.get_yticks())) if ax.yaxis_inverted() else 0)
+        )
         if title is not None:
             ax.set_title(literal(title))
         figure.savefig(file, format="svg", dpi=150, metadata={"Date": None})

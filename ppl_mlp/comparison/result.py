@@ -10,14 +10,17 @@ import pandas as pd
 
 from ppl_mlp._internal.pages import fragment
 from ppl_mlp.comparison import verdict
-from ppl_mlp.comparison.pooling import Design, ranked
+from ppl_mlp.comparison.pooling import Design, Pool
 from ppl_mlp.comparison.recommendation import recommend
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
+from ppl_mlp.comparison.standing import grouped, standing
 from ppl_mlp.comparison.table import printed, tabulate
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.storage.files import check_writable, replacing, write_csv
+
+_DISTRUSTED = (("failed", False), ("unreliable", False))
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,10 @@ class WriteUp:
 
     recommendation: str
     opening: str
+    standing: Sequence[str]
+    """A line for each verdict, with the labels that have it."""
+    distrusted: Sequence[str]
+    """The labels that failed, or whose predictions are unreliable."""
     remarks: Sequence[str]
     cells: pd.DataFrame
     """The table, as text."""
@@ -93,7 +100,8 @@ def comparison_of(
     train_rows, test_rows = np.mean([split.sizes for split in splits], axis=0)
     weights = [RowValues.of(split.testing.extras).weight for split in splits]
     design = Design(len(splits), test_rows / train_rows, one_split, weights)
-    pooled = ranked(entries, design)
+    pool = Pool(entries, design)
+    pooled = pool.ranked()
     opening, *remarks = verdict.sentences(pooled, _scope(design, round(test_rows)))
     about = pd.DataFrame(
         {"label": entry.label, "method": repr(entry.method), "split": i // each}
@@ -104,7 +112,17 @@ def comparison_of(
     )
     runs = about.join(tabulate(entries).reset_index(drop=True))
     posteriors = {e.label: e.posterior for e in entries[:each] if e.posterior is not None}
-    told = WriteUp(recommend(pooled), opening, remarks, printed(pooled), splits[0], account, asked)
+    told = WriteUp(
+        recommendation=recommend(pooled, pool),
+        opening=opening,
+        standing=grouped(pooled),
+        distrusted=[e.label for e in pooled if standing(e)[:2] in _DISTRUSTED],
+        remarks=remarks,
+        cells=printed(pooled),
+        split=splits[0],
+        account=account,
+        asked=asked,
+    )
     return Comparison(tabulate(pooled), runs, posteriors, told)
 
 

@@ -147,17 +147,25 @@ def compare(
         if fits and reference is not None:
             chosen = fits[list(labelled).index(reference)]
             scoring.add_distances(fits, chosen, setup.split.testing)
+        if baselines:
+            scoring.add_losses(fits, setup.split.testing)
 
     asked: dict[str, object] = {"folds": folds, "repeats": repeats, "shuffle": shuffle}
     asked |= {"reference": reference, "check": check, "baselines": baselines}
     asked |= {"test": test, "groups": groups, **rows, **preparation, "tune": tune, "until": until}
     asked |= {"seed": seed, "device": device, "gradient": gradient, "version": version}
     comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
-    verdicts = comparison.table["verdict"]
-    if doubtful := verdicts.index[verdicts.isin(["failed", "unreliable"])].tolist():
-        message = f"Do not trust these fits: {', '.join(doubtful)}. The comparison says why."
-        warnings.warn(message, UnreliableFitWarning, stacklevel=2)
+    _warn_of_distrust(comparison)
     return comparison
+
+
+def _warn_of_distrust(comparison: Comparison) -> None:
+    wholly, verdicts = comparison._write_up.distrusted, comparison.table["verdict"]
+    partly = [label for label in verdicts.index[verdicts == "unreliable"] if label not in wholly]
+    doubts = {"these fits": wholly, "the function's bands from these fits": partly}
+    if told := [f"Do not trust {what}: {', '.join(own)}." for what, own in doubts.items() if own]:
+        message = " ".join([*told, "The comparison says why."])
+        warnings.warn(message, UnreliableFitWarning, stacklevel=3)
 
 
 def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progress) -> list[Entry]:

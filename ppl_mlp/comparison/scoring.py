@@ -17,6 +17,7 @@ from ppl_mlp.analysis.joint import far_rows, joint_gain
 from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.figures import Distances, Figures, Scores
+from ppl_mlp.comparison.losses import row_losses
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Examples, Floats
 from ppl_mlp.data.tables.values import DataWarning
@@ -41,8 +42,12 @@ class Entry:
     error: str | None = None
     log_probs: Floats = field(default_factory=lambda: np.empty(0))
     """This holds the log predictive density of each test row."""
+    losses: dict[str, Floats] = field(default_factory=dict)
+    """If there are baselines, this holds each test row's part in the other scores, by name."""
     figures: Figures = field(default_factory=Figures)
     is_reference: bool = False
+    reference: "Entry | None" = None
+    """This is the other entry that `figures.distances` were measured from."""
     file: Path | None = None
     reused: bool = False
 
@@ -50,6 +55,10 @@ class Entry:
     def diagnosed(self) -> Verdict:
         """Return the verdict of the fit's own diagnosis."""
         return "unchecked" if self.posterior is None else self.posterior.diagnose().verdict
+
+    @property
+    def is_tempered(self) -> bool:
+        return self.posterior is not None and self.posterior._state.approximation.is_tempered
 
 
 def score(label: str, posterior: Posterior, test: Examples) -> Entry:
@@ -87,7 +96,14 @@ def score_baseline(
     batch = Batch(x, **problem.encoding.per_row(test.extras))
     prediction = prediction_of(fitted, batch, with_probabilities(problem.encoding.targets))
     log_probs, figures = _held_out(prediction, test.targets)
-    return Entry(label, baseline, log_probs=log_probs, figures=replace(figures, seconds=seconds))
+    figures.seconds, losses = seconds, row_losses(prediction, test.targets)
+    return Entry(label, baseline, log_probs=log_probs, losses=losses, figures=figures)
+
+
+def add_losses(entries: Iterable[Entry], test: Examples) -> None:
+    for entry in entries:
+        if entry.posterior is not None:
+            entry.losses = row_losses(_predict(entry.posterior._state, test), test.targets)
 
 
 def _held_out(
@@ -146,6 +162,7 @@ def add_distances(entries: Iterable[Entry], reference: Entry, test: Examples) ->
     for entry in entries:
         if entry.posterior is not None and entry is not reference:
             entry.figures.distances = distances(entry.posterior._state, state)
+            entry.reference = reference
     if state.draws > 1:
         halves = state.positions[None].tensor_split(2, dim=1)
         reference.figures.distances = distances(

@@ -10,7 +10,7 @@ import pandas as pd
 from ppl_mlp.analysis.scores import Task
 from ppl_mlp.comparison.figures import Figures, suffix
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.comparison.verdict import judge
+from ppl_mlp.comparison.standing import standing
 
 _ALWAYS = ("lpd", "joint_lpd", "spread_far")
 """The table has these columns even when they are empty."""
@@ -46,7 +46,7 @@ def _columns(entries: Sequence[Entry]) -> Iterator[_Column]:
         if about and (name in _ALWAYS or any(value is not None for value in found.values())):
             values = pd.Series(found, range(len(entries)), float if about["spec"] else None)
             yield _Column(name, f"{about['title']} {suffix(task)}".rstrip(), about["spec"], values)
-    yield _Column("verdict", "verdict", "", pd.Series([judge(entry)[0] for entry in entries]))
+    yield _Column("verdict", "verdict", "", pd.Series([standing(e).verdict for e in entries]))
 
 
 def _figures(rows: Mapping[int, Figures]) -> Iterator[tuple[Field, Task, Mapping[int, object]]]:

@@ -1,0 +1,163 @@
+"""How far to trust each row of a comparison. The table, the advice and the report all ask here."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ppl_mlp.analysis.diagnosis import Diagnosis
+from ppl_mlp.analysis.known_truth import GOOD_COVERAGE, verdict_of
+from ppl_mlp.analysis.scores import LEVEL
+from ppl_mlp.comparison.figures import suffix
+from ppl_mlp.comparison.scoring import Entry
+
+_SIGNIFICANCE = 0.01
+"""A fit is overconfident below this p-value, a conventional level that keeps false alarms rare."""
+ALIKE = 0.75
+"""Epistemic sds are alike if the smaller is this share of the larger: 90% bands then hold 78%."""
+_NARROW = 0.5
+"""Below this share they differ grossly, and even away from the data. It is a heuristic."""
+
+_TITLES = {
+    ("good", True): "Sound",
+    ("unchecked", True): "No fault found, but not checked",
+    ("rough", True): "Usable predictions, with rough bands",
+    ("too narrow", True): "Usable predictions, with bands that are too narrow",
+    ("unreliable", True): "Usable predictions, with bands that are not to be trusted",
+    ("rough", False): "Predictions in doubt",
+    ("too narrow", False): "Too sure of its predictions",
+    ("unreliable", False): "Not to be trusted",
+    ("failed", False): "Failed",
+}
+
+
+class Fault(NamedTuple):
+    verdict: str
+    brief: str
+    """A few words that follow the method's name."""
+    sentence: str
+    of_predictions: bool = False
+    """Whether predictions of new rows are in doubt, and not only the function's bands."""
+
+
+class Standing(NamedTuple):
+    verdict: str
+    predictions_hold: bool
+    faults: Sequence[Fault] = ()
+    """The one that gives the verdict is first."""
+    evidence: Sequence[str] = ()
+    """What speaks for a good fit's uncertainty."""
+
+
+def standing(entry: Entry) -> Standing:
+    """Judge an entry by its diagnosis, the test rows, any known truth and the reference."""
+    if entry.error:
+        failure = Fault("failed", "failed", f"It failed with {entry.error}")
+        return Standing("failed", False, [failure])
+    faults = [*_on_the_test_rows(entry)]
+    if entry.posterior is not None:
+        faults += [*_of_the_bands(entry), *_diagnosed(entry.posterior.diagnose())]
+    if faults:
+        faults.sort(key=lambda fault: ("unreliable", "too narrow", "rough").index(fault.verdict))
+        return Standing(faults[0].verdict, not any(f.of_predictions for f in faults), faults)
+    evidence = list(_evidence(entry))
+    return Standing("good" if evidence else "unchecked", True, (), evidence)
+
+
+def grouped(entries: Sequence[Entry]) -> list[str]:
+    """Give a line to each standing, best first, with the labels that have it."""
+    labels: dict[str, list[str]] = {title: [] for title in _TITLES.values()}
+    for entry in entries:
+        labels[_TITLES[standing(entry)[:2]]].append(entry.label)
+    return [f"{title}: {', '.join(own)}." for title, own in labels.items() if own]
+
+
+def failed_checks(entry: Entry) -> list[str]:
+    if entry.posterior is None:
+        return []
+    checks = entry.posterior.diagnose().checks
+    return checks.index[~checks["passed"]].tolist()
+
+
+def shared_failures(entries: Sequence[Entry]) -> list[str]:
+    """Name the predictive checks that every fit fails, which points to the model."""
+    each = [failed_checks(entry) for entry in entries if entry.posterior and not entry.error]
+    return [name for name in each[0] if all(name in own for own in each)] if each else []
+
+
+def findings_on(entry: Entry, checks: Sequence[str]) -> list[str]:
+    """Return the findings of the entry's diagnosis that name one of these predictive checks."""
+    findings = entry.posterior.diagnose().findings if entry.posterior else ()
+    return [text for text in findings if any(f"({name})" in text for name in checks)]
+
+
+def _diagnosed(diagnosis: Diagnosis) -> Iterator[Fault]:
+    verdict = diagnosis.verdict
+    if verdict in ("rough", "unreliable"):
+        in_doubt = diagnosis._doubts is None or "predictions" in diagnosis._doubts
+        brief = f"has {verdict} {'predictions' if in_doubt else 'bands'} by its own diagnosis"
+        if not diagnosis.checks["passed"].all():
+            brief = "fails a predictive check"
+        for text in (diagnosis.headline, *diagnosis.findings):
+            yield Fault(verdict, brief, text, in_doubt)
+
+
+def _on_the_test_rows(entry: Entry) -> Iterator[Fault]:
+    for task, scores in entry.figures.scores.items():
+        if scores.overconfidence_p < _SIGNIFICANCE and scores.coverage is not None:
+            text = f"only {scores.coverage:.0%} of the test rows"
+            sentence = f"Its {LEVEL:.0%} intervals{suffix(task)} cover {text}."
+            yield Fault("too narrow", f"covers {text}", sentence, True)
+        elif scores.overconfidence_p < _SIGNIFICANCE:
+            text = f"makes more mistakes than its probabilities{suffix(task)} allow"
+            yield Fault("too narrow", text, f"It {text}.", True)
+
+
+def _of_the_bands(entry: Entry) -> Iterator[Fault]:
+    figures = entry.figures
+    if figures.draws == 1:
+        sentence = "As a single point, it has no epistemic uncertainty."
+        yield Fault("too narrow", "has no epistemic uncertainty", sentence)
+        return
+    held, error = figures.truth_coverage, figures.truth_coverage_se
+    if (
+        held is not None
+        and error is not None
+        and verdict_of(held, error) in ("rough", "unreliable")
+    ):
+        text = f"a known truth at only {held:.0%} of rows"
+        yield Fault("too narrow", f"holds {text}", f"Its {LEVEL:.0%} bands held {text}.")
+    if entry.reference is None:
+        return
+    # Only a reference that passed can show a modest difference to be this fit's fault.
+    least = ALIKE if _has_sound_reference(entry) else _NARROW
+    for task, own in figures.distances.items():
+        if own.spread < least or own.spread > 1 / least:
+            yield _of_spread(own.spread, suffix(task))
+    for task, own in figures.distances.items():
+        if own.spread_far < _NARROW:
+            yield _of_spread(own.spread_far, f"{suffix(task)} away from the data")
+
+
+def _of_spread(spread: float, where: str) -> Fault:
+    ratio = f"{spread:.{2 if spread < 1 else 1}f} times the reference's"
+    verdict = "too narrow" if spread < _NARROW else "rough"
+    sentence = f"Its epistemic sd{where} is {'only ' if spread < 1 else ''}{ratio}."
+    return Fault(verdict, f"has {ratio} epistemic sd{where}", sentence)
+
+
+def _evidence(entry: Entry) -> Iterator[str]:
+    figures = entry.figures
+    if entry.diagnosed == "good":
+        yield "it passes its diagnostics"
+    if (figures.truth_coverage or 0) >= GOOD_COVERAGE:
+        yield f"its bands held a known truth at {figures.truth_coverage:.0%} of rows"
+    if _has_sound_reference(entry) and figures.distances:
+        yield "its epistemic sd is close to the reference's"
+
+
+def _has_sound_reference(entry: Entry) -> bool:
+    reference = entry.reference
+    return (
+        reference is not None
+        and not reference.is_tempered
+        and standing(reference).verdict == "good"
+    )
