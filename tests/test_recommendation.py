@@ -28,10 +28,7 @@ from ppl_mlp.inference import Draws
 def study():
     methods = {"nuts": NUTS(), "exact": Shrunk(1), "narrow": Shrunk(0.2), "map": "map"}
     options = {"check": True, "baselines": True, "standardize": False, "progress": False}
-    # The model is the true one, so a predictive check could only fail by chance.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ppl_mlp.analysis.checks.OF_A_COLUMN", ())
-        return compare(CONJUGATE, *linear(200, inputs=8), methods=methods, **options)
+    return compare(CONJUGATE, *linear(200, inputs=8), methods=methods, **options)
 
 
 def test_a_sound_method_is_recommended_first(study, tmp_path):
@@ -43,6 +40,7 @@ def test_a_sound_method_is_recommended_first(study, tmp_path):
     assert page.index(study.summary[:8]) < page.index("<table")
     assert re.search("Sound: (nuts, exact|exact, nuts)", page)
     assert "Usable predictions, with bands that are too narrow" in page
+    assert "predictive checks of nuts" in page
 
 
 NOISE = np.tile([1.0, -1.0], 50)

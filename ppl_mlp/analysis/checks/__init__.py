@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from ppl_mlp.analysis.checks.causes import explain
 from ppl_mlp.analysis.checks.replicates import Column, replicate
@@ -18,8 +19,8 @@ from ppl_mlp.prediction.state import FitState
 
 _COLUMNS = ["observed", "expected", "lower", "upper", "passed"]
 _FEWEST_ROWS = 10
-_STRETCH = 1.45
-"""The replicates' central 95% is stretched by this: to 99.5%, for a Gaussian statistic."""
+_LEVEL = 0.002
+"""The chance that a right model's gap passes for real. Several targets share it (Bonferroni)."""
 _GRAVE = 4.0
 """A gap of this many tolerances, or as many repeats of each row, makes the fit unreliable."""
 
@@ -50,7 +51,7 @@ def run_checks(state: FitState) -> Checks:
         table, findings, excess = {}, dict[Cause, Finding](), dict[Cause, float]()
         for statistic, column, target in each:
             name = statistic.name if target is None else f"{target}: {statistic.name}"
-            table[name] = row = _judged(statistic)
+            table[name] = row = _judged(statistic, _LEVEL / len(columns))
             if not row.passed:
                 findings.setdefault(statistic.cause, _finding(name, statistic, row, column, state))
                 excess[statistic.cause] = max(row.excess, excess.get(statistic.cause, 0))
@@ -73,11 +74,13 @@ class _Row(NamedTuple):
         return abs(self.observed - self.expected) / (abs(bound - self.expected) + 1e-300)
 
 
-def _judged(statistic: Statistic) -> _Row:
+def _judged(statistic: Statistic, level: float) -> _Row:
+    """Replicates are too few for so small a `level`, so their central 95% is stretched to it."""
+    stretch = float(ndtri(level / 2) / ndtri(0.025))
     observed = float(statistic.values[0])
     low, expected, high = np.quantile(statistic.values[1:], [0.025, 0.5, 0.975]).tolist()
-    lower = expected - max(_STRETCH * (expected - low), statistic.below)
-    upper = expected + max(_STRETCH * (high - expected), statistic.above)
+    lower = expected - max(stretch * (expected - low), statistic.below)
+    upper = expected + max(stretch * (high - expected), statistic.above)
     if statistic.form == ".0%":
         lower, upper = max(lower, 0.0), min(upper, 1.0 + 1e-9)
     return _Row(observed, expected, lower, upper, not (observed < lower or observed > upper))

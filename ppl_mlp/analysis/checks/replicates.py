@@ -145,7 +145,7 @@ def _columns(state: FitState, values: Floats, rows: Rows, left_out: bool) -> lis
         return [
             Column(None, "share", values[:, np.arange(len(likeliest)), likeliest], rows, left_out)
         ]
-    found = []
+    found, span = [], (state.extent and state.extent.targets) or (-np.inf, np.inf)
     for i, label in enumerate(targets.columns):
         part, j = (targets.parts[i], 0) if isinstance(targets, TaskColumns) else (targets, i)
         present = ~np.isnan(values[0, :, i])
@@ -153,7 +153,8 @@ def _columns(state: FitState, values: Floats, rows: Rows, left_out: bool) -> lis
         if isinstance(part, Numbers) and not isinstance(part, Indicators):
             own, kind = own * part.scale[j] + part.loc[j], "number"
             # Single precision has blurred the observed values, and an exact 0 matters.
-            own[0, np.abs(own[0]) < 1e-6 * abs(part.loc[j])] = 0.0
+            near_zero = np.abs(own[0]) < 1e-6 * abs(part.loc[j])
+            own[0, near_zero] = np.clip(0.0, *span)
         elif isinstance(part, Labels) and len(part.classes) > 2:
             # Half the replicates name the likeliest class, so that no replicate favours itself.
             counts = [(own[1::2] == k).sum(0) for k in range(len(part.classes))]

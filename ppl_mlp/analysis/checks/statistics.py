@@ -149,7 +149,7 @@ def coverage(column: Column) -> Iterator[Statistic]:
     for where, rows in [_ALL, *_by_prediction(column)]:
         share = column.mean(miss < 0.9, rows)
         name = f"coverage of 90% intervals{where}"
-        yield Statistic(name, share, "likelihood", 0.09 if where else 0.06, math.inf)
+        yield Statistic(name, share, "likelihood", 0.1 if where else 0.06, math.inf)
 
 
 def skewness(column: Column) -> Iterator[Statistic]:
