@@ -19,7 +19,10 @@ from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Splitting, for_every_split
 from ppl_mlp.comparison.store import Store
 from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
+from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.repeats import row_codes
 from ppl_mlp.data.rows import RowOptions, scalar
+from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.problem import prepare, warn_of_rescaling
 from ppl_mlp.fitting.running import Gradient, RunOptions
@@ -34,6 +37,11 @@ from ppl_mlp.inference.pyro_methods import PyroMCMC
 from ppl_mlp.inference.smc import SMC
 
 DEFAULT_METHODS = ("map", "laplace", "svi", "nuts", "mclmc")
+_WHOLE_CELLS = (
+    "The rows look like a frequency table. Each cell is held out whole, so the fits never see that "
+    "outcome at those inputs, and every score is too poor. Repeat each row by its weight instead, "
+    "as in `table.loc[table.index.repeat(weights)]`."
+)
 
 
 def compare(
@@ -130,6 +138,8 @@ def compare(
             whole.encoding.inputs.encode(splits[0].testing.inputs)
             whole.encoding.targets.encode(splits[0].testing.targets)
     warn_of_rescaling(models.values(), standardize)
+    if groups is None and not splitting.given_test and _is_frequency_table(whole.data):
+        warnings.warn(_WHOLE_CELLS, DataWarning, stacklevel=2)
     Progress(progress).say(account)
 
     jobs, first = [], next(iter(labelled.values()))
@@ -157,6 +167,15 @@ def compare(
     comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
     _warn_of_distrust(comparison)
     return comparison
+
+
+def _is_frequency_table(data: Batch) -> bool:
+    """Tell whether whole weights count the distinct pairs of inputs and targets that both recur."""
+    if data.weight is None or data.weight.mean() < 2 or (data.weight % 1).any():
+        return False
+    x, y = data.x.flatten(1).numpy(), data.y.reshape(data.rows, -1).numpy()
+    inputs, targets, pairs = (row_codes(*each).max() + 1 for each in ([x], [y], [x, y]))
+    return bool(pairs == data.rows and max(inputs, targets) <= 0.75 * data.rows)
 
 
 def _warn_of_distrust(comparison: Comparison) -> None:
