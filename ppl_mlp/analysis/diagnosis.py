@@ -153,7 +153,7 @@ class Diagnosis:
 
     def _repr_html_(self) -> str:
         parts = self.findings, self._mixing_cells(), self._standing() + self._remarks(), self.health
-        return fragment("diagnosis", self.headline, *parts)
+        return fragment("diagnosis", self.headline, *parts, self.checks)
 
 
 def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
