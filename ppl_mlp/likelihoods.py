@@ -16,6 +16,7 @@ from ppl_mlp.models.likelihoods import (
     Poisson,
     StudentT,
     Warped,
+    Weibull,
 )
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "Poisson",
     "StudentT",
     "Warped",
+    "Weibull",
 ]

@@ -13,7 +13,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_mlp._internal import limits
-from ppl_mlp.data.checks import Floats, as_frame, as_numbers, distinct_columns, select, trimmed
+from ppl_mlp.data.checks import (
+    Floats,
+    Mask,
+    as_frame,
+    as_numbers,
+    distinct_columns,
+    select,
+    trimmed,
+)
 from ppl_mlp.data.labels import describe, folding_for, key_of, merges
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 from ppl_mlp.data.tables.values import DataWarning
@@ -43,8 +51,10 @@ class Numbers:
         return cls(distinct_columns(frame, "y"), loc, scale)
 
     def encode(self, values: Any) -> Floats:
-        numbers = as_numbers(select(values, self.columns, "y"), "y")
-        return self.checked((numbers - self.loc) / self.scale)
+        return self.checked(self.scaled(values))
+
+    def scaled(self, values: Any) -> Floats:
+        return (as_numbers(select(values, self.columns, "y"), "y") - self.loc) / self.scale
 
     @classmethod
     def checked(cls, values: Floats) -> Floats:
@@ -219,6 +229,28 @@ class TaskColumns:
 
 
 Targets = Numbers | Labels | TaskColumns
+
+
+def impossible(encoding: Targets, values: Any) -> Mask:
+    """Mark the cells that a likelihood of counts or amounts cannot give, as ``(rows, columns)``."""
+    if isinstance(encoding, Counts | Positives | Amounts):
+        return ~encoding.accepts(encoding.scaled(values))
+    if not isinstance(encoding, TaskColumns):
+        return np.zeros((len(as_frame(values, "y")), 1), bool)
+    frame = select(values, encoding.columns, "y")
+    found = np.zeros(frame.shape, bool)
+    for i, part in enumerate(encoding.parts):
+        if (present := frame.iloc[:, i].notna().to_numpy()).any():
+            found[present, i] = impossible(part, frame.iloc[present, i])[:, 0]
+    return found
+
+
+def describe_impossible(encoding: Targets, values: Any, cells: Mask) -> str:
+    """Name the first of the `cells`, and what its likelihood expects."""
+    row, column = np.argwhere(cells)[0].tolist()
+    part: Any = encoding.parts[column] if isinstance(encoding, TaskColumns) else encoding
+    value = select(values, encoding.columns, "y").iloc[row, column]
+    return f"y holds {value}, but its likelihood is for {part.expected}"
 
 
 def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> pd.DataFrame:

@@ -121,6 +121,40 @@ class PreciseGamma(dist.Gamma):
         return super().log_prob(value.double())
 
 
+class PreciseWeibull(Unchecked):
+    """This Weibull distribution works with logarithms throughout. Its shape is ``1 / noise``."""
+
+    support = constraints.positive
+
+    def __init__(self, log_scale: Tensor, noise: Tensor) -> None:
+        super().__init__(torch.broadcast_shapes(log_scale.shape, noise.shape))
+        self.log_scale, self.noise = log_scale, noise
+
+    def log_hazard(self, value: Tensor) -> Tensor:
+        """Return the logarithm of the cumulative hazard up to `value`."""
+        return (value.double().log() - self.log_scale) / self.noise
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        z = self.log_hazard(value)
+        return z - z.exp() - self.noise.log() - value.double().log()
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return -(-self.log_hazard(value).exp()).expm1()
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.log_scale + (1 + self.noise).lgamma()).exp()
+
+    @property
+    def variance(self) -> Tensor:
+        log_ratio = (1 + 2 * self.noise).lgamma() - 2 * (1 + self.noise).lgamma()
+        return self.mean**2 * log_ratio.expm1()
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        hazard = self.log_scale.new_empty(self._extended_shape(sample_shape)).exponential_()
+        return (self.log_scale + self.noise * hazard.log()).exp().detach()
+
+
 class ZeroHurdle(Unchecked):
     """Gives 0 with the probability that `logits` say, and else a value of `base` other than 0."""
 

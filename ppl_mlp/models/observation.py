@@ -32,6 +32,11 @@ class ObservationModel:
     is_generative = True
     """False for a pseudo-likelihood, from which no targets can be simulated."""
 
+    @property
+    def floored(self) -> bool | tuple[bool, ...]:
+        """Say whether predictions below 0 are raised to it: for all outputs, or for each."""
+        return False
+
     def log_likelihood(self, distribution: Distribution, batch: Batch) -> Tensor:
         """Return the weighted log density of each row's whole target, as ``(draws, rows)``."""
         shape = distribution.batch_shape + distribution.event_shape

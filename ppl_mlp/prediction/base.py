@@ -1,5 +1,6 @@
 """What every prediction offers."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -18,8 +19,8 @@ from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats, as_frame, is_named, select
 from ppl_mlp.data.rows import RowOptions, RowValues, scalar
-from ppl_mlp.data.tables.values import ParseOptions
-from ppl_mlp.data.targets import Numbers, Targets
+from ppl_mlp.data.tables.values import DataWarning, ParseOptions
+from ppl_mlp.data.targets import Numbers, Targets, describe_impossible, impossible
 from ppl_mlp.models.likelihoods import Tasks
 from ppl_mlp.models.observation import ObservationModel, log_mixture
 
@@ -96,9 +97,19 @@ class Prediction(ABC):
     def log_prob(self, y: Any, *, censored: Any = None) -> Floats:
         """Return each row's log predictive density (or probability), ``log mean p(y | draw)``.
 
-        A row that is `censored`, as in `fit`, gets the probability of lying beyond its `y`.
+        A row that is `censored`, as in `fit`, gets the probability of lying beyond its `y`. A
+        value that the likelihood cannot give, such as a negative amount, gets -inf and a warning.
         """
         warn_if_reordered(self._index, y=y, censored=censored)
+        if (cells := impossible(self._targets, y)).any():
+            warnings.warn(
+                f"{describe_impossible(self._targets, y, cells)}. Such rows have a log density of "
+                '-inf. To allow any number, fit with likelihood="heteroscedastic".',
+                DataWarning,
+                stacklevel=2,
+            )
+            possible = select(y, self._targets.columns, "y").mask(cells, 1)
+            return np.where(cells.any(1), -np.inf, self.log_prob(possible, censored=censored))
         encoded = self._targets.encode(y)
         if len(encoded) != len(self):
             raise ValueError(f"y has {len(encoded)} rows, but {len(self)} were predicted.")
@@ -164,7 +175,10 @@ class Prediction(ABC):
             samples = [
                 self._mixture.components(self._batch.take(rows), draws).sample() for rows in parts
             ]
-        return self._targets.decode(torch.cat(samples, dim=1).numpy())
+        return self._decode(torch.cat(samples, dim=1).numpy())
+
+    def _decode(self, values: NDArray[Any]) -> Any:
+        return _floored(self._targets.decode(values), self._mixture.likelihood)
 
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
         """Summarise each row under its own index. Intervals have probability `level`."""
@@ -207,6 +221,15 @@ class Prediction(ABC):
         array = joined.movedim(0, rows_axis).numpy()
         array.flags.writeable = False
         return array
+
+
+def _floored(values: Any, likelihood: ObservationModel) -> Any:
+    """Raise negative `values` to 0, for the outputs or tasks whose likelihood says so."""
+    if isinstance(likelihood, Tasks):
+        return {column: _floored(own, likelihood[column]) for column, own in values.items()}
+    if not np.any(likelihood.floored):
+        return values
+    return np.maximum(values, np.where(likelihood.floored, 0.0, -np.inf))
 
 
 def tails(level: float) -> list[float]:

@@ -20,7 +20,7 @@ class RegressionPrediction(Prediction):
 
     @property
     def mean(self) -> Floats:
-        return self._targets.decode(self._moments[:1])[0]
+        return self._decode(self._moments[:1])[0]
 
     @property
     def std(self) -> Floats:
@@ -39,7 +39,7 @@ class RegressionPrediction(Prediction):
 
     @property
     def function_draws(self) -> Floats:
-        return self._targets.decode(self._gather(self._mixture.likelihood.function, rows_axis=1))
+        return self._decode(self._gather(self._mixture.likelihood.function, rows_axis=1))
 
     def cdf(self, values: ArrayLike) -> Floats:
         frame = self._by_row(values)
@@ -51,14 +51,16 @@ class RegressionPrediction(Prediction):
             shape = components.batch_shape[1:] + components.event_shape
             return self._mixture.likelihood.mixture_cdf(components, encoded[rows].reshape(shape))
 
-        return self._join(below, rows_axis=0).reshape(encoded.squeeze(1).shape)
+        is_below_floor = (frame.to_numpy(float) < 0) & np.array(self._mixture.likelihood.floored)
+        found = self._join(below, rows_axis=0).reshape(encoded.shape) * ~is_below_floor
+        return found.reshape(encoded.squeeze(1).shape)
 
     def quantile(self, q: ArrayLike) -> Floats:
         """Return the `q` quantile of a new observation. Several levels add a first axis."""
         levels = np.asarray(q, dtype=float)
         if levels.ndim > 1 or not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"Got q={q!s}; expected levels strictly between 0 and 1, like 0.05.")
-        values = self._targets.decode(self._quantiles(levels.ravel()))
+        values = self._decode(self._quantiles(levels.ravel()))
         return values if levels.ndim else values[0]
 
     def _fused(self, levels: ArrayLike, *, moments: bool) -> Floats | None:
@@ -83,7 +85,7 @@ class RegressionPrediction(Prediction):
     def _summaries(self, level: float) -> Columns:
         if (both := self._fused(tails(level), moments=True)) is not None:
             vars(self)["_moments"] = both[:3]
-        lower, upper = self.interval(level) if both is None else self._targets.decode(both[3:])
+        lower, upper = self.interval(level) if both is None else self._decode(both[3:])
         found = {"mean": self.mean, "std": self.std, "epistemic_std": self.epistemic_std}
         found |= {"lower": lower, "upper": upper}
         if lower.ndim == 1:

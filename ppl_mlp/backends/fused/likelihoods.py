@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ppl_mlp.backends.fused import links
+from ppl_mlp.backends.fused.links import one_less_exp, target
 from ppl_mlp.backends.fused.plan import ABSENT, Plan, Scratch
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.arrays import Floats, Record
@@ -27,13 +29,6 @@ _LARGEST_LOG = 300.0
 
 
 @inline
-def _target(term: Record, stack: Floats, tile: int, present: int) -> tuple[Tile, Tile]:
-    """Return the targets and the rows' weights, which are 0 where a target is missing."""
-    y, mask = load(stack, tile + term.target * TILE), load(stack, tile + present)
-    return if_less(y, math.inf, y, 0.0), if_less(y, math.inf, mask, 0.0)
-
-
-@inline
 def _if_class(y: Tile, index: int, then: Tile, otherwise: Tile) -> Tile:
     return if_less((y - index) * (y - index), 0.25, then, otherwise)
 
@@ -43,7 +38,7 @@ def _if_class(y: Tile, index: int, then: Tile, otherwise: Tile) -> Tile:
 def _bernoulli(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value = scratch.stack, 0.0
     for tile in starts:
-        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         logit = load(stack, head)
         gradient, log_probs = y - sigmoid(logit), y * logit - softplus(logit)
         store(stack, head + deltas, mask * gradient)
@@ -57,7 +52,7 @@ def _bernoulli(term: Record, scratch: Scratch, starts: range, present: int, delt
 def _categorical(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value = scratch.stack, 0.0
     for tile in starts:
-        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         top = load(stack, head)
         for k in range(1, term.units):
             top = maximum(top, load(stack, head + k * TILE))
@@ -89,7 +84,7 @@ def _share(term: Record, stack: Floats, tile: int, y: Tile, index: int) -> Tile:
 def _hinge(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value, penalty = scratch.stack, 0.0, term.first
     for tile in starts:
-        y, mask = _target(term, stack, tile, present)
+        y, mask = target(term, stack, tile, present)
         for k in range(term.units):
             head = tile + (term.head + k) * TILE
             sign = _if_class(y, k + (term.units == 1), 1.0, -1.0)
@@ -105,7 +100,7 @@ def _laplace(term: Record, scratch: Scratch, starts: range, present: int, deltas
     stack, log_noise = scratch.stack, float(scratch.weights[term.parameter])
     misfit, count, rate = 0.0, 0.0, math.exp(-log_noise)
     for tile in starts:
-        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         error = mask * (y - load(stack, head))
         slope = if_less(error, 0.0, -rate, if_less(0.0, error, rate, 0.0))
         store(stack, head + deltas, mask * slope)
@@ -115,12 +110,15 @@ def _laplace(term: Record, scratch: Scratch, starts: range, present: int, deltas
     return -misfit - count * (log_noise + math.log(2))
 
 
-def has_gaussian_tails(likelihood: Any) -> bool:
-    """Return whether the likelihood's function takes censored rows."""
+def takes_censoring(likelihood: Any, sides: Any) -> bool:
+    """Return whether the likelihood's function takes rows that are censored on these `sides`."""
     if type(likelihood) is likelihoods.Warped:
-        return has_gaussian_tails(likelihood.base)
-    plain = type(likelihood) in (likelihoods.Gaussian, likelihoods.Heteroscedastic)
-    return (plain and likelihood.tails is None) or type(likelihood) is likelihoods.LogNormal
+        return takes_censoring(likelihood.base, sides)
+    if type(likelihood) is likelihoods.Hurdle:  # A lower tail would include the zeros.
+        return bool((sides >= 0).all()) and takes_censoring(likelihood.base, sides)
+    if type(likelihood) in (likelihoods.Gaussian, likelihoods.Heteroscedastic):
+        return likelihood.tails is None
+    return type(likelihood) in (likelihoods.LogNormal, likelihoods.Weibull)
 
 
 @inline
@@ -140,41 +138,62 @@ def _gaussian(
     return mask * pull, mask * misfit, if_equal(side, 0.0, mask, 0.0)
 
 
+@inline
+def _gumbel(term: Record, stack: Floats, tile: int, z: Tile, mask: Tile) -> tuple[Tile, Tile, Tile]:
+    """Return what `_gaussian` does, for the logarithm of a standard exponential variable."""
+    hazard, side = exp(z), fill(0.0)
+    if term.censored != ABSENT:
+        side = load(stack, tile + term.censored * TILE)
+    exact = if_equal(side, 0.0, 1.0, 0.0)
+    pull, misfit = hazard - exact, absolute(hazard - exact * z)  # Positive where `exp` clamps z.
+    if total(if_less(side, 0.0, 1.0, 0.0)):
+        below = one_less_exp(hazard)
+        slope = if_less(hazard, 50.0, hazard * exp(0.0 - hazard) / below, 0.0)
+        pull = if_less(side, 0.0, 0.0 - slope, pull)
+        misfit = if_less(side, 0.0, 0.0 - if_less(z, -20.0, z, log(below)), misfit)
+    return mask * pull, mask * misfit, mask * exact
+
+
 def _log_baseline(likelihood: Any) -> tuple[Any]:
     return (np.log(likelihood.baseline or 1.0),)
 
 
-def _log_link(likelihood: Any, is_gamma: bool) -> tuple[Any, ...]:
-    return *_log_baseline(likelihood), likelihood.spread or 1.0, is_gamma
+def _log_link(likelihood: Any) -> tuple[Any, ...]:
+    kind = type(likelihood)
+    return *_log_baseline(likelihood), kind is likelihoods.Weibull, kind is likelihoods.Gamma
 
 
-@LIKELIHOODS.fuses(likelihoods.LogNormal, constants=lambda each: _log_link(each, False))
-@LIKELIHOODS.fuses(likelihoods.Gamma, constants=lambda each: _log_link(each, True))
+@LIKELIHOODS.fuses(
+    likelihoods.LogNormal, likelihoods.Gamma, likelihoods.Weibull, constants=_log_link
+)
 @kernel
 def _positive(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
-    stack, spread = scratch.stack, term.second
+    stack, spread, is_weibull, is_gamma = scratch.stack, term.spread, term.second, term.third
     noise = spread * math.exp(np.float64(scratch.weights[term.parameter]))
     shape, value, by_noise, count = 1 / noise**2, 0.0, 0.0, 0.0
     for tile in starts:
-        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         log_y = log(if_less(0.0, mask, y, 1.0))
         r = if_less(0.0, mask, log_y - term.first - spread * load(stack, head), 0.0)
-        if term.third:
+        if is_gamma:
             series = r * r * (((r * (1 / 120) + 1 / 24) * r + 1 / 6) * r + 0.5)
             direct = absolute(exp(r) - 1.0 - r)  # It stays positive where `exp` clamps r.
             excess = if_less(absolute(r), 0.1, series, direct)
             pull, misfit, exact = mask * shape * (excess + r), mask * shape * excess, mask
             by_noise += 2 * total(misfit)
         else:
-            pull, misfit, exact = _gaussian(term, stack, tile, r * (1 / noise), mask)
+            if is_weibull:
+                pull, misfit, exact = _gumbel(term, stack, tile, r * (1 / noise), mask)
+            else:
+                pull, misfit, exact = _gaussian(term, stack, tile, r * (1 / noise), mask)
             pull *= 1 / noise
             by_noise += total(pull * r)
         store(stack, head + deltas, spread * pull)
         value -= total(misfit + exact * log_y)
         count += total(exact)
-    if not term.third:
+    if not is_gamma:
         scratch.gradients[term.parameter] += by_noise - count
-        return value - count * (math.log(noise) + 0.5 * math.log(2 * math.pi))
+        return value - count * math.log(noise if is_weibull else noise * math.sqrt(2 * math.pi))
     slope = -2 * shape * (math.log(shape) - digamma(shape))
     scratch.gradients[term.parameter] += by_noise + count * slope
     return value + count * (shape * (math.log(shape) - 1) - math.lgamma(shape))
@@ -187,7 +206,7 @@ def _ordinal(term: Record, scratch: Scratch, starts: range, present: int, deltas
     stack, last, value = scratch.stack, int(term.first) - 1, 0.0
     log_gaps = scratch.weights[max(term.parameter, 0) :][: last - 1]
     for tile in starts:
-        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         below, width = fill(0.0), fill(0.0)
         for k in range(1, last):
             gap = math.exp(log_gaps[k - 1]) * 4 / term.first
@@ -209,14 +228,18 @@ def _ordinal(term: Record, scratch: Scratch, starts: range, present: int, deltas
     return value
 
 
+def _varying(likelihood: Any) -> tuple[Any, ...]:
+    return 0.0, likelihood.min_df, likelihood.bound, np.log(likelihood.ceiling or math.inf)
+
+
 @LIKELIHOODS.fuses(likelihoods.Gaussian, constants=lambda g: (np.square(g.rounding) / 12,))
 @LIKELIHOODS.fuses(likelihoods.StudentT, constants=lambda t: (0.0, t.min_df))
-@LIKELIHOODS.fuses(likelihoods.Heteroscedastic, constants=lambda h: (0.0, h.min_df, h.bound))
+@LIKELIHOODS.fuses(likelihoods.Heteroscedastic, constants=_varying)
 @kernel
 def _location_scale(
     term: Record, scratch: Scratch, starts: range, present: int, deltas: int
 ) -> float:
-    min_variance, min_df, bound = term.first, term.second, term.third
+    min_variance, min_df, bound, log_ceiling = term.first, term.second, term.third, term.fourth
     stack = scratch.stack
     heavy, varying = term.second_parameter != ABSENT, term.second_head != ABSENT
     variance = math.exp(2.0 * float(scratch.weights[term.parameter]))
@@ -226,11 +249,14 @@ def _location_scale(
     value = 0.0
     rows = by_noise = by_df = fill(0.0)
     for tile in starts:
-        head, (y, mask) = tile + term.head * TILE, _target(term, stack, tile, present)
+        head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         scale_head = tile + term.second_head * TILE
         inverse_scale, bent = if_less(0.0, mask, precision, 0.0), fill(0.0)
+        free = fill(1.0)
         if varying:
             bent = elementary.tanh(load(stack, scale_head) * (1 / bound))
+            most = (log_ceiling - log_noise) / bound
+            free, bent = if_less(most, bent, 0.0, 1.0), if_less(most, bent, most, bent)
             inverse_scale *= exp(bent * -bound)
         z = (y - load(stack, head)) * inverse_scale
         if heavy:
@@ -240,7 +266,7 @@ def _location_scale(
             pull, misfit, exact = mask * pull, mask * misfit, mask
         else:
             pull, misfit, exact = _gaussian(term, stack, tile, z, mask)
-        by_log_scale = pull * z - exact
+        by_log_scale = (pull * z - exact) * free
         store(stack, head + deltas, pull * inverse_scale)
         if varying:
             store(stack, scale_head + deltas, by_log_scale * elementary.tanh_slope(bent))
@@ -297,19 +323,6 @@ def _counts(term: Record, scratch: Scratch, starts: range, present: int, deltas:
     return value
 
 
-@kernel
-def _zeros(term: Record, stack: Floats, starts: range, present: int, deltas: int) -> float:
-    """Score a hurdle's exact zeros, and then hide them from its base as if they were missing."""
-    value = 0.0
-    for tile in starts:
-        head, (y, mask) = tile + term.hurdle * TILE, _target(term, stack, tile, present)
-        logit, zero = load(stack, head), if_less(0.0, y, 0.0, 1.0)
-        store(stack, head + deltas, mask * (zero - sigmoid(logit)))
-        store(stack, tile + term.target * TILE, if_less(0.0, y, y, math.nan))
-        value += total(mask * (zero * logit - softplus(logit)))
-    return value
-
-
 _log_term = LIKELIHOODS.switch()
 
 
@@ -323,11 +336,20 @@ def log_likelihood(plan: Plan, scratch: Scratch, tiles: int) -> float:
             value += total(load(scratch.stack, tile + plan.log_slope * TILE))
     for index in range(len(plan.terms)):
         term, starts = plan.terms[index], range(0, tiles * plan.stride, plan.stride)
+        stack, has_events = scratch.stack, term.events != ABSENT
         if term.offset != ABSENT:
             for tile in starts:
-                head, offset = tile + term.head * TILE, tile + term.offset * TILE
-                store(scratch.stack, head, load(scratch.stack, head) + load(scratch.stack, offset))
+                head = tile + (term.events if has_events else term.head) * TILE
+                store(stack, head, load(stack, head) + load(stack, tile + term.offset * TILE))
         if term.hurdle != ABSENT:
-            value += _zeros(term, scratch.stack, starts, present, deltas)
+            value += links.hurdle(term, stack, starts, present, deltas)
+        if has_events:
+            value += links.events(term, stack, starts, present, deltas)
+        if term.high < math.inf:
+            links.limit(term, stack, starts)
         value += _log_term(term.kind, term, scratch, starts, present, deltas)
+        if term.high < math.inf:
+            links.limit_backward(term, stack, starts, deltas)
+        if has_events:
+            links.events_backward(term, stack, starts, deltas)
     return value

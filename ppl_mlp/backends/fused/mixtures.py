@@ -33,6 +33,8 @@ class Noise(NamedTuple):
     """The degrees of freedom: an even number, or 0 for Gaussian noise."""
     bound: float
     """The `bound` of a heteroscedastic likelihood, or 0 if the noise does not vary."""
+    ceiling: float
+    """A varying scale is at most this."""
     scales: Floats
     """The noise under each draw."""
     nodes: Floats
@@ -127,6 +129,7 @@ def summarise(noise: Noise, heads: Floats, levels: np.ndarray, moments: bool, ou
         at, scale = (2 * draw + 1) * TILE, fill(noise.scales[draw])
         if noise.bound:
             scale *= exp(tanh(load(heads, at) * (1 / noise.bound)) * noise.bound)
+            scale = if_less(noise.ceiling, scale, noise.ceiling, scale)
         store(heads, at, scale)
     for i in range(len(levels)):
         store(out, (3 + i) * TILE, _quantile(noise, heads, levels[i, 0], levels[i, 1]))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl_mlp.backends.fused.activations import ACTIVATIONS, IN_REGISTERS
 from ppl_mlp.backends.fused.columns import Columns
-from ppl_mlp.backends.fused.likelihoods import LIKELIHOODS, has_gaussian_tails
+from ppl_mlp.backends.fused.likelihoods import LIKELIHOODS, takes_censoring
 from ppl_mlp.backends.fused.plan import (
     ABSENT,
     EMBEDDED,
@@ -29,7 +29,8 @@ from ppl_mlp.density import NetworkProgram, Program
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.layers import EMBEDDING, INPUT, WeightBlock
 from ppl_mlp.models.likelihoods import Likelihood
-from ppl_mlp.models.likelihoods.hurdle import ZERO_HEAD
+from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
+from ppl_mlp.models.likelihoods.links import log_range
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import LearnedScales, scale_site
 
@@ -51,7 +52,7 @@ def supports(program: Program, data: Batch) -> TypeGuard[NetworkProgram]:
     return (
         all(type(prior) in PRIORS.rows for prior in priors)
         and all(type(_base(task.likelihood)) in LIKELIHOODS.rows for task in each)
-        and (data.censored is None or has_gaussian_tails(network.likelihood))
+        and (data.censored is None or takes_censoring(network.likelihood, data.censored))
         and network.layers.activation in IN_REGISTERS | ACTIVATIONS.rows
     )
 
@@ -213,7 +214,7 @@ def _task_terms(
 ) -> Table:
     """Make the task's rows of TERM, and append the logs of its fixed parameters to `fixed`."""
     likelihood, columns, prefix = task
-    zeros, likelihood = first.get(prefix + ZERO_HEAD, ABSENT), _base(likelihood)
+    rate, likelihood = getattr(likelihood, "rate", None), _base(likelihood)
     row, heads = LIKELIHOODS.rows[type(likelihood)], likelihood.heads(len(columns))
     count = 1 if isinstance(likelihood, likelihoods.AmongClasses) else len(columns)
     each, terms = np.arange(count), np.full(count, ABSENT, TERM)
@@ -221,9 +222,13 @@ def _task_terms(
     terms["target"] = first["targets"] + columns.start + each
     terms["offset"] = first.get("offset", ABSENT)
     terms["censored"] = first.get("censored", ABSENT)
-    terms["hurdle"] = zeros
+    terms["hurdle"] = first.get(prefix + ZERO_HEAD, ABSENT)
     for field, head in zip(("head", "second_head"), heads, strict=False):
         terms[field] = first[prefix + head] + each
+    if prefix + SIZE_HEAD in first:
+        terms["events"], terms["head"] = terms["head"], first[prefix + SIZE_HEAD]
+    terms["log_rate"], terms["spread"] = np.log(rate or 1.0), getattr(likelihood, "spread", 1) or 1
+    terms["low"], terms["high"] = log_range(getattr(likelihood, "high", None))
     parameters = likelihood.parameters().items()
     for field, (site, value) in zip(("parameter", "second_parameter"), parameters, strict=False):
         if prefix + site in program.sites:
@@ -231,6 +236,6 @@ def _task_terms(
         else:
             terms[field] = program.dim + len(fixed) + each
             fixed.extend(np.log(np.broadcast_to(value, count)))
-    constants = (*row.constants(likelihood), 0.0, 0.0, 0.0)
-    terms["first"], terms["second"], terms["third"] = constants[:3]
+    constants = (*row.constants(likelihood), 0.0, 0.0, 0.0, 0.0)
+    terms["first"], terms["second"], terms["third"], terms["fourth"] = constants[:4]
     return terms

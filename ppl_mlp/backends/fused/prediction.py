@@ -3,6 +3,7 @@
 import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp.backends.fused import amounts
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.effects import add_effects
 from ppl_mlp.backends.fused.embedding import prepare_embeddings
@@ -171,24 +173,65 @@ class FusedPredictor:
             return None
         own = self._positions[:, None, program.network.likelihood_coordinates].double().exp()
         learned = dict.fromkeys(base.priors(), own)
+        ceiling = float(np.ravel(getattr(base, "ceiling", None) or math.inf)[0])
+        base = replace(base, ceiling=None) if ceiling < math.inf else base
         scales = base.given(own.new_zeros(len(own), 1, program.network.heads), learned).scale[:, 0]
         rule, warp = (np.zeros(0), np.zeros(0)), (0.0,) * 4
         if isinstance(whole, likelihoods.Warped):
             rule = standard_nodes(base.tails)
             warp = (whole.warp.centre, whole.warp.spread, *whole.warp.log_range)
         arrays = [np.array(each, np.float32) for each in (scales.numpy(), *rule)]
-        options: Any = int(base.tails or 0), float(getattr(base, "bound", 0)), *arrays, warp
+        options: Any = (
+            int(base.tails or 0),
+            float(getattr(base, "bound", 0)),
+            ceiling,
+            *arrays,
+            warp,
+        )
         return Noise(*options)
+
+    @cached_property
+    def _family(self) -> int | None:
+        """Return the number in `amounts` of one target's family, if that module serves it."""
+        program, whole = self._program, self._program.likelihood
+        base: Any = whole.base if type(whole) is likelihoods.Hurdle else whole
+        if type(base) not in amounts.FAMILIES or program.row_shape:
+            return None
+        noise = (
+            np.min(base.noise)
+            if not base.priors()
+            else base.output_unit(None)
+            * float(self._positions[:, program.network.likelihood_coordinates].min().exp())
+        )
+        return amounts.FAMILIES[type(base)] if noise >= amounts.SMALLEST_NOISE else None
+
+    def _summaries_of_amounts(
+        self, family: int, x: Tensor, levels: Any, moments: bool, draws: Any
+    ) -> Any:
+        """Return what `summaries` does, or None where an amount overflows."""
+        found = np.zeros((3 + len(levels), len(x)))
+        for start in range(0, len(x), TILE):
+            rows = slice(start, start + TILE)
+            with torch.no_grad(), unvalidated(), np.errstate(all="ignore"):
+                components = self._program.distribution(self.outputs(torch.tensor(draws), x[rows]))
+                if moments:
+                    means, variances = components.mean.numpy(), components.variance.numpy()
+                    found[:3, rows] = means.mean(0), means.var(0), variances.mean(0)
+                if len(levels):
+                    found[3:, rows] = amounts.quantiles(family, components, levels)
+        return found if np.isfinite(found).all() else None
 
     def summaries(self, x: Tensor, levels: Any, moments: bool, draws: Any = None) -> Any:
         """Return what `summarise` does, as ``(3 + levels, rows)``, or None if it does not apply.
 
         The mixture is over the listed `draws`, or over all.
         """
-        noise = self._noise
-        if noise is None or not all(_SMALLEST_TAIL <= p <= 1 - _SMALLEST_TAIL for p in levels):
-            return None
+        noise, tail = self._noise, min((min(p, 1 - p) for p in levels), default=0.5)
         draws = np.arange(len(self._weights)) if draws is None else draws
+        if self._family is not None and tail >= amounts.SMALLEST_TAIL:
+            return self._summaries_of_amounts(self._family, x, levels, moments, draws)
+        if noise is None or tail < _SMALLEST_TAIL:
+            return None
         noise = noise._replace(scales=noise.scales[draws])
         standard = (
             scipy.special.stdtrit(noise.df, levels) if noise.df else scipy.special.ndtri(levels)

@@ -25,7 +25,8 @@ from ppl_mlp.models.likelihoods.continuous import (
 )
 from ppl_mlp.models.likelihoods.counts import CONCENTRATION, Counting, NegativeBinomial, Poisson
 from ppl_mlp.models.likelihoods.hurdle import Hurdle
-from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal
+from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
+from ppl_mlp.models.likelihoods.support import SUPPORTS
 from ppl_mlp.models.likelihoods.tasks import Tasks
 from ppl_mlp.models.likelihoods.warped import Warped
 
@@ -45,7 +46,7 @@ __all__ = [
     "role",
 ]
 
-OPEN = ("auto", "regression", "classification")
+OPEN = ("auto", "regression", "classification", *SUPPORTS)
 """These values leave the likelihood to be chosen from the data."""
 
 LIKELIHOODS: Registry[Likelihood] = Registry(
@@ -63,6 +64,7 @@ LIKELIHOODS: Registry[Likelihood] = Registry(
         "negative_binomial": NegativeBinomial,
         "gamma": Gamma,
         "log_normal": LogNormal,
+        "weibull": Weibull,
         "hurdle": Hurdle,
         "ordinal": Ordinal,
         "warped": Warped,

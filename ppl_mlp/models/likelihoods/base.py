@@ -87,6 +87,10 @@ class Likelihood(ObservationModel, ABC):
                 )
         return self
 
+    def allowing(self, targets: pd.DataFrame) -> "Likelihood":
+        """Lift the floor at 0 from any column that has negative values, or else return `self`."""
+        return self
+
     def _require_one_target(self, targets: pd.DataFrame) -> None:
         if targets.shape[1] > 1:
             raise ValueError(

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Positive, settings
+from ppl_mlp.data.checks import as_numbers
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.layers import NOISE_HEAD
 from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters
-from ppl_mlp.models.likelihoods.options import FixedOrLearned, OrPrior, Plain
+from ppl_mlp.models.likelihoods.options import FixedOrLearned, OrPrior, PerOutput, Plain
 from ppl_mlp.models.scale_priors import LogNormal, ScalePrior
 
 NOISE = "noise"
@@ -26,15 +27,32 @@ MIN_DF = 2.0
 """Learned degrees of freedom are this plus the site `EXCESS_DF`, so that a variance exists."""
 
 _NonNegative = Annotated[float, pydantic.Field(ge=0)]
+_Flags = Annotated[bool | tuple[bool, ...], Plain]
 
 
 @settings
 class LocationScale(Likelihood):
-    """Models a real-valued target with additive noise. `fit` standardises such targets."""
+    """Models a real-valued target with additive noise. `fit` standardises such targets.
+
+    With `nonnegative`, a prediction's means, quantiles and samples are raised to 0 where they would
+    fall below it. The fit and its densities stay the same. A negative training target lifts this.
+    """
 
     noise: FixedOrLearned = field(default=LogNormal(-1.5, 1.5), kw_only=False)
+    nonnegative: _Flags = field(default=False, repr=False, compare=False)
 
-    _per_output: ClassVar[tuple[str, ...]] = ("noise", "rounding")
+    _per_output: ClassVar[tuple[str, ...]] = ("noise", "rounding", "nonnegative", "ceiling")
+
+    @property
+    def floored(self) -> bool | tuple[bool, ...]:
+        return self.nonnegative
+
+    def allowing(self, targets: pd.DataFrame) -> Likelihood:
+        if not np.any(self.nonnegative):
+            return self
+        kept = (as_numbers(targets, "y") >= 0).all(0) & np.array(self.nonnegative)
+        is_same = (kept == self.nonnegative).all()
+        return self if is_same else replace(self, nonnegative=tuple(kept.tolist()))
 
     @property
     def tails(self) -> float | ScalePrior | None:
@@ -118,10 +136,14 @@ class Heteroscedastic(LocationScale):
 
     ``g`` is a second head of the network, and `bound` keeps the scale from collapsing onto a
     few rows. The noise is Gaussian if `df` is None, and otherwise as in `StudentT`.
+
+    The rows fix only the product of the two factors, so `noise` alone can drift far up, and take
+    the bound with it. The scale never exceeds `ceiling`, which is in the target's own units.
     """
 
     bound: Positive = 4.0
     df: Annotated[Positive | ScalePrior | None, OrPrior] = None
+    ceiling: PerOutput = field(default=None, repr=False, compare=False)
 
     @property
     def tails(self) -> float | ScalePrior | None:
@@ -130,9 +152,14 @@ class Heteroscedastic(LocationScale):
     def heads(self, outputs: int) -> dict[str, int]:
         return {OUTPUT: outputs, NOISE_HEAD: outputs}
 
+    def standardized(self, scale: NDArray[np.float64]) -> Self:
+        ceiling = self.ceiling and tuple(np.asarray(self.ceiling) / scale)
+        return replace(LocationScale.standardized(self, scale), ceiling=ceiling)
+
     def _loc_and_scale(self, heads: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         loc, shift = heads.chunk(2, dim=-1)
-        return loc, noise * torch.exp(self.bound * torch.tanh(shift / self.bound))
+        scale = noise * torch.exp(self.bound * torch.tanh(shift / self.bound))
+        return loc, scale if self.ceiling is None else scale.minimum(scale.new_tensor(self.ceiling))
 
 
 @settings

@@ -9,11 +9,12 @@ import pandas as pd
 import pyro.distributions as dist
 from torch import Tensor
 
-from ppl_mlp._internal.settings import settings
+from ppl_mlp._internal.settings import Positive, settings
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 from ppl_mlp.data.targets import Counts, Targets
 from ppl_mlp.models.distributions import PreciseNegativeBinomial, PrecisePoisson
 from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.links import limited
 from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
 from ppl_mlp.models.scale_priors import LogNormal
 
@@ -22,9 +23,13 @@ CONCENTRATION = "concentration"
 
 @settings
 class Counting(Likelihood):
-    """Models a count whose mean is ``baseline * exp(f(x))``."""
+    """Models a count whose mean is ``baseline * exp(f(x))``.
+
+    Above `high`, if that is given, the mean grows linearly with ``f(x)``.
+    """
 
     baseline: PerOutput = None
+    high: Positive | None = None
 
     _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
 
@@ -40,7 +45,7 @@ class Counting(Likelihood):
 
     def _log_mean(self, heads: Tensor) -> Tensor:
         heads = heads.double()
-        return heads + heads.new_tensor(self.baseline or 1.0).log()
+        return limited(heads + heads.new_tensor(self.baseline or 1.0).log(), self.high)
 
     def response(self, y: Tensor) -> Tensor:
         return ((y + 0.5) / y.new_tensor(self.baseline or 1.0)).log()

@@ -1,9 +1,11 @@
 """A likelihood for targets with many exact zeros."""
 
 # mypy: disable-error-code="override"
+import math
 from dataclasses import field, replace
-from typing import Annotated
+from typing import Annotated, Literal
 
+import numpy as np
 import pandas as pd
 import pydantic
 import pyro.distributions as dist
@@ -12,18 +14,27 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, kl_divergence
 from torch.nn.functional import logsigmoid
 
-from ppl_mlp._internal.settings import Registry, settings
+from ppl_mlp._internal.settings import Positive, Registry, settings
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Amounts, Counts, Targets
 from ppl_mlp.models.distributions import ZeroHurdle
 from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters
 from ppl_mlp.models.likelihoods.counts import Counting, NegativeBinomial, Poisson
-from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal
+from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
 from ppl_mlp.models.tails import log1mexp
 
-ZERO_HEAD = "zero"
+ZERO_HEAD, SIZE_HEAD = "zero", "size"
 
-_AMOUNTS: dict[str, type[Likelihood]] = {"gamma": Gamma, "log_normal": LogNormal}
+LARGEST_LOG_EVENTS = 40.0
+"""The logarithm of the expected number of events is kept within this of 0, against overflow."""
+_FEWEST_ZEROS = 1e-3
+"""Rows without a zero are taken to have this share of them, so that the rate is finite."""
+
+_AMOUNTS: dict[str, type[Likelihood]] = {
+    "gamma": Gamma,
+    "log_normal": LogNormal,
+    "weibull": Weibull,
+}
 _COUNTS: dict[str, type[Likelihood]] = {"poisson": Poisson, "negative_binomial": NegativeBinomial}
 _BASES: Registry[Likelihood] = Registry("base of a hurdle", Counting | LogLink, _AMOUNTS | _COUNTS)
 _Base = Annotated[Likelihood | str, pydantic.BeforeValidator(_BASES.parse)]
@@ -35,23 +46,46 @@ class Hurdle(Likelihood):
 
     `base` is a positive likelihood, or one of counts, which is then truncated at zero. An offset
     moves `base` alone.
+
+    ``link="poisson"`` suits a total over an exposure, such as a policy's claims (Thorson 2018).
+    The first head gives the expected number of events, ``n = rate * exp(f(x))``, and takes the
+    offset. The second gives their size, through a positive `base`. A zero then has probability
+    ``exp(-n)``, and the mean is proportional to `n`, and so to the exposure. If `rate` is None it
+    follows the training rows' share of zeros, or is 1 with ``standardize=False``.
     """
 
     base: _Base = field(default=Gamma(), kw_only=False)
+    link: Literal["logit", "poisson"] = "logit"
+    rate: Positive | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.link == "poisson" and isinstance(self._base, Counting):
+            raise ValueError(
+                f'Got link="poisson" with the base {type(self._base).__name__}; expected one of '
+                f'amounts: {", ".join(_AMOUNTS)}. For counts, use likelihood="negative_binomial".'
+            )
 
     @property
     def _base(self) -> Likelihood:
         return _BASES.parse(self.base)
 
     def heads(self, outputs: int) -> dict[str, int]:
-        return {OUTPUT: outputs, ZERO_HEAD: outputs}
+        return {OUTPUT: outputs, ZERO_HEAD if self.link == "logit" else SIZE_HEAD: outputs}
 
     def parameters(self) -> dict[str, Parameter]:
         return self._base.parameters()
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         own, logits = heads.chunk(2, dim=-1)
+        if self.link == "poisson":
+            log_events, size = own + math.log(self.rate or 1.0), logits
+            logits, log_events_if_any = _events(log_events)
+            own = size + log_events_if_any / self._spread
         return ZeroHurdle(logits.squeeze(-1), self._base.distribution(own, parameters))
+
+    @property
+    def _spread(self) -> float:
+        return float(np.ravel(getattr(self._base, "spread", None) or 1.0)[0])
 
     def resolve(self, targets: pd.DataFrame) -> Likelihood:
         self._require_one_target(targets)
@@ -63,13 +97,21 @@ class Hurdle(Likelihood):
         encoding = (Counts if isinstance(self.base, Counting) else Amounts).learn(targets)
         if not (above := encoding.encode(targets)[:, 0] > 0).any():
             raise ValueError("y is 0 in every row; a hurdle needs some positive values.")
+        rate = self.rate
+        if self.link == "poisson" and standardize:
+            offset = np.zeros(len(above)) if rows.offset is None else rows.offset
+            zeros = max(np.average(~above, weights=rows.weight), _FEWEST_ZEROS)
+            rate = rate or -math.log(zeros) / np.average(np.exp(offset), weights=rows.weight)
+            rows = rows._replace(offset=_events(torch.tensor(offset + math.log(rate)))[1].numpy())
         base, _ = self._base.encoding(targets[above], standardize, rows.take(above))
-        return replace(self, base=base), encoding
+        return replace(self, base=base, rate=rate), encoding
 
     def output_unit(self, encoding: Targets) -> float:
-        return self._base.output_unit(encoding)
+        return 1.0 if self.link == "poisson" else self._base.output_unit(encoding)
 
     def response(self, y: Tensor) -> Tensor:
+        if self.link == "poisson":
+            return (((y > 0).to(y) + 0.5) / (self.rate or 1.0)).log()
         return self._base.response(y).where(y > 0, 0.0)
 
     def support(self, distribution: Distribution) -> constraints.Constraint:
@@ -108,3 +150,10 @@ class Hurdle(Likelihood):
             return super().quantile(distribution, level)
         at_zero = distribution.logits.sigmoid().mean(0) >= level
         return self._quantile(distribution, level, distribution.base, at_zero).where(~at_zero, 0.0)
+
+
+def _events(log_mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the logit that a Poisson count is 0, and the logarithm of its mean if it is not."""
+    log_mean = log_mean.clamp(-LARGEST_LOG_EVENTS, LARGEST_LOG_EVENTS)
+    log_any = log1mexp(-log_mean.exp())
+    return -log_mean.exp() - log_any, log_mean - log_any

@@ -1,22 +1,28 @@
 """Likelihoods of positive amounts, such as wages, claims and durations."""
 
+# mypy: disable-error-code="override"
 from dataclasses import field, replace
 from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ppl_mlp._internal.settings import settings
+from ppl_mlp._internal.settings import Positive, settings
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 from ppl_mlp.data.targets import Positives, Targets
 from ppl_mlp.models import scale_priors
-from ppl_mlp.models.distributions import PreciseGamma
+from ppl_mlp.models.distributions import PreciseGamma, PreciseWeibull
 from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
 from ppl_mlp.models.likelihoods.continuous import NOISE
+from ppl_mlp.models.likelihoods.links import limited
 from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
+from ppl_mlp.models.tails import log1mexp
+
+_INVERSE_SHAPE = "inverse_shape"
 
 
 @settings
@@ -25,12 +31,13 @@ class LogLink(Likelihood):
 
     `fit` standardises on the log scale: it sets `baseline` to the targets' geometric mean, and
     `spread` to the sd of their logarithms if that is below 1. A prior on `noise` applies to
-    ``noise / spread``.
+    ``noise / spread``. Above `high`, if that is given, the centre grows linearly with ``f(x)``.
     """
 
     noise: FixedOrLearned = field(default=scale_priors.LogNormal(-1.0, 1.5), kw_only=False)
     baseline: PerOutput = None
     spread: PerOutput = None
+    high: Positive | None = None
 
     _per_output: ClassVar[tuple[str, ...]] = ("noise", "baseline", "spread")
 
@@ -62,7 +69,8 @@ class LogLink(Likelihood):
 
     def _log_centre_and_noise(self, heads: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         spread, baseline = (heads.new_tensor(each or 1.0) for each in (self.spread, self.baseline))
-        return (baseline.log() + spread * heads).squeeze(-1), (spread * noise).squeeze(-1)
+        log_centre = limited(baseline.log() + spread * heads, self.high)
+        return log_centre.squeeze(-1), (spread * noise).squeeze(-1)
 
 
 @settings
@@ -86,3 +94,34 @@ class Gamma(LogLink):
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         log_mean, noise = self._log_centre_and_noise(heads.double(), parameters[NOISE].double())
         return PreciseGamma(noise**-2, noise**-2 * (-log_mean).exp())
+
+
+@settings
+class Weibull(LogLink):
+    """The target is a Weibull time, and the network gives its scale. See `LogLink`.
+
+    The Weibull's shape is ``1 / noise``, so a `noise` of 1 is a constant hazard, and less is one
+    that rises with time. This is the accelerated failure time model.
+    """
+
+    noise: FixedOrLearned = field(default=scale_priors.LogNormal(0.0, 1.5), kw_only=False)
+
+    def parameters(self) -> dict[str, Parameter]:
+        # Methods hold a site called `NOISE` low while they start. Here that would overflow, since
+        # the log density falls exponentially. Any other site starts at its prior's centre.
+        return {_INVERSE_SHAPE: LogLink.parameters(self)[NOISE]}
+
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
+        noise = parameters[_INVERSE_SHAPE].double()
+        return PreciseWeibull(*self._log_centre_and_noise(heads.double(), noise))
+
+    def divergence(self, p: PreciseWeibull, q: PreciseWeibull) -> Tensor:
+        """Return the Kullback-Leibler divergence of the logarithms, which are Gumbel variables."""
+        ratio, shift = p.noise / q.noise, (p.log_scale - q.log_scale) / q.noise
+        hazard = (shift + (1 + ratio).lgamma()).exp()
+        return hazard - 1 - shift - ratio.log() + np.euler_gamma * (ratio - 1)
+
+    def _log_tail(self, distribution: PreciseWeibull, value: Tensor, side: Tensor) -> Tensor:
+        log_survival = -distribution.log_hazard(value.where(value > 0, 1.0)).exp()
+        upper = log_survival.where(value > 0, 0.0)
+        return torch.where(side > 0, upper, log1mexp(log_survival).where(value > 0, -torch.inf))

@@ -1,6 +1,7 @@
 """Several target columns that share the hidden layers, each under its own likelihood."""
 
 # mypy: disable-error-code="override"
+import operator
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -87,6 +88,11 @@ class Tasks(Likelihood):
             each.append(self[column].encoding(own, standardize, rows.take(present)))
         likelihoods, encodings = zip(*each, strict=True)
         return replace(self, likelihoods=likelihoods), TaskColumns(self.columns, encodings)
+
+    def allowing(self, targets: pd.DataFrame) -> Likelihood:
+        each = tuple(self[column].allowing(targets[[column]].dropna()) for column in self.columns)
+        is_same = all(map(operator.is_, each, self.likelihoods))
+        return self if is_same else replace(self, likelihoods=each)
 
     def parts(self, distribution: Joint) -> list[tuple[ObservationModel, Distribution]]:
         return list(zip(self.likelihoods, distribution.parts, strict=True))

@@ -34,7 +34,8 @@ class Warped(Likelihood):
 
     That curve goes on as a straight line below `low` and above `high`, so any number is a possible
     target, every moment of `base` survives, and predictions extrapolate linearly. Means, intervals
-    and densities are in the target's own units; the options of `base` are on the warped scale.
+    and densities are in the target's own units. The options of `base` are on the warped scale, but
+    its `nonnegative` applies to the target itself.
 
     Args:
         base: A Gaussian, Student-t or heteroscedastic likelihood.
@@ -59,6 +60,10 @@ class Warped(Likelihood):
         return Warp(*(getattr(self, name) for name in Warp._fields))
 
     @property
+    def floored(self) -> bool | tuple[bool, ...]:
+        return self._base.floored
+
+    @property
     def is_resolved(self) -> bool:
         return None not in self.warp
 
@@ -79,6 +84,10 @@ class Warped(Likelihood):
         encoding = Numbers.learn(targets, standardize=standardize, rows=rows)
         warp = self.warp.standardized(float(encoding.loc[0]), float(encoding.scale[0]))
         return replace(self, base=self._base.standardized(np.ones(1)), **warp._asdict()), encoding
+
+    def allowing(self, targets: pd.DataFrame) -> Likelihood:
+        base = self._base.allowing(targets)
+        return self if base is self.base else replace(self, base=base)
 
     def heads(self, outputs: int) -> dict[str, int]:
         return self._base.heads(outputs)
