@@ -98,7 +98,7 @@ def test_the_fitted_model_is_the_pyro_model_that_predicts():
 def test_every_method_fits_and_saves_the_default(method, tmp_path):
     X, y = mixed_table(120)
     short = {o: 10 for o in ("warmup", "steps", "warm_start") if hasattr(QUICK[method], o)}
-    posterior = quiet_fit(MLP(), X[["a"]], y, replace(QUICK[method], **short))
+    posterior = quiet_fit(MLP(), X[["a"]], y + 9, replace(QUICK[method], **short))
     assert isinstance(posterior.model.likelihood, Warped) and posterior.model.knots
     posterior.save(tmp_path / "fit")
     frames = [each.predict(X[:9]).to_frame() for each in (posterior, load(tmp_path / "fit"))]
@@ -120,7 +120,7 @@ def test_only_a_skewed_target_is_warped():
     X, y = mixed_table()
     shifted, wild = np.log(y) + 9, (np.log(y) + 9).mask(y.index == 5, 1e4)
     with pytest.warns(UserWarning, match="far from the rest"):
-        kinds = [type(prepare(MLP(), X, each).model.likelihood) for each in (y, shifted, wild)]
+        kinds = [type(prepare(MLP(), X, each).model.likelihood) for each in (y + 9, shifted, wild)]
     assert kinds == [Warped, Heteroscedastic, Heteroscedastic]
 
 
@@ -152,7 +152,7 @@ def test_a_warp_recovers_log_normal_quantiles_and_means():
     x = rng.uniform(-1, 1, (1000, 1))
     y, new = 50 * np.exp(x[:, 0] + 0.6 * rng.normal(size=1000)), np.array([[-0.5], [0.5]])
     posterior, truth = (
-        quiet_fit(MLP(), x, y, BRIEF),
+        quiet_fit(MLP(likelihood=Warped(low=0, width=1)), x, y, BRIEF),
         scipy.stats.lognorm(0.6, scale=50 * np.exp(new[:, 0])),
     )
     np.testing.assert_allclose(posterior.predict(new).mean, truth.mean(), rtol=0.1)

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.data.checks import Examples
 from ppl_mlp.data.splits import Splitter
-from ppl_mlp.data.targets import Labels, Numbers, SoftLabels
+from ppl_mlp.data.targets import Indicators, Labels, Numbers, SoftLabels, TaskColumns
 from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.problem import Problem, examples_for, given_rows
-from ppl_mlp.models.likelihoods import AmongClasses
+from ppl_mlp.models.likelihoods import OPEN, AmongClasses, Tasks
+from ppl_mlp.models.likelihoods.support import Support
 from ppl_mlp.models.resolved import NeuralModel
 
 Rows = NDArray[np.intp]
@@ -101,16 +102,30 @@ def _labels(problem: Problem) -> Labels | None:
     return code if isinstance(code, Labels) and not isinstance(code, SoftLabels) else None
 
 
+def _for_numbers(given: Any, whole: Problem) -> Any:
+    """Leave each split to choose its likelihood, among those that allow every row's target."""
+    code, chosen, values = whole.encoding.targets, whole.program.likelihood, whole.targets
+    if isinstance(chosen, Tasks) and isinstance(code, TaskColumns):
+        each = []
+        for column, part in zip(code.columns, code.parts, strict=True):
+            own = given[column] if isinstance(given, Tasks) else given
+            is_open = own in OPEN and isinstance(part, Numbers)
+            each.append(
+                Support.of(values[column].dropna().to_numpy(float)).name if is_open else own
+            )
+        return replace(chosen, likelihoods=tuple(each))
+    if given not in OPEN or not isinstance(code, Numbers) or isinstance(code, Indicators):
+        return given
+    return Support.of(values.to_numpy(float)).name
+
+
 def for_every_split(model: Any, whole: Problem) -> Model:
-    """Fix the model's task and classes from the whole table, since a split may not show them."""
+    """Fix the task, classes and support from the whole table, since a split may not show them."""
     if not isinstance(whole.model, NeuralModel):
         return model
     likelihood, labels = whole.model.likelihood, _labels(whole)
     if labels is None:
-        if whole.encoding.rows.columns.keys() & {"exposure", "censored"}:
-            return replace(model, likelihood=likelihood)
-        measured = model.likelihood == "auto" and type(whole.encoding.targets) is Numbers
-        return replace(model, likelihood="regression") if measured else model
+        return replace(model, likelihood=_for_numbers(model.likelihood, whole))
     classes = tuple(labels.classes.tolist())
     plain = all(isinstance(label, str | int | float) for label in classes)
     if plain and isinstance(likelihood, AmongClasses):

@@ -18,11 +18,13 @@ def account(
     *,
     guessed: bool,
     hint: str = "",
+    reasons: Sequence[str] = (),
     own_code: bool = False,
 ) -> str:
     """Describe the task and each column's encoding. `guessed` says the task was inferred.
 
-    With `own_code`, a user's function or module reads the inputs, so this says what it is handed.
+    `reasons` explain the choice of a likelihood. With `own_code`, a user's function or module reads
+    the inputs, so this says what it is handed.
     """
     inputs, targets = encoding.inputs, encoding.targets
     opening = f"{rows:,} rows and {_counted(len(inputs.names), 'input')}, for {_task(targets)}."
@@ -51,7 +53,7 @@ def account(
         lines.append("The model gets standardised inputs. To keep their units: standardize=False")
     if own_code and inputs.names != list(inputs.columns):
         lines.append(f"Positions in the model's x: {positions(inputs)}")
-    return "\n- ".join([opening, *lines])
+    return "\n- ".join([opening, *reasons, *lines])
 
 
 def positions(inputs: Inputs) -> str:

@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,8 @@ from ppl_mlp.data.targets import (
     Positives,
     Targets,
     TaskColumns,
+    describe_impossible,
+    impossible,
     with_merged_labels,
 )
 from ppl_mlp.data.weighted import as_counts, ranked
@@ -39,6 +41,7 @@ from ppl_mlp.density.validation import Validation
 from ppl_mlp.fitting.positions import layout_for
 from ppl_mlp.models import defaults, likelihoods
 from ppl_mlp.models.mlp import MLP
+from ppl_mlp.models.network import Network
 from ppl_mlp.models.priors import LearnedScales
 from ppl_mlp.models.resolved import NeuralModel
 from ppl_mlp.posterior import Posterior
@@ -54,7 +57,10 @@ class Problem:
     extent: Extent
     account: str
     inputs: pd.DataFrame
-    """The user's own rows behind `data`."""
+    targets: pd.DataFrame
+    """These are the user's own rows behind `data`."""
+    reasons: tuple[str, ...] = ()
+    """There is one for each likelihood that was chosen because no training target is negative."""
     validation: Validation = Validation()
     start: Start | None = None
     tuning: pd.DataFrame | None = None
@@ -126,16 +132,21 @@ def prepare(
     guessed = isinstance(model, NeuralModel) and model.likelihood == "auto"
     scaled = input_code.scaled(unscaled)
     program: Program
-    if isinstance(model, NeuralModel):
+    reasons: tuple[str, ...] = ()
+    if isinstance(model, MLP | Network):
         x = _tensor(scaled, model._dtype)
-        model = _resolved(model, examples, options, scaled, input_code)
+        if isinstance(model, MLP):
+            categories = input_code.categories
+            model, reasons = model._resolve(scaled, targets, categories, rows, options.columns)
+        else:
+            model, reasons = model._resolve(scaled, targets, rows, options.columns)
         likelihood, target_code = model.likelihood.encoding(targets, standardize, rows)
         wild = _among_numbers(wild, target_code, targets, rows.weight)
         if wild.targets.any():
             likelihood, target_code = model.likelihood.encoding(
                 _ordinary(targets, wild, rows.weight), standardize, rows
             )
-        program = program_of(replace(model, likelihood=likelihood), x)
+        program = program_of(replace(model, likelihood=likelihood.allowing(targets)), x)
         options = replace(options, unit=likelihood.output_unit(target_code))
     else:
         x = _tensor(scaled, FunctionProgram.precision(model, torch.from_numpy(scaled)))
@@ -146,11 +157,19 @@ def prepare(
     data = _batch(program, encoding, examples, x)
     hint = defaults.hint(targets, target_code) if guessed else ""
     told = account(
-        encoding, len(x), int((~kept).sum()), guessed=guessed, hint=hint, own_code=own_code
+        encoding,
+        len(x),
+        int((~kept).sum()),
+        guessed=guessed,
+        hint=hint,
+        reasons=reasons,
+        own_code=own_code,
     )
     extent = _extent(encoding, examples, unscaled, wild)
     problem = _checked(
-        Problem(model, program, encoding, data, extent, told, inputs), validation, shuffle
+        Problem(model, program, encoding, data, extent, told, inputs, targets, reasons),
+        validation,
+        shuffle,
     )
     _warn_of(wild, examples, unscaled, encoding, pulled_in=standardize)
     return problem
@@ -168,20 +187,8 @@ def warn_of_rescaling(models: Iterable[Model], standardize: bool | None) -> None
         )
 
 
-def _resolved(model: Any, examples: Examples, options: RowOptions, x: Any, code: Inputs) -> Any:
-    inputs, targets, extras = examples
-    weight = RowValues.of(extras).weight
-    if options.columns.keys() & {"exposure", "censored"}:
-        chose_layers = getattr(model, "hidden", None) == "auto"
-        suited = defaults.for_row_options(
-            model.likelihood, targets, options.columns, chose_layers=chose_layers, weight=weight
-        )
-        model = replace(model, likelihood=suited)
-    if not isinstance(model, MLP):
-        chosen = defaults.likelihood(model.likelihood, targets, weight, chose_layers=False)
-        return replace(model, likelihood=chosen).resolve(inputs, targets)
-    may_warp = not options.columns.keys() - {"weights"}
-    return model._resolve(x, targets, code.categories, weight=weight, may_warp=may_warp)
+def _is_open(given: Any) -> bool:
+    return any(each in likelihoods.OPEN for each in getattr(given, "likelihoods", [given]))
 
 
 def _leaves_open(given: Any, earlier: Any) -> bool:
@@ -228,6 +235,22 @@ def resume(
         raise ValueError("`start` is a fit of another model; pass start.model as the model.")
     state = earlier._state
     program, encoding, found = state.program, state.encoding, state.approximation
+    cells = impossible(encoding.targets, examples.targets)
+    if cells.any() and isinstance(model, NeuralModel) and _is_open(model.likelihood):
+        warnings.warn(
+            f"{describe_impossible(encoding.targets, examples.targets, cells)}, as `start` chose "
+            "from its own rows. So this fit starts afresh. Name a likelihood to keep it fixed.",
+            DataWarning,
+            stacklevel=3,
+        )
+        rescales = encoding.inputs.scaling.rescales
+        return prepare(
+            model, X, y, standardize=rescales, validation=validation, shuffle=shuffle, **extras
+        )
+    if isinstance(scaled := program.model, MLP | Network):
+        allowing = cast(likelihoods.Likelihood, scaled.likelihood).allowing(examples.targets)
+        if allowing is not scaled.likelihood:
+            program = program_of(replace(scaled, likelihood=allowing), program.example)
     encoding = replace(encoding, rows=replace(options, unit=encoding.rows.unit))
     data = _batch(program, encoding, examples)
     positions = found.typical()
@@ -248,7 +271,7 @@ def resume(
     _warn_of(wild, examples, unscaled, encoding, pulled_in=False)
     extent = _extent(encoding, examples, unscaled, wild)
     problem = Problem(
-        earlier.model, program, encoding, data, extent, told, examples.inputs, start=start
+        earlier.model, program, encoding, data, extent, told, *examples[:2], start=start
     )
     return _checked(problem, validation, shuffle)
 
@@ -307,14 +330,30 @@ def _warn(message: str) -> None:
 
 
 def given_rows(problem: Problem, pair: Any, role: str) -> Examples:
-    """Return held-out ``(X, y)``, with the per-row options that its named columns give."""
+    """Return held-out ``(X, y)``, with the per-row options that its named columns give.
+
+    Rows are left out if the training rows chose a likelihood that cannot give their targets.
+    """
     options, inputs = problem.encoding.rows, problem.encoding.inputs
     for option in options.columns.keys() - options.named.keys() - {"weights"}:
         raise ValueError(
             f"The {role} rows need their own {option}. Make it a column of X, and name that."
         )
     X = inputs.table(pair[0]) if options.named else pair[0]
-    return examples_for(problem.model, X, pair[1], **options.named)[0]
+    examples, code = examples_for(problem.model, X, pair[1], **options.named)[0], problem.encoding
+    if problem.reasons and (cells := impossible(code.targets, examples.targets)).any():
+        fault = describe_impossible(code.targets, examples.targets, cells)
+        remedy = 'To allow any number, set likelihood="heteroscedastic".'
+        if cells.any(1).all():
+            raise ValueError(f"No {role} row can be scored: {fault}. {remedy}")
+        warnings.warn(
+            f"In the {role} rows, {fault}, as the training rows suggested. Such rows are left out: "
+            f"{cells.any(1).sum()} of {len(cells)}. {remedy}",
+            DataWarning,
+            stacklevel=4,
+        )
+        return examples.take(np.flatnonzero(~cells.any(1)))
+    return examples
 
 
 def _check_row_options(problem: Problem) -> None:

@@ -14,6 +14,8 @@ from ppl_mlp.data.targets import Labels, Targets
 from ppl_mlp.models.likelihoods import OPEN, Gamma, Hurdle, Likelihood, NegativeBinomial, Tasks
 from ppl_mlp.models.likelihoods.classes import Bernoulli, Categorical, Ordinal, is_ordered
 from ppl_mlp.models.likelihoods.continuous import Gaussian, Heteroscedastic, LocationScale, StudentT
+from ppl_mlp.models.likelihoods.positive import Weibull
+from ppl_mlp.models.likelihoods.support import SUPPORTS, Support
 from ppl_mlp.models.likelihoods.warped import Warped
 from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.warping import Warp
@@ -105,21 +107,17 @@ def likelihood(
 
 
 def for_row_options(
-    given: Any,
-    targets: pd.DataFrame,
-    options: Collection[str],
-    *,
-    chose_layers: bool,
-    weight: Floats | None = None,
+    given: Any, targets: pd.DataFrame, options: Collection[str], *, chose_layers: bool
 ) -> Any:
     """Choose an open likelihood that suits an exposure or censoring. Leave any other as it is."""
-    if given not in ("auto", "regression") or targets.dtypes.iloc[0].kind not in "iuf":
+    if given not in OPEN or given == "classification" or targets.dtypes.iloc[0].kind not in "iuf":
         return given
-    y = as_numbers(targets, "y")
     if "exposure" in options:
-        if (y == y.round()).all():
+        support = SUPPORTS.get(given) or Support.of(as_numbers(targets, "y"))
+        if not support.fractions:
             return NegativeBinomial()
-        return Gamma() if (y > 0).all() else Hurdle(Gamma())
+        amounts = Weibull() if "censored" in options else Gamma()  # A censored gamma is slow.
+        return Hurdle(amounts, link="poisson") if support.zeros or support.negatives else amounts
     if "censored" in options:  # Rows at the limit tie, and Gaussian tails have a closed form.
         return Heteroscedastic() if chose_layers else Gaussian()
     return given

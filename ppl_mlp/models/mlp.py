@@ -1,6 +1,6 @@
 """The multilayer perceptron that users describe."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import field, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -12,12 +12,13 @@ from ppl_mlp._internal import limits
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Registry, settings, unknown
 from ppl_mlp.data.checks import Floats, as_examples
 from ppl_mlp.data.encoding import Inputs
-from ppl_mlp.data.repeats import merged, row_codes
+from ppl_mlp.data.rows import RowValues
 from ppl_mlp.models import defaults
 from ppl_mlp.models.activations import ACTIVATIONS
+from ppl_mlp.models.choice import choose, distinct_rows
 from ppl_mlp.models.embedding import Embedding, Knots, embeddable, knots_of
 from ppl_mlp.models.layers import INPUT, OUTPUT, Categories, Layers, Skips, layer_names
-from ppl_mlp.models.likelihoods import OPEN, Likelihood, LocationScale, Tasks, parse_likelihood
+from ppl_mlp.models.likelihoods import Likelihood, Tasks, parse_likelihood
 from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
@@ -97,7 +98,7 @@ class MLP(NeuralModel):
         encoder, unscaled, _ = Inputs.learn(
             inputs, targets=targets, standardize=True, whiten=False, squash=False
         )
-        resolved = self._resolve(encoder.scaled(unscaled), targets, self.categories)
+        resolved, _ = self._resolve(encoder.scaled(unscaled), targets, self.categories)
         return resolved._for_inputs(unscaled, self.categories)
 
     def _resolve(
@@ -105,14 +106,14 @@ class MLP(NeuralModel):
         x: Floats,
         targets: pd.DataFrame,
         categories: Categories,
-        *,
-        weight: Floats | None = None,
-        may_warp: bool = True,
-    ) -> Self:
-        """Resolve the model for the encoded rows `x`. Sizes follow the number of distinct rows."""
-        first, weight = merged(row_codes(x, targets), weight)
-        if len(first) < len(x):
-            x, targets = x[first], targets.iloc[first]
+        rows: RowValues = RowValues(),
+        options: Collection[str] = (),
+    ) -> tuple[Self, tuple[str, ...]]:
+        """Resolve the model for the encoded rows `x`, and give the reasons for its likelihood.
+
+        Sizes follow the number of distinct rows. `options` names the fit's per-row options.
+        """
+        x, targets, rows = distinct_rows(x, targets, rows)
         outputs = targets.shape[1]
         if self.outputs not in ("auto", outputs):
             raise ValueError(
@@ -120,13 +121,10 @@ class MLP(NeuralModel):
                 "`outputs` counts target columns, not classes; leave it out to follow the data."
             )
         chose_layers, indices = self.hidden == "auto", _indices(categories)
-        pilot = Pilot(np.delete(x, indices, axis=1) if indices else x, weight)
-        likelihood = defaults.likelihood(
-            self.likelihood, targets, weight, chose_layers=chose_layers
+        pilot = Pilot(np.delete(x, indices, axis=1) if indices else x, rows.weight)
+        likelihood, usual, reasons = choose(
+            self.likelihood, pilot, targets, rows, options, chose_layers=chose_layers
         )
-        one_number = isinstance(likelihood, LocationScale) and outputs == 1
-        if chose_layers and may_warp and one_number and self.likelihood in OPEN:
-            likelihood = defaults.warped(pilot, targets, likelihood)
         frequencies = self.frequencies
         if frequencies == "auto":
             shrinks = chose_layers and self.prior == Hierarchical()
@@ -134,12 +132,12 @@ class MLP(NeuralModel):
             frequencies = defaults.frequencies(len(x), embedded)
         hidden = self.hidden
         if chose_layers:
-            hidden = defaults.hidden(pilot, len(x), targets, likelihood)
+            hidden = defaults.hidden(pilot, len(x), targets, usual)
         skip = (chose_layers or self.init == "linear") if self.skip == "auto" else self.skip
         resolved = replace(self, hidden=hidden, skip=skip, frequencies=frequencies, outputs=outputs)
         resolved = replace(resolved, likelihood=likelihood)._for_inputs(x, categories)
         resolved._network(x.shape[1])  # This refuses options that do not go together.
-        return resolved
+        return resolved, reasons
 
     def _for_inputs(self, x: Floats, categories: Categories) -> Self:
         knots = knots_of(x, embeddable(x, _indices(categories))) if self.frequencies else ()

@@ -2,11 +2,12 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import field, replace
 from functools import cached_property
 from typing import Annotated, Any, Self
 
+import pandas as pd
 import pydantic
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,13 @@ from torch import Tensor, nn
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.settings import Auto, Count, settings
-from ppl_mlp.data.checks import as_examples
+from ppl_mlp.data.checks import Floats, as_examples
+from ppl_mlp.data.rows import RowValues
 from ppl_mlp.models import defaults
+from ppl_mlp.models.choice import choose, distinct_rows
 from ppl_mlp.models.layers import ForwardPass, WeightBlock
 from ppl_mlp.models.likelihoods import Bernoulli, Likelihood, Tasks, parse_likelihood
+from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
 
@@ -62,6 +66,15 @@ class Network(NeuralModel):
         (_, targets, _), _ = as_examples(X, y, gaps=isinstance(self.likelihood, Tasks))
         likelihood = defaults.likelihood(self.likelihood, targets, chose_layers=False)
         return replace(self, likelihood=likelihood, outputs=targets.shape[1])
+
+    def _resolve(
+        self, x: Floats, targets: pd.DataFrame, rows: RowValues, options: Collection[str]
+    ) -> tuple[Self, tuple[str, ...]]:
+        """Resolve the model for the encoded rows `x`, and give the reasons for its likelihood."""
+        x, targets, rows = distinct_rows(x, targets, rows)
+        evidence = Pilot(x, rows.weight), targets, rows, options
+        choice = choose(self.likelihood, *evidence, chose_layers=False, fixed_heads=True)
+        return replace(self, likelihood=choice.likelihood, outputs=targets.shape[1]), choice.reasons
 
     @cached_property
     def _copy(self) -> nn.Module:
