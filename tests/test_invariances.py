@@ -59,7 +59,9 @@ CASES = {
     "gamma": Case(linear("gamma"), AMOUNT * YEARS, {"exposure": YEARS}, has_units=True),
     "hurdle": Case(linear("hurdle"), AMOUNT * (RANDOM.random(ROWS) > 0.3), has_units=True),
     "warped": Case(linear({"name": "warped", "base": "gaussian"}), AMOUNT, has_units=True),
-    "counts": Case(linear("poisson"), RANDOM.poisson(3 * AMOUNT * YEARS), {"exposure": YEARS}),
+    "counts": Case(
+        linear("poisson"), RANDOM.poisson(3 * np.exp(SIGNAL) * YEARS), {"exposure": YEARS}
+    ),
     "bernoulli": Case(linear("bernoulli"), np.where(NUMBER > 0, "yes", "no"), {"offset": YEARS}),
     "categorical": Case(linear("categorical"), np.digitize(NUMBER, [-0.3, 0.5])),
     "ordinal": Case(linear("ordinal"), np.digitize(NUMBER, [-0.3, 0.5])),
