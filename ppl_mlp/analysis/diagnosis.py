@@ -160,7 +160,7 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     """Run every check that applies. The remedies name the options of `method`.
 
     Findings on the model come before those on the sampler, which a wrong model often causes,
-    unless the chains are so far apart that they have not converged.
+    unless the chains are far from converged, or only stuck ones make a check fail.
     """
     approximation, probes = state.approximation, probe(state)
     remedies = method.remedies if isinstance(method, BuiltIn) else Remedies()
@@ -182,6 +182,8 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     if chains and not checks.findings:  # A wrong model also makes a signal look weak.
         of_method += mixing.check_signal(state, probes)
     converged = not chains or figures.get("r_hat", 9) < _FAR_APART
+    if chains and checks.findings and (stuck := mixing.stuck_chains(probes)).any():
+        converged = converged and bool(run_checks(state, ~stuck).findings)
     found += [*of_model, *of_method] if converged else [*of_method, *of_model]
     diverging = stats.get("steps_undone", stats.get("diverging"))
     saturated = stats.get("reached_max_treedepth")
@@ -207,13 +209,13 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
 
 
 def _likeliest(checks: Checks, structure: list[Finding]) -> list[Finding]:
-    """Keep the findings on the model that no other one explains."""
+    """Keep the findings on the model that no other one explains, the gravest first."""
     found = dict(checks.findings)
     if "repeats" in found:
         return [found["repeats"]]
     if structure or found.keys() & {"likelihood", "exposure"}:
         found.pop("function", None)
-    return [*found.values(), *structure]
+    return sorted([*found.values(), *structure], key=lambda each: each.verdict != "unreliable")
 
 
 def _gravest(*verdicts: Verdict) -> Verdict:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
+from torch import Tensor
 
 from ppl_mlp.analysis.checks.causes import explain
 from ppl_mlp.analysis.checks.replicates import Column, replicate
@@ -37,12 +38,14 @@ def no_checks() -> pd.DataFrame:
     return pd.DataFrame(columns=_COLUMNS).astype(float).astype({"passed": bool})
 
 
-def run_checks(state: FitState) -> Checks:
+def run_checks(state: FitState, chains: Tensor | slice = slice(None)) -> Checks:
     if state.data.rows < _FEWEST_ROWS or not state.likelihood.is_generative:
         return Checks(no_checks(), {})
     rows = Rows.of(state)
     try:
-        columns = [each for each in replicate(state, rows) if len(each.observed) >= _FEWEST_ROWS]
+        columns = [
+            each for each in replicate(state, rows, chains) if len(each.observed) >= _FEWEST_ROWS
+        ]
     except (NotImplementedError, RuntimeError):  # Not every distribution can be sampled.
         return Checks(no_checks(), {})
     with np.errstate(all="ignore"):

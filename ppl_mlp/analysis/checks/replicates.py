@@ -102,10 +102,11 @@ class Column:
         return scipy.special.ndtri(self.pit)
 
 
-def replicate(state: FitState, rows: Rows) -> list[Column]:
+def replicate(state: FitState, rows: Rows, chains: Tensor | slice = slice(None)) -> list[Column]:
     """Simulate each row again, from draws that are weighted as if the fit had not seen it."""
     most = _DRAWS_IF_WIDE if limits.is_wide(state.program.dim) else _REPLICATES
-    draws = torch.linspace(0, state.draws - 1, min(state.draws, most)).long()
+    draws = torch.arange(state.draws).reshape(state.approximation.shape)[chains].flatten()
+    draws = draws[torch.linspace(0, len(draws) - 1, min(len(draws), most)).long()]
     batch = rows.batch.to(torch.float64)
     components, repeats = state.components(rows.batch, draws), math.ceil(_REPLICATES / len(draws))
     with isolated(0), unvalidated():
