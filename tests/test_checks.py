@@ -41,7 +41,6 @@ SHARES = RANDOM.binomial(TRIALS, scipy.special.expit(F)) / TRIALS
 COUNTS = RANDOM.poisson(5 * np.exp(F)) * (RANDOM.random(ROWS) > 0.3)
 SPREAD_OUT = RANDOM.poisson(RANDOM.gamma(2, 10 * np.exp(F)))
 CLAIMS = RANDOM.gamma(2 * RANDOM.poisson(YEARS * np.exp(F)))
-STEADY = RANDOM.gamma(2, YEARS * np.exp(F)) * (RANDOM.random(ROWS) > 0.5)
 CHANCES, CENSORING = RANDOM.random(ROWS), {"censored": TIMES > LIMITS}
 
 
@@ -55,9 +54,9 @@ PAIRS = {
     "share below 0": ('"log_normal"', case("gaussian", TIMES), case("log_normal", TIMES)),
     "share of zeros": ("Hurdle(", case("poisson", COUNTS), case(Hurdle("poisson"), COUNTS)),
     "share of zeros, low exposure": (
-        "follow the exposure",
+        'Hurdle(link="poisson")',
         case("hurdle", CLAIMS, exposure=YEARS),
-        case("hurdle", STEADY, exposure=YEARS),
+        case(Hurdle(link="poisson"), CLAIMS, exposure=YEARS),
     ),
     "share that outlast": (
         '"weibull"',

@@ -4,7 +4,7 @@ import numpy as np
 
 from ppl_mlp.analysis.checks.replicates import Column
 from ppl_mlp.analysis.checks.statistics import Cause
-from ppl_mlp.models.likelihoods import LIKELIHOODS, Tasks
+from ppl_mlp.models.likelihoods import LIKELIHOODS, Gamma, Hurdle, Likelihood, Tasks
 from ppl_mlp.prediction.state import FitState
 
 
@@ -18,10 +18,11 @@ def explain(cause: Cause, column: Column, state: FitState) -> str:
                 return f"The likelihood does not suit these targets. {advice}"
             return f"Unless the method stopped short, the likelihood is to blame. {advice}"
         case "exposure":
-            return (
-                "The targets do not follow the exposure or offset as the model assumes. Add its "
-                "logarithm to X as an input too, so that the fit can learn how they do."
-            )
+            remedy = "Add its logarithm to X as an input too, so that the fit learns how they do."
+            own = _own_likelihood(column, state)
+            if isinstance(own, Hurdle) and own.link == "logit" and not _are_whole(column):
+                remedy = 'With likelihood=Hurdle(link="poisson"), it acts on the zeros too.'
+            return f"The targets do not follow the exposure or offset as assumed. {remedy}"
         case "time":
             return (
                 "Neighbouring rows err together, as in a time series or within groups, so they say "
@@ -62,7 +63,7 @@ def _other_likelihoods(column: Column, state: FitState) -> str:
         names = ["student_t", "heteroscedastic"]
     elif column.rows.censored.any():
         names = ["weibull", "log_normal"]
-    elif np.allclose(y, y.round(), rtol=0, atol=1e-3):
+    elif _are_whole(column):
         names = ["negative_binomial", *(["hurdle"] if y.min() == 0 else ["log_normal"])]
     elif y.min() == 0:
         names = ["hurdle"]
@@ -70,16 +71,31 @@ def _other_likelihoods(column: Column, state: FitState) -> str:
         names = ["gamma", "log_normal"]
     else:
         names = ["student_t", "heteroscedastic"]
-    network = state.program.network
-    if network is None:
+    own = _own_likelihood(column, state)
+    if own is None:
         kinds = " or ".join(name.replace("_", " ") for name in names)
         return f"Try another distribution at the observed site: {kinds}."
-    own = network.resolved.likelihood
-    if isinstance(own, Tasks):
-        own = own.likelihoods[[str(each) for each in own.columns].index(str(column.name))]
     options = [f'likelihood="{name}"' for name in names if name != LIKELIHOODS.name_of(own)]
     if y.min() == 0 and "negative_binomial" in names:
         options = [each.replace('"hurdle"', 'Hurdle("negative_binomial")') for each in options]
-    if not options:
-        options = [f'likelihood=Hurdle("{base}")' for base in ("gamma", "log_normal")]
+    if isinstance(own, Hurdle) and not options:
+        base = "log_normal" if isinstance(own.base, Gamma) else "gamma"
+        link = "" if own.link == "logit" else f', link="{own.link}"'
+        options = [f'likelihood=Hurdle("{base}"{link})']
     return f"Try {' or '.join(options)}."
+
+
+def _are_whole(column: Column) -> bool:
+    return np.allclose(column.observed, column.observed.round(), rtol=0, atol=1e-3)
+
+
+def _own_likelihood(column: Column, state: FitState) -> Likelihood | None:
+    """Return the likelihood of this column, or None for a user's function."""
+    if state.program.network is None:
+        return None
+    own = state.program.network.resolved.likelihood
+    if isinstance(own, Tasks):
+        return LIKELIHOODS.parse(
+            own.likelihoods[list(map(str, own.columns)).index(str(column.name))]
+        )
+    return own
