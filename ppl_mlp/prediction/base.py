@@ -87,8 +87,8 @@ class Prediction(ABC):
     def outside(self) -> NDArray[np.bool_]:
         """Whether each row lies beyond the training rows, so that its prediction extrapolates.
 
-        That is a value outside its column's range, an unseen category, or a combination of
-        numbers that is farther from the training rows' centre than any of them (Mahalanobis).
+        That is an unseen category, or a value or a combination of values (Mahalanobis) so far out
+        that few training rows would have lain there, had each been left out.
         """
         if self._batch.outside is None:
             raise ValueError("This fit was saved without the range of its training rows; refit it.")
