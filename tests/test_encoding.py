@@ -51,7 +51,7 @@ def test_every_kind_of_column_is_learned_from(fitted):
 
 def test_the_account_says_what_was_inferred(fitted):
     for told in [
-        '116 rows and 11 inputs, for regression of sales. To overrule that: likelihood="class',
+        "116 rows and 11 inputs, for regression of sales.\n",
         "Categories: town (3), member (2)",
         "day (trend, year, week)",
         "an identifier: row, customer_id",
@@ -102,6 +102,9 @@ def test_a_count_that_is_the_only_input_or_is_named_as_a_quantity_stays():
 def test_the_task_can_be_overruled():
     X, grades = shop()[0], np.arange(120) % 4
     assert "for classification as 0, 1, 2, 3" in prepare(MLP(), X, grades).account
+    assert 'overrule that: likelihood="regression"' in prepare(MLP(), X, grades).account
+    assert 'overrule that: likelihood="classification"' in prepare(MLP(), X, grades + 5).account
+    assert "overrule" not in prepare(MLP(), X, grades % 2).account
     assert "for regression" in prepare(MLP(likelihood="regression"), X, grades).account
     assert "as 5, 6, 7, 8" in prepare(MLP(likelihood="classification"), X, grades + 5).account
     assert "as a, b." in prepare(MLP(), X, ["a", "b ", " a", ""] * 30).account

@@ -16,22 +16,17 @@ def account(
     rows: int,
     without_target: int,
     *,
-    guessed: bool,
     hint: str = "",
     reasons: Sequence[str] = (),
     own_code: bool = False,
 ) -> str:
-    """Describe the task and each column's encoding. `guessed` says the task was inferred.
+    """Describe the task and each column's encoding.
 
-    `reasons` explain the choice of a likelihood. With `own_code`, a user's function or module reads
-    the inputs, so this says what it is handed.
+    A `hint` says how to overrule the task, and `reasons` explain the choice of a likelihood. With
+    `own_code`, a user's function or module reads the inputs, so this says what it is handed.
     """
     inputs, targets = encoding.inputs, encoding.targets
     opening = f"{rows:,} rows and {_counted(len(inputs.names), 'input')}, for {_task(targets)}."
-    worded = isinstance(targets, Labels) and targets.classes.dtype.kind not in "iuf"
-    if guessed and not worded and not isinstance(targets, TaskColumns):
-        other = "regression" if isinstance(targets, Labels | Indicators) else "classification"
-        opening += f' To overrule that: likelihood="{other}", or --task {other}.'
     opening += hint
     groups: dict[str, list[str]] = defaultdict(list)
     for name, encoder in zip(inputs.columns, inputs.encoders, strict=True):

@@ -160,7 +160,6 @@ def prepare(
         encoding,
         len(x),
         int((~kept).sum()),
-        guessed=guessed,
         hint=hint,
         reasons=reasons,
         own_code=own_code,
@@ -261,7 +260,6 @@ def resume(
         encoding,
         data.rows,
         int((~kept).sum()),
-        guessed=False,
         own_code=not isinstance(earlier.model, MLP),
     )
     unscaled, indicators = encoding.inputs.unscaled(examples.inputs), encoding.inputs.indicators

@@ -67,7 +67,7 @@ def warped(pilot: Pilot, targets: pd.DataFrame, base: Likelihood) -> Likelihood:
     if y.min() < 0 or len(np.unique(y)) < _FEWEST_TO_WARP:
         return base
     # Outliers are capped, so that one alone cannot decide for a warp.
-    usual = np.minimum(y, np.nanmax(without_wild(y[:, None])))
+    usual = np.minimum(y, np.nanmax(without_wild(y[:, None], pilot.weight)))
     # Widths below the smaller gaps would put a spike of density on ties at the lowest value.
     gaps = y[y > y.min()] - y.min()
     widths = np.geomspace(np.quantile(gaps, 0.1), 4 * np.median(gaps), 6)
@@ -124,15 +124,21 @@ def for_row_options(
 
 
 def hint(targets: pd.DataFrame, encoding: Targets) -> str:
-    """Name the likelihood that would suit classes which look like counts or grades."""
-    if type(encoding) is not Labels or targets.dtypes.iloc[0].kind not in "iu":
+    """Say how to overrule the guess at a task, where a few whole numbers leave it in doubt."""
+    y = targets.iloc[:, 0]
+    if targets.shape[1] > 1 or y.dtype.kind not in "iuf" or (y % 1).any():
         return ""
-    counts = targets.iloc[:, 0].value_counts().sort_index().to_numpy()
-    if len(counts) < 3 or counts.max() < 2 * counts.min():  # Labels are often equally common.
+    counts = y.value_counts().sort_index().to_numpy()
+    if not 3 <= len(counts) <= min(MOST_NUMBERED_CLASSES, len(y) / 2):
         return ""
-    if encoding.classes[0] == 0 and counts[-1] < counts.max() / 4:
-        return ' They look like counts; if so, use likelihood="poisson" or "negative_binomial".'
-    return ' They look like grades; if they have an order, use likelihood="ordinal".'
+    other = "regression" if isinstance(encoding, Labels) else "classification"
+    told = f' To overrule that: likelihood="{other}", or --task {other}.'
+    # Labels are often equally common.
+    if not isinstance(encoding, Labels) or counts.max() < 2 * counts.min():
+        return told
+    if y.min() == 0 and counts[-1] < counts.max() / 4:
+        return f'{told} They look like counts: try likelihood="poisson" or "negative_binomial".'
+    return f'{told} They look like grades; if they have an order, use likelihood="ordinal".'
 
 
 def _check_tasks(tasks: Tasks, targets: pd.DataFrame) -> None:
