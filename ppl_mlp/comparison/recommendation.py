@@ -142,7 +142,7 @@ def _against(baselines: Sequence[Entry], best: Entry, pool: Pool) -> Iterator[st
     if not signs:
         return
     if any(1 not in own.values() for own in signs.values()):
-        yield "You may not need this model."
+        yield "A baseline may serve as well as this model."
     elif any(-1 in own.values() for own in signs.values()):
         yield "Whether the model is worth having depends on the score."
     else:

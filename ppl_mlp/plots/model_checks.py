@@ -52,7 +52,7 @@ def checks(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     ax.plot(observed[passed], rows[passed], "o", color=colour_of(posterior), ms=5)
     ax.plot(observed[~passed], rows[~passed], "X", color=_FAILED, ms=9)
     ax.set_yticks(rows, [_wrapped(name) for name in table.index], fontsize=7.5, linespacing=0.95)
-    ax.set_xticks([-1, 0, 1], ["lowest", "expected", "highest"], fontsize=7, rotation=30)
+    ax.set_xticks([-1, 0, 1], ["lowest\nto pass", "expected", "highest\nto pass"], fontsize=7)
     ax.set(xlim=(-end, end), ylim=(len(table) - 0.4, -0.6))
     ax.set_xlabel(summary, fontsize="small")
     ax.tick_params(axis="y", length=0)
