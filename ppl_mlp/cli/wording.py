@@ -13,6 +13,9 @@ _AS_FLAGS = {
     r'likelihood="(regression|classification)"': r"--task \1",
     r'use likelihood="(\w+)"': r'put likelihood = "\1" in a --model file',
     r'(likelihood|skip)="(\w+)"': r'\1 = "\2" in a --model file',
+    r'likelihood=likelihoods.Hurdle\((".+?)\)': (
+        r'likelihood = {name = "hurdle", base = \1} in a --model file'
+    ),
     r"(whiten=True|squash=True|start=posterior\)|check\(trials=\d+\))": r"\1 in Python",
 }
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from ppl_mlp.analysis.checks.replicates import Column
 from ppl_mlp.analysis.checks.statistics import Cause
+from ppl_mlp.data.targets import TaskColumns
 from ppl_mlp.models.likelihoods import LIKELIHOODS, Gamma, Hurdle, Likelihood, Tasks
 from ppl_mlp.prediction.state import FitState
 
@@ -18,16 +19,17 @@ def explain(cause: Cause, column: Column, state: FitState) -> str:
                 return f"The likelihood does not suit these targets. {advice}"
             return f"Unless the method stopped short, the likelihood is to blame. {advice}"
         case "exposure":
-            remedy = "Add its logarithm to X as an input too, so that the fit learns how they do."
+            remedy = "Add the offset, or the exposure's logarithm, to X as an input too."
             own = _own_likelihood(column, state)
             if isinstance(own, Hurdle) and own.link == "logit" and not _are_whole(column):
-                remedy = 'With likelihood=Hurdle(link="poisson"), it acts on the zeros too.'
+                remedy = f"With likelihood={_hurdle('gamma', 'poisson')}, it acts on the zeros too."
             return f"The targets do not follow the exposure or offset as assumed. {remedy}"
         case "time":
             return (
                 "Neighbouring rows err together, as in a time series or within groups, so they say "
                 "less than independent rows would. The bands are too narrow, most of all in a "
-                "forecast. Add the previous row's target, or the group, as an input."
+                "forecast. Add the previous row's target, or the group, as an input. If the rows "
+                "were merely sorted by something that involves the target, shuffle them."
             )
         case "targets":
             return (
@@ -58,31 +60,35 @@ def _repeats(column: Column, state: FitState) -> str:
 
 def _other_likelihoods(column: Column, state: FitState) -> str:
     """Name the likelihoods that suit the observed values, apart from the one that failed."""
-    y = column.observed
+    y, own = column.observed, _own_likelihood(column, state)
     if y.min() < 0 or (column.rows.censored < 0).any():
         names = ["student_t", "heteroscedastic"]
-    elif column.rows.censored.any():
+    elif column.rows.censored.any() and y.min() > 0:
         names = ["weibull", "log_normal"]
     elif _are_whole(column):
-        names = ["negative_binomial", *(["hurdle"] if y.min() == 0 else ["log_normal"])]
+        names = ["negative_binomial", "hurdle" if y.min() == 0 else "log_normal"]
     elif y.min() == 0:
         names = ["hurdle"]
     elif column.sd > 0.3 * y.mean():
         names = ["gamma", "log_normal"]
     else:
         names = ["student_t", "heteroscedastic"]
-    own = _own_likelihood(column, state)
     if own is None:
+        names = [names[0], "beta-binomial"] if names[0] == "negative_binomial" else names
         kinds = " or ".join(name.replace("_", " ") for name in names)
-        return f"Try another distribution at the observed site: {kinds}."
-    options = [f'likelihood="{name}"' for name in names if name != LIKELIHOODS.name_of(own)]
-    if y.min() == 0 and "negative_binomial" in names:
-        options = [each.replace('"hurdle"', 'Hurdle("negative_binomial")') for each in options]
+        return f"Try another distribution at the observed site, such as {kinds}."
+    options = [f'"{name}"' for name in names if name != LIKELIHOODS.name_of(own)]
+    if "negative_binomial" in names:
+        options = [each.replace('"hurdle"', _hurdle("negative_binomial")) for each in options]
     if isinstance(own, Hurdle) and not options:
-        base = "log_normal" if isinstance(own.base, Gamma) else "gamma"
-        link = "" if own.link == "logit" else f', link="{own.link}"'
-        options = [f'likelihood=Hurdle("{base}"{link})']
-    return f"Try {' or '.join(options)}."
+        options = [_hurdle("log_normal" if isinstance(own.base, Gamma) else "gamma", own.link)]
+    if isinstance(state.encoding.targets, TaskColumns):
+        return f"For the task {column.name!r}, try {' or '.join(options)}."
+    return f"Try {' or '.join(f'likelihood={each}' for each in options)}."
+
+
+def _hurdle(base: str, link: str = "logit") -> str:
+    return f'likelihoods.Hurdle("{base}"' + (")" if link == "logit" else f', link="{link}")')
 
 
 def _are_whole(column: Column) -> bool:
