@@ -68,7 +68,7 @@ class Posterior:
                 column that the fit named is read again.
 
         Warns:
-            FitWarning: For rows later than the training rows, if the fit's residuals are
+            FitWarning: For rows later than the training rows, if the targets are
                 serially correlated.
         """
         warn_if_reordered(X, offset=offset, exposure=exposure)

@@ -54,7 +54,7 @@ PAIRS = {
     "share below 0": ('"log_normal"', case("gaussian", TIMES), case("log_normal", TIMES)),
     "share of zeros": ("Hurdle(", case("poisson", COUNTS), case(Hurdle("poisson"), COUNTS)),
     "share of zeros, low exposure": (
-        'Hurdle(link="poisson")',
+        'link="poisson"',
         case("hurdle", CLAIMS, exposure=YEARS),
         case(Hurdle(link="poisson"), CLAIMS, exposure=YEARS),
     ),
@@ -70,7 +70,7 @@ PAIRS = {
     ),
     "class frequency": (
         "hidden layer",
-        case("bernoulli", scipy.special.expit(5 * F**2 + 2 * F - 1) > CHANCES),
+        case("bernoulli", scipy.special.expit(5 * F**2 + 4 * F - 1) > CHANCES),
         case("bernoulli", scipy.special.expit(3 * F) > CHANCES),
     ),
     "in row order": ("err together", case("gaussian", F + DRIFT), case("gaussian", F + NOISE)),
@@ -155,7 +155,7 @@ def test_every_method_is_checked(method):
 
 def test_a_users_model_is_checked_and_advised_in_its_own_terms():
     posterior = quiet_fit(regression_function, X, TIMES, SAMPLER, standardize=True)
-    assert "observed site: gamma or log normal" in posterior.diagnose().findings[0]
+    assert "observed site, such as gamma or log normal" in posterior.diagnose().findings[0]
 
 
 def test_a_model_that_cannot_be_sampled_or_is_the_prior_has_no_checks():
@@ -219,3 +219,25 @@ def test_a_sampler_that_has_not_converged_is_blamed_before_the_model():
     method = MCLMC(chains=4, warmup=0, draws=30, steps=1, warm_start=20)
     posterior = quiet_fit(MLP(()), X, F + NOISE, method)
     assert failed(posterior) and "predictive check" not in posterior.diagnose().findings[0]
+
+
+def test_the_gravest_check_of_each_target_is_reported():
+    y = pd.DataFrame({"cost": TIMES, "visits": SPREAD_OUT})
+    diagnosis = case({"cost": "gaussian", "visits": "poisson"}, y)().diagnose()
+    assert diagnosis.verdict == "unreliable"
+    for advice in ("'cost', try \"gamma\"", "'visits', try \"negative_binomial\""):
+        assert any(advice in finding for finding in diagnosis.findings)
+
+
+def test_serial_correlation_shows_in_a_dated_panel_and_under_weights():
+    panel = X.assign(year=np.tile(pd.date_range("2000", periods=25, freq="YS"), 20))
+    for wrong in (
+        case("gaussian", F + DRIFT, panel),
+        case("gaussian", F + DRIFT, weights=1 + np.arange(ROWS) % 2),
+    ):
+        assert "lag-1 correlation of residuals, in row order" in failed(wrong())
+
+
+def test_rows_sorted_within_their_cells_are_no_time_series():
+    table = pd.DataFrame({"cell": np.arange(ROWS) // 25, "y": NOISE}).sort_values(["cell", "y"])
+    assert not failed(case("gaussian", table["y"], table[["cell"]])())

@@ -86,3 +86,15 @@ def test_a_forecast_warns_if_errors_persist(persistent, tmp_path, monkeypatch):
         result = CliRunner().invoke(app, ["predict", "fit", "new.csv", "--out", "found.csv"])
     assert result.exit_code == 0
     assert result.stderr.count("compare with --no-shuffle") == int(persistent)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_forecast_warns_if_a_network_has_absorbed_the_correlation(order):
+    X, rng = pd.DataFrame({"year": 1900.0 + np.arange(110)}), np.random.default_rng(0)
+    y = 10 * np.sin(np.arange(100) / 25) + rng.normal(size=100)
+    posterior = quiet_fit(
+        MLP((4,), activation="tanh"), X[:100][::order], y[::order], QUICK["mclmc"]
+    )
+    assert posterior.diagnose().checks["passed"].all()
+    with pytest.warns(FitWarning, match="10 of the 110 rows"):
+        posterior.predict(X)

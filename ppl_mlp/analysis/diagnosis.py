@@ -83,7 +83,7 @@ class Diagnosis:
     _doubts: Mapping[Scope, Verdict] | None = None
     """The gravest finding on each scope that has any. Files before format 3 do not say."""
     time: int | None = None
-    """If the residuals are serially correlated, this is the encoded input that is time, if any."""
+    """If the noise persists over time, this is the encoded input that is time, if any."""
 
     @property
     def headline(self) -> str:
@@ -176,7 +176,7 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
             checks = run_checks(state)
             of_model = _likeliest(checks, list(findings.check_residuals(state)))
     # Repeated rows upset the chains, and no advice on sampling would help.
-    if "repeats" not in checks.findings:
+    if "repeats" not in checks.causes:
         of_method += mixing.check_chains(state, probes, table, remedies) if chains else ()
         of_method += mixing.check_divergences(stats, remedies)
     if chains and not checks.findings:  # A wrong model also makes a signal look weak.
@@ -210,12 +210,19 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
 
 def _likeliest(checks: Checks, structure: list[Finding]) -> list[Finding]:
     """Keep the findings on the model that no other one explains, the gravest first."""
-    found = dict(checks.findings)
-    if "repeats" in found:
-        return [found["repeats"]]
-    if structure or found.keys() & {"likelihood", "exposure"}:
-        found.pop("function", None)
-    return sorted([*found.values(), *structure], key=lambda each: each.verdict != "unreliable")
+    if "repeats" in checks.causes:
+        return [checks.findings["repeats", None]]
+    found: dict[object, Finding] = {}
+    for (cause, target), finding in checks.findings.items():
+        own = {each for each, other in checks.findings if other == target}
+        if cause in ("likelihood", "exposure"):  # Either fault upsets the other's checks.
+            found.setdefault(("distribution", target), finding)
+        elif cause != "function" or not (structure or own & {"likelihood", "exposure"}):
+            found[cause, target] = finding
+    ranked = [*found.values(), *structure]
+    if "time" in checks.causes:  # Serial correlation looks like grave structure along time.
+        return ranked
+    return sorted(ranked, key=lambda each: each.verdict != "unreliable")
 
 
 def _gravest(*verdicts: Verdict) -> Verdict:

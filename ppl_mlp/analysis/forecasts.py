@@ -18,8 +18,8 @@ def warn_if_forecast(state: FitState, time: int | None, X: Any) -> None:
     if later.any():
         warnings.warn(
             f"{later.sum():,} of the {len(later):,} rows to predict come after the training rows "
-            f"in {inputs.names[time]!r}, and this forecast's intervals are too narrow. The fit's "
-            "residuals are serially correlated, so its errors persist, but the model takes them as "
+            f"in {inputs.names[time]!r}, and this forecast's intervals are probably too narrow. "
+            "The targets are serially correlated, so errors persist, but the model takes them as "
             "independent. Fit the change from one row to the next and add up samples of it, or "
             "use a time-series model. To measure the real error, compare with shuffle=False.",
             FitWarning,

@@ -4,6 +4,7 @@ A statistic of the rows is compared with the same statistic of replicates from t
 and Stern 1996). A check fails only if the gap is both beyond chance and large enough to matter.
 """
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from ppl_mlp.analysis.checks.causes import explain
+from ppl_mlp.analysis.checks.drift import drifts
 from ppl_mlp.analysis.checks.replicates import Column, replicate
 from ppl_mlp.analysis.checks.rows import Rows
 from ppl_mlp.analysis.checks.statistics import OF_A_COLUMN, Cause, Statistic, correlation_between
@@ -24,14 +26,19 @@ _LEVEL = 0.002
 """The chance that a right model's gap passes for real. Several targets share it (Bonferroni)."""
 _GRAVE = 4.0
 """A gap of this many tolerances, or as many repeats of each row, makes the fit unreliable."""
+_OF_ONE_TARGET = ("likelihood", "exposure", "function")
 
 
 class Checks(NamedTuple):
     table: pd.DataFrame
-    findings: dict[Cause, Finding]
-    """Each cause has the finding of the first check that points to it. The plainest is first."""
+    findings: dict[tuple[Cause, str | None], Finding]
+    """There is one for each cause and target that a failed check points to, the plainest first."""
     time: int | None = None
-    """If the residuals are serially correlated, this is the encoded input that is time, if any."""
+    """If the noise persists over time, this is the encoded input that is time, if any."""
+
+    @property
+    def causes(self) -> set[Cause]:
+        return {cause for cause, _ in self.findings}
 
 
 def no_checks() -> pd.DataFrame:
@@ -51,16 +58,20 @@ def run_checks(state: FitState, chains: Tensor | slice = slice(None)) -> Checks:
     with np.errstate(all="ignore"):
         each = [(s, c, c.name) for check in OF_A_COLUMN for c in columns for s in check(c)]
         each += [(statistic, columns[0], None) for statistic in correlation_between(columns)]
-        table, findings, excess = {}, dict[Cause, Finding](), dict[Cause, float]()
+        table, failed = {}, defaultdict[tuple[Cause, str | None], list[tuple[float, Finding]]](list)
         for statistic, column, target in each:
             name = statistic.name if target is None else f"{target}: {statistic.name}"
             table[name] = row = _judged(statistic, _LEVEL / len(columns))
             if not row.passed:
-                findings.setdefault(statistic.cause, _finding(name, statistic, row, column, state))
-                excess[statistic.cause] = max(row.excess, excess.get(statistic.cause, 0))
-    findings = dict(sorted(findings.items(), key=lambda pair: -excess[pair[0]]))
-    frame = pd.DataFrame(table.values(), list(table)) if table else no_checks()
-    return Checks(frame, findings, rows.time if "time" in findings else None)
+                key = statistic.cause, target if statistic.cause in _OF_ONE_TARGET else None
+                failed[key].append((row.excess, _finding(name, statistic, row, column, state)))
+    findings = {
+        key: min((finding for _, finding in own), key=lambda each: each.verdict != "unreliable")
+        for key, own in sorted(failed.items(), key=lambda pair: -max(pair[1])[0])
+    }
+    checks = Checks(pd.DataFrame(table.values(), list(table)) if table else no_checks(), findings)
+    persists = "time" in checks.causes or any(drifts(column, state) for column in columns)
+    return checks._replace(time=rows.time if persists else None)
 
 
 class _Row(NamedTuple):
@@ -79,13 +90,20 @@ class _Row(NamedTuple):
 
 def _judged(statistic: Statistic, level: float) -> _Row:
     """Replicates are too few for so small a `level`, so their central 95% is stretched to it."""
-    stretch = float(ndtri(level / 2) / ndtri(0.025))
-    observed = float(statistic.values[0])
-    low, expected, high = np.quantile(statistic.values[1:], [0.025, 0.5, 0.975]).tolist()
-    lower = expected - max(stretch * (expected - low), statistic.below)
-    upper = expected + max(stretch * (high - expected), statistic.above)
-    if statistic.form == ".0%":
-        lower, upper = max(lower, 0.0), min(upper, 1.0 + 1e-9)
+    stretch, observed = ndtri(level / 2) / ndtri(0.025), float(statistic.values[0])
+    points, is_share = (
+        np.quantile(statistic.values[1:], [0.025, 0.5, 0.975]),
+        statistic.form == ".0%",
+    )
+    if is_share:  # A share is nearer to Gaussian on the arcsine scale.
+        points = np.arcsin(points.clip(0, 1) ** 0.5)
+    points = points[1] + stretch * (points - points[1])
+    if is_share:
+        points = np.sin(points.clip(0, np.pi / 2)) ** 2
+    low, expected, high = points.tolist()
+    lower, upper = min(low, expected - statistic.below), max(high, expected + statistic.above)
+    if is_share:
+        lower, upper = max(lower, 0.0), min(upper, 1.0) + 1e-9
     return _Row(observed, expected, lower, upper, not (observed < lower or observed > upper))
 
 

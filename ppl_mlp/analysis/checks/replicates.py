@@ -15,6 +15,7 @@ from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.analysis.checks.censoring import censored_alike, filled_in
 from ppl_mlp.analysis.checks.rows import Mask, Rows
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.repeats import Indices
 from ppl_mlp.data.targets import Indicators, Labels, Numbers, SoftLabels, TaskColumns
 from ppl_mlp.prediction.state import FitState
 
@@ -50,6 +51,12 @@ class Column:
         """Take the weighted mean of `values` over the chosen `rows`, which are their last axis."""
         weight = self.rows.weight[rows]
         return values[..., rows] @ weight / weight.sum()
+
+    @cached_property
+    def without_copies(self) -> Indices:
+        """Return the positions of the rows that differ from the one before."""
+        is_copy = (np.diff(self.rows.inputs) == 0) & (np.diff(self.observed) == 0)
+        return np.flatnonzero(np.append(True, ~is_copy))
 
     @cached_property
     def prediction(self) -> Floats:

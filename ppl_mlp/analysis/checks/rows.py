@@ -1,7 +1,7 @@
 """The training rows that the predictive checks look at, in the order of time."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -31,9 +31,9 @@ class Rows:
         agreement: Among the pairs of training rows that have each one's inputs, the share whose
             targets are identical. It is NaN if the inputs do not repeat.
         repetition: The total weight of the training rows, over the number of distinct inputs.
-        time: The encoded input that is a date or that rises from row to row, if there is one.
-        order: What orders the rows. None if they were sorted by a target, which would show as a
-            serial correlation.
+        time: The encoded input that is a date or that rises or falls throughout, if there is one.
+        dated: Whether that is a date. The rows are then in its order.
+        is_sorted: Whether the table was sorted by a target, which shows as a serial correlation.
     """
 
     batch: Batch
@@ -43,7 +43,8 @@ class Rows:
     agreement: Floats
     repetition: float
     time: int | None
-    order: Literal["time", "row"] | None
+    dated: bool
+    is_sorted: bool
 
     @classmethod
     def of(cls, state: FitState) -> Self:
@@ -51,7 +52,7 @@ class Rows:
         x = data.x if data.offset is None else torch.cat([data.x, data.offset[:, None]], dim=1)
         inputs = row_codes(x.numpy())
         weight = np.ones(data.rows) if data.weight is None else data.weight.double().numpy()
-        time, order, places = _time_order(state)
+        time, dated, places = _time_order(state)
         places = places[state.counting()[places].numpy()]
         if len(places) > _MOST_ROWS:
             length = _MOST_ROWS // _STRETCHES
@@ -63,7 +64,9 @@ class Rows:
         batch = data.take(torch.from_numpy(places))
         agreement = _agreement(inputs, data.y.numpy(), weight)[inputs[places]]
         repetition = weight.sum() / (inputs.max() + 1)
-        return cls(batch, places, shares, inputs[places], agreement, repetition, time, order)
+        is_sorted = any(_is_sorted(y, inputs) for y in data.y.numpy().reshape(data.rows, -1).T)
+        ordering = time, dated, is_sorted
+        return cls(batch, places, shares, inputs[places], agreement, repetition, *ordering)
 
     @property
     def censored(self) -> Floats:
@@ -84,24 +87,30 @@ def _agreement(inputs: Indices, y: Floats, weight: Floats) -> Floats:
     return ((squares - counts) / pairs).clip(min=0)
 
 
-def _time_order(state: FitState) -> tuple[int | None, Literal["time", "row"] | None, Indices]:
-    """Return the input that is time, the kind of order, and the rows in that order."""
+def _time_order(state: FitState) -> tuple[int | None, bool, Indices]:
+    """Return the input that is time, whether it is a date, and the rows in its order."""
     inputs, x = state.encoding.inputs, state.data.x.double().numpy()
     if (whitener := inputs.scaling.whitener) is not None:
         x = np.linalg.solve(whitener, x.T).T.round(5)
     for name, encoder in inputs.used.items():
         if isinstance(encoder, Dates):
             column = inputs.spans[name][0]
-            return column, "time", x[:, column].argsort(kind="stable")
+            return column, True, x[:, column].argsort(kind="stable")
     steps = np.diff(x[:_MOST_ROWS], axis=0)
-    rising = np.flatnonzero((steps >= 0).all(0) & ((steps > 0).sum(0) > len(steps) / 20))
-    time, y = int(rising[0]) if len(rising) else None, state.data.y.numpy().reshape(len(x), -1)
-    return time, None if any(map(_is_sorted, y.T)) else "row", np.arange(len(x))
+    moves = (steps != 0).sum(0)
+    monotone = np.flatnonzero((np.abs(np.sign(steps).sum(0)) == moves) & (moves > len(steps) / 20))
+    return int(monotone[0]) if len(monotone) else None, False, np.arange(len(x))
 
 
-def _is_sorted(y: Floats) -> bool:
-    """Say whether nearly all changes go one way, or each of a few values comes in one run."""
-    y = y[~np.isnan(y)]
+def _is_sorted(y: Floats, inputs: Indices) -> bool:
+    """Say whether each of a few values comes in one run, or nearly all changes go one way.
+
+    The latter may hold only within runs of equal `inputs`, as in a table sorted by every column.
+    """
+    y, inputs = y[~np.isnan(y)], inputs[~np.isnan(y)]
     moves = np.sign(np.diff(y))
-    count = np.count_nonzero(moves)
-    return bool(abs(moves.sum()) > 0.8 * count or count < len(np.unique(y)) < len(y) / 2)
+    count, within = np.count_nonzero(moves), moves[(np.diff(inputs) == 0) & (moves != 0)]
+    is_sorted_within = len(within) > count / 5 and abs(within.mean()) > 0.8
+    return bool(
+        abs(moves.sum()) > 0.8 * count or is_sorted_within or count < len(np.unique(y)) < len(y) / 2
+    )

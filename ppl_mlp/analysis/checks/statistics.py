@@ -87,7 +87,9 @@ def plain_range(column: Column) -> Iterator[Statistic]:
         bounds = [end] if is_pile else near
         if bounds and not (column.rows.censored == sign).any():
             beyond = column.mean(sign * (column.values - bounds[0]) > margin + 1e-9 * column.sd)
-            yield Statistic(f"share {word} {bounds[0]:g}", beyond, "likelihood", 0.025, math.inf)
+            if beyond.any():
+                name = f"share {word} {bounds[0]:g}"
+                yield Statistic(name, beyond, "likelihood", 0.025, math.inf)
 
 
 def zeros(column: Column) -> Iterator[Statistic]:
@@ -110,7 +112,9 @@ def survival(column: Column) -> Iterator[Statistic]:
         curves = np.pad(curves, ((0, 0), (1, 0)), constant_values=1.0)
         for time in np.unique(np.quantile(events, [0.1, 0.35, 0.65, 0.9])):
             found = curves[np.arange(len(curves)), (times <= time).sum(1)]
-            yield Statistic(f"share that outlast {time:.3g}", found, "likelihood", 0.04, 0.04)
+            yield Statistic(
+                f"share that outlast {float(f'{time:.3g}'):,g}", found, "likelihood", 0.04, 0.04
+            )
 
 
 def totals(column: Column) -> Iterator[Statistic]:
@@ -131,12 +135,13 @@ def totals(column: Column) -> Iterator[Statistic]:
 
 def calibration(column: Column) -> Iterator[Statistic]:
     if column.kind != "number":
-        for where, rows in [_ALL, *_by_prediction(column), *_by_exposure(column)]:
+        for where, rows in [_ALL, *_by_exposure(column), *_by_prediction(column)]:
             share = column.mean(column.values, rows)
             # A fit that has seen the rows is right more often than it expects, which is no fault.
             is_high, surplus = np.median(share[1:]) > 0.5, 0.07 if column.left_out else math.inf
             below, above = (0.07, surplus) if is_high else (surplus, 0.07)
-            yield Statistic(f"class frequency{where}", share, "function", below, above)
+            cause: Cause = "exposure" if "exposure" in where else "function"
+            yield Statistic(f"class frequency{where}", share, cause, below, above)
 
 
 def coverage(column: Column) -> Iterator[Statistic]:
@@ -161,11 +166,16 @@ def skewness(column: Column) -> Iterator[Statistic]:
 
 
 def serial_correlation(column: Column) -> Iterator[Statistic]:
-    """Copies of a row that stand together would show a spurious one."""
-    rows = column.rows
-    is_copy = (np.diff(rows.inputs) == 0) & (np.diff(column.observed) == 0)
-    if rows.order and len(is_copy) >= 15 and is_copy.mean() < 0.2:
-        z, name = column.residuals, f"lag-1 correlation of residuals, in {rows.order} order"
+    """Dates interleave a panel's series, which the table's own order may keep apart."""
+    rows, kept = column.rows, column.without_copies
+    is_frequency_table = len(np.unique(rows.inputs)) < 0.8 * len(kept) < 0.64 * len(rows.inputs)
+    if len(kept) <= 15 or is_frequency_table:
+        return
+    orders, by_row = {"time": kept} if rows.dated else {}, kept[rows.places[kept].argsort()]
+    if not rows.is_sorted and not (rows.dated and (by_row == kept).all()):
+        orders["row"] = by_row
+    for order, chosen in orders.items():
+        z, name = column.residuals[:, chosen], f"lag-1 correlation of residuals, in {order} order"
         yield Statistic(name, _correlation(z[:, 1:], z[:, :-1]), "time", math.inf, 0.12, ".2f")
 
 
@@ -197,4 +207,4 @@ OF_A_COLUMN = (
     calibration,
     serial_correlation,
 )
-"""Of several that fail for one cause, the first is reported."""
+"""Of several that fail for one cause, the first of the gravest is reported."""
