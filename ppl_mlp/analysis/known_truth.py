@@ -14,6 +14,7 @@ import torch
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp.analysis.discrepancy import can_perturb, perturbed
 from ppl_mlp.analysis.finding import Verdict
 from ppl_mlp.analysis.scores import LEVEL, standard_error
 from ppl_mlp.data.batch import Batch
@@ -52,12 +53,12 @@ class Check:
     coverage_se: float
     verdict: Verdict
     _coverages: tuple[float, ...]
-    _caveats: tuple[str, ...]
+    _remarks: tuple[str, ...]
 
     @classmethod
-    def _of(cls, coverages: Sequence[float], caveats: Sequence[str] = ()) -> "Check":
+    def _of(cls, coverages: Sequence[float], remarks: Sequence[str] = ()) -> "Check":
         coverage, error = float(np.mean(coverages)), standard_error(np.array(coverages))
-        return cls(coverage, error, verdict_of(coverage, error), tuple(coverages), tuple(caveats))
+        return cls(coverage, error, verdict_of(coverage, error), tuple(coverages), tuple(remarks))
 
     @property
     def summary(self) -> str:
@@ -68,11 +69,10 @@ class Check:
             f"truth at {self.coverage:.0%} of rows (by trial: {each})."
         )
         limits = (
-            "The true functions come from a fitted model, so the check cannot see a mode that this "
-            "fit missed or a model that is wrong for the data. It says nothing of rows far from "
-            "the training rows, and it passes bands that are too wide."
+            "It says nothing of rows away from the training rows, and passes bands that are too "
+            "wide. It takes the likelihood as right, which the diagnosis's predictive checks test."
         )
-        return " ".join([found, _MEANINGS[self.verdict], *self._caveats, limits])
+        return " ".join([found, _MEANINGS[self.verdict], *self._remarks, limits])
 
     def __repr__(self) -> str:
         return textwrap.fill(self.summary, 96)
@@ -81,9 +81,18 @@ class Check:
 _MEANINGS: dict[Verdict, str] = {
     "good": "That is what they promise, or near it.",
     "unchecked": "The trials vary too much to tell that from 90%; ask for more `trials`.",
-    "rough": "They are somewhat too narrow; a sampler's are a safer guide.",
-    "unreliable": "Do not trust this method's uncertainty here; use a sampler.",
+    "rough": "They are somewhat too narrow.",
+    "unreliable": "Do not trust this fit's bands.",
 }
+PERTURBED = (
+    "Each true function is a posterior draw plus random steps, as large as the rows cannot rule "
+    "out. The check cannot see how rough the real function is: a smooth one is held more often, "
+    "and one that the noise hides less often."
+)
+OWN_DRAWS = (
+    "The true functions are posterior draws, so the check cannot see a function that the model "
+    "cannot express, or a mode that the fit missed."
+)
 
 
 def verdict_of(coverage: float, error: float) -> Verdict:
@@ -95,17 +104,23 @@ def verdict_of(coverage: float, error: float) -> Verdict:
 
 
 def draw_truths(source: FitState, batch: Batch, trials: int, seed: int) -> list[Truth]:
-    """Take draws of `source`, spread over its chains, as true functions of the rows in `batch`."""
+    """Take draws of `source`, spread over its chains, as true functions of the rows in `batch`.
+
+    A network's draws are moved outside the model. A parametric model is taken at its word.
+    """
     encoding, truths = source.encoding.targets, []
     with isolated(seed), unvalidated():
         rows = torch.randperm(batch.rows)[:_MOST_ROWS]
         for draw in ((torch.arange(trials) + torch.rand(trials)) * source.draws / trials).long():
             draws = draw.clamp(max=source.draws - 1)[None]
+            state = source
+            if can_perturb(source):
+                state, draws = perturbed(source, draws), torch.tensor([0])
             parts = map(batch.take, chunks(batch.rows, source.program.width))
-            simulated = torch.cat([source.components(p, draws).sample() for p in parts], dim=1)
+            simulated = torch.cat([state.components(p, draws).sample() for p in parts], dim=1)
             values = encoding.decode(simulated.numpy())
             frame = {k: v[0] for k, v in values.items()} if isinstance(values, dict) else values[0]
-            function = _functions(source, batch.take(rows), draws)[0]
+            function = _functions(state, batch.take(rows), draws)[0]
             truths.append(Truth(pd.DataFrame(frame), rows, function))
     return truths
 

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp.analysis.joint import far_rows
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.outliers import wild_cells
 from ppl_mlp.prediction.state import FitState
 
 AT_DATA, AWAY, LOG_LIKELIHOOD, NOISE = "at the data", "away from it", "log likelihood", "noise"
 
-_AT_DATA, _AWAY, _STRETCH = 24, 12, 1.5
-"""Every draw is traced at so many rows. The far ones lie 1.5 times as far from the centre."""
+_AT_DATA, _AWAY = 24, 12
+"""Every draw is traced at so many training rows, and rows in their gaps or beyond their edges."""
 _ROWS, _DRAWS = 200, 160
 """The fit to the data takes more rows and fewer draws. All these trade precision for time."""
 _MEDIAN_CHI_SQUARED = 0.455
@@ -35,10 +36,18 @@ class Probes(NamedTuple):
     """The sd of the mean prediction over training rows, in the median row's epistemic sds."""
     leverage: Tensor | None = None
     """Each chain's typical leverage, which is 1 if it interpolates. Only for noisy targets."""
+    parameters: float = math.inf
+    """The effective number of parameters for each output: the sum of all the rows' leverages."""
+    is_sampled: bool = True
+    """Whether the draws are a sampler's, which decides what advice can apply."""
 
     @property
     def finite(self) -> bool:
         return all(traces.isfinite().all() for traces in self.traces.values())
+
+
+def is_network(state: FitState) -> bool:
+    return state.program.network is not None and state.program.network.depth > 0
 
 
 def probe(state: FitState) -> Probes:
@@ -47,7 +56,9 @@ def probe(state: FitState) -> Probes:
     draws = torch.arange(state.draws).reshape(shape)[:, :: math.ceil(state.draws / _DRAWS)]
     components, batch = state.components(batch, draws.flatten()), batch.to(torch.float64)
     with unvalidated():
-        values = _functions(state.likelihood.parts(components))
+        tasks = state.likelihood.parts(components)
+        values = _functions(tasks)
+        noises = [_noise(*task, v) for task, v in zip(tasks, values, strict=True)]
         fit = state.likelihood.log_likelihood(components, batch).mean(1).reshape(draws.shape)
     targets = batch.y.double().reshape(batch.rows, -1).chunk(len(values), dim=1)
     weight = torch.ones(batch.rows).double() if batch.weight is None else batch.weight
@@ -58,7 +69,26 @@ def probe(state: FitState) -> Probes:
     if NOISE in traces and [v.shape[2] for v in values] == [y.shape[1] for y in targets]:
         leverage = _leverage(torch.cat(values, 2).unflatten(0, draws.shape), torch.cat(targets, 1))
     explained = max(_explained(v, y, weight) for v, y in zip(values, targets, strict=True))
-    return Probes(traces, fit, explained, float(max(signals)) ** 0.5, leverage)
+    ratios = torch.cat(values, 2).var(0, correction=0) / torch.cat(noises, 1)
+    parameters = total_weight(state) * float((weight[:, None] * ratios).nanmean())
+    signal, is_sampled = float(max(signals)) ** 0.5, state.approximation.kind == "chains"
+    return Probes(traces, fit, explained, signal, leverage, parameters, is_sampled)
+
+
+def total_weight(state: FitState) -> float:
+    """Count the training rows, each as often as its weight says."""
+    return state.data.rows if state.data.weight is None else float(state.data.weight.sum())
+
+
+def _noise(likelihood: Any, distribution: Any, function: Tensor) -> Tensor:
+    """Return the targets' variance around the `function`, as ``(rows, outputs)``; NaN if none."""
+    if not likelihood.is_generative:
+        return torch.full_like(function[0], torch.nan)
+    if likelihood.has_noise(distribution):
+        variance = distribution.variance.reshape(function.shape).mean(0)
+    else:
+        variance = (function * (1 - function)).mean(0)
+    return variance.where(variance.isfinite() & (variance > 0), torch.nan)
 
 
 def _leverage(values: Tensor, y: Tensor) -> Tensor:
@@ -84,7 +114,9 @@ def _ordinary_rows(state: FitState) -> Batch:
 def _traces(state: FitState, batch: Batch) -> dict[str, Tensor]:
     """Return each kind of quantity as ``(draws, quantities)``."""
     likelihood, rows = state.likelihood, batch.take(slice(_AT_DATA))
-    near, far = state.components(rows), state.components(_unfamiliar(state, batch))
+    away = far_rows(state)
+    away = away.take(torch.linspace(0, away.rows - 1, _AWAY).long())
+    near, far = state.components(rows), state.components(Batch(away.x))
     tasks = likelihood.parts(near)
     with unvalidated():
         traces = {
@@ -116,17 +148,6 @@ def _explained(values: Tensor, y: Tensor, weight: Tensor) -> float:
     if y.shape[1] < values.shape[2]:
         y = y.eq(torch.arange(values.shape[2])).double()
     return float(_variance(values.mean(0), weight) / _variance(y[present], weight[present]))
-
-
-def _unfamiliar(state: FitState, batch: Batch) -> Batch:
-    """Make rows whose columns come from different training rows, and stretch them outwards.
-
-    A user's function may take only certain values, such as group indices, so its rows stay.
-    """
-    x, generator = batch.x, torch.Generator().manual_seed(0)
-    mixed = x.gather(0, torch.randint(len(x), (_AWAY, x.shape[1]), generator=generator))
-    network = state.program.network
-    return Batch(network.extrapolated(mixed, x.mean(0), _STRETCH) if network else mixed)
 
 
 def _one_for_each_row(values: Tensor) -> Tensor:

@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from ppl_mlp.analysis.known_truth import Check, Truth, coverage_of, draw_truths
+from ppl_mlp.analysis.discrepancy import can_perturb
+from ppl_mlp.analysis.known_truth import (
+    OWN_DRAWS,
+    PERTURBED,
+    Check,
+    Truth,
+    coverage_of,
+    draw_truths,
+)
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.fitting.problem import Problem
@@ -36,17 +44,25 @@ class Checker:
         checker = replace(self, options=replace(self.options, seed=seed))
         if truth is None and posterior.method == self._sampler():
             truth = posterior
-        truths = checker.truths(trials, None if truth is None else truth._state)
-        caveats = []
+        source = checker._source(None if truth is None else truth._state)
+        coverages = checker.coverages(posterior.method, checker.truths(trials, source))
+        remarks = []
+        if Check._of(coverages).verdict in ("rough", "unreliable"):
+            remarks.append(_remedy(posterior._state))
+        remarks.append(PERTURBED if can_perturb(source) else OWN_DRAWS)
         if truth is not None and truth.diagnose().verdict in ("rough", "unreliable"):
-            caveats.append(
+            remarks.append(
                 f"The fit that gave the true functions is itself {truth.diagnose().verdict}, and "
                 "passing this check does not answer its diagnosis."
             )
-        return Check._of(checker.coverages(posterior.method, truths), caveats)
+        return Check._of(coverages, remarks)
 
     def truths(self, trials: int, source: FitState | None = None) -> list[Truth]:
         """Draw true functions from `source`, or else from a fit by the default sampler."""
+        source = self._source(source)
+        return draw_truths(source, self._inputs_for(source), trials, int(self.options.seed))
+
+    def _source(self, source: FitState | None) -> FitState:
         problem = self.problem
         if not (source or problem.program).likelihood.is_generative:
             raise ValueError(
@@ -61,7 +77,7 @@ class Checker:
                 )
             options = replace(self.options, until=None)
             source = self.infer(replace(problem, start=None), self._sampler(), options, "truth")
-        return draw_truths(source, self._inputs_for(source), trials, int(self.options.seed))
+        return source
 
     def coverages(self, method: Method, truths: Sequence[Truth]) -> list[float]:
         """Refit from fresh starts to each truth's targets, in the same model and units."""
@@ -95,3 +111,9 @@ class Checker:
             x = torch.from_numpy(source.encoding.inputs.encode(problem.inputs))
         offset, ratio = problem.data.offset, problem.encoding.rows.unit / source.encoding.rows.unit
         return problem.data._replace(x=x, offset=None if offset is None else offset * ratio)
+
+
+def _remedy(state: FitState) -> str:
+    if state.approximation.kind != "chains":
+        return "A sampler's are a safer guide."
+    return "Unless the diagnosis faults the chains, the rows are too few to show the function."
