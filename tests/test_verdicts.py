@@ -13,8 +13,9 @@ from cases import QUICK, linear, quiet_fit, sine
 
 from ppl_mlp import MCLMC, MLP, NUTS, DataWarning, Laplace, load
 from ppl_mlp.analysis.diagnosis import diagnose
-from ppl_mlp.analysis.mixing import SeedEffect, check_divergences, check_stuck
-from ppl_mlp.analysis.probes import AT_DATA, NOISE, Probes, probe
+from ppl_mlp.analysis.discrepancy import perturbed
+from ppl_mlp.analysis.mixing import SeedEffect, check_divergences, check_modes, check_stuck
+from ppl_mlp.analysis.probes import AT_DATA, AWAY, NOISE, Probes, probe
 from ppl_mlp.analysis.residuals import residual_structure
 from ppl_mlp.data.outliers import wild_cells
 from ppl_mlp.inference import Draws
@@ -85,6 +86,7 @@ def test_leverage_is_that_of_least_squares(inputs):
     y = X @ rng.normal(size=inputs) + 0.5 * rng.normal(size=200)
     state = quiet_fit(CONJUGATE, X, y, Laplace(), standardize=False)._state
     assert float(probe(state).leverage) == pytest.approx((inputs + 1) / 200, rel=0.25)
+    assert probe(state).parameters == pytest.approx(inputs + 1, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_leverage_is_that_of_least_squares(inputs):
     [
         ([0, 0, 0, 2], [0.2, 0.2, 0.2, 0.4], ("unreliable", "Chains 0, 1, 2 are stuck")),
         ([0, 0, 0, 2], [0.2, 0.2, 0.2, 0.9], ("good", "Chain 3 is close to interpolating")),
-        ([0, 2, 2, 2], [0.2, 0.9, 0.9, 0.9], ("unreliable", "Chain 0 is stuck")),
+        ([0, 2, 2, 2], [0.2, 0.9, 0.9, 0.9], ("rough", "Chain 0 is stuck")),
     ],
 )
 def test_one_chain_that_interpolates_does_not_condemn_the_rest(fits, leverages, said):
@@ -122,6 +124,68 @@ def test_the_seed_effect_is_what_a_second_run_shows():
     assert SeedEffect.of(Probes({AT_DATA: runs[0]}, None, 1.0)).shift == pytest.approx(
         found, rel=0.1
     )
+
+
+def test_the_seed_effect_away_from_the_data_is_stated_apart():
+    generator = torch.Generator().manual_seed(0)
+    near = torch.randn(24, 8, 200, generator=generator)
+    away = near[:12] + 3 * torch.randn(12, 8, 1, generator=generator)
+    probes = Probes({AT_DATA: near, AWAY: away}, torch.zeros(8, 20), 1.0)
+    (note,) = check_modes(probes, 1.0, Remedies())
+    # Independent draws give sqrt(2 / 1600), and chains that stand apart nearly sqrt(2 / 8).
+    assert "by about 0.03 of" in note.text and "expect 0.5" in note.text
+
+
+@pytest.mark.parametrize(
+    ("chains", "gain", "verdict", "scope", "said"),
+    [
+        (8, 0, "good", "bands", "needs no remedy"),
+        (2, 0, "rough", "bands", "chains=8"),
+        (8, 0.5, "rough", "predictions", "`warmup`"),
+    ],
+)
+def test_a_networks_high_r_hat_is_judged_by_its_cause(chains, gain, verdict, scope, said):
+    traces = torch.randn(12, chains, 40, generator=torch.Generator().manual_seed(0))
+    traces += 3 * torch.arange(chains)[:, None]
+    fit = gain * torch.linspace(0, 1, 20).repeat(chains, 1)
+    finding, _ = check_modes(Probes({AT_DATA: traces, AWAY: traces}, fit, 1.0), 3.0, Remedies())
+    assert (finding.verdict, finding.scope) == (verdict, scope) and said in finding.text
+
+
+def test_bands_that_miss_a_ripple_in_few_rows_have_a_weak_signal():
+    flagged = []
+    for rng in map(np.random.default_rng, range(5)):
+        X = rng.uniform(-2, 2, (30, 4))
+        truth = X[:, 1] + 0.7 * np.sin(15 * X[:, 0])
+        posterior = quiet_fit(MLP(), X, truth + rng.normal(0, 0.3, 30), SHORT)
+        low, high = np.quantile(posterior.predict(X).function_draws, [0.05, 0.95], axis=0)
+        if np.mean((low < truth) & (truth < high)) < 0.6:
+            flagged.append("signal is weak" in str(posterior.diagnose().findings))
+    assert flagged and all(flagged)
+
+
+def test_a_noisy_trend_in_300_rows_is_no_weak_signal():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 4))
+    assert not quiet_fit(MLP(), X, 0.4 * X[:, 0] + rng.normal(size=300), SHORT).diagnose().findings
+
+
+def test_advice_on_structure_suits_the_model_and_the_method():
+    def line(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(slope * x[:, 0], 1.0), obs=y)
+
+    x, y = sine(200, low=-9, high=9)
+    for model, said in [(line, "lacks a term"), (MLP(()), "Add a hidden layer")]:
+        found = str(quiet_fit(model, x, y, QUICK["map"], standardize=True).diagnose().findings)
+        assert said in found and ("splines" in found) == (model is not line)
+
+
+def test_a_sampler_that_finds_no_signal_is_not_sent_to_a_sampler():
+    X, y = linear()
+    y = y - X @ np.linalg.lstsq(X - X.mean(0), y)[0]
+    found = str(quiet_fit(CONJUGATE, X, y, QUICK["mclmc"]).diagnose().findings)
+    assert "collapsed" in found and "sampler" not in found
 
 
 @pytest.mark.parametrize(
@@ -211,6 +275,42 @@ def test_the_check_takes_classes(classes):
     model = MLP((), prior="normal")
     assert quiet_fit(model, X, labels, Laplace()).check(trials=6).coverage > 0.75
     assert quiet_fit(model, X, labels, QUICK["map"]).check(trials=1).coverage == 0
+
+
+@pytest.mark.parametrize("rows", [100, 3000])
+def test_a_discrepancy_takes_up_a_missed_step_and_shrinks_with_the_rows(rows):
+    rng = np.random.default_rng(0)
+    X, noise = rng.uniform(-1, 1, (rows, 2)), 0.5 * rng.normal(size=rows)
+    state = quiet_fit(CONJUGATE, X, X[:, 0] + noise, QUICK["map"], standardize=False)._state
+    own, step = state.components(state.data).mean[0], torch.tensor((X[:, 1] > 0) - 0.5)
+
+    def discrepancy(added):
+        data = state.data._replace(y=state.data.y + added)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            truth = perturbed(replace(state, data=data), torch.tensor([0]))
+        return truth.components(data).mean[0] - own
+
+    assert 1 < float(discrepancy(0).std()) / 0.5 * rows**0.5 < 12
+    assert np.corrcoef(discrepancy(step), step)[0, 1] > 0.75
+
+
+@pytest.mark.parametrize("likelihood", ["gamma", "hurdle", "poisson", "categorical", "tasks"])
+def test_the_check_perturbs_a_network_under_any_likelihood(likelihood):
+    X, y = linear()
+    y = {
+        "gamma": np.exp(y / 3),
+        "hurdle": y.clip(min=0),
+        "poisson": np.abs(y).round(),
+        "categorical": np.digitize(y, [0, 2]),
+        "tasks": pd.DataFrame({"a": y, "b": y > 0}),
+    }[likelihood]
+    likelihood = {"a": "gaussian", "b": "bernoulli"} if likelihood == "tasks" else likelihood
+    posterior = quiet_fit(MLP((3,), likelihood=likelihood), X, y, QUICK["map"])
+    first, second = posterior._checker.truths(2, posterior._state)
+    assert np.isfinite(first.function).all()
+    assert np.median(abs(first.function - second.function)) > 0
+    assert "random steps" in posterior.check(trials=1, truth=posterior).summary
 
 
 def test_the_check_refuses_what_it_cannot_do(tmp_path):

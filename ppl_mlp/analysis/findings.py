@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ppl_mlp.analysis.finding import Finding
-from ppl_mlp.analysis.probes import Probes
+from ppl_mlp.analysis.probes import Probes, is_network
 from ppl_mlp.analysis.residuals import residual_structure
 from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.prediction.state import FitState
@@ -23,17 +23,22 @@ def has_collapsed(probes: Probes) -> bool:
 
 def check_predictions(probes: Probes) -> Iterator[Finding]:
     if not probes.finite:
-        yield Finding(
-            "unreliable",
-            "Some predictions are not finite. Lower the learning rate or check the data's scale.",
-            "predictions",
+        remedy = "Check the data's scale" + (
+            ", and that the model is defined over the whole range of the inputs."
+            if probes.is_sampled
+            else ", or lower the learning rate."
         )
+        yield Finding("unreliable", f"Some predictions are not finite. {remedy}", "predictions")
     elif has_collapsed(probes):
+        cause = (
+            "The inputs most likely say too little about the target for this model to find. Check "
+            "that the rows of X and y are paired, and that the prior allows a large enough effect."
+            if probes.is_sampled
+            else "Either the inputs say nothing about the target, or the method missed it: "
+            "compare with a sampler."
+        )
         yield Finding(
-            "unreliable",
-            "The fit has collapsed to a near constant. Either the inputs say nothing about the "
-            "target, or the method missed it: compare with a sampler, or widen the prior.",
-            "predictions",
+            "unreliable", f"The fit has collapsed to a near constant. {cause}", "predictions"
         )
 
 
@@ -50,17 +55,30 @@ def check_residuals(state: FitState) -> Iterator[Finding]:
     grave = [s for s in found if s.p < _CERTAIN_P and s.ratio > _USABLE_RATIO and state.draws > 1]
     worst = min(grave or found, key=lambda each: (each.along is None, each.p))
     chance = "< 0.001" if worst.p < _CERTAIN_P else f"= {worst.p:.1g}"
-    where, terms = "among neighbouring rows", "products of inputs"
+    where = "among neighbouring rows"
     if worst.along is not None:
         where = f"along the input {state.encoding.inputs.names[worst.along]!r}"
-        terms = "splines of that input (scikit-learn's SplineTransformer)"
-    network = state.program.network
-    is_linear = isinstance(network, MLPWeights) and not network.depth
-    layers = "Add a hidden layer, or give" if is_linear else "Give"
     yield Finding(
         "unreliable" if grave else "rough",
         f"The residuals have structure {where}: about {min(worst.share, 1):.0%} of what the fit "
-        f"calls noise can be predicted (p {chance}). It has missed a mode, or the "
-        f"model cannot bend that way. {layers} the model {terms} as further columns.",
+        f"calls noise can be predicted (p {chance}). {_cause_of_structure(state, worst.along)}",
         "predictions",
     )
+
+
+def _cause_of_structure(state: FitState, along: int | None) -> str:
+    network = state.program.network
+    if is_network(state) and state.approximation.kind != "chains":
+        return "The method has most likely underfitted: compare with a sampler."
+    if not isinstance(network, MLPWeights):
+        term = "an interaction" if along is None else "a term in that input"
+        return f"Your model most likely lacks {term}, or else the fit has missed a mode."
+    if along is None:
+        terms = "products of inputs"
+    elif state.encoding.inputs.indicators[along]:
+        terms = "indicators of that input's levels (pandas.get_dummies)"
+    else:
+        terms = "splines of that input (scikit-learn's SplineTransformer)"
+    if not network.depth:
+        return f"A linear model cannot follow it. Add a hidden layer, or {terms} as columns."
+    return f"Every chain has missed it. Give the model {terms} as further columns."
