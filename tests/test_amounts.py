@@ -245,3 +245,11 @@ def test_no_draw_has_noise_wider_than_the_targets_range():
     likelihood = MLP().resolve(x, y).likelihood
     drifted = likelihood.given(torch.tensor([[0.0, 9.0]]), {"noise": torch.tensor([[20.0]])})
     assert float(drifted.scale) == pytest.approx(np.ptp(y))
+
+
+def test_amounts_with_zeros_and_a_detection_limit_get_a_hurdle():
+    rng, x, mean = table()
+    y = mean * rng.lognormal(0, 1.2, len(x)) * (rng.random(len(x)) > 0.2)
+    below = (y > 0) & (y < 0.3)
+    model = prepare(MLP(), x, np.where(below, 0.3, y), censored=-1 * below).model
+    assert isinstance(model.likelihood, Hurdle)

@@ -180,8 +180,6 @@ def _rivals(
     side, exposed = rows.censored, rows.offset is not None
     if isinstance(usual, NegativeBinomial) and (counts or not support.zeros):
         return []
-    if support.zeros and side is not None and (side < 0).any():
-        return []
     # An exposure's effect must stay proportional, and censored times outlast the largest one seen.
     high = None if exposed else largest if side is None else 10 * largest
     families = (Gamma, LogNormal) if side is None else (Weibull, LogNormal)
