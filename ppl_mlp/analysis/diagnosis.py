@@ -211,7 +211,8 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
 def _likeliest(checks: Checks, structure: list[Finding]) -> list[Finding]:
     """Keep the findings on the model that no other one explains, the gravest first."""
     if "repeats" in checks.causes:
-        return [checks.findings["repeats", None]]
+        verdict = _gravest(*(each.verdict for each in checks.findings.values()))
+        return [checks.findings["repeats", None]._replace(verdict=verdict)]
     found: dict[object, Finding] = {}
     for (cause, target), finding in checks.findings.items():
         own = {each for each, other in checks.findings if other == target}

@@ -4,8 +4,7 @@ import numpy as np
 
 from ppl_mlp.analysis.checks.replicates import Column
 from ppl_mlp.analysis.checks.statistics import Cause
-from ppl_mlp.data.targets import TaskColumns
-from ppl_mlp.models.likelihoods import LIKELIHOODS, Gamma, Hurdle, Likelihood, Tasks
+from ppl_mlp.models.likelihoods import LIKELIHOODS, Gamma, Hurdle, Likelihood, LocationScale, Tasks
 from ppl_mlp.prediction.state import FitState
 
 
@@ -49,7 +48,9 @@ def _repeats(column: Column, state: FitState) -> str:
             "The table holds duplicate rows. Each counts as new evidence, so the bands are too "
             "narrow, and a network interpolates. Drop them, as by drop_duplicates()."
         )
-    remedy = "For survey or precision weights, divide them by their mean."
+    remedy = (
+        "Divide survey or precision weights by their mean. For rates, fit totals with `exposure`."
+    )
     if column.kind == "number" and column.observed.min() >= 0 and column.observed.max() <= 1:
         remedy = 'For proportions that are weighted by their trials, use likelihood="bernoulli".'
     return (
@@ -82,8 +83,12 @@ def _other_likelihoods(column: Column, state: FitState) -> str:
         options = [each.replace('"hurdle"', _hurdle("negative_binomial")) for each in options]
     if isinstance(own, Hurdle) and not options:
         options = [_hurdle("log_normal" if isinstance(own.base, Gamma) else "gamma", own.link)]
-    if isinstance(state.encoding.targets, TaskColumns):
-        return f"For the task {column.name!r}, try {' or '.join(options)}."
+    if column.name is not None:
+        return (
+            f"In a dict of likelihoods by column, for {column.name!r}, try {' or '.join(options)}."
+        )
+    if isinstance(own, LocationScale) and column.rows.batch.offset is not None and y.min() >= 0:
+        options[-1] += ". If the offset is the log of an exposure, pass `exposure` instead"
     return f"Try {' or '.join(f'likelihood={each}' for each in options)}."
 
 
