@@ -131,7 +131,7 @@ class ModuleLayers:
             got = f"shape {tuple(found.shape)}"
         raise ValueError(
             f"The module returns {got} for {len(x)} rows, and the likelihood needs "
-            f"({len(x)}, {count}). Change its last layer, or `likelihood`."
+            f"({len(x)}, {count}): it is {self.likelihood!r}. Change its last layer, or `likelihood`."
         )
 
 

@@ -70,7 +70,7 @@ def bands(
     if grid.dtype.kind == "M":
         ax.tick_params(axis="x", labelrotation=30)
     held = ", other inputs held" if table.shape[1] > 1 else ""
-    held += ", no offset" if encoding.rows.is_shifted else ""
+    held += ", offset 0 or exposure 1" if encoding.rows.is_shifted else ""
     ax.set(xlabel=_title(name, "input") + held, ylabel=_title(output, "target"))
     ax.set(title=name_of(posterior), xlim=(grid[0], grid[-1]))
     return legend(ax)
