@@ -83,16 +83,16 @@ class Network(NeuralModel):
 
     def _network(self, inputs: int) -> ResolvedMLP:
         likelihood, outputs = self._resolved_likelihood()
-        heads = likelihood.heads(outputs)
-        layers = ModuleLayers(self._copy, heads, isinstance(likelihood, Bernoulli))
+        layers = ModuleLayers(self._copy, likelihood, outputs)
         return ResolvedMLP(layers, PRIORS.parse(self.prior), None, likelihood, outputs)
 
 
 class ModuleLayers:
     """Gives a module the interface of `Layers`, with each parameter flattened to a matrix."""
 
-    def __init__(self, module: nn.Module, heads: Mapping[str, int], binary: bool) -> None:
-        self.heads, self._module, self._binary = heads, module, binary
+    def __init__(self, module: nn.Module, likelihood: Likelihood, outputs: int) -> None:
+        self.heads, self._module, self._likelihood = likelihood.heads(outputs), module, likelihood
+        self._binary = isinstance(likelihood, Bernoulli)
         self.given = {name: value.detach() for name, value in module.named_parameters()}
         self.blocks = tuple(
             WeightBlock(name, name, f"{name}_input", len(value), value[0].numel())
@@ -131,7 +131,8 @@ class ModuleLayers:
             got = f"shape {tuple(found.shape)}"
         raise ValueError(
             f"The module returns {got} for {len(x)} rows, and the likelihood needs "
-            f"({len(x)}, {count}): it is {self.likelihood!r}. Change its last layer, or `likelihood`."
+            f"({len(x)}, {count}): it is {self._likelihood!r}. Change its last layer, or "
+            "`likelihood`."
         )
 
 
