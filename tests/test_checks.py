@@ -241,3 +241,13 @@ def test_serial_correlation_shows_in_a_dated_panel_and_under_weights():
 def test_rows_sorted_within_their_cells_are_no_time_series():
     table = pd.DataFrame({"cell": np.arange(ROWS) // 25, "y": NOISE}).sort_values(["cell", "y"])
     assert not failed(case("gaussian", table["y"], table[["cell"]])())
+
+
+def test_a_floor_at_zero_is_judged_by_the_share_of_zeros():
+    y = (5 * F + 4 + 0.3 * NOISE).clip(min=0)
+    for likelihood, check in (
+        (Gaussian(), "share below 0"),
+        (Gaussian(nonnegative=True), "share of zeros"),
+    ):
+        names = case(likelihood, y)().diagnose().checks.index
+        assert check in names and ("share below 0" in names) != likelihood.nonnegative

@@ -17,6 +17,7 @@ from ppl_mlp.analysis.checks.rows import Mask, Rows
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.repeats import Indices
 from ppl_mlp.data.targets import Indicators, Labels, Numbers, SoftLabels, TaskColumns
+from ppl_mlp.models.likelihoods import Tasks
 from ppl_mlp.prediction.state import FitState
 
 _REPLICATES, _DRAWS_IF_WIDE, _FEWEST_FOR_LOO = 200, 25, 20
@@ -34,6 +35,7 @@ class Column:
             the likeliest. A share is the observed probability of that.
         values: ``(1 + replicates, rows)``, in the user's units. The observed values come first.
         left_out: Whether the replicates allow for the fit having seen each row.
+        floored: Whether the fit's predictions take a negative replicate for a 0.
     """
 
     name: str | None
@@ -41,6 +43,7 @@ class Column:
     values: Floats
     rows: Rows
     left_out: bool
+    floored: bool = False
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     @property
@@ -170,5 +173,9 @@ def _columns(state: FitState, values: Floats, rows: Rows, left_out: bool) -> lis
         elif (own[0] != own[0].round()).any():
             kind = "share"
         name = str(label) if len(targets.columns) > 1 else None
-        found.append(Column(name, kind, own, rows.take(present), left_out))  # type: ignore[arg-type]
+        of_part = (
+            state.likelihood[label] if isinstance(state.likelihood, Tasks) else state.likelihood
+        )
+        floored = bool(np.broadcast_to(of_part.floored, len(part.columns))[j])
+        found.append(Column(name, kind, own, rows.take(present), left_out, floored))  # type: ignore[arg-type]
     return found

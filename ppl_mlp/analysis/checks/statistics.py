@@ -85,6 +85,8 @@ def plain_range(column: Column) -> Iterator[Statistic]:
         is_pile = len(np.unique(y)) > 20 and column.mean(y == end) > 0.05
         near = [b for b in usual if y.min() >= 0 and sign * b >= sign * end and end >= b / 2]
         bounds = [end] if is_pile else near
+        if sign < 0 and column.floored and (y == 0).sum() > 1:  # The share of zeros judges it.
+            continue
         if bounds and not (column.rows.censored[y == end] == sign).any():
             beyond = column.mean(sign * (column.values - bounds[0]) > margin + 1e-9 * column.sd)
             if beyond.any():
