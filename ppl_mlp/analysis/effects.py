@@ -194,8 +194,7 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
         return weight * state.predict_encoded(rows)._of_draws(draws).log_prob(y)
 
     intact = scores(next(iter(inputs.used)), np.arange(len(table)))
-    losses = pd.DataFrame(
-        {c: intact - np.mean([scores(c, o) for o in orders], axis=0) for c in inputs.used}
-    )
+    shuffled = {c: np.mean([scores(c, o) for o in orders], axis=0) for c in inputs.used}
+    losses = pd.DataFrame(shuffled).rsub(intact, axis=0)
     found = pd.DataFrame({"importance": losses.mean(), "se": losses.sem()})
     return found.sort_values("importance", ascending=False, kind="stable")
