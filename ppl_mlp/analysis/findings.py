@@ -81,4 +81,4 @@ def _cause_of_structure(state: FitState, along: int | None) -> str:
         terms = "splines of that input (scikit-learn's SplineTransformer)"
     if not network.depth:
         return f"A linear model cannot follow it. Add a hidden layer, or {terms} as columns."
-    return f"Every chain has missed it. Give the model {terms} as further columns."
+    return f"Most chains have missed it. Give the model {terms} as further columns."
