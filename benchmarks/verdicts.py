@@ -1,7 +1,7 @@
-"""Does the verdict track the truth? The bounds were set on the first half of the problems."""
+"""Does the verdict track the truth? The bounds were set on the tuning problems alone."""
 
-import time
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,44 @@ import pyro
 import pyro.distributions as dist
 import scipy.stats
 import torch
-from harness import main, publish, stored
-from known_truths import COUNT, Problem, coverage, problem
-from ordinary_tables import TABLES, load_table
+from harness import main, mean_and_error, publish, stored
+from known_truths import Problem, coverage, gapped_problem, hard_problem, problem
 from sklearn.preprocessing import SplineTransformer
 
 from ppl_mlp import HMC, MCLMC, MLP, NUTS, SGHMC, DataWarning, Posterior, fit
-from ppl_mlp.analysis.diagnosis import diagnose
 from ppl_mlp.analysis.mixing import SeedEffect
-from ppl_mlp.analysis.probes import probe
+from ppl_mlp.analysis.probes import AT_DATA, AWAY, probe
+from ppl_mlp.inference import Draws
 
 warnings.simplefilter("ignore", DataWarning)
 
 WARNED = ("rough", "unreliable")
 CHECKED_METHODS = ("mclmc", "laplace", "svi", "ensemble", "dropout", "sghmc")
-CHECKED_ROWS, CHECKED_PROBLEMS = 200, 12
+SLOW_METHODS = ("ensemble", "dropout")
+MOST_ROWS, CHECKED_PROBLEMS, CHECKED_IF_SLOW = 200, 24, 6
+SETS = {
+    "Fresh: general": (problem, range(280, 400)),
+    "Fresh: hard": (hard_problem, range(1000, 1140)),
+    "Tuning: general": (problem, range(140)),
+    "Tuning: hard": (hard_problem, range(60)),
+}
+# Each is a family, rows, inputs and the noise's sd; the hidden layers; and MCLMC's `steps`.
+LOW_NOISE = [
+    (("stepped", 1000, 3, 0.02), "auto", "auto"),
+    (("interacting", 1000, 4, 0.02), "auto", "auto"),
+    (("network", 1000, 4, 0.003), "auto", "auto"),
+    (("smooth", 1000, 4, 0.02), "auto", "auto"),
+    (("smooth", 1000, 4, 0.02), "auto", 8),
+    (("network", 1000, 4, 0.0005), "auto", 8),
+    (("smooth", 1000, 2, 0.001), "auto", 8),
+    (("interacting", 1000, 4, 0.002), "auto", 8),
+    (("rippled", 1000, 3, 0.002), "auto", 8),
+    (("stepped", 4000, 3, 0.05), "auto", 8),
+    (("smooth", 4000, 3, 0.002), "auto", 8),
+    (("smooth", 10000, 2, 0.001), (16, 16), "auto"),
+    (("smooth", 50000, 4, 0.05), (16, 16), 8),
+]
+RESEEDED = [("smooth", 100, 1, 0.1), ("stepped", 200, 1, 0.05), ("interacting", 100, 2, 0.05)]
 
 
 def _fit(model: Any, X: Any, y: Any, method: Any = "mclmc", seed: int = 0) -> Posterior:
@@ -37,39 +60,54 @@ def _judged(posterior: Posterior, case: Problem | None = None) -> dict[str, Any]
     return found | {"findings": diagnosis.findings, "r_hat": diagnosis.r_hat}
 
 
-def _default_fit(number: int) -> dict[str, Any]:
-    case = problem(number)
+def _default_fit(case: Problem) -> dict[str, Any]:
     return _judged(_fit(MLP(), case.X, case.y), case) | case.about
 
 
-def _table_fit(name: str) -> dict[str, Any]:
-    return _judged(_fit(MLP(), *load_table(name)[:2]))
+def _cases(name: str) -> dict[str, Problem]:
+    make, numbers = SETS[name]
+    cases = {f"{make.__name__}{number}": make(number) for number in numbers}
+    return {key: case for key, case in cases.items() if case.about["rows"] <= MOST_ROWS}
 
 
 def warnings_given() -> None:
-    runs = pd.DataFrame(stored(f"verdicts/default/{n}", _default_fit, n) for n in range(COUNT))
-    held, warned = runs["coverage"], runs["verdict"].isin(WARNED)
-    kinds = {
-        "under 60%": held < 0.6,
-        "60 to 80%": held.between(0.6, 0.8, "left"),
-        "80% or more": held >= 0.8,
-    }
-    halves = {
-        "Warned of: held-out half": runs.index >= COUNT // 2,
-        "tuning half": runs.index < COUNT // 2,
-    }
-    cells = {
-        name: [f"{warned[kind & half].sum()} of {(kind & half).sum()}" for kind in kinds.values()]
-        for name, half in halves.items()
-    }
-    publish("verdicts", pd.DataFrame(cells, pd.Index(kinds, name="Rows at which the band held")))
+    cells = {}
+    for name in SETS:
+        runs = pd.DataFrame(
+            stored(f"verdicts/default/{key}", _default_fit, c) for key, c in _cases(name).items()
+        )
+        labels = ["under 60%", "60 to 80%", "80% or more"]
+        held = pd.cut(runs["coverage"], [0, 0.6, 0.8, 2], right=False, labels=labels)
+        warned = runs["verdict"].isin(WARNED).groupby(held, observed=False)
+        cells[name] = warned.agg(lambda each: f"{each.sum()} of {len(each)}")
+    publish("verdicts", pd.DataFrame(cells).rename_axis("Rows at which the band held"))
 
 
-def ordinary_tables() -> None:
-    runs = pd.DataFrame({n: stored(f"verdicts/tables/{n}", _table_fit, n) for n in TABLES}).T
-    names = {v: runs.index[runs["verdict"] == v] for v in ("good", *WARNED)}
-    cells = {v: [len(each), ", ".join(each) * (v in WARNED)] for v, each in names.items()}
-    publish("verdicts-tables", pd.DataFrame(cells, ["Tables", "Which"]).T)
+def _low_noise_fit(about: tuple[Any, ...], hidden: Any, steps: Any) -> dict[str, str]:
+    regions, noise = gapped_problem(*about), about[-1]
+    near, y = regions.near, regions.y_near
+    posterior = _fit(MLP(hidden), near.X, near.y, MCLMC(steps=steps))
+    diagnosis, prediction = posterior.diagnose(), posterior.predict(near.X_test)
+    state, (low, high) = posterior._state, prediction.interval()
+    two = replace(state, approximation=Draws(state.approximation.sample()[:2]))
+    best = scipy.stats.norm.logpdf(y, near.truth, noise).mean()
+    return {
+        "Steps": str(steps),
+        "R-hat: data, away": "{:.1f}, {:.1f}".format(*diagnosis.table["r_hat"][[AT_DATA, AWAY]]),
+        "New rows held": f"{np.mean((low <= y) & (y <= high)):.0%}",
+        "Nats lost": f"{best - prediction.log_prob(y).mean():.2f}",
+        "Band: near": f"{coverage(posterior, near):.0%}",
+        "near, 2 chains": f"{coverage(two, near):.0%}",
+        "gap": f"{coverage(posterior, regions.gap):.0%}",
+        "beyond": f"{coverage(posterior, regions.beyond):.0%}",
+        "Verdict": diagnosis.verdict,
+    }
+
+
+def high_r_hat() -> None:
+    runs = [stored(f"verdicts/r_hat/{i}", _low_noise_fit, *run) for i, run in enumerate(LOW_NOISE)]
+    names = ["{}, {:,}, {}, {}".format(*about) for about, _, _ in LOW_NOISE]
+    publish("verdicts-r-hat", pd.DataFrame(runs, names).rename_axis("Family, rows, inputs, noise"))
 
 
 def _ripple() -> Problem:
@@ -108,47 +146,29 @@ def missed_modes() -> None:
     publish("verdicts-modes", pd.DataFrame(cells, [f"Seed {seed}" for seed in range(3)]).T)
 
 
-def _checked(number: int) -> dict[str, Any]:
-    case, found = problem(number), {}
-    fits = {method: _fit(MLP(), case.X, case.y, method) for method in CHECKED_METHODS}
+def _checked(case: Problem, index: int) -> dict[str, Any]:
+    methods = [m for m in CHECKED_METHODS if index < CHECKED_IF_SLOW or m not in SLOW_METHODS]
+    fits, found = {method: _fit(MLP(), case.X, case.y, method) for method in methods}, {}
     for method, posterior in fits.items():
-        check = posterior.check(truth=fits["mclmc"])
+        check = posterior.check(trials=1, truth=fits["mclmc"], seed=index)
         found[method] = {"real": coverage(posterior, case), "check": check.coverage}
     return found
 
 
 def known_truth_check() -> None:
-    """Check every method on a few small problems."""
-    small = [n for n in range(1, COUNT, 2) if problem(n).about["rows"] <= CHECKED_ROWS]
+    """Check every method on the first of the fresh problems."""
+    cases = list(_cases("Fresh: general").items())[:CHECKED_PROBLEMS]
     runs = pd.concat(
-        pd.DataFrame(stored(f"verdicts/check/{n}", _checked, n)).T for n in small[:CHECKED_PROBLEMS]
+        pd.DataFrame(stored(f"verdicts/check/{key}", _checked, case, index)).T
+        for index, (key, case) in enumerate(cases)
     )
     table = runs.groupby(level=0, sort=False).mean().map("{:.0%}".format)
-    table.loc["Rank correlation"] = ["", f"{scipy.stats.spearmanr(runs).statistic:.2f}"]
-    publish("verdicts-check", table.set_axis(["Real coverage", "By check()"], axis=1))
-
-
-def _seconds(function: Any, *arguments: Any) -> tuple[float, Any]:
-    started = time.perf_counter()
-    result = function(*arguments)
-    return time.perf_counter() - started, result
-
-
-def _cost(rows: int) -> dict[str, str]:
-    case = next(c for c in map(problem, range(1, COUNT, 2)) if c.about["rows"] == rows)
-    _fit(MLP(), case.X, case.y, MCLMC(warmup=1, draws=8))
-    whole, posterior = _seconds(_fit, MLP(), case.X, case.y)
-    diagnosis = np.median([_seconds(diagnose, posterior._state)[0] for _ in range(3)])
-    return {
-        "Fit, s": f"{whole:.1f}",
-        "The diagnosis adds": f"{diagnosis / (whole - diagnosis):.0%}",
-        "check(), in fits": f"{_seconds(posterior.check)[0] / whole:.1f}",
-    }
-
-
-def cost() -> None:
-    runs = {rows: stored(f"verdicts/cost/{rows}", _cost, rows) for rows in (20, 200, 1000)}
-    publish("verdicts-cost", pd.DataFrame(runs).T.rename_axis("Rows"))
+    gaps = (100 * (runs["check"] - runs["real"])).groupby(level=0, sort=False)
+    table["gap"] = gaps.agg(mean_and_error, digits=0)
+    table.loc["Rank correlation"] = ["", f"{scipy.stats.spearmanr(runs).statistic:.2f}", ""]
+    publish(
+        "verdicts-check", table.set_axis(["Real coverage", "By check()", "Points over"], axis=1)
+    )
 
 
 def _with_splines(case: Problem) -> Problem:
@@ -161,12 +181,12 @@ def _remedy(name: str) -> list[str]:
     """Return the verdict and the coverage of a fit that warns, and of the same with its remedy."""
     runs: list[dict[str, Any]] = []
     for case, model, method in _remedies()[name]:
-        start = runs[0]["fit"] if method == "go on" else None
+        start = runs[-1]["fit"] if method == "go on" else None
         method = "mclmc" if start else method
         posterior = fit(model, case.X, case.y, method=method, start=start, progress=False)
         runs.append(_judged(posterior, case) | {"fit": posterior})
     print(name, *(run["findings"] for run in runs), sep="\n  ")
-    return [f"{run['verdict']}, {run['coverage']:.0%}" for run in runs]
+    return [f"{run['verdict']}, {run['coverage']:.0%}" for run in runs[-2:]]
 
 
 def _remedies() -> dict[str, list[tuple[Problem, MLP, Any]]]:
@@ -175,12 +195,17 @@ def _remedies() -> dict[str, list[tuple[Problem, MLP, Any]]]:
     flat = smooth._replace(truth=smooth.X_test[:, 0])
     flat = flat._replace(y=flat.X[:, 0] + np.random.default_rng(0).normal(size=len(flat.X)))
     noisy = rippled.X[:, 0] + 2 * np.random.default_rng(0).normal(size=len(rippled.X))
+    exact = gapped_problem("smooth", 4000, 3, 0.02).near
+    converging = gapped_problem("network", 1000, 4, 0.0005).near
     return {
         "Splines, for structure": [(c, plain, "mclmc") for c in (rippled, _with_splines(rippled))],
         "A hidden layer, for structure": [(problem(40), MLP(h), "mclmc") for h in ((), (8,))],
-        "`start`, for stuck chains": [(_ripple(), plain, m) for m in ("mclmc", "go on")],
-        "More chains, for a network": [
-            (problem(14), MLP(), MCLMC(chains=c, draws=30)) for c in (2, 8)
+        "`start`, for stuck chains": [(_ripple(), plain, m) for m in ("mclmc", "go on", "go on")],
+        "More chains, for too few": [
+            (exact, MLP((16, 16)), MCLMC(chains=c, warmup=600, draws=60, steps=8)) for c in (2, 8)
+        ],
+        "More `warmup`, for converging chains": [
+            (converging, MLP(), MCLMC(warmup=n, steps=8)) for n in (150, 1200)
         ],
         "Longer runs, for a linear model": [
             (flat, MLP((), prior="normal"), MCLMC(warmup=n, draws=n, steps=1)) for n in (30, 1000)
@@ -209,26 +234,34 @@ def remedies() -> None:
     publish("verdicts-remedies", pd.DataFrame(runs, ["Before", "After"]).T.rename_axis("Remedy"))
 
 
-def _reseeded(number: int) -> dict[str, str]:
-    case = problem(number)
-    fits = [_fit(MLP(), case.X, case.y, seed=seed) for seed in range(2)]
-    a, b = (posterior.predict(case.X) for posterior in fits)
-    moved = np.sqrt(np.mean(((a.mean - b.mean) / a.epistemic_std) ** 2))
-    return {"Stated": f"{SeedEffect.of(probe(fits[0]._state)).shift:.2f}", "Found": f"{moved:.2f}"}
+def _reseeded(about: tuple[Any, ...]) -> dict[str, str]:
+    """Compare the median statement of six seeds with the typical change between two of them."""
+    regions = gapped_problem(*about)
+    fits = [_fit(MLP(), regions.near.X, regions.near.y, seed=seed) for seed in range(6)]
+    probes = [probe(posterior._state) for posterior in fits]
+
+    def stated(where: str) -> Any:
+        return np.median([SeedEffect.of(each, where) for each in probes], axis=0)
+
+    def found(case: Problem) -> Any:
+        predictions = [posterior.predict(case.X_test) for posterior in fits]
+        means, sds = np.array([(p.mean, p.epistemic_std) for p in predictions]).swapaxes(0, 1)
+        return [2**0.5 * np.median(v.std(0, ddof=1)) for v in (means / sds.mean(0), np.log(sds))]
+
+    figures = {
+        "Near: stated": stated(AT_DATA),
+        "found": found(regions.near),
+        "Away: stated": stated(AWAY),
+        "found in the gap": found(regions.gap),
+        "found beyond": found(regions.beyond),
+    }
+    return {name: "{:.2f}, {:.0%}".format(*pair) for name, pair in figures.items()}
 
 
 def seed_effect() -> None:
-    runs = {n: stored(f"verdicts/seeds/{n}", _reseeded, n) for n in (112, 128, 136)}
-    publish("verdicts-seeds", pd.DataFrame(runs).rename_axis("Problem"))
+    runs = {each[0]: stored(f"verdicts/reseeded/{each[0]}", _reseeded, each) for each in RESEEDED}
+    publish("verdicts-seeds", pd.DataFrame(runs).T.rename_axis("Family"))
 
 
 if __name__ == "__main__":
-    main(
-        warnings_given,
-        ordinary_tables,
-        missed_modes,
-        known_truth_check,
-        cost,
-        remedies,
-        seed_effect,
-    )
+    main(warnings_given, high_r_hat, seed_effect, missed_modes, known_truth_check, remedies)
