@@ -21,7 +21,7 @@ from ppl_mlp.inference.results import Draws
 from ppl_mlp.prediction.state import FitState
 
 _HEADLINES = {
-    "good": "No fault found: the chains agree at the data, and the predictive checks pass.",
+    "good": "No fault found in the chains, and the predictive checks pass.",
     "unchecked": "No fault found, but this method's uncertainty is untested: run check().",
     "rough": "Use this fit with care: its predictions of new rows are in doubt.",
     "unreliable": "Do not trust this fit.",
@@ -179,7 +179,7 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     if "repeats" not in checks.causes:
         of_method += mixing.check_chains(state, probes, table, remedies) if chains else ()
         of_method += mixing.check_divergences(stats, remedies)
-    if chains and not checks.findings:  # A wrong model also makes a signal look weak.
+    if chains and not of_model:  # A wrong model also makes a signal look weak.
         of_method += mixing.check_signal(state, probes)
     converged = not chains or figures.get("r_hat", 9) < _FAR_APART
     if chains and checks.findings and (stuck := mixing.stuck_chains(probes)).any():
@@ -223,7 +223,10 @@ def _likeliest(checks: Checks, structure: list[Finding]) -> list[Finding]:
     ranked = [*found.values(), *structure]
     if "time" in checks.causes:  # Serial correlation looks like grave structure along time.
         return ranked
-    return sorted(ranked, key=lambda each: each.verdict != "unreliable")
+    ranked.sort(key=lambda each: each.verdict != "unreliable")
+    if structure and ranked[0] is structure[0]:  # A missed pattern also misshapes the noise.
+        return [each for each in ranked if each is not found.get(("distribution", None))]
+    return ranked
 
 
 def _gravest(*verdicts: Verdict) -> Verdict:
