@@ -152,16 +152,17 @@ def test_a_networks_high_r_hat_is_judged_by_its_cause(chains, gain, verdict, sco
     assert (finding.verdict, finding.scope) == (verdict, scope) and said in finding.text
 
 
-def test_bands_that_miss_a_ripple_in_few_rows_have_a_weak_signal():
-    flagged = []
+def test_bands_that_miss_a_ripple_in_few_rows_name_it_or_a_weak_signal():
+    told = []
     for rng in map(np.random.default_rng, range(5)):
         X = rng.uniform(-2, 2, (30, 4))
         truth = X[:, 1] + 0.7 * np.sin(15 * X[:, 0])
         posterior = quiet_fit(MLP(), X, truth + rng.normal(0, 0.3, 30), SHORT)
         low, high = np.quantile(posterior.predict(X).function_draws, [0.05, 0.95], axis=0)
         if np.mean((low < truth) & (truth < high)) < 0.6:
-            flagged.append("signal is weak" in str(posterior.diagnose().findings))
-    assert flagged and all(flagged)
+            told.append(str(posterior.diagnose().findings))
+    assert any("signal is weak" in each for each in told)
+    assert all(("signal is weak" in each) != ("along the input 0" in each) for each in told)
 
 
 def test_a_noisy_trend_in_300_rows_is_no_weak_signal():
