@@ -37,7 +37,7 @@ from ppl_mlp import (
 from ppl_mlp._internal import limits
 from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
 from ppl_mlp.inference.mcmc.sghmc_cycle import sghmc_cycle
-from ppl_mlp.inference.optim.batches import batches
+from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 
@@ -159,7 +159,7 @@ def test_sghmc_undoes_a_cycle_that_blows_up_and_cools_again():
     target = target_of(network(), X, Y, standardize=False)
     state = target.state(torch.tensor(MEAN).float().expand(20, -1).clone())
     stable = 2 / np.linalg.eigvalsh(PRECISION).max() ** 0.5
-    options = {"steps": 200, "friction": 0.3, "stream": batches(len(X), None, seeded())}
+    options = {"steps": 200, "friction": 0.3, "stream": Batches(len(X), None, seeded())}
     for share, expected in [(0.5, True), (1.02, False)]:
         stride = torch.full_like(state.position, share * stable)
         after, (_, sound) = sghmc_cycle(

@@ -4,17 +4,21 @@ import numba
 import numpy as np
 import pytest
 import torch
-from cases import SILENT, seeded, sine, target_of
+from cases import SILENT, linear, regression_function, seeded, sine, target_of
+from scipy import stats
 from torch.nn.functional import normalize
 
 from ppl_mlp import MLP
 from ppl_mlp.backends.native import calls, jit
+from ppl_mlp.backends.native import target as native
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.inference import Target
+from ppl_mlp.inference import noise as random
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps, turn
 from ppl_mlp.inference.mcmc.leapfrog import energy, leapfrog
 from ppl_mlp.inference.mcmc.nuts_tree import nuts_tree
 from ppl_mlp.inference.optim import adam
+from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.optim.starts import warm_starts
 from ppl_mlp.inference.variational.elbo import elbo_steps
 
@@ -106,10 +110,37 @@ def test_adam_twin_and_torchs_adam(target, fused, state):
 def test_elbo_twin(target, fused, state):
     rho = torch.linspace(-6, 0.5, target.dim)[None]
     start = adam.start(torch.cat([state.position[:1], rho], dim=1))
-    noise = torch.randn(20, 2, target.dim, generator=seeded(3))
+    noise = random.normals(target, 20, 2, seeded(3), reuse=False)
     rates = adam.schedule(20, 0.02)
     weights = torch.linspace(0.1, 2, 20).double()
     assert_twins_agree(elbo_steps, target, fused, start, noise, rates, weights, adam.DECAYS)
+
+
+@pytest.mark.parametrize("size", [7, 64, 100])
+@pytest.mark.parametrize("model", [MLP((5,)), regression_function], ids=["fused", "tape"])
+def test_compiled_loops_read_the_same_minibatches(model, size, monkeypatch):
+    monkeypatch.setattr(native, "_GATHERED_BYTES", 2**14)
+    plain = target_of(model, *linear(150))
+    fast = select_backend(plain, required=False, progress=SILENT)
+    start, rates = adam.start(plain.initial(3, seeded())), adam.schedule(30, 0.02)
+    arguments = (start, torch.ones(plain.dim), rates, adam.DECAYS)
+    ours = native.adam_steps(fast, *arguments, Batches(150, size, seeded()))
+    expected = adam.adam_steps(plain, *arguments, Batches(150, size, seeded()))
+    torch.testing.assert_close(ours, expected, rtol=2e-3, atol=2e-3)
+
+
+def test_an_epoch_of_minibatches_repeats_no_row():
+    stream = Batches(103, 10, seeded())
+    taken = torch.cat([stream.take(3), next(stream)[None], stream.take(26)]).reshape(3, 100)
+    assert all(len(epoch.unique()) == 100 for epoch in taken)
+    assert not torch.equal(taken[0], taken[1])
+
+
+def test_seeded_noise_is_normal_and_independent(target):
+    draws = torch.stack(list(random.normals(target, 5000, 2, seeded(), reuse=False))).flatten(1)
+    assert stats.kstest(draws.flatten(), "norm").pvalue > 1e-3
+    for values in (draws, draws.square(), torch.cat([draws[1:], draws[:-1]], dim=1)):
+        assert values.T.corrcoef().fill_diagonal_(0).abs().max() < 5 / len(values) ** 0.5
 
 
 def test_a_turn_solves_the_isokinetic_equation():

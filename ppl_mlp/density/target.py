@@ -242,13 +242,14 @@ def inner_loop(
 ) -> Callable[Concatenate[Target, P], R]:
     """Mark a loop of steps that a target may replace with a compiled twin of the same name.
 
-    Such a loop makes no choices and draws no random numbers: it is handed both. Twins take no
-    keyword options, such as a stream of minibatches, so a call with any runs the loop itself.
+    Such a loop makes no choices, and is handed its minibatches and its random numbers or their
+    seeds. The loop itself runs if the call has keyword options, or the twin returns NotImplemented.
     """
 
     @functools.wraps(function)
     def dispatch(target: Target, /, *args: P.args, **options: P.kwargs) -> R:
         twin = None if options else target.loops.get(function.__name__)
-        return (twin or function)(target, *args, **options)
+        found = twin(target, *args) if twin else NotImplemented
+        return function(target, *args, **options) if found is NotImplemented else found
 
     return dispatch

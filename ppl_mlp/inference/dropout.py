@@ -16,7 +16,7 @@ from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim import adam
-from ppl_mlp.inference.optim.batches import GradientMethod, batches
+from ppl_mlp.inference.optim.batches import Batches, GradientMethod
 from ppl_mlp.inference.optim.quasi_newton import maximize
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, InitScales, warm_starts
 from ppl_mlp.inference.results import Approximation, DropoutMasks, scheme_for
@@ -123,7 +123,7 @@ class Dropout(GradientMethod):
         learned = len(network.scale_coordinates) - len(network.likelihood_coordinates)
         held = network.scale_coordinates[:learned]
         multipliers = network.block_multipliers(start) if network.learns_prior else {}
-        state, stream, history = adam.start(start[None]), batches(target.rows, size, generator), []
+        state, stream, history = adam.start(start[None]), Batches(target.rows, size, generator), []
         for step_size in progress(adam.schedule(steps, self._rate).tolist(), f"rate {rate:g}"):
             batch = target.data.take(next(stream))
             log_prior, gradient = target.prior_value_and_grad(state[:, 0])

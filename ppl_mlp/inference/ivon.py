@@ -13,7 +13,8 @@ from ppl_mlp.density import Target
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.gauss_newton import least_precision
 from ppl_mlp.inference.method import draw_seed
-from ppl_mlp.inference.optim.batches import batches, normals
+from ppl_mlp.inference.noise import normals
+from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.results import MeanField
 from ppl_mlp.inference.variational.elbo import GAUSSIAN_ENTROPY
 from ppl_mlp.inference.variational.mean_field import MeanFieldMethod
@@ -63,7 +64,7 @@ class IVON(MeanFieldMethod):
         (steps, size), rate, reuse = self.budget(target.rows), self._rate, known(self.reuse_noise)
         mean, rho = parameters[None].clone().chunk(2, dim=1)
         sd, momentum = softplus(rho), torch.zeros_like(mean)
-        stream, values = batches(target.rows, size, generator), []
+        stream, values = Batches(target.rows, size, generator), []
         for block in progress(torch.arange(steps).split(100), "fitting"):
             noises, entropy = normals(target, len(block), 1, generator, reuse=reuse), sd.log().sum()
             widest = least_precision(target.program, mean).rsqrt()

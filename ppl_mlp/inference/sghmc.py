@@ -16,7 +16,7 @@ from ppl_mlp.inference.curvature.gauss_newton import least_precision
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.mcmc.sghmc_cycle import sghmc_cycle
 from ppl_mlp.inference.method import Remedies
-from ppl_mlp.inference.optim.batches import Batches, batches
+from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.results import Draws
 
 _POWER_STEPS = 6
@@ -63,7 +63,7 @@ class SGHMC(Sampler):
         self, target: Target, generator: torch.Generator, progress: Progress
     ) -> Iterator[Draws]:
         state = self._start(target, generator, progress)
-        stream = batches(target.rows, self.batch_size, generator)
+        stream = Batches(target.rows, self.batch_size, generator)
         cycle = partial(
             sghmc_cycle,
             target,

@@ -16,8 +16,9 @@ from ppl_mlp.density import Target
 from ppl_mlp.density.weights import of_mlp
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.inference.noise import normals
 from ppl_mlp.inference.optim import adam
-from ppl_mlp.inference.optim.batches import batches, normals
+from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.optim.stopping import STOPPED_EARLY, EarlyStopping
 from ppl_mlp.inference.results import MeanField
 from ppl_mlp.inference.variational.elbo import (
@@ -105,11 +106,10 @@ class SVI(MeanFieldMethod):
         validation: Target | None = None,
     ) -> MeanField:
         steps, size = self.budget(target.rows)
-        epoch, stream = target.rows // size, batches(target.rows, size, generator)
+        epoch, stream = target.rows // size, Batches(target.rows, size, generator)
         seed, weights = draw_seed(generator), kl_weight * self._kl_shares(steps, epoch)
         estimator, reuse = self._estimator(target, generator), known(self.reuse_noise)
-        is_plain = size == target.rows and not (self.local or reuse)
-        options: Any = {} if is_plain else {"stream": stream, "estimator": estimator}
+        options: Any = {"estimator": estimator} if self.local else {}
 
         def found(parameters: Tensor, draws: int) -> MeanField:
             mu, rho = parameters.chunk(2)
@@ -125,7 +125,7 @@ class SVI(MeanFieldMethod):
             for part in block.split(100):
                 noise = normals(target, len(part), self.samples, generator, reuse=reuse)
                 arguments = (target, state, noise, schedule[part], weights[part], adam.DECAYS)
-                state, values = elbo_steps(*arguments, **options)
+                state, values = elbo_steps(*arguments, stream, **options)
                 history.append(values)
             if callback and callback(state[:, 0], int(block[-1]) + 1):
                 break

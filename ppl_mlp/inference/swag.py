@@ -1,6 +1,7 @@
 """Stochastic weight averaging with a Gaussian (SWAG)."""
 
 import math
+from collections.abc import Iterator
 from itertools import count
 from typing import ClassVar
 
@@ -14,7 +15,6 @@ from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.inference.map import ModeSearch
 from ppl_mlp.inference.method import draw_seed
-from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.results import Approximation, LowRank, scheme_for
 from ppl_mlp.models.requirements import Requirement
 
@@ -90,7 +90,12 @@ class SWAG(ModeSearch):
         )
 
     def _walk(
-        self, target: Target, mode: Tensor, rates: Tensor, stream: Batches, progress: Progress
+        self,
+        target: Target,
+        mode: Tensor,
+        rates: Tensor,
+        stream: Iterator[Tensor],
+        progress: Progress,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the iterates' mean and variance, and `rank` of them."""
         dropped = self.sgd_steps // 10
@@ -110,7 +115,7 @@ class SWAG(ModeSearch):
 
 
 def _matching_rate(
-    target: Target, mode: Tensor, stream: Batches, generator: torch.Generator
+    target: Target, mode: Tensor, stream: Iterator[Tensor], generator: torch.Generator
 ) -> float:
     linear, variance = target.program.linear, 0.0
     for _ in range(_BATCHES_FOR_NOISE):  # The mean gradient is 0 at the mode.

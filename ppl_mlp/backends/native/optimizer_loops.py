@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 
-from ppl_mlp.backends.native.arrays import Doubles, Floats
+from ppl_mlp.backends.native.arrays import Doubles, Floats, Table
 from ppl_mlp.backends.native.calls import Problem, log_density
 from ppl_mlp.backends.native.elementary import log, sigmoid, softplus
 from ppl_mlp.backends.native.jit import entry, vectorised
+from ppl_mlp.backends.native.minibatches import Steps, at_step
+from ppl_mlp.backends.native.noise import fill_normal
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.backends.native.vectors import summed
 
@@ -26,6 +28,7 @@ def _adam(state: Floats, gradient: Floats, rate: float, decays: tuple[float, flo
 @entry
 def adam_steps(
     problem: Problem,
+    steps: Steps,
     state: Floats,
     gradient: Floats,
     values: Doubles,
@@ -33,8 +36,8 @@ def adam_steps(
     rates: Doubles,
     decays: tuple[float, float],
 ) -> None:
-    for step in range(len(rates)):
-        values[step] = log_density(problem, state[0], gradient, 1.0, 1.0)
+    for step in range(steps.start, steps.stop):
+        values[step] = log_density(at_step(problem, steps, step), state[0], gradient, 1.0, 1.0)
         for i in range(len(gradient)):
             gradient[i] *= moving[i]
         _adam(state, gradient, rates[step], decays)
@@ -43,21 +46,23 @@ def adam_steps(
 @entry
 def elbo_steps(
     problem: Problem,
+    steps: Steps,
     state: Floats,
     work: Floats,
     values: Doubles,
-    noise: Floats,
+    seeds: Table,
     rates: Doubles,
     kl_weights: Doubles,
     decays: tuple[float, float],
 ) -> None:
-    """`work` has six rows, each with room for twice the dimension and a tile to spare."""
-    samples, dim = noise.shape[1], noise.shape[2]
+    """`work` has seven rows, each with room for twice the dimension and a tile to spare."""
+    samples, dim = seeds.shape[1], state.shape[1] // 2
+    eps = work[6][: dim + TILE - 1]
     mu, rho, share = state[0][:dim], state[0][dim:], np.float32(1 / samples)
     sd, log_sd, rising = work[0], work[1], work[2]
     position, gradient, slopes = work[3][:dim], work[4][:dim], work[5][: 2 * dim]
     by_mu, by_rho = slopes[:dim], slopes[dim:]
-    for step in range(len(rates)):
+    for step in range(steps.start, steps.stop):
         for i in range(dim):
             sd[i] = rho[i]
         _softplus(sd, log_sd, rising, dim)
@@ -66,10 +71,13 @@ def elbo_steps(
         for i in range(dim):
             by_mu[i], by_rho[i] = 0.0, np.float32(kl_weight) * rising[i] / sd[i]
         for sample in range(samples):
-            eps = noise[step, sample]
+            fill_normal(eps, seeds[step, sample])
             for i in range(dim):
                 position[i] = mu[i] + sd[i] * eps[i]
-            value += log_density(problem, position, gradient, kl_weight, 1.0) / samples
+            value += (
+                log_density(at_step(problem, steps, step), position, gradient, kl_weight, 1.0)
+                / samples
+            )
             for i in range(dim):
                 by_mu[i] += share * gradient[i]
                 by_rho[i] += share * gradient[i] * eps[i] * rising[i]

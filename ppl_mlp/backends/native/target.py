@@ -1,7 +1,8 @@
 """A target whose gradient and inner loops are compiled."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,19 +10,24 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.backends.native import hamiltonian_loops, isokinetic_loop, optimizer_loops
-from ppl_mlp.backends.native.arrays import Reals
+from ppl_mlp.backends.native.arrays import Reals, aligned_zeros
 from ppl_mlp.backends.native.calls import evaluate
+from ppl_mlp.backends.native.minibatches import Steps, gather
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.simd import TILE
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo
+from ppl_mlp.inference.noise import Normals
+from ppl_mlp.inference.optim.batches import ALL_ROWS, Batches
 
 _SHARD_TILES = 4096 // TILE
 """A gradient is split over rows in fixed shards, whatever the number of threads."""
 
 _LARGEST_FOR_LOOPS = 2e7
-"""Above this many rows times weights, loops stay in torch, so that threads can share the rows."""
+"""Above this many rows times weights, full-batch loops stay in torch, so threads can share rows."""
+_GATHERED_BYTES = 2**22
+"""Minibatches are gathered this many bytes at a time, which stay in the cache for every chain."""
 _FIXED_WORK = 20_000
 """The fixed cost of a step, about a microsecond, in units of rows times weights."""
 
@@ -35,11 +41,11 @@ class NativeTarget(Target):
         self._data = runner.kernel.pack(self.data, runner.call)
         self.tree_size = math.inf
         """The mean steps of NUTS's last trees, which says whether the next are worth threads."""
-        if self.rows * runner.kernel.row_cost <= _LARGEST_FOR_LOOPS:
-            twins: list[Any] = [adam_steps, leapfrog, nuts_tree, isokinetic_steps]
-            if self.x.dtype == torch.float32:
-                twins.append(elbo_steps)
-            self.loops = {twin.__name__: twin for twin in twins}
+        self._shares_rows = self.rows * runner.kernel.row_cost > _LARGEST_FOR_LOOPS
+        twins: list[Any] = [adam_steps]
+        twins += [elbo_steps] if self.x.dtype == torch.float32 else []
+        twins += [] if self._shares_rows else [leapfrog, nuts_tree, isokinetic_steps]
+        self.loops = {twin.__name__: twin for twin in twins}
 
     @property
     def compile_seconds(self) -> float:
@@ -81,6 +87,46 @@ class NativeTarget(Target):
         work = len(tasks) * gradients * self._work(self.data)
         self._runner.run(function, tasks, work, 1 / self.temperature)
 
+    def compiles(self, stream: Batches, noise: object = None) -> bool:
+        """Say whether a compiled loop should take these minibatches and this noise."""
+        is_seeded = noise is None or isinstance(noise, Normals)
+        return is_seeded and (stream.size is not None or not self._shares_rows)
+
+    def each_chain_on(
+        self,
+        stream: Batches,
+        steps: int,
+        function: Any,
+        own: Iterable[Tensor],
+        shared: Iterable[object],
+    ) -> None:
+        """As `each_chain`, for a loop that first takes `Steps`, and reads a minibatch in each."""
+        common = [_array(value) if isinstance(value, Tensor) else value for value in shared]
+        chains, size = list(zip(*map(_array, own), strict=True)), stream.size or self.rows
+        work = len(chains) * (size * self._runner.kernel.row_cost + _FIXED_WORK)
+        weight = self.rows / size / self.temperature
+        for data, part in self._minibatches(stream, steps):
+            tasks = [(data, part, *arrays, *common) for arrays in chains]
+            self._runner.run(function, tasks, work * (part.stop - part.start), weight)
+
+    def _minibatches(self, stream: Batches, steps: int) -> Iterator[tuple[Reals, Steps]]:
+        """Yield the first minibatch of each stretch of steps. The rest follow it in memory."""
+        if stream.size is None:
+            yield self._data, Steps(0, steps, 0)
+            return
+        shape = math.ceil(stream.size / TILE), *self._data.shape[1:]
+        stride = math.prod(shape) * self._data.itemsize
+        most = min(steps, max(1, _GATHERED_BYTES // stride))
+        gathered = aligned_zeros(most, *shape, dtype=self._data.dtype.type)
+        for start in range(0, steps, most):
+            rows = _array(stream.take(min(most, steps - start)))
+            self._runner.call(gather, self._by_row, rows, gathered)
+            yield gathered[0], Steps(start, start + len(rows), stride)
+
+    @cached_property
+    def _by_row(self) -> Reals:
+        return np.ascontiguousarray(self._data.transpose(0, 2, 1)).reshape(-1, self._data.shape[1])
+
 
 def _array(tensor: Tensor) -> Reals:
     return tensor.detach().contiguous().numpy()
@@ -90,11 +136,19 @@ def _array(tensor: Tensor) -> Reals:
 
 
 def adam_steps(
-    target: NativeTarget, state: Tensor, moving: Tensor, rates: Tensor, decays: tuple[float, float]
-) -> tuple[Tensor, Tensor]:
+    target: NativeTarget,
+    state: Tensor,
+    moving: Tensor,
+    rates: Tensor,
+    decays: tuple[float, float],
+    stream: Batches = ALL_ROWS,
+) -> Any:
+    if not target.compiles(stream):
+        return NotImplemented
     state, values = state.clone(), rates.new_empty(len(state), len(rates))
     own = (state, state.new_empty(len(state), target.dim), values)
-    target.each_chain(optimizer_loops.adam_steps, own, (moving, rates, decays), len(rates))
+    shared = (moving, rates, decays)
+    target.each_chain_on(stream, len(rates), optimizer_loops.adam_steps, own, shared)
     target.gradient_evaluations += values.numel()
     return state, values
 
@@ -102,16 +156,19 @@ def adam_steps(
 def elbo_steps(
     target: NativeTarget,
     state: Tensor,
-    noise: Tensor,
+    noise: Normals,
     rates: Tensor,
     kl_weights: Tensor,
     decays: tuple[float, float],
-) -> tuple[Tensor, Tensor]:
+    stream: Batches = ALL_ROWS,
+) -> Any:
+    if not target.compiles(stream, noise):
+        return NotImplemented
     state, values = state.clone(), rates.new_empty(1, len(rates))
-    own = (state, state.new_zeros(1, 6, 2 * target.dim + TILE), values)
-    shared = (noise, rates, kl_weights, decays)
-    target.each_chain(optimizer_loops.elbo_steps, own, shared, len(rates))
-    target.gradient_evaluations += noise.shape[0] * noise.shape[1]
+    own = (state, state.new_zeros(1, 7, 2 * target.dim + TILE), values)
+    shared = (noise.seeds, rates, kl_weights, decays)
+    target.each_chain_on(stream, len(rates), optimizer_loops.elbo_steps, own, shared)
+    target.gradient_evaluations += noise.seeds.numel()
     return state, values[0]
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.density import State, Target
-from ppl_mlp.inference.optim.batches import Batches, normals
+from ppl_mlp.inference.noise import normals
+from ppl_mlp.inference.optim.batches import Batches
 
 _STEPS_BETWEEN_READINGS = 10
 """The steps between readings of the kinetic temperature. It changes over about 1 / friction steps,

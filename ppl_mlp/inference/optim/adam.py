@@ -60,10 +60,10 @@ def adam_steps(
 
 def adam(config: OptimizerConfig, positions: Tensor) -> OptimizeResult:
     state, mask, history, steps = start(positions), config.mask(positions), [], 0
-    options = {} if config.full_batch else {"stream": config.batches()}
+    stream = config.batches()
     blocks = schedule(config.steps, config.learning_rate or 0.0).split(config.stride)
     for rates in config.progress(blocks, "optimising"):
-        state, values = adam_steps(config.target, state, mask, rates, DECAYS, **options)
+        state, values = adam_steps(config.target, state, mask, rates, DECAYS, stream)
         history.append(values[0])
         steps += len(rates)
         if config.stops(state[:, 0], steps):

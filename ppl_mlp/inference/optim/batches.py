@@ -1,19 +1,46 @@
-"""Minibatches of rows, random numbers, and the options that the gradient methods share."""
+"""Minibatches of rows, and the options that the gradient methods share."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Auto, Count, Positive, known, settings
-from ppl_mlp.density import Target
 from ppl_mlp.inference.method import BuiltIn
 
-Batches = Iterator[Tensor | None]
-"""An endless iterator over each step's row indices, where None means all the rows."""
-ALL_ROWS: Batches = itertools.repeat(None)
+
+class Batches(Iterator[Tensor | None]):
+    """Yields each step's row indices without end, or None if a step reads all the rows.
+
+    Each epoch is shuffled anew, and its incomplete last batch is dropped.
+    """
+
+    def __init__(self, rows: int, size: int | None, generator: torch.Generator | None) -> None:
+        self.size = size if size is not None and size < rows else None
+        self._rows, self._generator = rows, generator
+        self._left = torch.empty(0, self.size or 0, dtype=torch.long)
+
+    def __next__(self) -> Tensor | None:
+        return self.take(1)[0] if self.size else None
+
+    def take(self, steps: int) -> Tensor:
+        """Return the next `steps` minibatches, as ``(steps, size)``."""
+        assert self.size
+        if (lacking := steps - len(self._left)) > 0:
+            each = self._rows // self.size
+            epochs = [
+                torch.randperm(self._rows, generator=self._generator)[: each * self.size]
+                for _ in range(-(-lacking // each))
+            ]
+            self._left = torch.cat([self._left.flatten().to(epochs[0]), *epochs]).view(
+                -1, self.size
+            )
+        taken, self._left = self._left[:steps], self._left[steps:]
+        return taken
+
+
+ALL_ROWS = Batches(0, None, None)
 
 
 class Budget(NamedTuple):
@@ -43,31 +70,3 @@ class GradientMethod(BuiltIn):
     @property
     def _rate(self) -> float:
         return known(self.learning_rate) or 0.0
-
-
-def batches(rows: int, size: int | None, generator: torch.Generator) -> Batches:
-    """Yield shuffled batches of row indices, dropping each epoch's incomplete last batch."""
-    while size is not None and size < rows:
-        yield from torch.randperm(rows, generator=generator)[: rows - rows % size].split(size)
-    yield from ALL_ROWS
-
-
-def normals(
-    target: Target, steps: int, count: int, generator: torch.Generator, *, reuse: bool
-) -> Iterable[Tensor]:
-    """Return an iterable of `steps` standard normal tensors, each ``(count, dim)``.
-
-    With `reuse` they are windows on one long draw, at distinct offsets, so that no coordinate gets
-    the same number twice. Each coordinate also has a random sign of its own. Without that,
-    overlapping windows would have nearly the same sum over a run of weights, and the noise in a
-    unit's pre-activation would persist.
-    """
-    if not reuse:
-        return torch.randn(steps, count, target.dim, generator=generator).to(target.x)
-    # The 64 is a heuristic: more slack spreads the offsets further, for a longer draw.
-    slack = 64 * steps * count
-    pool = torch.randn(target.dim + slack, generator=generator).to(target.x)
-    offsets = torch.randperm(slack, generator=generator)[: steps * count].reshape(steps, count)
-    signs = torch.randn(target.dim, generator=generator).to(target.x).sign_()
-    windows = ([pool[at : at + target.dim] for at in row] for row in offsets.tolist())
-    return (torch.stack(row).mul_(signs) for row in windows)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.density import Target
-from ppl_mlp.inference.optim.batches import Batches, batches
+from ppl_mlp.inference.optim.batches import Batches
 
 Callback = Callable[[Tensor, int], bool]
 """A callback takes the positions and the number of steps so far, and returns True to stop."""
@@ -46,7 +46,7 @@ class OptimizerConfig:
         return max(10, self.target.rows // (self.batch_size or self.target.rows))
 
     def batches(self) -> Batches:
-        return batches(self.target.rows, self.batch_size, self.generator)
+        return Batches(self.target.rows, self.batch_size, self.generator)
 
     def mask(self, like: Tensor) -> Tensor:
         return like.new_zeros(self.target.dim).index_fill(0, self.moving, 1.0)
