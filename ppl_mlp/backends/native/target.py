@@ -9,17 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp.backends.native import hamiltonian_loops, isokinetic_loop, optimizer_loops
+from ppl_mlp.backends.native import hamiltonian_twins, optimizer_twins
 from ppl_mlp.backends.native.arrays import Reals, aligned_zeros
 from ppl_mlp.backends.native.calls import evaluate
 from ppl_mlp.backends.native.minibatches import Steps, gather
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.simd import TILE
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.density import State, Target
-from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo
+from ppl_mlp.density import Target
 from ppl_mlp.inference.noise import Normals
-from ppl_mlp.inference.optim.batches import ALL_ROWS, Batches
+from ppl_mlp.inference.optim.batches import Batches
 
 _SHARD_TILES = 4096 // TILE
 """A gradient is split over rows in fixed shards, whatever the number of threads."""
@@ -42,9 +41,9 @@ class NativeTarget(Target):
         self.tree_size = math.inf
         """The mean steps of NUTS's last trees, which says whether the next are worth threads."""
         self._shares_rows = self.rows * runner.kernel.row_cost > _LARGEST_FOR_LOOPS
-        twins: list[Any] = [adam_steps]
-        twins += [elbo_steps] if self.x.dtype == torch.float32 else []
-        twins += [] if self._shares_rows else [leapfrog, nuts_tree, isokinetic_steps]
+        twins = [*optimizer_twins.IN_ANY_PRECISION]
+        twins += optimizer_twins.IN_SINGLE_PRECISION if self.x.dtype == torch.float32 else []
+        twins += [] if self._shares_rows else hamiltonian_twins.TWINS
         self.loops = {twin.__name__: twin for twin in twins}
 
     @property
@@ -130,103 +129,3 @@ class NativeTarget(Target):
 
 def _array(tensor: Tensor) -> Reals:
     return tensor.detach().contiguous().numpy()
-
-
-# The twins of `inference`'s inner loops, whose docstrings are their contract.
-
-
-def adam_steps(
-    target: NativeTarget,
-    state: Tensor,
-    moving: Tensor,
-    rates: Tensor,
-    decays: tuple[float, float],
-    stream: Batches = ALL_ROWS,
-) -> Any:
-    if not target.compiles(stream):
-        return NotImplemented
-    state, values = state.clone(), rates.new_empty(len(state), len(rates))
-    own = (state, state.new_empty(len(state), target.dim), values)
-    shared = (moving, rates, decays)
-    target.each_chain_on(stream, len(rates), optimizer_loops.adam_steps, own, shared)
-    target.gradient_evaluations += values.numel()
-    return state, values
-
-
-def elbo_steps(
-    target: NativeTarget,
-    state: Tensor,
-    noise: Normals,
-    rates: Tensor,
-    kl_weights: Tensor,
-    decays: tuple[float, float],
-    stream: Batches = ALL_ROWS,
-) -> Any:
-    if not target.compiles(stream, noise):
-        return NotImplemented
-    state, values = state.clone(), rates.new_empty(1, len(rates))
-    own = (state, state.new_zeros(1, 7, 2 * target.dim + TILE), values)
-    shared = (noise.seeds, rates, kl_weights, decays)
-    target.each_chain_on(stream, len(rates), optimizer_loops.elbo_steps, own, shared)
-    target.gradient_evaluations += noise.seeds.numel()
-    return state, values[0]
-
-
-def _point(state: State, momentum: Tensor) -> tuple[Tensor, Tensor]:
-    point = torch.stack([state.position, state.gradient, momentum], dim=1)
-    return point, state.log_density[:, None].clone()
-
-
-def _state(point: Tensor, value: Tensor) -> State:
-    return State(point[:, 0].clone(), value[:, 0], point[:, 1])
-
-
-def leapfrog(
-    target: NativeTarget, state: State, momentum: Tensor, stride: Tensor, steps: int
-) -> tuple[State, Tensor]:
-    point, value = _point(state, momentum)
-    target.each_chain(hamiltonian_loops.leapfrog, (point, value, stride), (steps,), steps)
-    target.gradient_evaluations += len(point) * steps
-    return _state(point, value), point[:, 2]
-
-
-def nuts_tree(
-    target: NativeTarget,
-    state: State,
-    momentum: Tensor,
-    stride: Tensor,
-    doublings: Tensor,
-    leaves: Tensor,
-    divergence: float,
-) -> tuple[State, NUTSInfo]:
-    point, value = _point(state, momentum)
-    points = point[:, None].repeat(1, hamiltonian_loops.POINTS, 1, 1)
-    spans = point.new_empty(len(point), doublings.shape[1] + 2, 3, target.dim)
-    results = value.new_empty(len(point), 6)
-    own = (points, value, spans, results, stride, doublings, leaves)
-    target.each_chain(hamiltonian_loops.nuts_tree, own, (divergence,), target.tree_size)
-    steps, depth, accepted, diverged, unfinished, energy = results.unbind(1)
-    target.gradient_evaluations += (taken := int(steps.sum()))
-    target.tree_size = taken / len(point)
-    accepted, steps, depth = accepted / steps, steps.long(), depth.long()
-    info = NUTSInfo(accepted, diverged > 0, energy, steps, depth, unfinished > 0)
-    return _state(points[:, 0], value), info
-
-
-def isokinetic_steps(
-    target: NativeTarget,
-    state: State,
-    velocity: Tensor,
-    scale: Tensor,
-    step_size: Tensor,
-    kicks: Tensor,
-    steps: int,
-    period: int,
-    divergence: float,
-) -> tuple[State, Tensor, Tensor]:
-    point, value = _point(state, velocity)
-    errors = value.new_empty(len(point), steps)
-    own = (point, torch.empty_like(point), value, errors, scale, step_size, kicks)
-    target.each_chain(isokinetic_loop.isokinetic_steps, own, (period, divergence), steps)
-    target.gradient_evaluations += errors.numel()
-    return _state(point, value), point[:, 2], errors

@@ -1,0 +1,119 @@
+"""The integrators' exact properties, and each compiled loop against its torch original."""
+
+import numba
+import numpy as np
+import pytest
+import torch
+from cases import SILENT, seeded
+from loop_cases import CHAINS, assert_twins_agree, fused, momentum, state, target
+from torch.nn.functional import normalize
+
+from ppl_mlp.backends.native import calls, jit
+from ppl_mlp.inference import Target
+from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps, turn
+from ppl_mlp.inference.mcmc.leapfrog import energy, leapfrog
+from ppl_mlp.inference.mcmc.nuts_tree import nuts_tree
+from ppl_mlp.inference.optim.starts import warm_starts
+
+__all__ = ["fused", "momentum", "state", "target"]
+
+
+def test_leapfrog_is_reversible(target, state, momentum):
+    stride = torch.full_like(momentum, 0.02)
+    there, arriving = leapfrog(target, state, momentum, stride, 20)
+    back, returning = leapfrog(target, there, -arriving, stride, 20)
+    assert (there.position - state.position).abs().max() > 0.1
+    torch.testing.assert_close(
+        (back.position, -returning), (state.position, momentum), atol=1e-4, rtol=0
+    )
+
+
+def test_leapfrog_is_second_order(target, state, momentum):
+    errors = [
+        energy(*leapfrog(target, state, momentum, torch.full_like(momentum, 0.2 / n), n))
+        - energy(state, momentum)
+        for n in (10, 20)
+    ]
+    assert (errors[0] / errors[1]).median() == pytest.approx(4, rel=0.1)
+
+
+def test_leapfrog_twin(target, fused, state, momentum):
+    stride = 0.03 * torch.rand(momentum.shape, generator=seeded(2))
+    assert_twins_agree(leapfrog, target, fused, state, momentum, stride, 15)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nuts_twin(target, fused, momentum, seed):
+    state = target.state(warm_starts(fused, CHAINS, 100, seeded(), SILENT))
+    stride = torch.tensor([1e-3, 0.02, 0.03, 0.04, 0.05, 3.0])[:, None].expand_as(momentum)
+    doublings = torch.rand(CHAINS, 6, 2, generator=seeded(seed)).double()
+    leaves = torch.rand(CHAINS, 2**6, generator=seeded(seed + 10)).double()
+    arguments = (state, momentum, stride, doublings, leaves, 1000.0)
+    _, info = assert_twins_agree(nuts_tree, target, fused, *arguments)
+    assert info.n_steps[0] == 63 and info.reached_max_treedepth[0], "tiny steps run out of depth"
+    assert info.diverging[-1], "huge steps diverge"
+
+
+def test_a_turn_solves_the_isokinetic_equation():
+    force, start = torch.randn(2, 1, 7, generator=seeded(), dtype=torch.float64)
+    velocity, kinetic = normalize(start), 0
+    for _ in range(5000):
+        along = (force * velocity).sum()
+        velocity, kinetic = velocity + 4e-4 * (force - along * velocity) / 6, kinetic + 4e-4 * along
+    found = turn(normalize(start), force, torch.tensor([2.0]))
+    torch.testing.assert_close(found, (velocity, kinetic[None]), rtol=0, atol=1e-3)
+
+
+def test_isokinetic_steps_without_kicks_are_reversible(target, state, momentum):
+    settings = (
+        torch.ones_like(momentum),
+        torch.full((CHAINS,), 0.02).double(),
+        0 * momentum[:, None],
+        20,
+        20,
+        1e3,
+    )
+    there, arriving, _ = isokinetic_steps(target, state, normalize(momentum), *settings)
+    back, _, _ = isokinetic_steps(target, there, -arriving, *settings)
+    assert (there.position - state.position).abs().max() > 0.1
+    torch.testing.assert_close(back.position, state.position, rtol=0, atol=1e-4)
+
+
+def test_an_isokinetic_steps_energy_error_is_third_order(target, state, momentum):
+    target, momentum = (
+        Target(target.program, target.data.to(torch.float64)),
+        momentum.double(),
+    )
+    state = target.state(state.position.double())
+
+    def error(size):
+        settings = (torch.full((CHAINS,), size).double(), 0 * momentum[:, None], 1, 1, 1e3)
+        return isokinetic_steps(target, state, normalize(momentum), 1 + 0 * momentum, *settings)[2]
+
+    assert (error(2e-4) / error(1e-4)).median() == pytest.approx(8, rel=0.02)
+
+
+def test_isokinetic_twin(target, fused, state, momentum):
+    scale = 0.5 + torch.rand(momentum.shape, generator=seeded(2))
+    step_size = torch.tensor([0.01, 0.02, 0.05, 0.1, 0.1, 500.0]).double()
+    kicks = 0.1 * torch.randn(CHAINS, 4, target.dim, generator=seeded(3))
+    arguments = (state, normalize(momentum), scale, step_size, kicks, 10, 3, 50.0)
+    moved, _, errors = assert_twins_agree(isokinetic_steps, target, fused, *arguments)
+    assert errors.isnan().sum(1).tolist() == [0, 0, 0, 0, 0, 10]
+    assert torch.equal(moved.position[-1], state.position[-1])
+
+
+def test_an_exception_in_a_kernel_reaches_the_caller(monkeypatch, tmp_path, fused, state, momentum):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def log_density(context, data, tiles, position, gradient, prior_weight, weight):
+        raise ZeroDivisionError("in a kernel")
+
+    log_density.__module__, runner = jit.__name__, fused._runner
+    monkeypatch.setattr(runner.kernel, "log_density", log_density)
+    address = calls.compile_density(runner.kernel, runner.kernel.context(), np.float32)
+    monkeypatch.setattr(runner, "_address", address)
+    with pytest.raises(ZeroDivisionError, match="in a kernel"):
+        fused.value_and_grad(state.position)
+    with pytest.raises(ZeroDivisionError, match="in a kernel"):
+        leapfrog(fused, state, momentum, torch.full_like(momentum, 0.01), 2)
