@@ -6,13 +6,17 @@ import pytest
 import torch
 from cases import SILENT, seeded
 from loop_cases import CHAINS, assert_twins_agree, fused, momentum, state, target
+from pyro.ops import dual_averaging
 from torch.nn.functional import normalize
 
 from ppl_mlp.backends.native import calls, jit
 from ppl_mlp.inference import Target
+from ppl_mlp.inference.hmc import hmc_transitions
+from ppl_mlp.inference.mcmc.adaptation import DualAveraging
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps, turn
 from ppl_mlp.inference.mcmc.leapfrog import energy, leapfrog
-from ppl_mlp.inference.mcmc.nuts_tree import nuts_tree
+from ppl_mlp.inference.mcmc.nuts_tree import nuts_transitions
+from ppl_mlp.inference.mcmc.transitions import StepSizes
 from ppl_mlp.inference.optim.starts import warm_starts
 
 __all__ = ["fused", "momentum", "state", "target"]
@@ -42,16 +46,47 @@ def test_leapfrog_twin(target, fused, state, momentum):
     assert_twins_agree(leapfrog, target, fused, state, momentum, stride, 15)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_nuts_twin(target, fused, momentum, seed):
+def block_of_three(target, fused, seed):
+    """Step sizes run from tiny to huge over the chains, and answer the acceptance rates."""
     state = target.state(warm_starts(fused, CHAINS, 100, seeded(), SILENT))
-    stride = torch.tensor([1e-3, 0.02, 0.03, 0.04, 0.05, 3.0])[:, None].expand_as(momentum)
-    doublings = torch.rand(CHAINS, 6, 2, generator=seeded(seed)).double()
-    leaves = torch.rand(CHAINS, 2**6, generator=seeded(seed + 10)).double()
-    arguments = (state, momentum, stride, doublings, leaves, 1000.0)
-    _, info = assert_twins_agree(nuts_tree, target, fused, *arguments)
-    assert info.n_steps[0] == 63 and info.reached_max_treedepth[0], "tiny steps run out of depth"
-    assert info.diverging[-1], "huge steps diverge"
+    planned = torch.tensor([1e-3, 0.02, 0.03, 0.04, 0.05, 5.0]).double()[:, None].expand(-1, 3)
+    step_sizes = StepSizes(planned, torch.tensor([0.0, 0.5, 0.3]).double(), 0.9)
+    scale = 0.5 + 0.5 * torch.rand(CHAINS, target.dim, generator=seeded(2))
+    return state, scale, step_sizes, torch.randn(CHAINS, 3, target.dim, generator=seeded(seed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nuts_twin(target, fused, seed):
+    uniforms = torch.rand(CHAINS, 3, 5, 3, generator=seeded(seed + 10)).double()
+    arguments = (*block_of_three(target, fused, seed), uniforms, 1000.0)
+    _, info = assert_twins_agree(nuts_transitions, target, fused, *arguments)
+    assert (info.n_steps[0] == 31).all(), "tiny steps run out of depth"
+    assert info.reached_max_treedepth[0].all()
+    assert info.diverging[-1].all(), "huge steps diverge"
+
+
+def test_hmc_twin(target, fused):
+    uniforms = torch.rand(CHAINS, 3, generator=seeded(10)).double()
+    state, *rest = block_of_three(target, fused, 0)
+    found, info = assert_twins_agree(hmc_transitions, target, fused, state, *rest, uniforms, 8, 1e3)
+    assert info.diverging[-1].all() and (found.position[-1] == state.position[-1]).all()
+    assert (found.position[0].diff(dim=0) != 0).all(), "tiny steps are all accepted"
+
+
+def test_dual_averaging_in_blocks_is_pyros():
+    acceptance, first = torch.rand(1, 30, generator=seeded()).double(), 0.3
+    ours = DualAveraging(torch.tensor([first], dtype=torch.float64), 0.8)
+    assert float(ours.settled) == pytest.approx(first)
+    pyros, expected = dual_averaging.DualAveraging(prox_center=np.log(10 * first)), first
+    for block in acceptance.split([1, 12, 17], dim=1):
+        planned, gains, goal = ours.plan(block.shape[1])
+        surpluses = (block - goal).cumsum(1) - (block - goal)
+        for found, rate in zip((planned * (gains * surpluses).exp())[0], block[0], strict=True):
+            assert float(found) == pytest.approx(expected)
+            pyros.step(0.8 - float(rate))
+            expected = np.exp(pyros.get_state()[0])
+        ours.update(block)
+        assert float(ours.settled) == pytest.approx(np.exp(pyros.get_state()[1]))
 
 
 def test_a_turn_solves_the_isokinetic_equation():

@@ -217,9 +217,9 @@ def test_nuts_sees_a_turn_between_subtrees(step_size):
     """Half a period is 8 steps, so a tree needs 7 or 15; a missed turn runs on for dozens."""
     target, generator = StandardNormal(), seeded()
     position, momentum = torch.randn(2, 100, 200, generator=generator)
-    uniforms = torch.rand(100, 8, 2, generator=generator), torch.rand(100, 256, generator=generator)
+    uniforms = torch.rand(100, 8, 3, generator=generator)
     stride = torch.full_like(position, step_size)
-    _, info = nuts_tree(target, target.state(position), momentum, stride, *uniforms, 1000.0)
+    _, info = nuts_tree(target, target.state(position), momentum, stride, uniforms, 1000.0)
     assert info.n_steps.max() <= 15
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Count, settings
-from ppl_mlp.density import State, Target
+from ppl_mlp.density import State, Target, inner_loop
 from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
-from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE, draw_momentum, energy, leapfrog
+from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE, energy, leapfrog
+from ppl_mlp.inference.mcmc.transitions import StepSizes, in_turn
 from ppl_mlp.inference.traits import Traits
 
 _JITTER = 0.3
@@ -16,7 +17,7 @@ _JITTER = 0.3
 
 
 class HMCInfo(NamedTuple):
-    """The statistics of one transition, under ArviZ's names. Each field is ``(chains,)``."""
+    """The statistics of each chain's transitions, under ArviZ's names."""
 
     acceptance_rate: Tensor
     diverging: Tensor
@@ -40,17 +41,47 @@ class HMC(Hamiltonian):
     def full_gradients(self, traits: Traits) -> int:
         return self.steps
 
-    def _transition(
-        self, target: Target, state: State, stride: Tensor, generator: torch.Generator
+    def _transitions(
+        self,
+        target: Target,
+        state: State,
+        scale: Tensor,
+        step_sizes: StepSizes,
+        momenta: Tensor,
+        generator: torch.Generator,
     ) -> tuple[State, HMCInfo]:
-        momentum = draw_momentum(state, generator)
-        jitter, chance = torch.rand(2, len(stride), generator=generator, dtype=stride.dtype)
-        stride = stride * (1 + _JITTER * (2 * jitter[:, None] - 1))
-        proposal, final_momentum = leapfrog(target, state, momentum, stride, self.steps)
+        jitter, chances = torch.rand(2, *step_sizes.planned.shape, generator=generator).double()
+        jittered = step_sizes._replace(
+            planned=step_sizes.planned * (1 + _JITTER * (2 * jitter - 1))
+        )
+        return hmc_transitions(
+            target, state, scale, jittered, momenta, chances, self.steps, DIVERGENCE
+        )
+
+
+@inner_loop
+def hmc_transitions(
+    target: Target,
+    state: State,
+    scale: Tensor,
+    step_sizes: StepSizes,
+    momenta: Tensor,
+    uniforms: Tensor,
+    steps: int,
+    divergence: float,
+) -> tuple[State, HMCInfo]:
+    """Make a block of transitions, as `in_turn` does. Each has one uniform, for its acceptance."""
+
+    def transition(
+        state: State, momentum: Tensor, stride: Tensor, chance: Tensor
+    ) -> tuple[State, HMCInfo]:
+        proposal, final_momentum = leapfrog(target, state, momentum, stride, steps)
         before, after = energy(state, momentum), energy(proposal, final_momentum)
         acceptance = (before - after).exp().clamp(max=1.0)
         accepted = chance < acceptance
         info = HMCInfo(
-            acceptance, after - before > DIVERGENCE, torch.where(accepted, after, before)
+            acceptance, after - before > divergence, torch.where(accepted, after, before)
         )
         return proposal.where(accepted, state), info
+
+    return in_turn(transition, state, scale, step_sizes, momenta, uniforms)

@@ -9,8 +9,9 @@ from torch import Tensor
 from ppl_mlp._internal.settings import Auto, Fraction, settings
 from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
-from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE, draw_momentum
-from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo, nuts_tree
+from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE
+from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo, nuts_transitions
+from ppl_mlp.inference.mcmc.transitions import StepSizes
 from ppl_mlp.inference.traits import Traits
 
 
@@ -38,10 +39,15 @@ class NUTS(Hamiltonian):
         # For the runtime estimate, assume full trees for a network, and otherwise depth 6.
         return 2 ** (self.max_depth if traits.depth else min(self.max_depth, 6))
 
-    def _transition(
-        self, target: Target, state: State, stride: Tensor, generator: torch.Generator
+    def _transitions(
+        self,
+        target: Target,
+        state: State,
+        scale: Tensor,
+        step_sizes: StepSizes,
+        momenta: Tensor,
+        generator: torch.Generator,
     ) -> tuple[State, NUTSInfo]:
-        momentum = draw_momentum(state, generator)
-        doublings = torch.rand(len(stride), self.max_depth, 2, generator=generator).double()
-        leaves = torch.rand(len(stride), 2**self.max_depth, generator=generator).double()
-        return nuts_tree(target, state, momentum, stride, doublings, leaves, DIVERGENCE)
+        shape = (*step_sizes.planned.shape, self.max_depth, 3)
+        uniforms = torch.rand(shape, generator=generator).double()
+        return nuts_transitions(target, state, scale, step_sizes, momenta, uniforms, DIVERGENCE)

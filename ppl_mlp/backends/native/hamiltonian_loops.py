@@ -1,6 +1,8 @@
 """Compiled twins of HMC's and NUTS's inner loops, for one chain. They work in place.
 
-A *point* is a ``(3, dim)`` array of position, gradient and momentum.
+A *point* is a ``(3, dim)`` array of position, gradient and momentum. A block of transitions fills
+the rows of `visited`, each a position and its gradient, and of `records`, each a log density and
+then the fields of the sampler's `Info`. Their first rows hold the state from which it starts.
 """
 
 import math
@@ -9,11 +11,16 @@ import numpy as np
 
 from ppl_mlp.backends.native.arrays import Doubles, Floats
 from ppl_mlp.backends.native.calls import Problem, log_density
-from ppl_mlp.backends.native.jit import entry, vectorised
-from ppl_mlp.backends.native.vectors import add_product, add_scaled, copy, copy_rows, squared_norm
+from ppl_mlp.backends.native.jit import entry, inline, vectorised
+from ppl_mlp.backends.native.vectors import add_product, copy, copy_rows, squared_norm
 
-POINTS = 4
-"""The points that `nuts_tree` needs: the chosen one, both ends of the tree, and a candidate."""
+_VALUE, _ACCEPTANCE, _DIVERGING, _ENERGY, _STEPS, _DEPTH, _UNFINISHED = range(7)
+
+SUBTREE_VECTORS, SUBTREE_NUMBERS = 5, 3
+"""A subtree has its candidate's position and gradient, and then its first and last momentum and the
+sum of its momenta. Its numbers are the candidate's log density and energy, and its own log weight.
+"""
+_FIRST, _LAST, _TOTAL = 2, 3, 4
 
 
 @vectorised
@@ -33,78 +40,142 @@ def leapfrog(problem: Problem, point: Floats, value: Doubles, stride: Floats, st
 
 
 @vectorised
-def _join(a: Floats, b: Floats) -> bool:
-    """Extend the span `a` by `b`, and say whether the two make a U-turn.
-
-    A span of a trajectory is its first momentum, its last momentum, and the sum of its momenta.
-    """
-    whole0 = whole1 = early0 = early1 = late0 = late1 = np.float32(0)
-    for i in range(a.shape[1]):
-        whole, early, late = a[2, i] + b[2, i], a[2, i] + b[0, i], a[1, i] + b[2, i]
-        whole0, whole1 = whole0 + whole * a[0, i], whole1 + whole * b[1, i]
-        early0, early1 = early0 + early * a[0, i], early1 + early * b[0, i]
-        late0, late1 = late0 + late * a[1, i], late1 + late * b[1, i]
-    copy(a[1], b[1])
-    add_scaled(a[2], 1.0, b[2])
-    return bool(min(whole0, whole1, early0, early1, late0, late1) <= 0)
+def _set_stride(stride: Floats, scale: Floats, step_size: float) -> None:
+    for i in range(len(stride)):
+        stride[i] = step_size * scale[i]
 
 
-@vectorised
-def _log_add(a: float, b: float) -> float:
-    return max(a, b) + math.log1p(math.exp(-abs(a - b)))
+@inline
+def _begin(point: Floats, state: Floats, momentum: Floats) -> None:
+    copy_rows(point, state)
+    copy(point[2], momentum)
+
+
+@inline
+def _energy(value: float, momentum: Floats) -> float:
+    total = 0.5 * squared_norm(momentum) - value
+    return total if math.isfinite(total) else math.inf
 
 
 @entry
-def nuts_tree(
+def hmc_transitions(
     problem: Problem,
-    points: Floats,
-    value: Doubles,
-    spans: Floats,
-    results: Doubles,
+    visited: Floats,
+    records: Doubles,
     stride: Floats,
-    doublings: Doubles,
-    leaves: Doubles,
+    scale: Floats,
+    planned: Doubles,
+    momenta: Floats,
+    uniforms: Doubles,
+    point: Floats,
+    gains: Doubles,
+    goal: float,
+    steps: int,
     divergence: float,
 ) -> None:
-    """All `points` start as the current one. `spans` is room for a stack of `_join`'s spans."""
-    chosen, left, right, candidate = points[0], points[1], points[2], points[3]
-    copy(spans[0, 2], chosen[2])
-    initial = 0.5 * squared_norm(chosen[2]) - value[0]
-    steps = depth = accepted = log_weight = candidate_value = 0.0
-    growing, diverged = True, False
-    for level in range(len(doublings)):
-        edge, sign = (right, 1.0) if doublings[level, 0] < 0.5 else (left, -1.0)
-        momentum, sub_weight, top = edge[2], -math.inf, 0
-        copy(spans[0, 0], (left if sign > 0 else right)[2])
-        copy(spans[0, 1], momentum)
-        depth += 1
-        for leaf in range(1 << level):
-            reached = _step(problem, edge, stride, sign)
-            gain = initial + reached - 0.5 * squared_norm(momentum)
-            steps += 1
-            if not -divergence <= gain < math.inf:
-                growing, diverged = False, True
-                break
-            accepted += math.exp(min(gain, 0.0))
-            sub_weight = _log_add(sub_weight, gain)
-            if leaves[(1 << level) + leaf] < math.exp(gain - sub_weight):
-                copy_rows(candidate, edge)
-                candidate_value = reached
-            top, waiting = top + 1, leaf
-            for part in range(3):
-                copy(spans[top, part], momentum)
-            while waiting & 1 and growing:
-                top, waiting = top - 1, waiting >> 1
-                growing = not _join(spans[top], spans[top + 1])
-            if not growing:
-                break
-        if growing and doublings[level, 1] < math.exp(sub_weight - log_weight):
-            copy_rows(chosen, candidate)
-            value[0] = candidate_value
-        log_weight = _log_add(log_weight, sub_weight)
-        growing = growing and not _join(spans[0], spans[1])
-        if not growing:
-            break
-    results[0], results[1], results[2] = steps, depth, accepted
-    results[3], results[4] = diverged, growing
-    results[5] = 0.5 * squared_norm(chosen[2]) - value[0]
+    surplus = 0.0
+    for t in range(len(gains)):
+        _set_stride(stride, scale, planned[t] * math.exp(gains[t] * surplus))
+        _begin(point, visited[t], momenta[t])
+        record, value = records[t + 1], records[t, _VALUE]
+        before, reached = _energy(value, momenta[t]), value
+        for _ in range(steps):
+            reached = _step(problem, point, stride, 1.0)
+        after = _energy(reached, point[2])
+        record[_ACCEPTANCE] = math.exp(min(before - after, 0.0))
+        record[_DIVERGING] = after - before > divergence
+        accepted = uniforms[t] < record[_ACCEPTANCE]
+        record[_VALUE], record[_ENERGY] = (reached, after) if accepted else (value, before)
+        copy_rows(visited[t + 1], point[:2] if accepted else visited[t])
+        surplus += record[_ACCEPTANCE] - goal
+
+
+@vectorised
+def _join(a: Floats, b: Floats) -> bool:
+    """Extend the momenta of subtree `a` by those of `b`, and say whether the two make a U-turn."""
+    whole0 = whole1 = early0 = early1 = late0 = late1 = np.float32(0)
+    for i in range(a.shape[1]):
+        whole = a[_TOTAL, i] + b[_TOTAL, i]
+        early, late = a[_TOTAL, i] + b[_FIRST, i], a[_LAST, i] + b[_TOTAL, i]
+        whole0, whole1 = whole0 + whole * a[_FIRST, i], whole1 + whole * b[_LAST, i]
+        early0, early1 = early0 + early * a[_FIRST, i], early1 + early * b[_FIRST, i]
+        late0, late1 = late0 + late * a[_LAST, i], late1 + late * b[_LAST, i]
+        a[_LAST, i], a[_TOTAL, i] = b[_LAST, i], whole
+    return bool(min(whole0, whole1, early0, early1, late0, late1) <= 0)
+
+
+@inline
+def _merge(trees: Floats, numbers: Doubles, top: int, chance: float) -> bool:
+    """Merge subtree ``top + 1`` into `top`, and say whether they make a U-turn.
+
+    Subtree 0 is the whole trajectory so far, against which the new candidate is favoured.
+    """
+    old, new = numbers[top, 2], numbers[top + 1, 2]
+    ratio = math.exp(-abs(new - old))
+    numbers[top, 2] = max(old, new) + math.log1p(ratio)
+    if chance * (1 + ratio if top else 1.0) < (1.0 if new > old else ratio):
+        copy_rows(trees[top], trees[top + 1, :2])
+        numbers[top, 0], numbers[top, 1] = numbers[top + 1, 0], numbers[top + 1, 1]
+    return _join(trees[top], trees[top + 1])
+
+
+@inline
+def _plant(tree: Floats, numbers: Doubles, point: Floats, value: float, initial: float) -> float:
+    """Make a subtree of one point, and return its log weight, given the `initial` energy."""
+    copy_rows(tree, point)
+    copy(tree[_LAST], point[2])
+    copy(tree[_TOTAL], point[2])
+    energy = _energy(value, point[2])
+    numbers[0], numbers[1], numbers[2] = value, energy, initial - energy
+    return initial - energy
+
+
+@entry
+def nuts_transitions(
+    problem: Problem,
+    visited: Floats,
+    records: Doubles,
+    stride: Floats,
+    scale: Floats,
+    planned: Doubles,
+    momenta: Floats,
+    uniforms: Doubles,
+    ends: Floats,
+    trees: Floats,
+    numbers: Doubles,
+    gains: Doubles,
+    goal: float,
+    divergence: float,
+) -> None:
+    """`ends` is room for two points, and `trees` and `numbers` for a stack of subtrees."""
+    surplus, left, right = 0.0, ends[0], ends[1]
+    for t in range(len(gains)):
+        _set_stride(stride, scale, planned[t] * math.exp(gains[t] * surplus))
+        _begin(left, visited[t], momenta[t])
+        copy_rows(right, left)
+        initial = _energy(records[t, _VALUE], momenta[t])
+        _plant(trees[0], numbers[0], left, records[t, _VALUE], initial)
+        steps, depth, accepted, growing, diverged = 0, 0, 0.0, True, False
+        while growing and depth < uniforms.shape[1]:
+            edge, sign = (right, 1.0) if uniforms[t, depth, 0] < 0.5 else (left, -1.0)
+            copy(trees[0, _FIRST], (left if sign > 0 else right)[2])
+            copy(trees[0, _LAST], edge[2])
+            top = leaf = 0
+            while growing and leaf < 1 << depth:
+                top, value = top + 1, _step(problem, edge, stride, sign)
+                gain = _plant(trees[top], numbers[top], edge, value, initial)
+                accepted += math.exp(min(gain, 0.0))
+                diverged = -gain > divergence
+                growing, height = not diverged, 0
+                while growing and leaf >> height & 1:
+                    growing = not _merge(trees, numbers, top - 1, uniforms[t, height, 2])
+                    top, height = top - 1, height + 1
+                leaf += 1
+            growing = growing and not _merge(trees, numbers, 0, uniforms[t, depth, 1])
+            steps, depth = steps + leaf, depth + 1
+        copy_rows(visited[t + 1], trees[0, :2])
+        record = records[t + 1]
+        record[_VALUE], record[_ENERGY] = numbers[0, 0], numbers[0, 1]
+        record[_ACCEPTANCE], record[_DIVERGING] = accepted / steps, diverged
+        record[_STEPS], record[_DEPTH], record[_UNFINISHED] = steps, depth, growing
+        surplus += record[_ACCEPTANCE] - goal

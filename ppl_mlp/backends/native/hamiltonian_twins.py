@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ppl_mlp.backends.native import hamiltonian_loops, isokinetic_loop
 from ppl_mlp.density import State
+from ppl_mlp.inference.hmc import HMCInfo
 from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo
+from ppl_mlp.inference.mcmc.transitions import StepSizes
 
 if TYPE_CHECKING:
     from ppl_mlp.backends.native.target import NativeTarget
@@ -33,27 +35,62 @@ def leapfrog(
     return _state(point, value), point[:, 2]
 
 
-def nuts_tree(
+def _block(state: State, count: int, statistics: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return room for `count` states after `state`, for their records, and for a stride."""
+    chains, dim = state.position.shape
+    visited = state.position.new_empty(chains, count + 1, 2, dim)
+    records = state.log_density.new_empty(chains, count + 1, statistics + 1)
+    visited[:, 0, 0], records[:, 0, 0], visited[:, 0, 1] = state
+    return visited, records, visited.new_empty(chains, dim)
+
+
+def _visited(visited: Tensor, records: Tensor) -> State:
+    """Return the states after the first. Positions are copied, so that draws hold no gradients."""
+    return State(visited[:, 1:, 0].clone(), records[:, 1:, 0], visited[:, 1:, 1])
+
+
+def hmc_transitions(
     target: NativeTarget,
     state: State,
-    momentum: Tensor,
-    stride: Tensor,
-    doublings: Tensor,
-    leaves: Tensor,
+    scale: Tensor,
+    step_sizes: StepSizes,
+    momenta: Tensor,
+    uniforms: Tensor,
+    steps: int,
+    divergence: float,
+) -> tuple[State, HMCInfo]:
+    (planned, gains, goal), (chains, count, dim) = step_sizes, momenta.shape
+    visited, records, stride = _block(state, count, len(HMCInfo._fields))
+    own = (visited, records, stride, scale, planned, momenta, uniforms)
+    point, shared = visited.new_empty(chains, 3, dim), (gains, goal, steps, divergence)
+    target.each_chain(hamiltonian_loops.hmc_transitions, (*own, point), shared, count * steps)
+    target.gradient_evaluations += chains * count * steps
+    acceptance, diverged, energy = records[:, 1:, 1:].unbind(2)
+    return _visited(visited, records), HMCInfo(acceptance, diverged > 0, energy)
+
+
+def nuts_transitions(
+    target: NativeTarget,
+    state: State,
+    scale: Tensor,
+    step_sizes: StepSizes,
+    momenta: Tensor,
+    uniforms: Tensor,
     divergence: float,
 ) -> tuple[State, NUTSInfo]:
-    point, value = _point(state, momentum)
-    points = point[:, None].repeat(1, hamiltonian_loops.POINTS, 1, 1)
-    spans = point.new_empty(len(point), doublings.shape[1] + 2, 3, target.dim)
-    results = value.new_empty(len(point), 6)
-    own = (points, value, spans, results, stride, doublings, leaves)
-    target.each_chain(hamiltonian_loops.nuts_tree, own, (divergence,), target.tree_size)
-    steps, depth, accepted, diverged, unfinished, energy = results.unbind(1)
+    (planned, gains, goal), (chains, count, dim) = step_sizes, momenta.shape
+    visited, records, stride = _block(state, count, len(NUTSInfo._fields))
+    ends, stack = visited.new_empty(chains, 2, 3, dim), uniforms.shape[2] + 1
+    trees = visited.new_empty(chains, stack, hamiltonian_loops.SUBTREE_VECTORS, dim)
+    numbers = records.new_empty(chains, stack, hamiltonian_loops.SUBTREE_NUMBERS)
+    own = (visited, records, stride, scale, planned, momenta, uniforms, ends, trees, numbers)
+    shared, gradients = (gains, goal, divergence), count * target.tree_size
+    target.each_chain(hamiltonian_loops.nuts_transitions, own, shared, gradients)
+    acceptance, diverged, energy, steps, depth, unfinished = records[:, 1:, 1:].unbind(2)
     target.gradient_evaluations += (taken := int(steps.sum()))
-    target.tree_size = taken / len(point)
-    accepted, steps, depth = accepted / steps, steps.long(), depth.long()
-    info = NUTSInfo(accepted, diverged > 0, energy, steps, depth, unfinished > 0)
-    return _state(points[:, 0], value), info
+    target.tree_size = taken / steps.numel()
+    info = NUTSInfo(acceptance, diverged > 0, energy, steps.long(), depth.long(), unfinished > 0)
+    return _visited(visited, records), info
 
 
 def isokinetic_steps(
@@ -75,4 +112,4 @@ def isokinetic_steps(
     return _state(point, value), point[:, 2], errors
 
 
-TWINS: list[Any] = [leapfrog, nuts_tree, isokinetic_steps]
+TWINS: list[Any] = [leapfrog, hmc_transitions, nuts_transitions, isokinetic_steps]

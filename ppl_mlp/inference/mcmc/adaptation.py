@@ -1,36 +1,52 @@
 """Tuning of step sizes and coordinate scales. Each chain is tuned on its own."""
 
-import math
-
 import torch
 from torch import Tensor
+
+from ppl_mlp.inference.mcmc.transitions import StepSizes
 
 
 class DualAveraging:
     """Adapts step sizes to a mean acceptance of `goal` (Hoffman and Gelman 2014, section 3.2).
 
-    The constants are the paper's, and Pyro's defaults: ``gamma = 0.05``, ``t0 = 10``, ``kappa =
-    0.75`` and ``mu = log(10 * step_size)``.
+    After ``t`` transitions the log step size is ``mu + sqrt(t) / gamma / (t + t0) * surplus``,
+    where the surplus is the sum of their ``acceptance - goal``. The constants are the paper's, and
+    Pyro's: ``gamma = 0.05``, ``t0 = 10``, ``kappa = 0.75`` and ``mu = log(10 * step_size)``.
     """
 
     def __init__(self, step_size: Tensor, goal: float) -> None:
-        self.step_size = step_size
-        self._goal = goal
-        self._log_average = step_size.log()
-        self._anchor = self._log_average + math.log(10)
-        self._shortfall = torch.zeros_like(step_size)
-        self._count = 0
+        self._first, self._goal = step_size[:, None], goal
+        self._surplus = torch.zeros_like(self._first)
+        """Column ``t`` holds the surplus after ``t`` transitions."""
+
+    def plan(self, count: int) -> StepSizes:
+        """Return the step sizes of the next `count` transitions."""
+        times = self._times(self._surplus.shape[1] - 1, count)
+        planned = self._log_step_sizes(times, self._surplus[:, -1:]).exp()
+        return StepSizes(planned, self._gains(times), self._goal)
 
     def update(self, acceptance: Tensor) -> None:
-        self._count += 1
-        self._shortfall = self._shortfall.lerp(self._goal - acceptance, 1 / (self._count + 10))
-        log_step = self._anchor - self._shortfall * (self._count**0.5 / 0.05)
-        self._log_average = self._log_average.lerp(log_step, self._count**-0.75)
-        self.step_size = log_step.exp()
+        """Record the acceptance rates of more transitions, as ``(chains, count)``."""
+        later = self._surplus[:, -1:] + (acceptance - self._goal).cumsum(1)
+        self._surplus = torch.cat([self._surplus, later], dim=1)
 
     @property
     def settled(self) -> Tensor:
-        return self._log_average.exp()
+        """Return the running average, to which step size ``t`` added the share ``t ** -kappa``."""
+        times = self._times(0, self._surplus.shape[1])
+        shares = times.clamp(min=1) ** -0.75
+        kept = torch.cat([1 - shares[1:], shares.new_ones(1)]).flip(0).cumprod(0).flip(0)
+        return (self._log_step_sizes(times, self._surplus) @ (shares * kept)).exp()
+
+    def _times(self, first: int, count: int) -> Tensor:
+        return torch.arange(first, first + count).to(self._first)
+
+    def _gains(self, times: Tensor) -> Tensor:
+        return times.sqrt() / 0.05 / (times + 10)
+
+    def _log_step_sizes(self, times: Tensor, surplus: Tensor) -> Tensor:
+        anchor = torch.where(times > 0, 10 * self._first, self._first).log()
+        return anchor + self._gains(times) * surplus
 
 
 class RunningVariance:

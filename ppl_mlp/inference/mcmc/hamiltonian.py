@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,8 +15,15 @@ from ppl_mlp.inference import defaults
 from ppl_mlp.inference.mcmc.adaptation import DualAveraging, RunningVariance, windows
 from ppl_mlp.inference.mcmc.leapfrog import draw_momentum, energy, leapfrog
 from ppl_mlp.inference.mcmc.sampler import Sampler
+from ppl_mlp.inference.mcmc.transitions import StepSizes
 from ppl_mlp.inference.method import Remedies
 from ppl_mlp.inference.results import Draws
+
+_BLOCK_WORK, _LONGEST_BLOCK = 2_000_000, 250
+"""A block's most transitions times rows times parameters, and its most transitions.
+
+Compiled trajectories of 1,000 steps then return to the progress bar within about half a second.
+"""
 
 
 @settings
@@ -25,10 +33,16 @@ class Hamiltonian(Sampler):
     _defaults = defaults.hamiltonian
 
     @abstractmethod
-    def _transition(
-        self, target: Target, state: State, stride: Tensor, generator: torch.Generator
+    def _transitions(
+        self,
+        target: Target,
+        state: State,
+        scale: Tensor,
+        step_sizes: StepSizes,
+        momenta: Tensor,
+        generator: torch.Generator,
     ) -> tuple[State, Any]:
-        """Return the next state, and a named tuple of its statistics under ArviZ's names."""
+        """Return a block's states, and a named tuple of their statistics under ArviZ's names."""
 
     @property
     def remedies(self) -> Remedies:
@@ -39,14 +53,41 @@ class Hamiltonian(Sampler):
     ) -> Iterator[Draws]:
         state = self._start(target, generator, progress)
         state, step_size, scale = self._warm_up(target, state, generator, progress)
-        stride = step_size[:, None].to(scale) * scale
+        return self._sample(target, state, step_size, scale, generator, progress)
 
-        def advance() -> tuple[State, dict[str, Tensor]]:
-            nonlocal state
-            state, info = self._transition(target, state, stride, generator)
-            return state, {**info._asdict(), "step_size": step_size}
+    def _sample(
+        self,
+        target: Target,
+        state: State,
+        step_size: Tensor,
+        scale: Tensor,
+        generator: torch.Generator,
+        progress: Progress,
+    ) -> Iterator[Draws]:
+        while True:
+            positions, records = [], []
+            for block in progress(_blocks(target, 0, self.draws), "sampling"):
+                step_sizes = StepSizes.fixed(step_size, len(block))
+                state, visited, info = self._advance(target, state, scale, step_sizes, generator)
+                positions.append(visited.position)
+                more = {"step_size": step_sizes.planned, "lp": visited.log_density}
+                records.append(info._asdict() | more)
+            stats = {name: torch.cat([r[name] for r in records], dim=1) for name in records[0]}
+            yield Draws(torch.cat(positions, dim=1), stats=stats, notes=self._notes)
 
-        return self._collect(advance, progress)
+    def _advance(
+        self,
+        target: Target,
+        state: State,
+        scale: Tensor,
+        step_sizes: StepSizes,
+        generator: torch.Generator,
+    ) -> tuple[State, State, Any]:
+        """Run one block. Return its last state, all its states, and their statistics."""
+        shape = (*step_sizes.planned.shape, target.dim)
+        momenta = torch.randn(shape, generator=generator, dtype=scale.dtype)
+        visited, info = self._transitions(target, state, scale, step_sizes, momenta, generator)
+        return State._make(field[:, -1] for field in visited), visited, info
 
     def _warm_up(
         self, target: Target, state: State, generator: torch.Generator, progress: Progress
@@ -55,17 +96,25 @@ class Hamiltonian(Sampler):
         accept = known(self.target_accept)
         tuner = DualAveraging(_first_step_size(target, state, scale, generator), accept)
         pending, variance = windows(self.warmup), RunningVariance()
-        for iteration in progress(range(self.warmup), "warming up"):
-            stride = tuner.step_size[:, None].to(scale) * scale
-            state, info = self._transition(target, state, stride, generator)
+        edges = sorted({0, self.warmup, *(end for w in pending for end in (w.start, w.stop))})
+        for block in progress(_blocks(target, *edges), "warming up"):
+            step_sizes = tuner.plan(len(block))
+            state, visited, info = self._advance(target, state, scale, step_sizes, generator)
             tuner.update(info.acceptance_rate)
-            if pending and iteration in pending[0]:
-                variance.add(state.position[:, None], state.gradient[:, None])
-                if iteration == pending[0][-1]:
+            if pending and block.start in pending[0]:
+                variance.add(visited.position, visited.gradient)
+                if block.stop == pending[0].stop:
                     scale, variance, pending = variance.scale(scale), RunningVariance(), pending[1:]
                     step_size = _first_step_size(target, state, scale, generator)
                     tuner = DualAveraging(step_size, accept)
         return state, tuner.settled, scale
+
+
+def _blocks(target: Target, *edges: int) -> list[range]:
+    """Cut the iterations into blocks that cross none of the `edges`. Each is one inner loop."""
+    size = min(max(1, _BLOCK_WORK // (target.rows * target.dim)), _LONGEST_BLOCK)
+    stretches = [range(start, stop) for start, stop in pairwise(edges)]
+    return [each[i : i + size] for each in stretches for i in range(0, len(each), size)]
 
 
 def _first_step_size(

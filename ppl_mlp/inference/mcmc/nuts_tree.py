@@ -1,5 +1,6 @@
 """The No-U-Turn transition, for chains in lockstep."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from ppl_mlp.density import State, Target, inner_loop
 from ppl_mlp.inference.mcmc.leapfrog import energy, leapfrog
+from ppl_mlp.inference.mcmc.transitions import StepSizes, in_turn
 
 
 class NUTSInfo(NamedTuple):
-    """The statistics of one transition, under ArviZ's names. Each field is ``(chains,)``."""
+    """The statistics of each chain's transitions, under ArviZ's names."""
 
     acceptance_rate: Tensor
     diverging: Tensor
@@ -52,32 +54,47 @@ def _joined(a: _Span, b: _Span) -> tuple[_Span, Tensor]:
     return whole, whole.turned | between[0].turned | between[1].turned
 
 
-@inner_loop
+class _Subtree(NamedTuple):
+    """A stretch of trajectory, the log of its points' total weight, and the point drawn from it."""
+
+    span: _Span
+    log_weight: Tensor
+    candidate: _Point
+
+
+def _merged(a: _Subtree, b: _Subtree, chance: Tensor) -> tuple[_Subtree, Tensor]:
+    """Join two halves, keep a candidate by their weights, and say whether they make a U-turn."""
+    (span, turned), log_weight = _joined(a.span, b.span), a.log_weight.logaddexp(b.log_weight)
+    candidate = b.candidate.where(chance < (b.log_weight - log_weight).exp(), a.candidate)
+    return _Subtree(span, log_weight, candidate), turned
+
+
 def nuts_tree(
     target: Target,
     state: State,
     momentum: Tensor,
     stride: Tensor,
-    doublings: Tensor,
-    leaves: Tensor,
+    uniforms: Tensor,
     divergence: float,
 ) -> tuple[State, NUTSInfo]:
     """Make one transition. A chain whose tree is complete waits for the others.
 
-    `doublings` holds two uniforms for each depth, for its direction and for moving to its
-    subtree; `leaves` holds one for each step.
+    `uniforms` is ``(chains, max_depth, 3)``. Each depth has one for its doubling's direction, one
+    for moving to the new subtree, and one for choosing between any two halves of that depth. All
+    such pairs can share it, because the point that is finally chosen lies in only one of them.
     """
+    directions, moves, choices = uniforms.unbind(2)
     left = right = chosen = _Point(state, momentum)
     initial, total = energy(state, momentum), momentum
     steps, depth, accepted, log_weight = torch.zeros(4, len(initial), dtype=torch.float64)
     growing = torch.ones_like(initial, dtype=torch.bool)
     diverged = ~growing
-    for level in range(doublings.shape[1]):
-        forward = doublings[:, level, 0] < 0.5
+    for level in range(uniforms.shape[1]):
+        forward = directions[:, level] < 0.5
         signed = torch.where(forward[:, None], stride, -stride)
-        edge = candidate = right.where(forward, left)
-        sub_weight, inner = torch.full_like(initial, -torch.inf), edge.momentum
-        finished: list[_Span] = []  # Subtrees that wait for their other half, largest first.
+        edge = right.where(forward, left)
+        inner = edge.momentum
+        finished: list[_Subtree] = []  # Subtrees that wait for their other half, largest first.
         depth = depth + growing
         for leaf in range(2**level):
             edge = _Point(*leapfrog(target, *edge, signed * growing[:, None], 1))
@@ -85,22 +102,20 @@ def nuts_tree(
             steps = steps + growing
             accepted = accepted + growing * gain.clamp(max=0).exp()
             diverged = diverged | (growing & (-gain > divergence))
-            sub_weight = torch.logaddexp(sub_weight, gain)
-            take = leaves[:, 2**level + leaf] < (gain - sub_weight).exp()
-            candidate = edge.where(take, candidate)
-            growing, span = growing & ~diverged, _Span(*[edge.momentum] * 3)
-            for _ in range((leaf ^ (leaf + 1)).bit_length() - 1):
-                span, turned = _joined(finished.pop(), span)
+            growing, new = growing & ~diverged, _Subtree(_Span(*[edge.momentum] * 3), gain, edge)
+            for height in range((leaf ^ (leaf + 1)).bit_length() - 1):
+                new, turned = _merged(finished.pop(), new, choices[:, height])
                 growing = growing & ~turned
-            finished.append(span)
+            finished.append(new)
             if growing.is_cpu and not growing.any():  # A GPU synchronises only once per doubling.
                 break
-        move = growing & (doublings[:, level, 1] < (sub_weight - log_weight).exp())
-        chosen = candidate.where(move, chosen)
+        new = finished[0]
+        move = growing & (moves[:, level] < (new.log_weight - log_weight).exp())
+        chosen = new.candidate.where(move, chosen)
         outer = left.where(forward, right).momentum
         right, left = edge.where(growing & forward, right), edge.where(growing & ~forward, left)
-        whole, turned = _joined(_Span(outer, inner, total), finished[0])
-        log_weight, total = torch.logaddexp(log_weight, sub_weight), whole.total
+        whole, turned = _joined(_Span(outer, inner, total), new.span)
+        log_weight, total = log_weight.logaddexp(new.log_weight), whole.total
         growing = growing & ~turned
         if not growing.any():
             break
@@ -108,3 +123,18 @@ def nuts_tree(
         accepted / steps, diverged, energy(*chosen), steps.long(), depth.long(), growing
     )
     return chosen.state, info
+
+
+@inner_loop
+def nuts_transitions(
+    target: Target,
+    state: State,
+    scale: Tensor,
+    step_sizes: StepSizes,
+    momenta: Tensor,
+    uniforms: Tensor,
+    divergence: float,
+) -> tuple[State, NUTSInfo]:
+    """Make a block of `nuts_tree`'s transitions, as `in_turn` does."""
+    transition = partial(nuts_tree, target, divergence=divergence)
+    return in_turn(transition, state, scale, step_sizes, momenta, uniforms)
