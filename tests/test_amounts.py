@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.special
 import scipy.stats
 import torch
 from cases import SILENT, quiet_fit, seeded
@@ -89,6 +90,12 @@ def test_a_poisson_link_has_poisson_zeros_and_a_mean_in_proportion_to_the_events
         (Hurdle(Weibull(high=2.0)), [0, 1]),
         (Hurdle(Gamma(), link="poisson"), [0]),
         (Hurdle(LogNormal(high=1.0), link="poisson"), [0, 1]),
+        (Gamma(high=2.0), [-1, 0, 1]),
+        (Hurdle(Gamma()), [-1, 0, 1]),
+        (Hurdle(Weibull(high=2.0)), [-1, 0, 1]),
+        (Hurdle(Gamma(), link="poisson"), [-1, 0, 1]),
+        (Hurdle(LogNormal(high=1.0), link="poisson"), [-1, 0, 1]),
+        (Hurdle("poisson"), [0]),
         (Heteroscedastic(df=8, ceiling=1.0), [0]),
         (Heteroscedastic(ceiling=1.0), [-1, 0, 1]),
     ],
@@ -101,12 +108,60 @@ def test_the_fused_kernel_matches_pyro(likelihood, sides):
     )
     rows = {"weights": rng.uniform(0.5, 2, 150), "offset": 0.3 * x[:, 1]}
     rows |= {"censored": rng.choice(sides, 150)} if len(sides) > 1 else {}
+    if -1 in sides:
+        rows["censored"] = np.where(y == 0, rows["censored"].clip(min=0), rows["censored"])
     target = prepare(MLP((5,), likelihood=likelihood), x, y, **rows).target()
     fused = select_backend(target, required=True, progress=SILENT)
     positions = 0.5 * torch.randn(4, target.dim, generator=seeded())
     ours, pyros = (each.value_and_grad(positions) for each in (fused, target))
     for found, expected in zip(ours, pyros, strict=True):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * expected.abs().max())
+
+
+def fused_log_likelihood(likelihood, y, log_mean, log_parameter, **rows):
+    """Return one row's fused log likelihood, then its slopes by the two arguments."""
+    model = MLP((), likelihood=likelihood, prior="normal", bias=False, skip=False)
+    x, y = np.array([[1.0], [-1.0]]), np.array([y, 1.0])
+    target = prepare(model, x, y, standardize=False, **rows).target()
+    fused = select_backend(target, required=True, progress=SILENT)
+    position = torch.full((1, target.dim), float(log_mean))
+    position[:, (own := target.program.network.likelihood_coordinates)] = float(log_parameter)
+    value, (gradient,) = fused._evaluate(position, target.data.take(slice(1)), 1.0, 0.0)
+    return float(value), float(gradient.sum() - gradient[own].sum()), float(gradient[own].sum())
+
+
+def with_slopes(function, a, b, step=1e-4):
+    a, b = float(np.float32(a)), float(np.float32(b))
+    by_a = function(a + step, b) - function(a - step, b)
+    by_b = function(a, b + step) - function(a, b - step)
+    return function(a, b), by_a / (2 * step), by_b / (2 * step)
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+@pytest.mark.parametrize(
+    ("noise", "y"), [(0.02, 0.97), (0.02, 1.2), (0.5, 1e-4), (0.5, 1.0), (0.5, 40.0), (3.0, 0.01)]
+)
+def test_fused_gamma_tails_agree_with_scipy(noise, y, side):
+    def log_tail(log_mean, log_noise):
+        shape = np.exp(-2 * log_noise)
+        truth = scipy.stats.gamma(shape, scale=np.exp(log_mean) / shape)
+        return truth.logsf(y) if side > 0 else truth.logcdf(y)
+
+    found = fused_log_likelihood(Gamma(), y, 0.0, np.log(noise), censored=[side, 0])
+    np.testing.assert_allclose(found, with_slopes(log_tail, 0, np.log(noise)), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("concentration", [0.05, 3.0, 1e4])
+@pytest.mark.parametrize(("y", "mean"), [(0, 0.2), (1, 1e-5), (3, 900.0), (1_001_000, 1e6)])
+def test_fused_counts_keep_their_digits(y, mean, concentration):
+    def log_mass(log_ratio, log_count):
+        count = np.exp(log_count)
+        odds, ways = mean * np.exp(log_ratio) / count, -scipy.special.betaln(count, y + 1)
+        return ways - np.log(count + y) - count * np.log1p(odds) - y * np.log1p(1 / odds)
+
+    found = fused_log_likelihood(NegativeBinomial(baseline=mean), y, 0.0, np.log(concentration))
+    expected = with_slopes(log_mass, 0, np.log(concentration))
+    np.testing.assert_allclose(found, expected, 1e-3, 1e-4)
 
 
 TARGETS = {

@@ -95,11 +95,8 @@ def test_offsets_are_fused(name):
 
 @pytest.mark.parametrize(
     ("name", "path"),
-    [(name, "fused") for name in ("gaussian", "heteroscedastic", "log_normal")]
-    + [
-        (name, "compiled")
-        for name in ("student_t", "laplace", "gamma", "poisson", "negative_binomial")
-    ],
+    [(name, "fused") for name in ("gaussian", "heteroscedastic", "log_normal", "gamma")]
+    + [(name, "compiled") for name in ("student_t", "laplace", "poisson", "negative_binomial")],
 )
 def test_censored_rows_take_a_fast_path(name, path):
     options = {"censored": SIDE * (TARGETS[name] != 0), "weights": COPIES, "offset": SHIFT / 2}

@@ -32,7 +32,7 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
     if required and not fused:
         raise ValueError(
             "The fused kernel knows only MLP itself with the built-in priors and likelihoods, "
-            "and censoring only of Gaussian or log-normal noise. "
+            "and censoring only of Gaussian noise or of positive amounts. "
             'Use gradient="auto" for this model.'
         )
     if limits.is_wide(target.dim) and not fused:  # Its time goes into products, as torch's does.

@@ -21,8 +21,8 @@ LogDensity = Callable[[Tensor], Tensor]
 # The exp-sinh rule for a half-line (Takahasi and Mori 1974). It gives about six digits.
 _STEP = 0.16
 _GRID = _STEP * np.arange(-19, 19)
-_LOG_NODES = math.pi / 2 * np.sinh(_GRID)
-_LOG_WEIGHTS = _LOG_NODES + np.log(_STEP * math.pi / 2 * np.cosh(_GRID))
+LOG_NODES = math.pi / 2 * np.sinh(_GRID)
+LOG_WEIGHTS = LOG_NODES + np.log(_STEP * math.pi / 2 * np.cosh(_GRID))
 _LOG_DISTANCES = np.arange(-15.0, 19.0, 3.0)
 """A density is probed at these distances, to find the scale on which it decays."""
 _TERMS = 32
@@ -165,7 +165,7 @@ def _unimodal_tail(
 
 def _quadrature(log_density: LogDensity, start: Tensor, side: Tensor, reach: Tensor) -> Tensor:
     """Return the log integral on `side` of `start`, of a density that decays over about `reach`."""
-    nodes, log_weights = _leading(np.exp(_LOG_NODES), reach), _leading(_LOG_WEIGHTS, reach)
+    nodes, log_weights = _leading(np.exp(LOG_NODES), reach), _leading(LOG_WEIGHTS, reach)
     return (log_weights + log_density(start + side * reach * nodes)).logsumexp(0) + reach.log()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl_mlp.backends.fused import links
+from ppl_mlp.backends.fused import gamma, links
 from ppl_mlp.backends.fused.links import one_less_exp, target
 from ppl_mlp.backends.fused.plan import ABSENT, Plan, Scratch
 from ppl_mlp.backends.native import elementary
@@ -24,8 +24,14 @@ from ppl_mlp.models import likelihoods
 
 LIKELIHOODS = KernelTable("likelihood")
 
-_LARGEST_LOG = 300.0
+_LARGEST_LOG = 60.0
 """Beyond this log mean a negative binomial's log density is linear, and the mean may overflow."""
+
+
+@inline
+def _log_near_one(x: Tile, less_one: Tile) -> Tile:
+    """Return ``log(x)``, with the digits that rounding took from `x` but not from `less_one`."""
+    return log(x) + if_less(absolute(less_one), 0.5, (less_one - (x - 1.0)) / x, 0.0)
 
 
 @inline
@@ -110,48 +116,43 @@ def _laplace(term: Record, scratch: Scratch, starts: range, present: int, deltas
     return -misfit - count * (log_noise + math.log(2))
 
 
-def takes_censoring(likelihood: Any, sides: Any) -> bool:
-    """Return whether the likelihood's function takes rows that are censored on these `sides`."""
-    if type(likelihood) is likelihoods.Warped:
-        return takes_censoring(likelihood.base, sides)
-    if type(likelihood) is likelihoods.Hurdle:  # A lower tail would include the zeros.
-        return bool((sides >= 0).all()) and takes_censoring(likelihood.base, sides)
+def takes_censoring(likelihood: Any) -> bool:
+    """Return whether the likelihood's function takes censored rows."""
+    if type(likelihood) in (likelihoods.Warped, likelihoods.Hurdle):
+        return takes_censoring(likelihood.base)
     if type(likelihood) in (likelihoods.Gaussian, likelihoods.Heteroscedastic):
         return likelihood.tails is None
-    return type(likelihood) in (likelihoods.LogNormal, likelihoods.Weibull)
+    return type(likelihood) in (likelihoods.LogNormal, likelihoods.Gamma, likelihoods.Weibull)
 
 
 @inline
-def _gaussian(
-    term: Record, stack: Floats, tile: int, z: Tile, mask: Tile
-) -> tuple[Tile, Tile, Tile]:
-    """Return minus the slope and minus the log density of a standard normal at `z`, weighted.
+def _sides(term: Record, stack: Floats, tile: int) -> Tile:
+    return fill(0.0) if term.censored == ABSENT else load(stack, tile + term.censored * TILE)
 
-    Censored rows use the tail's probability. The third result is `mask` without those rows.
+
+@inline
+def _gaussian(term: Record, z: Tile, side: Tile) -> tuple[Tile, Tile]:
+    """Return minus the slope and minus the log density of a standard normal at `z`.
+
+    Censored rows use the probability of the tail on their `side`.
     """
     if term.censored == ABSENT:
-        return mask * z, 0.5 * mask * z * z, mask
-    side = load(stack, tile + term.censored * TILE)
+        return z, 0.5 * z * z
     log_tail, hazard = elementary.log_normal_cdf(0.0 - side * z)
-    pull = if_equal(side, 0.0, z, side * hazard)
-    misfit = if_equal(side, 0.0, 0.5 * z * z, 0.0 - log_tail)
-    return mask * pull, mask * misfit, if_equal(side, 0.0, mask, 0.0)
+    return if_equal(side, 0.0, z, side * hazard), if_equal(side, 0.0, 0.5 * z * z, 0.0 - log_tail)
 
 
 @inline
-def _gumbel(term: Record, stack: Floats, tile: int, z: Tile, mask: Tile) -> tuple[Tile, Tile, Tile]:
+def _gumbel(z: Tile, side: Tile) -> tuple[Tile, Tile]:
     """Return what `_gaussian` does, for the logarithm of a standard exponential variable."""
-    hazard, side = exp(z), fill(0.0)
-    if term.censored != ABSENT:
-        side = load(stack, tile + term.censored * TILE)
-    exact = if_equal(side, 0.0, 1.0, 0.0)
+    hazard, exact = exp(z), if_equal(side, 0.0, 1.0, 0.0)
     pull, misfit = hazard - exact, absolute(hazard - exact * z)  # Positive where `exp` clamps z.
     if total(if_less(side, 0.0, 1.0, 0.0)):
         below = one_less_exp(hazard)
         slope = if_less(hazard, 50.0, hazard * exp(0.0 - hazard) / below, 0.0)
         pull = if_less(side, 0.0, 0.0 - slope, pull)
         misfit = if_less(side, 0.0, 0.0 - if_less(z, -20.0, z, log(below)), misfit)
-    return mask * pull, mask * misfit, mask * exact
+    return pull, misfit
 
 
 def _log_baseline(likelihood: Any) -> tuple[Any]:
@@ -170,33 +171,33 @@ def _log_link(likelihood: Any) -> tuple[Any, ...]:
 def _positive(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, spread, is_weibull, is_gamma = scratch.stack, term.spread, term.second, term.third
     noise = spread * math.exp(np.float64(scratch.weights[term.parameter]))
-    shape, value, by_noise, count = 1 / noise**2, 0.0, 0.0, 0.0
+    shape, value, by_noise = 1 / noise**2, 0.0, 0.0
+    # This is the log density of a log amount at its location, and its slope by the log noise.
+    height, rise = -math.log(noise if is_weibull else noise * math.sqrt(2 * math.pi)), -1.0
+    if is_gamma:
+        height = shape * (math.log(shape) - 1) - math.lgamma(shape)
+        rise = -2 * shape * (math.log(shape) - digamma(shape))
     for tile in starts:
         head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         log_y = log(if_less(0.0, mask, y, 1.0))
+        side = if_less(0.0, mask, _sides(term, stack, tile), 0.0)
         r = if_less(0.0, mask, log_y - term.first - spread * load(stack, head), 0.0)
         if is_gamma:
-            series = r * r * (((r * (1 / 120) + 1 / 24) * r + 1 / 6) * r + 0.5)
-            direct = absolute(exp(r) - 1.0 - r)  # It stays positive where `exp` clamps r.
-            excess = if_less(absolute(r), 0.1, series, direct)
-            pull, misfit, exact = mask * shape * (excess + r), mask * shape * excess, mask
-            by_noise += 2 * total(misfit)
+            pull, misfit, widening = gamma.misfit(r, side, shape, height, rise)
         else:
-            if is_weibull:
-                pull, misfit, exact = _gumbel(term, stack, tile, r * (1 / noise), mask)
-            else:
-                pull, misfit, exact = _gaussian(term, stack, tile, r * (1 / noise), mask)
-            pull *= 1 / noise
-            by_noise += total(pull * r)
-        store(stack, head + deltas, spread * pull)
-        value -= total(misfit + exact * log_y)
-        count += total(exact)
-    if not is_gamma:
-        scratch.gradients[term.parameter] += by_noise - count
-        return value - count * math.log(noise if is_weibull else noise * math.sqrt(2 * math.pi))
-    slope = -2 * shape * (math.log(shape) - digamma(shape))
-    scratch.gradients[term.parameter] += by_noise + count * slope
-    return value + count * (shape * (math.log(shape) - 1) - math.lgamma(shape))
+            z = r * (1 / noise)
+            pull, misfit = _gumbel(z, side) if is_weibull else _gaussian(term, z, side)
+            pull, widening = pull * (1 / noise), pull * z
+        if term.censored != ABSENT and (term.hurdle != ABSENT or term.events != ABSENT):
+            misfit, share = links.add_zeros(term, stack, tile, deltas, side, mask, misfit)
+            pull, widening = pull * share, widening * share
+        exact = if_equal(side, 0.0, mask, 0.0)
+        store(stack, head + deltas, spread * mask * pull)
+        count = total(exact)
+        value += count * height - total(mask * misfit + exact * log_y)
+        by_noise += count * rise + total(mask * widening)
+    scratch.gradients[term.parameter] += by_noise
+    return value
 
 
 @LIKELIHOODS.fuses(likelihoods.Ordinal, constants=lambda ordinal: (ordinal.count,))
@@ -265,7 +266,9 @@ def _location_scale(
             by_df += mask * (pull * z * (0.5 / df) - 0.5 * spread)
             pull, misfit, exact = mask * pull, mask * misfit, mask
         else:
-            pull, misfit, exact = _gaussian(term, stack, tile, z, mask)
+            side = _sides(term, stack, tile)
+            pull, misfit = _gaussian(term, z, side)
+            pull, misfit, exact = mask * pull, mask * misfit, if_equal(side, 0.0, mask, 0.0)
         by_log_scale = (pull * z - exact) * free
         store(stack, head + deltas, pull * inverse_scale)
         if varying:
@@ -286,40 +289,47 @@ def _location_scale(
 @LIKELIHOODS.fuses(likelihoods.Poisson, likelihoods.NegativeBinomial, constants=_log_baseline)
 @kernel
 def _counts(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
-    """Score Poisson or negative binomial counts, in double precision, since large terms cancel."""
+    """Score Poisson or negative binomial counts by their deviance, as Loader 2000 does.
+
+    The terms of the usual formula grow with the count, and would cancel in single precision.
+    """
     stack, poisson = scratch.stack, term.parameter == ABSENT
     r = 1.0 if poisson else math.exp(np.float64(scratch.weights[term.parameter]))
-    log_r, log_gamma_r, digamma_r = math.log(r), math.lgamma(r), digamma(r)
-    value = by_r = 0.0
+    rest_of_r, slope_of_r = math.lgamma(r) - r * (math.log(r) - 1), r * (digamma(r) - math.log(r))
+    low, high = -_LARGEST_LOG - term.first, _LARGEST_LOG - term.first
+    root_baseline, value, by_log_r = math.exp(0.5 * term.first), 0.0, 0.0
     for tile in starts:
-        for row in range(tile, tile + TILE):
-            head, y = row + term.head * TILE, np.float64(stack[row + term.target * TILE])
-            if stack[row + present] == 0 or math.isnan(y):
-                stack[head + deltas] = 0.0
-                continue
-            weight, log_mean = stack[row + present], stack[head] + term.first
-            mean = math.exp(log_mean)
-            log_prob = y * log_mean - math.lgamma(y + 1)
-            if poisson:
-                log_zero, zero_by_mean, zero_by_r = -mean, -mean, 0.0
-                log_prob, by_mean, own_by_r = log_prob - mean, y - mean, 0.0
-            else:
-                beyond = max(log_mean - _LARGEST_LOG, 0.0)
-                mean = math.exp(_LARGEST_LOG) if beyond else mean
-                spread, share = math.log1p(mean / r) + beyond, mean / (r + mean)
-                log_zero, zero_by_mean, zero_by_r = -r * spread, -r * share, share - spread
-                log_prob += math.lgamma(y + r) - log_gamma_r - y * log_r - (y + r) * spread
-                surprise = (y - mean) / (r + mean)
-                by_mean, own_by_r = r * surprise, digamma(y + r) - digamma_r - spread - surprise
-            if term.hurdle != ABSENT:  # The count is truncated at zero.
-                odds = 1 / math.expm1(-log_zero)
-                log_prob += math.log1p(odds)
-                by_mean, own_by_r = by_mean + odds * zero_by_mean, own_by_r + odds * zero_by_r
-            value += weight * log_prob
-            by_r += weight * own_by_r
-            stack[head + deltas] = weight * by_mean
+        head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
+        free = if_less(0.0, mask, load(stack, head), 0.0)
+        kept = if_less(free, low, low, if_less(high, free, high, free))
+        root, some = exp(0.5 * kept) * root_baseline, if_less(0.0, y, y, 1.0)
+        mean, rest = root * root, gamma.log_gamma_rest(some)[0] + log(some)
+        if poisson:
+            by_mean, by_r = y - mean, fill(0.0)
+            log_prob = by_mean + y * _log_near_one(mean / some, (mean - some) / some)
+        else:
+            inverse, (rest_of_sum, slope) = 1.0 / (mean + r), gamma.log_gamma_rest(some + r)
+            surprise = (y - mean) * inverse
+            by_mean, rest = surprise * r, rest + rest_of_r - rest_of_sum
+            failures = _log_near_one((y + r) * inverse, surprise)
+            successes = _log_near_one(mean * inverse * ((some + r) / some), (0.0 - by_mean) / some)
+            log_prob = failures * r + y * successes
+            by_r = (failures - surprise) * r + if_less(0.0, y, slope * r - slope_of_r, 0.0)
+        log_prob -= if_less(0.0, y, rest, 0.0)
+        if term.hurdle != ABSENT:  # The count is truncated at zero.
+            hazard = pull = mean  # These are minus the log probability of 0, and its slope.
+            if not poisson:
+                pull, ratio = mean * (r / (mean + r)), mean * (1 / r)
+                hazard = if_less(ratio, 1e-7, mean, elementary.log1p(ratio) * r)
+            above = one_less_exp(hazard)
+            odds = if_less(hazard, 50.0, exp(0.0 - hazard) / above, 0.0)
+            log_prob -= log(above)
+            by_mean, by_r = by_mean - odds * pull, by_r + odds * (pull - hazard)
+        value += total(mask * (log_prob + (free - kept) * by_mean))
+        by_log_r += total(mask * by_r)
+        store(stack, head + deltas, mask * by_mean)
     if not poisson:
-        scratch.gradients[term.parameter] += r * by_r
+        scratch.gradients[term.parameter] += by_log_r
     return value
 
 

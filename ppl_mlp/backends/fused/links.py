@@ -19,7 +19,7 @@ from ppl_mlp.backends.native.elementary import (
     softplus,
 )
 from ppl_mlp.backends.native.jit import inline, kernel
-from ppl_mlp.backends.native.simd import TILE, Tile, if_equal, if_less, load, store, total
+from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, load, store, total
 from ppl_mlp.models.likelihoods.hurdle import LARGEST_LOG_EVENTS
 
 
@@ -88,24 +88,31 @@ def hurdle(term: Record, stack: Floats, starts: range, present: int, deltas: int
     return value
 
 
+@inline
+def _events(term: Record, head: Tile) -> tuple[Tile, Tile, Tile, Tile, Tile]:
+    """Return the expected number of events, its logarithm, and the log probability of any.
+
+    Then come that log probability's slope by the logarithm, and the logarithm's by the `head`.
+    """
+    free = head + term.log_rate
+    log_count = clamp(free, LARGEST_LOG_EVENTS)
+    count = exp(log_count)
+    some = one_less_exp(count)
+    slope = if_less(count, 50.0, count * exp(0.0 - count) / some, 0.0)
+    return count, log_count, log(some), slope, if_equal(free, log_count, 1.0, 0.0)
+
+
 @kernel
 def events(term: Record, stack: Floats, starts: range, present: int, deltas: int) -> float:
-    """Score zeros by the expected number of events, and add that number's share to the size.
-
-    The head of events is overwritten with the slope of that share, for `events_backward`.
-    """
+    """Score zeros by the expected number of events, and add that number's share to the size."""
     value = 0.0
     for tile in starts:
         head, size = tile + term.events * TILE, tile + term.head * TILE
-        (zero, mask), free = _zeros(term, stack, tile, present), load(stack, head) + term.log_rate
-        log_count = clamp(free, LARGEST_LOG_EVENTS)
-        count, inside = exp(log_count), if_equal(free, log_count, 1.0, 0.0)
-        some = one_less_exp(count)
-        log_some, slope = log(some), if_less(count, 50.0, count * exp(0.0 - count) / some, 0.0)
+        zero, mask = _zeros(term, stack, tile, present)
+        count, log_count, log_some, slope, inside = _events(term, load(stack, head))
         value += total(mask * if_less(0.5, zero, 0.0 - count, log_some))
         store(stack, head + deltas, inside * mask * if_less(0.5, zero, 0.0 - count, slope))
         store(stack, size, load(stack, size) + (log_count - log_some) * (1 / term.spread))
-        store(stack, head, inside * (1.0 - slope) * (1 / term.spread))
     return value
 
 
@@ -113,5 +120,27 @@ def events(term: Record, stack: Floats, starts: range, present: int, deltas: int
 def events_backward(term: Record, stack: Floats, starts: range, deltas: int) -> None:
     for tile in starts:
         head, size = tile + term.events * TILE, tile + term.head * TILE
-        through_size = load(stack, head) * load(stack, size + deltas)
+        _, _, _, slope, inside = _events(term, load(stack, head))
+        through_size = inside * (1.0 - slope) * (1 / term.spread) * load(stack, size + deltas)
         store(stack, head + deltas, load(stack, head + deltas) + through_size)
+
+
+@inline
+def add_zeros(
+    term: Record, stack: Floats, tile: int, deltas: int, side: Tile, mask: Tile, misfit: Tile
+) -> tuple[Tile, Tile]:
+    """Add a hurdle's odds of a zero to each lower tail of its base, which is ``exp(-misfit)``.
+
+    Those rows were scored as above zero. Returns the new misfit, and the base's share of the sum.
+    """
+    head = tile + (term.events if term.hurdle == ABSENT else term.hurdle) * TILE
+    logit, by_head = load(stack, head), fill(1.0)
+    if term.hurdle == ABSENT:
+        count, _, log_some, slope, inside = _events(term, logit)
+        logit, by_head = 0.0 - count - log_some, (0.0 - count - slope) * inside
+    gap = logit + misfit
+    zeros = if_less(side, 0.0, sigmoid(gap), 0.0)
+    store(stack, head + deltas, load(stack, head + deltas) + mask * zeros * by_head)
+    both = if_less(0.0, gap, 0.0 - logit, misfit) - softplus(0.0 - absolute(gap))
+    share = if_less(gap, 50.0, sigmoid(0.0 - gap), 0.0)
+    return if_less(side, 0.0, both, misfit), if_less(side, 0.0, share, 1.0)

@@ -52,7 +52,7 @@ def supports(program: Program, data: Batch) -> TypeGuard[NetworkProgram]:
     return (
         all(type(prior) in PRIORS.rows for prior in priors)
         and all(type(_base(task.likelihood)) in LIKELIHOODS.rows for task in each)
-        and (data.censored is None or takes_censoring(network.likelihood, data.censored))
+        and (data.censored is None or takes_censoring(network.likelihood))
         and network.layers.activation in IN_REGISTERS | ACTIVATIONS.rows
     )
 
