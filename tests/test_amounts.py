@@ -240,9 +240,31 @@ def test_fused_quantiles_of_amounts_match_the_likelihoods_own(likelihood):
     rng, x, mean = table(70)
     y = rng.gamma(0.4, mean) * (rng.random(70) < 1 - 0.3 * isinstance(likelihood, Hurdle))
     prediction = quiet_fit(MLP((), likelihood=likelihood), x, y, BRIEF).predict(2 * x)
-    levels = [0.005, 0.4, 0.995]
+    levels = [0.4, 0.005, 0.4, 0.995]
     own = [prediction._mixture.likelihood.quantile(prediction._whole, each) for each in levels]
     np.testing.assert_allclose(prediction._fused(levels, moments=False)[3:], own, rtol=1e-3)
+
+
+@pytest.mark.parametrize("size", [0.3, 60.0])
+@pytest.mark.parametrize(
+    "likelihood", ["poisson", NegativeBinomial(), Hurdle("poisson"), Hurdle("negative_binomial")]
+)
+def test_fused_quantiles_of_counts_are_the_likelihoods_own(likelihood, size):
+    rng, x, mean = table(70)
+    y = rng.poisson(size * rng.gamma(5, mean / 5)) * (rng.random(70) < 0.9)
+    prediction = quiet_fit(MLP((), likelihood=likelihood), x, y, BRIEF).predict(x)
+    levels = [0.4, 1e-5, 0.9, 0.99999]
+    own = [prediction._mixture.likelihood.quantile(prediction._whole, each) for each in levels]
+    np.testing.assert_array_equal(prediction._fused(levels, moments=False)[3:], own)
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", NegativeBinomial(2.0)])
+def test_counts_too_large_to_add_up_still_get_quantiles(likelihood):
+    rng, x, mean = table(20)
+    posterior = quiet_fit(MLP((), likelihood=likelihood), x, rng.poisson(1e5 * mean), BRIEF)
+    prediction = posterior.predict(x[:3])
+    assert prediction._fused([0.9], moments=False) is None
+    np.testing.assert_allclose(prediction.cdf(prediction.quantile(0.9)), 0.9, atol=2e-3)
 
 
 def test_no_target_that_was_never_negative_is_predicted_to_be():

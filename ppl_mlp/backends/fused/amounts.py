@@ -2,6 +2,7 @@
 
 This is only a fast path: `ObservationModel.cdf` and `quantile` define the results, and each fit
 compares the two. It works on logarithms, where each draw has a location for each row and one shape.
+A tile holds draws, so each row and level takes only the steps that it needs.
 """
 
 import math
@@ -16,12 +17,11 @@ from ppl_mlp.backends.native.elementary import (
     absolute,
     exp,
     expm1_near_zero,
-    maximum,
     normal_cdf,
     normal_density,
 )
-from ppl_mlp.backends.native.jit import entry, inline
-from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_less, load, store, total
+from ppl_mlp.backends.native.jit import entry, inline, kernel
+from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_less, load, total
 from ppl_mlp.models import likelihoods
 
 GAMMA, LOG_NORMAL, WEIBULL = range(3)
@@ -39,67 +39,99 @@ _TOLERANCE = 1e-3
 
 
 @inline
-def _gamma(r: Tile, shape: float, log_height: float) -> tuple[Tile, Tile]:
+def _gamma(r: Tile, shape: Tile, log_height: Tile, most: Tile) -> tuple[Tile, Tile]:
     """Return the CDF and density of the logarithm `r` of a gamma variable of mean 1.
 
-    The CDF is a power series. `log_height` is the log density at 0.
+    The CDF is a power series, summed four terms to a division. `log_height` is the log density at
+    0, and beyond `most` the CDF rounds to 1.
     """
-    most = math.log1p(7 / math.sqrt(shape) + 17 / shape)  # Beyond this, the CDF rounds to 1.
     r = if_less(most, r, most, r)
-    ratio, is_near = exp(r), if_less(absolute(r), 0.3, 1.0, 0.0)
-    growth = if_less(0.5, is_near, expm1_near_zero(r * is_near), ratio - 1.0)
+    ratio, near = exp(r), if_less(absolute(r), 0.3, r, 0.0)
+    growth = if_less(absolute(r), 0.3, expm1_near_zero(near), ratio - 1.0)
     density, term, series = exp((r - growth) * shape + log_height), fill(1.0), fill(1.0)
+    x = if_less(ratio, 1e-8, 1e-8, ratio) * shape
+    square = x * x
     for k in range(1, _MOST_TERMS, 4):
-        for j in range(k, k + 4):
-            term *= ratio * (shape / (shape + j))
-            series += term
+        last = shape + (k + 3)
+        two = last * (shape + (k + 2))
+        three = two * (shape + (k + 1))
+        term = term * x / (three * (shape + k))
+        series += term * (((x + last) * x + two) * x + three)
+        term *= square * x
         term = if_less(term, series * 2e-8, 0.0, term)
         if total(term) == 0:
             break
-    return density * series * (1 / shape), density
+    return density * series / shape, density
 
 
 @inline
-def _distribution(family: int, r: Tile, noise: float, log_height: float) -> tuple[Tile, Tile]:
+def _distribution(family: int, r: Tile, draws: Floats, at: int) -> tuple[Tile, Tile]:
     """Return the CDF and the density of a log amount that lies `r` above its location."""
+    precision = load(draws[0], at)
     if family == GAMMA:
-        return _gamma(r, 1 / noise**2, log_height)
-    z = r * (1 / noise)
+        return _gamma(r, precision * precision, load(draws[1], at), load(draws[2], at))
+    z = r * precision
     if family == LOG_NORMAL:
-        return normal_cdf(z), normal_density(z) * (1 / noise)
+        return normal_cdf(z), normal_density(z) * precision
     hazard = exp(if_less(z, 3.5, z, 3.5))
-    return one_less_exp(hazard), hazard * exp(0.0 - hazard) * (1 / noise)
+    return one_less_exp(hazard), hazard * exp(0.0 - hazard) * precision
+
+
+@kernel
+def _quantile(
+    family: int,
+    draws: Floats,
+    locs: Floats,
+    shares: Floats,
+    level: float,
+    value: float,
+    low: float,
+    high: float,
+) -> float:
+    """Run Newton's method from `value`, inside a bracket, or else bisect it, for one row."""
+    for step in range(_MOST_STEPS):
+        miss, slopes = -level, fill(0.0)
+        for at in range(0, len(locs), TILE):
+            cdf, density = _distribution(family, value - load(locs, at), draws, at)
+            miss += total(load(shares, at) * cdf)
+            slopes += load(shares, at) * density
+        low, high = (value, high) if miss < 0 else (low, value)
+        newton = value - miss / (total(slopes) + 1e-30)
+        if abs(miss) < _TOLERANCE * min(level, 1 - level):
+            return newton if low <= newton <= high else value
+        is_free = step < _FREE_STEPS or step % 2 == 1
+        value = newton if is_free and low <= newton <= high else (low + high) / 2
+    return value
 
 
 @entry
-def _solve(family: int, draws: Doubles, locs: Floats, shares: Floats, state: Floats) -> None:
-    """Run Newton's method inside a bracket, or else bisect it, for one tile of rows.
+def _solve(
+    family: int,
+    draws: Floats,
+    locs: Floats,
+    shares: Floats,
+    levels: Doubles,
+    brackets: Doubles,
+    found: Doubles,
+) -> None:
+    """Turn `found` from a typical draw's quantiles into the mixture's, row by row.
 
-    `draws` pairs each noise with its log height. `state` holds tiles of the start, which becomes
-    the result, the bracket's two ends, and the level that the sum by `shares` must reach.
+    `draws` holds each draw's inverse noise, and the last two arguments of `_gamma`. A level of 0
+    is skipped. Each search starts on the line through the last two results.
     """
-    value, low, high = load(state, 0), load(state, TILE), load(state, 2 * TILE)
-    level, done = load(state, 3 * TILE), fill(0.0)
-    tolerance = if_less(level, 0.5, level, 1.0 - level) * _TOLERANCE
-    for step in range(_MOST_STEPS):
-        mass, lost, slope = fill(0.0), fill(0.0), fill(0.0)
-        for i in range(len(draws)):
-            r, share = value - load(locs, i * TILE), load(shares, i * TILE)
-            cdf, density = _distribution(family, r, draws[i, 0], draws[i, 1])
-            term = share * cdf - lost  # This is Kahan's summation.
-            whole = mass + term
-            mass, lost, slope = whole, (whole - mass) - term, slope + share * density
-        miss = mass - level
-        low, high = if_less(miss, 0.0, value, low), if_less(miss, 0.0, high, value)
-        newton, close = value - miss / (slope + 1e-30), if_less(absolute(miss), tolerance, 1, 0)
-        inside = if_less(newton, low, 0.0, if_less(high, newton, 0.0, 1.0))
-        if step >= _FREE_STEPS and step % 2 == 0:
-            inside *= close
-        moved = if_less(0.5, inside, newton, if_less(0.5, close, value, (low + high) * 0.5))
-        done, value = maximum(done, close), if_less(0.5, done, value, moved)
-        if total(done) == TILE:
-            break
-    store(state, 0, value)
+    for row in range(len(found)):
+        (low, high), own, value, slope = brackets[row], 0.0, 0.0, 1.0
+        is_first = True
+        for i in range(found.shape[1]):
+            if levels[row, i] > 0:
+                gap = found[row, i] - own
+                start = min(max(value + slope * gap, low), high)
+                reached = _quantile(
+                    family, draws, locs[row], shares[row], levels[row, i], start, low, high
+                )
+                if not is_first and abs(gap) > 1e-3:
+                    slope = (reached - value) / gap
+                own, value, found[row, i], is_first = found[row, i], reached, reached, False
 
 
 def _standard(family: int, noise: float, levels: Doubles) -> Doubles:
@@ -119,24 +151,26 @@ def _location_and_noise(family: int, amounts: Any) -> tuple[Any, Any]:
 
 
 def quantiles(family: int, components: Any, levels: Any) -> Doubles:
-    """Return ``(levels, rows)`` for `components` of shape ``(draws, rows)``, up to a tile."""
+    """Return ``(levels, rows)`` for `components` of shape ``(draws, rows)``."""
     has_hurdle = hasattr(components, "logits")
     loc, noise = _location_and_noise(family, components.base if has_hurdle else components)
-    loc, noise, rows = loc.numpy(), noise[:, 0].numpy(), loc.shape[1]
-    kept = (-components.logits).sigmoid().numpy() + 1e-30 if has_hurdle else np.ones(loc.shape)
-    # The padding repeats the last row, and sums run down each row's own column.
-    loc, kept = (np.pad(each, ((0, 0), (0, TILE - rows)), "edge") for each in (loc, kept))
-    centre, above_zero = loc.mean(0), kept.mean(0)
-    locs, shares, state = (aligned_zeros(count, TILE) for count in (len(loc), len(loc), 4))
-    locs[:], shares[:] = loc - centre, kept / kept.sum(0)
-    shape, extremes = noise**-2, (noise.min(), np.median(noise), noise.max())
-    draws = np.column_stack([noise, shape * (np.log(shape) - 1) - scipy.special.gammaln(shape)])
-    lowest, highest, found = locs.min(0) - 1, locs.max(0) + 1, np.zeros((len(levels), TILE))
-    for i, level in enumerate(levels):
-        within = 1 - (1 - level) / above_zero  # This is the level among the amounts above 0.
-        state[3] = reached = np.where(within > 0, within, 0.5)
-        own = np.array([_standard(family, each, reached) for each in extremes])
-        state[:3] = own[1], lowest + own.min(0), highest + own.max(0)
-        _solve(family, draws, locs.ravel(), shares.ravel(), state.ravel())
-        found[i] = np.exp(centre + state[0]) * (within > 0)
-    return found[:, :rows]
+    loc, noise = loc.T.contiguous().numpy(), noise[:, 0].numpy()
+    kept = np.ones(loc.shape)
+    if has_hurdle:
+        kept = 1 / (1 + np.exp(np.ascontiguousarray(components.logits.numpy().T))) + 1e-30
+    centre, above_zero = loc.mean(1, keepdims=True), kept.mean(1, keepdims=True)
+    # The draws are padded to whole tiles, with a share of 0.
+    count, padded = len(noise), math.ceil(len(noise) / TILE) * TILE
+    locs, shares = aligned_zeros(len(loc), padded), aligned_zeros(len(loc), padded)
+    locs[:, :count], shares[:, :count] = loc - centre, kept / (count * above_zero)
+    draws, shape = aligned_zeros(3, padded), np.resize(noise, padded) ** -2
+    draws[0], draws[1] = shape**0.5, shape * (np.log(shape) - 1) - scipy.special.gammaln(shape)
+    draws[2] = np.log1p(7 / shape**0.5 + 17 / shape)
+    within = 1 - (1 - np.asarray(levels)) / above_zero  # These are levels among the amounts.
+    reached = np.where(within > 0, within, 0.5)
+    ends = np.column_stack([reached.min(1), reached.max(1)])
+    ends = np.hstack([_standard(family, each, ends) for each in (noise.min(), noise.max())])
+    brackets = np.column_stack([locs.min(1) + ends.min(1) - 1, locs.max(1) + ends.max(1) + 1])
+    found = _standard(family, float(np.median(noise)), reached)
+    _solve(family, draws, locs, shares, within, brackets, found)
+    return (np.exp(centre + found) * (within > 0)).T

@@ -88,8 +88,13 @@ def _distribution(z: Tile, df: int, height: float) -> tuple[Tile, Tile]:
 
 
 @inline
-def _quantile(noise: Noise, heads: Floats, level: float, standard: float) -> Tile:
-    """Run Newton's method inside the range of the draws' own quantiles, or else bisect it."""
+def _quantile(
+    noise: Noise, heads: Floats, level: float, standard: float, shift: Tile
+) -> tuple[Tile, Tile]:
+    """Run Newton's method inside the range of the draws' own quantiles, or else bisect it.
+
+    It starts `shift` above the mean of those. Returns the result, and its own shift.
+    """
     draws, df = len(noise.scales), noise.df
     side, tail = (1.0, level) if level < 0.5 else (-1.0, 1 - level)
     height = math.exp(math.lgamma((df + 1) / 2) - math.lgamma(df / 2)) / math.sqrt(df * math.pi)
@@ -98,6 +103,7 @@ def _quantile(noise: Noise, heads: Floats, level: float, standard: float) -> Til
         own = load(heads, at) + load(heads, at + TILE) * standard
         low, high = if_less(own, low, own, low), maximum(high, own)
         value += own * (1 / draws)
+    centre, value = value, maximum(low, if_less(value + shift, high, value + shift, high))
     for step in range(_MOST_STEPS):
         mass, slope = (fill(0.0), fill(0.0)), fill(0.0)
         for at in range(0, 2 * TILE * draws, 2 * TILE):
@@ -115,7 +121,7 @@ def _quantile(noise: Noise, heads: Floats, level: float, standard: float) -> Til
         done, value = maximum(done, close), if_less(0.5, done, value, moved)
         if total(done) == TILE:
             break
-    return value
+    return value, value - centre
 
 
 @entry
@@ -131,8 +137,12 @@ def summarise(noise: Noise, heads: Floats, levels: np.ndarray, moments: bool, ou
             scale *= exp(tanh(load(heads, at) * (1 / noise.bound)) * noise.bound)
             scale = if_less(noise.ceiling, scale, noise.ceiling, scale)
         store(heads, at, scale)
+    shift = slope = fill(0.0)  # Each search starts on the line through the last two results.
     for i in range(len(levels)):
-        store(out, (3 + i) * TILE, _quantile(noise, heads, levels[i, 0], levels[i, 1]))
+        gap = levels[i, 1] - levels[max(i - 1, 0), 1]
+        value, reached = _quantile(noise, heads, levels[i, 0], levels[i, 1], shift + slope * gap)
+        store(out, (3 + i) * TILE, value)
+        shift, slope = reached, (reached - shift) * (1 / gap) if abs(gap) > 1e-3 else slope
     if not moments:
         return
     means = squares = variances = fill(0.0), fill(0.0)

@@ -2,9 +2,10 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
-from ppl_mlp.backends.fused import amounts
+from ppl_mlp.backends.fused import amounts, counts
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.effects import add_effects
 from ppl_mlp.backends.fused.embedding import prepare_embeddings
@@ -22,7 +23,7 @@ from ppl_mlp.backends.fused.mixtures import Noise, summarise
 from ppl_mlp.backends.fused.plan import Plan, Scratch, make_scratch
 from ppl_mlp.backends.fused.planner import make_plan
 from ppl_mlp.backends.fused.scales import scale_weights
-from ppl_mlp.backends.native.arrays import Floats, aligned_zeros
+from ppl_mlp.backends.native.arrays import Doubles, Floats, aligned_zeros
 from ppl_mlp.backends.native.jit import entry
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.data.batch import Batch
@@ -35,6 +36,9 @@ _SMALLEST_TAIL = 1e-3
 _LARGEST = 1e6
 """Larger inputs are left to double precision, in which their squares cannot overflow."""
 _CHECKED_DRAWS, _CHECKED_ROWS, _CHECKED_LEVELS = 16, 16, (0.01, 0.4, 0.95)
+
+Solver = Callable[[Any, Any], Doubles]
+"""Maps ``(draws, rows)`` distributions and some levels to ``(levels, rows)`` quantiles."""
 
 
 @entry
@@ -191,10 +195,12 @@ class FusedPredictor:
         return Noise(*options)
 
     @cached_property
-    def _family(self) -> int | None:
-        """Return the number in `amounts` of one target's family, if that module serves it."""
+    def _solver(self) -> tuple[Solver, float] | None:
+        """Return what finds quantiles of one amount or count, and the smallest tail it serves."""
         program, whole = self._program, self._program.likelihood
         base: Any = whole.base if type(whole) is likelihoods.Hurdle else whole
+        if type(base) in counts.FAMILIES and not program.row_shape:
+            return counts.quantiles, counts.SMALLEST_TAIL
         if type(base) not in amounts.FAMILIES or program.row_shape:
             return None
         noise = (
@@ -203,12 +209,11 @@ class FusedPredictor:
             else base.output_unit(None)
             * float(self._positions[:, program.network.likelihood_coordinates].min().exp())
         )
-        return amounts.FAMILIES[type(base)] if noise >= amounts.SMALLEST_NOISE else None
+        solver = partial(amounts.quantiles, amounts.FAMILIES[type(base)])
+        return (solver, amounts.SMALLEST_TAIL) if noise >= amounts.SMALLEST_NOISE else None
 
-    def _summaries_of_amounts(
-        self, family: int, x: Tensor, levels: Any, moments: bool, draws: Any
-    ) -> Any:
-        """Return what `summaries` does, or None where an amount overflows."""
+    def _solved(self, solver: Solver, x: Tensor, levels: Any, moments: bool, draws: Any) -> Any:
+        """Return what `summaries` does, or None where a value is too large for the `solver`."""
         found = np.zeros((3 + len(levels), len(x)))
         for start in range(0, len(x), TILE):
             rows = slice(start, start + TILE)
@@ -218,8 +223,10 @@ class FusedPredictor:
                     means, variances = components.mean.numpy(), components.variance.numpy()
                     found[:3, rows] = means.mean(0), means.var(0), variances.mean(0)
                 if len(levels):
-                    found[3:, rows] = amounts.quantiles(family, components, levels)
-        return found if np.isfinite(found).all() else None
+                    found[3:, rows] = solver(components, levels)
+            if not np.isfinite(found[:, rows]).all():
+                return None
+        return found
 
     def summaries(self, x: Tensor, levels: Any, moments: bool, draws: Any = None) -> Any:
         """Return what `summarise` does, as ``(3 + levels, rows)``, or None if it does not apply.
@@ -228,8 +235,8 @@ class FusedPredictor:
         """
         noise, tail = self._noise, min((min(p, 1 - p) for p in levels), default=0.5)
         draws = np.arange(len(self._weights)) if draws is None else draws
-        if self._family is not None and tail >= amounts.SMALLEST_TAIL:
-            return self._summaries_of_amounts(self._family, x, levels, moments, draws)
+        if self._solver and tail >= self._solver[1]:
+            return self._solved(self._solver[0], x, levels, moments, draws)
         if noise is None or tail < _SMALLEST_TAIL:
             return None
         noise = noise._replace(scales=noise.scales[draws])
