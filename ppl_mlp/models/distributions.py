@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
@@ -127,7 +128,7 @@ class PreciseWeibull(Unchecked):
     support = constraints.positive
 
     def __init__(self, log_scale: Tensor, noise: Tensor) -> None:
-        super().__init__(torch.broadcast_shapes(log_scale.shape, noise.shape))
+        super().__init__(np.broadcast_shapes(log_scale.shape, noise.shape))
         self.log_scale, self.noise = log_scale, noise
 
     def log_hazard(self, value: Tensor) -> Tensor:
@@ -159,7 +160,7 @@ class ZeroHurdle(Unchecked):
     """Gives 0 with the probability that `logits` say, and else a value of `base` other than 0."""
 
     def __init__(self, logits: Tensor, base: Any) -> None:
-        super().__init__(torch.broadcast_shapes(logits.shape, base.batch_shape))
+        super().__init__(np.broadcast_shapes(logits.shape, base.batch_shape))
         self.logits, self.base, self.truncated = logits, base, is_discrete(base)
         self.support = base.support if self.truncated else constraints.nonnegative
 
