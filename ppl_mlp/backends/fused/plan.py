@@ -12,6 +12,8 @@ pads the last tile. Weights keep the layout of the flat position; fixed paramete
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ppl_mlp.backends.native.arrays import Floats, Table, aligned_zeros, record
 from ppl_mlp.backends.native.simd import LANES, TILE
 
@@ -37,7 +39,7 @@ EMBEDDED = record("input cosine offset frequencies outgoing end")
 # A unit that the inputs feed, and where its weights from them begin.
 FED = record("unit offset")
 # A gathered one-hot column, which is `low` plus `height` in the rows of its level.
-LEVEL = record("input", "low height")
+LEVEL = np.dtype([("input", "i8"), ("low", "f4"), ("height", "f4")])
 # `kind` selects a function of `priors`, and the rest are that function's constants.
 PRIOR = record("kind start stop", "first second third")
 # One target column. `kind` selects a function of `likelihoods`, with its constants. The heads are
@@ -89,14 +91,14 @@ class Scratch(NamedTuple):
     gradients: Floats
     """The gradient of the log likelihood by `weights`."""
     table: Floats
-    """Each gathered level's term in the `fed` units, then its gradient, then a tile of rows."""
+    """Each gathered level's term in the `fed` units, then its gradient, then two tiles of those."""
     sums: Floats
     """A tile for each frequency of an embedding."""
 
 
 def make_scratch(plan: Plan, dim: int) -> Scratch:
     size = dim + len(plan.constants)
-    table = (2 * (len(plan.levels) + 1) + TILE) * (len(plan.fed) + LANES) if len(plan.levels) else 0
+    table = 2 * (len(plan.levels) + 1 + TILE) * (len(plan.fed) + LANES) if len(plan.levels) else 0
     stack, sums = plan.tiles * plan.stride, TILE * plan.embedded["frequencies"].max(initial=0)
     scratch = Scratch(*map(aligned_zeros, (stack, size, size, size, table, sums)))
     scratch.weights[dim:] = plan.constants

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numba import uint64
 
 from ppl_mlp.backends.fused.plan import ABSENT, Plan, Scratch
 from ppl_mlp.backends.native.arrays import Floats, Record
@@ -12,7 +13,7 @@ from ppl_mlp.backends.native.vectors import add_scaled, copy
 
 @inline
 def _unit_scale(plan: Plan, block: Record, column: int) -> int:
-    index = column if block.shared == ABSENT else plan.scale_of[block.shared + column]
+    index = column if block.shared == ABSENT else plan.scale_of[uint64(block.shared + column)]
     return block.relevance + index
 
 
@@ -35,9 +36,11 @@ def scale_weights(plan: Plan, position: Floats, weights: Floats, factors: Floats
                         factor = math.exp(position[last]) * float(scale)
                         if block.slab_precision > 0:
                             factor /= math.sqrt(1 + block.slab_precision * factor * factor)
-                    own[column] = factor
-                for unit in range(1, block.units):
-                    copy(own[unit * block.fan_in : (unit + 1) * block.fan_in], own)
+                    own[uint64(column)] = factor
+                filled = block.fan_in
+                while filled < len(own):  # Doubling makes the copies long enough to vectorise.
+                    copy(own[filled : 2 * filled], own)
+                    filled *= 2
     for i in range(len(position)):
         weights[i] = position[i] * factors[i]
 
@@ -58,10 +61,17 @@ def add_gradients(plan: Plan, scratch: Scratch, gradient: Floats, weight: float)
                     whole += by_log[i]
                 gradient[block.scale] += whole
                 continue
-            for unit in range(1, block.units):
-                add_scaled(by_log[: block.fan_in], 1.0, by_log[unit * block.fan_in :])
+            units = block.units
+            while units > 1:  # Add the last half of the units to the first.
+                half, units = units // 2, units - units // 2
+                add_scaled(by_log[: half * block.fan_in], 1.0, by_log[units * block.fan_in :])
+            factors, slab = scratch.factors[block.offset :], np.float32(block.slab_precision)
+            last, run, whole = _unit_scale(plan, block, 0), np.float32(0), np.float32(0)
             for column in range(block.fan_in):
-                factor = scratch.factors[block.offset + column]
-                free = by_log[column] * (1 - block.slab_precision * factor**2)
-                gradient[_unit_scale(plan, block, column)] += free
-                gradient[block.scale] += free
+                if _unit_scale(plan, block, column) != last:
+                    gradient[uint64(last)] += run
+                    last, run = _unit_scale(plan, block, column), np.float32(0)
+                free = by_log[column] * (np.float32(1) - slab * factors[column] * factors[column])
+                run, whole = run + free, whole + free
+            gradient[last] += run
+            gradient[block.scale] += whole
