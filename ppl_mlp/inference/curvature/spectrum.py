@@ -2,12 +2,12 @@
 
 import numpy as np
 import scipy.sparse.linalg
-import threadpoolctl
 import torch
 from torch import Tensor
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.density import Target
+from ppl_mlp.inference.optim.blas import one_blas_thread
 
 
 def largest_eigenvalue(
@@ -37,7 +37,7 @@ def largest_eigenvalue(
     if len(moving) == 1 or not first.any() or not np.isfinite(first).all():
         return float(first[0] / start[0])
     hessian = scipy.sparse.linalg.LinearOperator((len(moving),) * 2, product, dtype=float)
-    with threadpoolctl.threadpool_limits(1, "blas"):
+    with one_blas_thread():
         # These are heuristics that trade digits for fewer Hessian-vector products.
         lanczos = {"ncv": min(10, len(moving)), "tol": 1e-4, "return_eigenvectors": False}
         return float(scipy.sparse.linalg.eigsh(hessian, 1, which="LA", v0=start, **lanczos)[0])

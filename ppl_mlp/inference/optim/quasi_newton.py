@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import scipy.optimize
-import threadpoolctl
 import torch
 from torch import Tensor
 
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.inference.optim.blas import one_blas_thread
 from ppl_mlp.inference.optim.config import OptimizerConfig, one_at_a_time
 from ppl_mlp.inference.optim.lasso import lasso_rates
 
@@ -25,13 +25,14 @@ def maximize(
     steps: int,
     *,
     bounds: tuple[Any, Any] | None = None,
+    tolerance: float = 1e-6,
     method: str = "L-BFGS-B",
     stops: Callable[[Tensor, float], bool] | None = None,
 ) -> Tensor:
     """Return `position` with `objective` maximised over the coordinate indices `moving`.
 
-    `stops` is called with the position and the value after each iteration, and returns True to
-    stop.
+    It stops once no slope exceeds `tolerance`. `stops` is called with the position and the value
+    after each iteration, and returns True to stop sooner.
     """
 
     def placed(values: Floats) -> Tensor:
@@ -49,11 +50,10 @@ def maximize(
         if stops and stops(placed(intermediate_result.x), -intermediate_result.fun):
             raise StopIteration
 
-    options = {"maxiter": steps, "gtol": 1e-6}
+    options = {"maxiter": steps, "gtol": tolerance}
     if method == "L-BFGS-B":
         options |= {"maxfun": 2 * steps, "ftol": 0}
-    # SciPy's idle BLAS threads would spin against those that compute the gradient.
-    with threadpoolctl.threadpool_limits(1, "blas"):
+    with one_blas_thread():
         found = scipy.optimize.minimize(
             loss,
             position[moving].double().numpy(force=True),
