@@ -4,18 +4,30 @@ import numba
 import numpy as np
 import pytest
 import torch
-from cases import SILENT, linear, regression_function, seeded, target_of
+from cases import (
+    SILENT,
+    exact_linear_posterior,
+    linear,
+    regression_function,
+    seeded,
+    target_of,
+    with_ones,
+)
 from loop_cases import assert_twins_agree, fused, state, target
 from scipy import stats
 
-from ppl_mlp import MLP
+from ppl_mlp import MLP, priors
 from ppl_mlp.backends.native import jit, optimizer_twins
 from ppl_mlp.backends.native import target as native
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.inference import noise as random
 from ppl_mlp.inference.optim import adam
-from ppl_mlp.inference.optim.batches import Batches
+from ppl_mlp.inference.optim.batches import Batches, IndependentBatches
+from ppl_mlp.inference.optim.descent import sgd_steps
+from ppl_mlp.inference.optim.lbfgs import lbfgs_steps
 from ppl_mlp.inference.variational.elbo import elbo_steps
+from ppl_mlp.inference.variational.natural import ivon_steps
+from ppl_mlp.likelihoods import Gaussian
 
 __all__ = ["fused", "state", "target"]
 
@@ -56,6 +68,75 @@ def test_compiled_loops_read_the_same_minibatches(model, size, monkeypatch):
     ours = optimizer_twins.adam_steps(fast, *arguments, Batches(150, size, seeded()))
     expected = adam.adam_steps(plain, *arguments, Batches(150, size, seeded()))
     torch.testing.assert_close(ours, expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.fixture(scope="module", params=[MLP((5,)), regression_function], ids=["fused", "tape"])
+def paths(request):
+    plain = target_of(request.param, *linear(150))
+    return plain, select_backend(plain, required=False, progress=SILENT)
+
+
+def assert_agree_on_minibatches(loop, paths, size, *arguments, kind=Batches):
+    """The twin is called by name, so it cannot hand the work back to torch unseen."""
+    plain, fast = paths
+    ours = fast.loops[loop.__name__](fast, *arguments, kind(plain.rows, size, seeded()))
+    expected = loop(plain, *arguments, kind(plain.rows, size, seeded()))
+    torch.testing.assert_close(ours, expected, rtol=2e-3, atol=2e-3)
+    return ours
+
+
+@pytest.mark.parametrize(("size", "gaussian"), [(None, False), (None, True), (40, False)])
+def test_dropout_twin(paths, size, gaussian):
+    start, dim = adam.start(paths[0].initial(1, seeded())), paths[0].dim
+    chances = torch.tensor([0.0, 0.1, 0.5, 0.3])
+    masks = random.Masks(random.draw_seeds(seeded(), 20), torch.arange(dim) % 4, chances, gaussian)
+    moving = (torch.arange(dim) % 3 > 0).float()
+    arguments = (start, masks, moving, adam.schedule(20, 0.02), adam.DECAYS)
+    state, _ = assert_agree_on_minibatches(adam.dropout_steps, paths, size, *arguments)
+    assert torch.equal(state[0, 0] != start[0, 0], moving > 0)
+
+
+@pytest.mark.parametrize("gaussian", [False, True])
+def test_masks_have_the_moments_of_inverted_dropout(gaussian):
+    chances, seeds = torch.tensor([0.0, 0.2, 0.5]), random.draw_seeds(seeded(), 20_000)
+    masks = torch.stack(list(random.Masks(seeds, torch.arange(3), chances, gaussian)))
+    torch.testing.assert_close(masks.mean(0), torch.ones(3), rtol=0, atol=0.03)
+    torch.testing.assert_close(masks.T.cov(), (chances / (1 - chances)).diag(), rtol=0, atol=0.04)
+
+
+@pytest.mark.parametrize("size", [None, 40])
+def test_ivon_twin(paths, size):
+    mean = paths[0].initial(1, seeded())
+    start = torch.stack([mean, torch.full_like(mean, 0.05), 0 * mean], dim=1)
+    noise = random.normals(paths[0], 20, 1, seeded(3), reuse=False)
+    schedule = torch.linspace(1, 0.9, 20).double().outer(torch.tensor([0.05, 0.99, 2.0]).double())
+    widest = torch.linspace(0.04, 1, paths[0].dim)[None]
+    assert_agree_on_minibatches(ivon_steps, paths, size, start, noise, schedule, widest, 2.0)
+
+
+def test_sgd_twin(paths):
+    start, rates = paths[0].initial(1, seeded())[0], torch.linspace(0, 1e-4, paths[0].dim)
+    iterates = assert_agree_on_minibatches(
+        sgd_steps, paths, 16, start, rates, 5, 4, kind=IndependentBatches
+    )
+    assert (iterates.diff(dim=0).abs().amax(1) > 0.01).all()
+
+
+def test_lbfgs_twin(target, fused, state):
+    moving = torch.zeros(target.dim).index_fill(0, target.program.linear, 1.0)
+    found = assert_twins_agree(lbfgs_steps, target, fused, state.position[:2], moving, 14)
+    assert torch.equal(found != state.position[:2], moving.expand(2, -1) > 0)
+
+
+def test_lbfgs_reaches_the_exact_mode():
+    X, y = linear(inputs=15)
+    model = MLP((), prior=priors.Normal(1.0, fan_in=False), likelihood=Gaussian(0.5))
+    plain = target_of(model, X, y, standardize=False)
+    exact = exact_linear_posterior(with_ones(X), y, 1.0, 0.5)[0]
+    for each in (plain, select_backend(plain, required=True, progress=SILENT)):
+        (found,) = lbfgs_steps(each, torch.zeros(1, 16), torch.ones(16), 1000)
+        np.testing.assert_allclose(found, exact, atol=1e-3)
+        assert each.gradient_evaluations < 200
 
 
 def test_an_epoch_of_minibatches_repeats_no_row():

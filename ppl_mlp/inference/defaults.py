@@ -93,6 +93,11 @@ def curvature(traits: Traits) -> Structure:
     return "kronecker" if (traits.widest_layer or math.inf) <= LARGEST_FULL else "diagonal"
 
 
+def polishing_steps(traits: Traits) -> int:
+    """Bound the full-batch L-BFGS steps after Adam, to about a second for each network."""
+    return round(min(1000, max(100, 2e10 / (traits.rows * traits.dim))))
+
+
 def mode_search(method: ModeSearch, traits: Traits, modes: int = 1) -> Options:
     chose = method.optimizer == "auto"
     optimizer = "adam" if method.optimizer == "auto" else method.optimizer

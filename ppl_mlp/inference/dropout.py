@@ -15,13 +15,15 @@ from ppl_mlp.density import Target
 from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.inference.noise import Masks, draw_seeds
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import Batches, GradientMethod
 from ppl_mlp.inference.optim.quasi_newton import maximize
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, InitScales, warm_starts
+from ppl_mlp.inference.optim.stopping import some_rows
 from ppl_mlp.inference.results import Approximation, DropoutMasks, scheme_for
 from ppl_mlp.inference.traits import Traits
-from ppl_mlp.models.layers import INPUT, WeightBlock, plain_product
+from ppl_mlp.models.layers import INPUT
 from ppl_mlp.models.observation import log_mixture
 from ppl_mlp.models.requirements import Requirement
 
@@ -29,16 +31,16 @@ _NOTES = {
     False: "Each hidden unit is dropped with probability {:g}.",
     True: "Each hidden unit has Gaussian noise, of the variance of dropout at a rate of {:g}.",
 }
-_SCORED_DRAWS = 100
-"""The masks used to score a rate. A heuristic that trades a noisier score for time."""
+_SCORED_DRAWS, _SCORED_ROWS = 100, 2000
+"""The masks and the most rows that score a rate. Heuristics that trade a noisier score for time."""
 
 
 @settings
 class Dropout(GradientMethod):
     """Units are dropped at random in training, and in prediction too (Gal and Ghahramani 2016).
 
-    The prior acts as weight decay. Learned scales are held. The draws come from no posterior of
-    this model, so only held-out rows can vouch for them.
+    The rows of a step share one mask. The prior acts as weight decay. Learned scales are held. The
+    draws come from no posterior of this model, so only held-out rows can vouch for them.
 
     Args:
         steps, epochs, learning_rate, batch_size: Adam's options, as in `MAP`.
@@ -121,23 +123,15 @@ class Dropout(GradientMethod):
         by_layer[INPUT] = self.input_rate
         gaussian = rate < known(self.gaussian_below)
         learned = len(network.scale_coordinates) - len(network.likelihood_coordinates)
-        held = network.scale_coordinates[:learned]
-        multipliers = network.block_multipliers(start) if network.learns_prior else {}
-        state, stream, history = adam.start(start[None]), Batches(target.rows, size, generator), []
-        for step_size in progress(adam.schedule(steps, self._rate).tolist(), f"rate {rate:g}"):
-            batch = target.data.take(next(stream))
-            log_prior, gradient = target.prior_value_and_grad(state[:, 0])
-            with torch.enable_grad():
-                position = state[0, 0].detach().requires_grad_()
-                weights = network.by_block(position)
-                weights |= {name: weights[name] * factor for name, factor in multipliers.items()}
-                product = _Dropping(by_layer, gaussian, generator)
-                fit = network.noisy_log_likelihood(weights, product, position, batch)
-                fit = fit * (target.rows / batch.rows)
-                gradient += torch.autograd.grad(fit, position)[0]
-            adam.update(state, gradient.index_fill_(1, held, 0.0), step_size, adam.DECAYS)
-            history.append(log_prior[0] + fit.detach())
+        moving = torch.ones_like(start).index_fill(0, network.scale_coordinates[:learned], 0.0)
         units, rates = _units(network, target.dim, by_layer)
+        state, stream, history = adam.start(start[None]), Batches(target.rows, size, generator), []
+        for block in progress(adam.schedule(steps, self._rate).split(500), f"rate {rate:g}"):
+            masks = Masks(draw_seeds(generator, len(block)), units, rates, gaussian)
+            state, values = adam.dropout_steps(
+                target, state, masks, moving, block, adam.DECAYS, stream
+            )
+            history.append(values)
         draws = known(self.draws)
         return DropoutMasks(
             mean=state[0, 0].clone(),
@@ -148,33 +142,10 @@ class Dropout(GradientMethod):
             scheme=scheme_for(draws, target.dim, len(rates)),
             seed=draw_seed(generator),
             scales="validation",
-            history=torch.stack(history),
+            history=torch.cat(history),
             notes=(_NOTES[gaussian].format(rate),),
             chosen={"rate": rate},
         )
-
-
-class _Dropping:
-    """Computes one forward pass's matrix products under inverted dropout.
-
-    Each row has its own mask, which all the weight blocks that leave a layer share.
-    """
-
-    def __init__(self, rates: dict[str, float], gaussian: bool, generator: torch.Generator) -> None:
-        self._rates, self._gaussian, self._generator = rates, gaussian, generator
-        self._kept: dict[str | None, Tensor] = {}
-
-    def __call__(self, block: WeightBlock, weights: Tensor, source: Tensor | None) -> Tensor:
-        rate = self._rates.get(block.source or "")
-        if rate and source is not None and block.source not in self._kept:
-            self._kept[block.source] = source * self._factors(source, rate)
-        return plain_product(block, weights, self._kept.get(block.source, source))
-
-    def _factors(self, source: Tensor, rate: float) -> Tensor:
-        if self._gaussian:
-            noise = torch.randn(source.shape, generator=self._generator).to(source)
-            return 1 + noise * (rate / (1 - rate)) ** 0.5
-        return torch.rand(source.shape, generator=self._generator).to(source).ge_(rate) / (1 - rate)
 
 
 def _units(network: MLPWeights, dim: int, by_layer: dict[str, float]) -> tuple[Tensor, Tensor]:
@@ -201,20 +172,24 @@ def _with_fitted_noise(
 ) -> _Trial:
     """Fit the noise to the target's rows, under the mixture over dropout masks."""
     scheme = scheme_for(_SCORED_DRAWS, target.dim, len(fit.rates))
-    own = network.likelihood_coordinates
+    own, rows = network.likelihood_coordinates, some_rows(target, _SCORED_ROWS)
     draws = replace(fit, draws=_SCORED_DRAWS, scheme=scheme).sample()[0]
-    heads = target.program.outputs(draws, target.x)[..., : network.heads]
+    heads = target.program.outputs(draws, rows.x)[..., : network.heads]
 
     def log_density(position: Tensor) -> Tensor:
         outputs = torch.cat([heads, position[own].expand(*heads.shape[:2], -1)], dim=-1)
-        by_draw = target.program.log_likelihoods(outputs, target.data)
-        return log_mixture(by_draw, target.data.weight).double().sum()
+        by_draw = target.program.log_likelihoods(outputs, rows)
+        return log_mixture(by_draw, rows.weight).double().sum()
 
     def objective(position: Tensor) -> tuple[Tensor, Tensor]:
+        log_prior, by_prior = target.prior_value_and_grad(position[None])
         with torch.enable_grad():
-            value = log_density(position.requires_grad_()) + target.program.log_prior(position)
-            return value.detach(), torch.autograd.grad(value, position)[0]
+            value = log_density(position.requires_grad_())
+            (gradient,) = torch.autograd.grad(value, position)
+        return value.detach() + log_prior[0], gradient + by_prior[0]
 
-    best = maximize(objective, fit.mean, own, steps=30) if len(own) else fit.mean
-    count = target.rows if target.data.weight is None else target.data.weight.sum()
+    # A slope of this size is about a hundredth of a standard error from the best noise.
+    tolerance = 0.01 * rows.rows**0.5
+    best = maximize(objective, fit.mean, own, 30, tolerance=tolerance) if len(own) else fit.mean
+    count = rows.rows if rows.weight is None else rows.weight.sum()
     return _Trial(float((log_density(best) / count).nan_to_num(-torch.inf)), rate, best)

@@ -17,6 +17,7 @@ from ppl_mlp.inference.optim.config import Optimizer, OptimizerConfig
 from ppl_mlp.inference.optim.descent import descend
 from ppl_mlp.inference.optim.evidence import EvidenceSearch
 from ppl_mlp.inference.optim.lasso import lasso_rates
+from ppl_mlp.inference.optim.lbfgs import lbfgs_steps
 from ppl_mlp.inference.optim.newton import newton
 from ppl_mlp.inference.optim.quasi_newton import conjugate_gradients, lbfgs, precise_lbfgs
 from ppl_mlp.inference.optim.starts import LOOSE, warm_starts
@@ -36,7 +37,7 @@ _OPTIMIZERS: dict[str, tuple[Optimizer, tuple[str, ...]]] = {
     "newton": (newton, ()),
 }
 _FINAL_STEPS = 1000
-"""The most L-BFGS iterations after Adam. A heuristic that bounds the run time."""
+"""The most iterations of SciPy's L-BFGS after Adam. A heuristic that bounds the run time."""
 _LARGEST_TO_POLISH = 200
 """The most weights refined in double precision. A heuristic: a Newton step's cost is cubic."""
 
@@ -119,11 +120,20 @@ def _or_better_mode(config: OptimizerConfig, found: Tensor) -> Tensor:
 
 
 def _polish(config: OptimizerConfig, positions: Tensor) -> Tensor:
-    """Refine `positions` by L-BFGS and then, for a small model, in double precision."""
+    """Refine `positions` by L-BFGS and then, for a small model, in double precision.
+
+    A network with hidden layers has many modes of like height, so the last digits of one would tell
+    nothing.
+    """
+    target, network = config.target, config.target.program.network
+    has_lasso = lasso_rates(target.program).any()
+    if network and network.depth and not has_lasso:
+        positions, steps = positions.to(target.x), defaults.polishing_steps(Traits.of(target))
+        return lbfgs_steps(target, positions, config.mask(positions), steps)
     positions = lbfgs(replace(config, steps=_FINAL_STEPS), positions).positions
     if len(config.moving) > _LARGEST_TO_POLISH:
         return positions
-    if lasso_rates(config.target.program).any():
+    if has_lasso:
         return precise_lbfgs(replace(config, steps=100), positions).positions
     return newton(replace(config, steps=10), positions).positions
 
@@ -174,7 +184,8 @@ class MAP(PointEstimate):
 
     Args:
         optimizer: ``"auto"`` is Adam, with `polish` if that is cheap. The rest run alone.
-        polish: Finish by L-BFGS and, for a small model, by Newton steps in double precision.
+        polish: Finish by L-BFGS and, for a small model without hidden layers, by Newton steps in
+            double precision.
         starts: The initial scales from which the evidence is searched, up to 4. For a model
             without learned scales, more than 1 also seeks the mode from draws of the prior.
         rounds: The most optimisations from each start, between which the scales are updated.

@@ -45,6 +45,24 @@ class Normals:
             yield from (math.sqrt(2) * (2 * uniforms(seeds, self.dim) - 1).erfinv()).to(self.like)
 
 
+@dataclass(frozen=True)
+class Masks:
+    """Yields the ``(dim,)`` factors of inverted dropout for each seed. See `DropoutMasks`."""
+
+    seeds: Tensor
+    sources: Tensor
+    rates: Tensor
+    gaussian: bool
+
+    def __iter__(self) -> Iterator[Tensor]:
+        rates, chances = self.rates, uniforms(self.seeds, len(self.rates))
+        if self.gaussian:
+            factors = 1 + (2 * chances - 1).erfinv() * (2 * rates / (1 - rates)).sqrt()
+        else:
+            factors = (chances >= rates) / (1 - rates)
+        return (each[self.sources] for each in factors)
+
+
 def normals(
     target: Target, steps: int, count: int, generator: torch.Generator, *, reuse: bool
 ) -> Iterable[Tensor]:

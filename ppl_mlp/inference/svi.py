@@ -121,8 +121,11 @@ class SVI(MeanFieldMethod):
         )
         state, history = adam.start(parameters[None]), []
         schedule = adam.schedule(steps, self._rate)
-        for block in progress(torch.arange(steps).split(epoch * math.ceil(100 / epoch)), "fitting"):
-            for part in block.split(100):
+        # Each block has a fixed cost, but reused noise takes memory for each step in it.
+        length = 100 if reuse else 500
+        between_checks = epoch * math.ceil(100 / epoch) if callback else length
+        for block in progress(torch.arange(steps).split(between_checks), "fitting"):
+            for part in block.split(length):
                 noise = normals(target, len(part), self.samples, generator, reuse=reuse)
                 arguments = (target, state, noise, schedule[part], weights[part], adam.DECAYS)
                 state, values = elbo_steps(*arguments, stream, **options)

@@ -1,7 +1,6 @@
 """Stochastic weight averaging with a Gaussian (SWAG)."""
 
 import math
-from collections.abc import Iterator
 from itertools import count
 from typing import ClassVar
 
@@ -15,6 +14,8 @@ from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.inference.map import ModeSearch
 from ppl_mlp.inference.method import draw_seed
+from ppl_mlp.inference.optim.batches import Batches, IndependentBatches
+from ppl_mlp.inference.optim.descent import sgd_steps
 from ppl_mlp.inference.results import Approximation, LowRank, scheme_for
 from ppl_mlp.models.requirements import Requirement
 
@@ -63,7 +64,7 @@ class SWAG(ModeSearch):
             )
         (mode,), scales, history = self._find_modes(target, 1, generator, progress)
         # Shuffled epochs would cancel the noise that the spread comes from.
-        stream = (torch.randint(target.rows, (size,), generator=generator) for _ in count())
+        stream = IndependentBatches(target.rows, size, generator)
         mode = mode.to(target.x)
         moving = torch.zeros_like(mode).index_fill(0, target.program.linear, 1.0)
         given = None if self.sgd_rate == "auto" else self.sgd_rate
@@ -94,28 +95,27 @@ class SWAG(ModeSearch):
         target: Target,
         mode: Tensor,
         rates: Tensor,
-        stream: Iterator[Tensor],
+        stream: Batches,
         progress: Progress,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the iterates' mean and variance, and `rank` of them."""
         dropped = self.sgd_steps // 10
         gap = max(1, (self.sgd_steps - dropped) // (self.rank * _SNAPSHOTS_EACH))
-        between = (self.sgd_steps - dropped) // gap // self.rank
-        position, (total, squares) = mode[None].clone(), mode.new_zeros(2, len(mode))
-        seen, kept = 0, []
-        for step in progress(range(-dropped, self.sgd_steps - dropped), "averaging"):
-            gradient = target.value_and_grad(position, rows=next(stream))[1]
-            position.addcmul_(rates, gradient, value=1 / target.rows)
-            if step >= 0 and (step + 1) % gap == 0:
-                moved, seen = position[0] - mode, seen + 1
-                total, squares = total + moved, squares.addcmul(moved, moved)
-                kept += [position[0].clone()] if seen % between == 0 else []
+        snapshots, rates = (self.sgd_steps - dropped) // gap, rates / target.rows
+        position = sgd_steps(target, mode, rates, 1, dropped, stream)[0] if dropped else mode
+        (total, squares), kept = mode.new_zeros(2, len(mode)), []
+        for _ in progress(range(self.rank), "averaging"):
+            iterates = sgd_steps(target, position, rates, snapshots // self.rank, gap, stream)
+            position, moved = iterates[-1].clone(), iterates - mode
+            total, squares = total + moved.sum(0), squares + moved.square().sum(0)
+            kept.append(position)
+        seen = self.rank * (snapshots // self.rank)
         variance = (squares / seen - (total / seen).square()).clamp(min=0)
-        return mode + total / seen, variance, torch.stack(kept[-self.rank :])
+        return mode + total / seen, variance, torch.stack(kept)
 
 
 def _matching_rate(
-    target: Target, mode: Tensor, stream: Iterator[Tensor], generator: torch.Generator
+    target: Target, mode: Tensor, stream: Batches, generator: torch.Generator
 ) -> float:
     linear, variance = target.program.linear, 0.0
     for _ in range(_BATCHES_FOR_NOISE):  # The mean gradient is 0 at the mode.

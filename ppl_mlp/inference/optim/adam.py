@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.density import Target, inner_loop
+from ppl_mlp.inference.noise import Masks
 from ppl_mlp.inference.optim.batches import ALL_ROWS, Batches
 from ppl_mlp.inference.optim.config import OptimizerConfig, OptimizeResult
 
@@ -56,6 +57,29 @@ def adam_steps(
         update(state, gradient.mul_(moving), rate, decays)
         values.append(value)
     return state, torch.stack(values, dim=1)
+
+
+@inner_loop
+def dropout_steps(
+    target: Target,
+    state: Tensor,
+    masks: Masks,
+    moving: Tensor,
+    rates: Tensor,
+    decays: tuple[float, float],
+    stream: Batches,
+) -> tuple[Tensor, Tensor]:
+    """Do as `adam_steps` does for one chain, whose likelihood sees the position times a mask.
+
+    All the rows of a step share its mask. The expected objective is that of a mask for each row.
+    """
+    state, values = state.clone(), []
+    for mask, rate, rows in zip(masks, rates.tolist(), stream, strict=False):
+        fit, gradient = target.value_and_grad(state[:, 0] * mask, rows=rows, prior_weight=0.0)
+        log_prior, by_prior = target.prior_value_and_grad(state[:, 0])
+        update(state, by_prior.addcmul_(gradient, mask).mul_(moving), rate, decays)
+        values.append(fit + log_prior)
+    return state, torch.cat(values)
 
 
 def adam(config: OptimizerConfig, positions: Tensor) -> OptimizeResult:

@@ -43,6 +43,14 @@ class Batches(Iterator[Tensor | None]):
 ALL_ROWS = Batches(0, None, None)
 
 
+class IndependentBatches(Batches):
+    """Draws every row with replacement, so that one step's noise says nothing of the next one's."""
+
+    def take(self, steps: int) -> Tensor:
+        assert self.size
+        return torch.randint(self._rows, (steps, self.size), generator=self._generator)
+
+
 class Budget(NamedTuple):
     steps: int
     batch_size: int

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from ppl_mlp.density import Target, inner_loop
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
+from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.optim.config import OptimizerConfig, one_at_a_time
 from ppl_mlp.inference.optim.lasso import lasso_rates
 
@@ -49,3 +51,16 @@ def _stable_rate(config: OptimizerConfig, position: Tensor) -> float:
     rows = order[: min(config.batch_size or len(order), _ROWS_FOR_CURVATURE)]
     # A piecewise linear density has next to no curvature, and would get no limit.
     return 1 / max(largest_eigenvalue(config.target, position, config.moving, rows), 1.0)
+
+
+@inner_loop
+def sgd_steps(
+    target: Target, position: Tensor, rates: Tensor, count: int, gap: int, stream: Batches
+) -> Tensor:
+    """Return `count` iterates of SGD, `gap` steps apart. `rates` multiply the whole gradient."""
+    position, iterates = position.clone(), position.new_empty(count, len(position))
+    for iterate in iterates:
+        for _ in range(gap):
+            position.addcmul_(rates, target.value_and_grad(position[None], rows=next(stream))[1][0])
+        iterate.copy_(position)
+    return iterates

@@ -3,11 +3,21 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import Target
 from ppl_mlp.inference.optim.quasi_newton import maximize
 from ppl_mlp.models.observation import log_mixture
+
+
+def some_rows(target: Target, most: int) -> Batch:
+    """Return the target's rows or, if there are more than `most`, a fixed random choice of them."""
+    if target.rows <= most:
+        return target.data
+    order = torch.randperm(target.rows, generator=torch.Generator().manual_seed(0), device="cpu")
+    return target.data.take(order[:most].to(target.x.device))
 
 
 def held_out(validation: Target, positions: Tensor) -> Tensor:
