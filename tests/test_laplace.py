@@ -27,7 +27,9 @@ from ppl_mlp.density import FunctionProgram
 from ppl_mlp.density.program import dense
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature import fisher, gauss_newton
+from ppl_mlp.inference.curvature.determinant import Determinant, determinant
 from ppl_mlp.inference.curvature.gauss_newton import Curvature
+from ppl_mlp.inference.optim.scales import ScaleUpdate
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -105,6 +107,63 @@ def test_scales_and_noise_maximise_the_exact_evidence():
 
     found = [draws["output_weight_scale"][0, 0], draws["noise"][0, 0, 0]]
     np.testing.assert_allclose(found, np.exp(scipy.optimize.minimize(loss, [0, 0]).x), rtol=0.01)
+
+
+def log_determinant_by_differences(target, position, own):
+    """Its gradient in the likelihood's parameters, which leave the Jacobian as it is."""
+
+    def at(shift):
+        return Curvature(target, position + shift).precision("full").log_determinant()
+
+    shifts = 1e-5 * torch.eye(target.dim).double()[own]
+    return torch.tensor([(at(shift) - at(-shift)) / 2e-5 for shift in shifts]).double()
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "rows", "units", "tolerance"),
+    [
+        ("heteroscedastic", 12, 20, 1e-5),
+        ("categorical", 12, 20, 1e-5),
+        ("ordinal", 12, 20, 1e-5),
+        ("heteroscedastic", 60, 4, 1e-5),
+        ("gaussian", 120, 20, 1e-5),
+        ("heteroscedastic", 120, 20, 0.05),
+    ],
+    ids=["by row", "singular information", "cuts", "dense", "probed exactly", "probed"],
+)
+def test_each_way_to_the_determinant_matches_the_whole_matrix(likelihood, rows, units, tolerance):
+    X, y = linear(rows)
+    y = np.arange(rows) % 3 if likelihood in ("categorical", "ordinal") else y
+    target = target_of(MLP((units,), prior=priors.Normal(0.7), likelihood=likelihood), X, y)
+    program, position = target.program, target.initial(1, seeded())[0].double()
+    found = determinant(target, position, torch.arange(rows), "full", seeded())
+    root = Curvature(target, position).precision("full").root
+    matrix = root @ root.T
+    assert found.log == pytest.approx(float(matrix.logdet()))
+    expected = 1 - program.prior_precision(position) * matrix.inverse().diag()
+    torch.testing.assert_close(found.determined, expected)
+    slopes = log_determinant_by_differences(
+        target, position, program.network.likelihood_coordinates
+    )
+    torch.testing.assert_close(found.gradient, slopes, rtol=tolerance, atol=1e-5)
+
+
+@pytest.mark.parametrize("prior", ["hierarchical", "horseshoe"])
+def test_updates_of_the_scales_keep_the_weights_and_end_where_autograd_is_flat(prior):
+    target = target_of(MLP((4,), prior=prior), *linear())
+    network, position = target.program.network, target.initial(1, seeded())[0]
+    weights = position[network.coordinates] * network.multipliers(position)
+    determined = torch.rand(len(weights), generator=seeded())
+    update = ScaleUpdate(target, network, None)
+    for _ in range(12):
+        position = update.of_prior(position, Determinant(0.0, determined, torch.zeros(1)))
+    multipliers = network.multipliers(position.requires_grad_())
+    torch.testing.assert_close(
+        position[network.coordinates] * multipliers, weights, rtol=1e-4, atol=0
+    )
+    moved = position.index_copy(0, network.coordinates, weights / multipliers)
+    surrogate = target.program.log_prior(moved) - determined @ multipliers.log()
+    assert torch.autograd.grad(surrogate, position)[0][:-1].abs().max() < 0.05
 
 
 def test_the_centre_is_a_mode_under_the_final_scales():

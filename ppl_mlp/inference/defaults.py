@@ -93,6 +93,17 @@ def curvature(traits: Traits) -> Structure:
     return "kronecker" if (traits.widest_layer or math.inf) <= LARGEST_FULL else "diagonal"
 
 
+def evidence_curvature(traits: Traits, outputs: int) -> Structure:
+    """Choose the structure that every round of the evidence search forms, for so many `outputs`.
+
+    Those are the rows times the heads. Kronecker factors overstate how many weights the data
+    determine, which shrinks them too far on a small table and does no harm on a larger one.
+    """
+    products = outputs * traits.weights * min(outputs, traits.weights)
+    can_factor = traits.depth > 0 and (traits.widest_layer or math.inf) <= LARGEST_FULL
+    return "kronecker" if can_factor and products > 5e8 else curvature(traits)
+
+
 def polishing_steps(traits: Traits) -> int:
     """Bound the full-batch L-BFGS steps after Adam, to about a second for each network."""
     return round(min(1000, max(100, 2e10 / (traits.rows * traits.dim))))
@@ -112,7 +123,7 @@ def mode_search(method: ModeSearch, traits: Traits, modes: int = 1) -> Options:
     starts = rounds = 1
     if traits.learns_prior or traits.learns_noise:
         # One start overfits the default model, and noisy tables need a nearly linear one.
-        starts, rounds = (1 if traits.costly or traits.resumed else 4), (4 if traits.costly else 12)
+        starts, rounds = (1 if traits.costly or traits.resumed else 3), (4 if traits.costly else 12)
     elif chose and modes == 1 and not (traits.is_network or traits.resumed or traits.costly):
         starts = 2  # A function's best mode may be far from the centre of its prior.
     # SGD's rate has halved after a tenth of its steps.

@@ -13,7 +13,7 @@ from ppl_mlp.inference.traits import Traits
 
 @settings
 class Ensemble(PointEstimate):
-    """Modes found from independent starts, trained as one batch (Lakshminarayanan et al. 2017).
+    """Modes found from independent starts (Lakshminarayanan et al. 2017).
 
     The members share the scales and noise that the first one's evidence sets. They are not
     draws from the posterior: where it has a single mode, they coincide.

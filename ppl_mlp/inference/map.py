@@ -189,6 +189,7 @@ class MAP(PointEstimate):
         starts: The initial scales from which the evidence is searched, up to 4. For a model
             without learned scales, more than 1 also seeks the mode from draws of the prior.
         rounds: The most optimisations from each start, between which the scales are updated.
+            A start that falls too far behind is given up sooner.
         steps: The optimiser's steps. It takes half as many after each update of the scales.
         epochs: The same length, in passes over the rows.
         learning_rate: Adam's largest rate. For ``"sgd"`` and

@@ -6,14 +6,13 @@ information F, never is (Martens 2020). With the prior's curvature it is a valid
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import Program, Target
 from ppl_mlp.density.program import JacobianFactor, dense
 from ppl_mlp.density.weights import of_mlp
@@ -25,7 +24,7 @@ from ppl_mlp.models.resolved import shifted
 
 Structure = Literal["full", "kronecker", "diagonal", "last_layer"]
 
-_PANEL = 512
+_PANEL = 128
 """The rows of the matrix updated at once. A heuristic: narrower panels skip more of the upper
 triangle, and wider ones multiply more efficiently.
 """
@@ -71,14 +70,32 @@ def least_precision(program: Program, positions: Tensor) -> Tensor:
     return torch.ones_like(positions).index_copy(1, program.linear, precisions)
 
 
+class Part(NamedTuple):
+    """Holds a chunk of rows' share in the curvature."""
+
+    factors: list[JacobianFactor]
+    fisher: Tensor
+    """Each row's information, ``(rows, columns, columns)``."""
+    outputs: Tensor
+    """The rows' outputs, in which `fisher` is differentiable if that was asked for."""
+
+
 class Curvature:
     """The Gauss-Newton curvature of `target`'s negative log density at `position`.
 
     Given the indices `rows`, the likelihood's part is estimated from those rows and scaled up.
     """
 
-    def __init__(self, target: Target, position: Tensor, rows: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        position: Tensor,
+        rows: Tensor | None = None,
+        *,
+        differentiable: bool = False,
+    ) -> None:
         self._program = program = target.program
+        self._differentiable, self._only_part = differentiable, list[Part]()
         self._position = position.to(program.output_dtype)
         batch = target.data.take(rows)
         self._batch, self._weight = batch, target.rows / batch.rows / target.temperature
@@ -93,18 +110,16 @@ class Curvature:
         """Return the precision of the last `size` coordinates, plus `damping` on its diagonal."""
         prior = self._program.prior_precision(self._position)
         matrix = (prior[-size:].diag() if prior.dim() == 1 else prior).double()
-        for batch, factors in self._chunks():
-            fisher = self._information(self._position, batch, factors)
+        for factors, fisher in self._terms():
             for rows, part in jacobians(factors, size):
                 units = sum(deltas.shape[2] for deltas, _ in part)
                 many_columns = (fisher.shape[1] - 1) * size > _COST_OF_A_UNIT * units
                 (_add_by_unit if many_columns else _add_by_panel)(matrix, part, fisher[rows])
-        return Dense(_cholesky(matrix, damping))
+        return Dense(cholesky(matrix, damping))
 
     def _diagonal(self) -> Factored:
         sums: dict[int, Tensor] = {}
-        for batch, factors in self._chunks():
-            fisher = self._information(self._position, batch, factors)
+        for factors, fisher in self._terms():
             for i, (deltas, sources) in enumerate(factors):
                 sums[i] = sums.get(i, 0) + ((fisher @ deltas) * deltas).sum(1).T @ sources.square()
         priors = self._prior_diagonal([each.shape for each in sums.values()])
@@ -118,8 +133,8 @@ class Curvature:
         """
         lefts: dict[int, Tensor] = {}
         rights: dict[int, Tensor] = {}
-        for batch, factors in self._chunks():
-            fisher, last = self._information(self._position, batch, factors), None
+        for factors, fisher in self._terms():
+            last = None
             for i, (deltas, sources) in enumerate(factors):
                 if deltas is not last:  # Weight blocks into one layer share their deltas.
                     last, square = deltas, deltas.flatten(0, 1).T @ (fisher @ deltas).flatten(0, 1)
@@ -135,36 +150,30 @@ class Curvature:
             blocks.append(Eigenbasis(values, left, right))
         return Factored(tuple(blocks))
 
-    def log_determinant_gradient(self, precision: Precision) -> Tensor:
-        """Return the gradient of ``log det(precision)`` in the position, at a fixed Jacobian."""
-        position = self._position.clone().requires_grad_()
-        gradient = torch.zeros_like(self._position)
-        for batch, factors in self._chunks():
-            covariance = precision.covariance(factors)
-            with torch.enable_grad():
-                fisher = self._information(position, batch, factors)
-                gradient += torch.autograd.grad((fisher * covariance).sum(), position)[0]
-        return gradient
-
-    def _chunks(self) -> Iterator[tuple[Batch, list[JacobianFactor]]]:
+    def parts(self) -> Iterator[Part]:
+        """Yield the rows in chunks. If there is only one, it is computed only once."""
         # A chunk holds 2**23 numbers, or 64 MiB in float64: a heuristic bound on memory.
-        for rows in chunks(self._batch.rows, self._program.factor_width, budget=2**23):
-            batch = self._batch.take(rows).to(self._position)
-            factors = self._program.factors(self._position, batch.x)
-            for deltas in {id(deltas): deltas for deltas, _ in factors}.values():  # Once each.
-                deltas.mul_(self._root_weights[rows, :, None])
-            yield batch, factors
+        slices = chunks(self._batch.rows, self._program.factor_width, budget=2**23)
+        if len(slices) == 1 and not self._only_part:
+            self._only_part = [self._part(slices[0])]
+        return iter(self._only_part or map(self._part, slices))
 
-    def _information(
-        self, position: Tensor, batch: Batch, factors: Sequence[JacobianFactor]
-    ) -> Tensor:
-        program, deltas = self._program, factors[0].deltas
-        outputs = program.outputs(position[None], batch.x)[0].double()
-        fisher = information(program, shifted(outputs, batch.offset), deltas.shape[1])
-        if batch.censored is not None:
-            own = censored_information(program, outputs, batch, deltas.shape[1])
-            fisher = torch.where((batch.censored == 0)[:, None, None], fisher, own)
-        return self._weight * fisher.to(deltas)
+    def _terms(self) -> Iterator[tuple[list[JacobianFactor], Tensor]]:
+        return ((part.factors, part.fisher.detach()) for part in self.parts())
+
+    def _part(self, rows: slice) -> Part:
+        program, batch = self._program, self._batch.take(rows).to(self._position)
+        factors = program.factors(self._position, batch.x)
+        for deltas in {id(deltas): deltas for deltas, _ in factors}.values():  # Once each.
+            deltas.mul_(self._root_weights[rows, :, None])
+        outputs, columns = program.outputs(self._position[None], batch.x)[0], deltas.shape[1]
+        with torch.enable_grad():
+            outputs = outputs.detach().double().requires_grad_(self._differentiable)
+            fisher = information(program, shifted(outputs, batch.offset), columns)
+            if batch.censored is not None:
+                own = censored_information(program, outputs, batch, columns)
+                fisher = torch.where((batch.censored == 0)[:, None, None], fisher, own)
+            return Part(factors, self._weight * fisher.to(deltas), outputs)
 
     def _prior_diagonal(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         prior = self._program.prior_precision(self._position)
@@ -202,7 +211,8 @@ def _finite(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def _cholesky(matrix: Tensor, damping: float) -> Tensor:
+def cholesky(matrix: Tensor, damping: float) -> Tensor:
+    """Factorise the lower triangle of `matrix`, after adding `damping` to its diagonal in place."""
     matrix.diagonal().add_(damping)
     root, failed = torch.linalg.cholesky_ex(_finite(matrix))
     if failed:
