@@ -87,6 +87,20 @@ def test_a_wide_network_shows_its_batches_rate_and_noise():
     assert NUTS().resolved(traits).target_accept > NUTS().resolved(Traits(9, 2, 2)).target_accept
 
 
+@pytest.mark.parametrize("method", [MAP, Laplace, SWAG, SVI, IVON, Dropout])
+def test_hidden_layers_take_minibatches_of_a_large_table(method):
+    def resolved(rows, depth=2, **options):
+        traits = Traits(rows, 1500, 1490, is_network=True, depth=depth)
+        return method(**options).resolved(traits)
+
+    small, large, huge = resolved(2000), resolved(10_000), resolved(1_000_000)
+    assert (small.batch_size, large.batch_size, huge.batch_size) == (None, 512, 512)
+    assert small.steps < large.steps < huge.steps <= 10 * large.steps
+    assert resolved(10_000, batch_size=None).steps == small.steps
+    assert resolved(10_000, steps=7).steps == 7
+    assert resolved(4000, depth=0).batch_size is None
+
+
 def test_fewer_starts_and_rounds_shorten_the_evidence_search():
     def gradients(**options):
         method = MAP(steps=50, polish=False, **options)

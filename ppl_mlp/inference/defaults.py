@@ -26,6 +26,8 @@ Options = dict[str, object]
 LARGEST_FULL = 5000
 """The side of the largest matrix to factorise: it takes 200 MB, and time cubic in its side."""
 _LARGE_BATCH = 4096
+_BATCH, _ROWS_FOR_BATCHES = 512, 2048
+"""Hidden layers are trained on minibatches of this size, on tables of more rows than this."""
 
 # The cheaper an optimiser's step, the more of them it takes.
 _STEPS = {
@@ -56,10 +58,20 @@ def _rate_and_batch(traits: Traits, rate: float, batch: int | None) -> tuple[flo
     return rate, batch or (_LARGE_BATCH if traits.costly else None)
 
 
+def _takes_minibatches(traits: Traits) -> bool:
+    """A model without hidden layers is cheap, and its one mode is wanted exactly."""
+    return traits.depth > 0 and traits.rows > _ROWS_FOR_BATCHES and not traits.wide
+
+
 def _gradient_steps(
     method: GradientMethod, traits: Traits, steps: int, rate: float, batch: int | None = None
 ) -> Options:
     """Resolve the length, the rate and the batch size. The arguments suit a small problem."""
+    if _takes_minibatches(traits) and (batch or math.inf) > _BATCH:
+        # Noisier steps must be more, and more rows can pin down a finer function.
+        growth = min(math.sqrt(traits.rows / _ROWS_FOR_BATCHES), 16)
+        steps = round(2 * steps * growth) if method.batch_size == "auto" else steps
+        batch = _BATCH
     rate, batch = _rate_and_batch(traits, rate, batch)
     found = _fill(method, batch_size=batch if batch and batch < traits.rows else None)
     if method.learning_rate in ("auto", None):
@@ -78,7 +90,7 @@ def _gradient_steps(
 
 def warm_start(traits: Traits) -> tuple[float, int | None]:
     """Return Adam's rate and batch size. A start must be in the right basin, not at its mode."""
-    return _rate_and_batch(traits, 0.02, None)
+    return _rate_and_batch(traits, 0.02, _LARGE_BATCH if _takes_minibatches(traits) else None)
 
 
 def fits_scales_on_all_rows(traits: Traits) -> bool:
@@ -123,7 +135,8 @@ def mode_search(method: ModeSearch, traits: Traits, modes: int = 1) -> Options:
     starts = rounds = 1
     if traits.learns_prior or traits.learns_noise:
         # One start overfits the default model, and noisy tables need a nearly linear one.
-        starts, rounds = (1 if traits.costly or traits.resumed else 3), (4 if traits.costly else 12)
+        starts = 1 if traits.costly or traits.resumed else 3
+        rounds = 4 if traits.costly and not _takes_minibatches(traits) else 12
     elif chose and modes == 1 and not (traits.is_network or traits.resumed or traits.costly):
         starts = 2  # A function's best mode may be far from the centre of its prior.
     # SGD's rate has halved after a tenth of its steps.
@@ -171,9 +184,12 @@ def _mean_field(method: MeanFieldMethod, traits: Traits) -> Options:
 
 
 def svi(method: SVI, traits: Traits) -> Options:
-    return _gradient_steps(method, traits, 20_000, 0.003, _LARGE_BATCH) | _mean_field(
-        method, traits
-    )
+    # Small steps resolve a narrow posterior. Where they are dear, hidden layers take fewer and
+    # larger ones, which cover the same distance.
+    affordable = round(6e8 / (traits.rows * traits.dim), -3) if traits.depth else math.inf
+    steps = int(min(20_000, max(6000, affordable)))
+    found = _gradient_steps(method, traits, steps, 60 / steps, _LARGE_BATCH)
+    return found | _mean_field(method, traits)
 
 
 def ivon(method: IVON, traits: Traits) -> Options:

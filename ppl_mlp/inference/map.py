@@ -195,7 +195,8 @@ class MAP(PointEstimate):
         learning_rate: Adam's largest rate. For ``"sgd"`` and
             ``"gradient_descent"`` it multiplies the mean gradient per row, and ``"auto"`` or None
             follows 1 / lambda_max.
-        batch_size: Rows in a step of Adam or SGD. None takes all.
+        batch_size: Rows in a step of Adam or SGD. None takes all. For hidden layers on over 2,048
+            rows ``"auto"`` is 512, and ``"auto"`` steps then grow as the root of the rows.
         tau: SGD's rate at step t is ``learning_rate * tau / (t + tau)``. None is constant.
         early_stopping: Train on all but `fit`'s validation rows, and return the weights that do
             best on those. The prior's scales are then held at 1.

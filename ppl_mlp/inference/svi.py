@@ -41,9 +41,10 @@ class SVI(MeanFieldMethod):
     Gaussians too, on their logarithms.
 
     Args:
-        steps, epochs: The length, in either unit. ``"auto"`` is 20,000 steps.
+        steps, epochs: The length, in either unit. ``"auto"`` is 20,000 steps, or as few as 6,000
+            for hidden layers on many rows. Minibatches take more, as in `MAP`.
         learning_rate: Adam's first rate; it falls to zero along a cosine.
-        batch_size: Rows in a step. ``"auto"`` takes up to 4,096, and None takes all.
+        batch_size: Rows in a step. ``"auto"`` is as in `MAP`, but at most 4,096. None takes all.
         samples: Draws of the weights in a step.
         local: Use local reparameterisation, which draws each row's pre-activations rather than
             the weights. A step is then less noisy, but costlier.
