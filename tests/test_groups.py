@@ -8,7 +8,7 @@ import pytest
 from cases import QUICK, mostly_slow, quiet_fit, target_of
 from test_row_options import assert_same_density, fast
 
-from ppl_mlp import MLP, SVI, DataWarning, load
+from ppl_mlp import MCLMC, MLP, SVI, DataWarning, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*a new level")
 
@@ -48,6 +48,18 @@ def test_a_new_level_has_the_spread_of_the_known_ones(model, method, groups):
     np.testing.assert_allclose(draws[:, 0], draws[:, 2])
     assert abs(np.corrcoef(draws[:, 0], draws[:, 1])[0, 1]) < 0.25
     assert prediction.outside.tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "heteroscedastic", "gamma", "poisson"])
+def test_rows_with_new_levels_get_fused_summaries_that_match_torchs(likelihood):
+    X, y, _ = grouped(12, 6)
+    method = MCLMC(chains=2, warmup=30, draws=250, steps=4, warm_start=200)
+    posterior = quiet_fit(MLP((3,), likelihood=likelihood), X, np.ceil(np.exp(y / 4)), method)
+    fused = posterior.predict(pd.concat([X, *[NEW] * 25], ignore_index=True))
+    plain = type(fused)(replace(fused._mixture, fused=False), fused._batch, fused._targets)
+    assert fused._fused([0.1], moments=True) is not None
+    pd.testing.assert_frame_equal(fused.to_frame(), plain.to_frame(), rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(fused.function_draws, plain.function_draws, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("groups", [5, 250])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -72,15 +72,24 @@ class FitState:
         return predictor if predictor.agrees_with_pyro(program.example) else None
 
     def _predictor_for(self, batch: Batch) -> FusedPredictor | None:
-        predictor = self._predictor if batch.rows and not self._new_levels(batch) else None
+        predictor = self._predictor if batch.rows else None
         return predictor if predictor and predictor.takes(batch.x) else None
 
     def summaries(self, batch: Batch, levels: Floats, moments: bool) -> Floats | None:
         """Return the fused kernel's moments and quantiles, or None where it does not apply."""
-        if isinstance(self.approximation, Linearized) or batch.offset is not None:
+        is_linearized = isinstance(self.approximation, Linearized)
+        if is_linearized or batch.offset is not None or not (fused := self._predictor_for(batch)):
             return None
-        predictor = self._predictor_for(batch)
-        return predictor.summaries(batch.x, levels, moments) if predictor else None
+        is_new, found = self._has_new_level(batch), np.empty((3 + len(levels), batch.rows))
+        known, new = (~is_new).nonzero()[:, 0], is_new.nonzero()[:, 0]
+        parts = [new[part] for part in chunks(len(new), self.draws * self.columns, self.budget)]
+        for rows in filter(len, [known, *parts]):
+            some = batch.take(rows)
+            given = None if rows is known else self._plain_outputs(some, None)
+            if (own := fused.summaries(some.x, levels, moments, given=given)) is None:
+                return None
+            found[:, rows.numpy()] = own
+        return found
 
     @cached_property
     def positions(self) -> Tensor:
@@ -160,13 +169,25 @@ class FitState:
                     outputs += self._outputs(modes, listed, x, new) - plain
             elif predictor := self._predictor_for(batch):
                 outputs = predictor.outputs(listed, x)
+                if len(rows := self._has_new_level(batch).nonzero()[:, 0]):
+                    outputs[:, rows] = self._plain_outputs(batch.take(rows), draws)
             else:
-                pieces = []
-                for some in self.some_positions(draws):
-                    pieces.append(self._outputs(some, listed[: len(some)], x, new))
-                    listed = listed[len(some) :]
-                outputs = torch.cat(pieces)
+                outputs = self._plain_outputs(batch, draws)
             return self.program.distribution(shifted(outputs.double(), batch.offset))
+
+    @torch.no_grad()
+    def _plain_outputs(self, batch: Batch, draws: Tensor | None) -> Tensor:
+        """Run the network in torch, which alone can give new levels their effects."""
+        x, new, pieces = batch.x.to(self.program.output_dtype), self._new_levels(batch), []
+        listed = torch.arange(self.draws) if draws is None else draws
+        for some in self.some_positions(draws):
+            pieces.append(self._outputs(some, listed[: len(some)], x, new))
+            listed = listed[len(some) :]
+        return torch.cat(pieces).double()
+
+    def _has_new_level(self, batch: Batch) -> Tensor:
+        marks = (each.hashes != 0 for each in self._new_levels(batch))
+        return reduce(torch.logical_or, marks, torch.zeros(batch.rows, dtype=torch.bool))
 
     def _new_levels(self, batch: Batch) -> list[NewLevels]:
         """Too few draws cannot show a random effect's spread, and would only shift the mean."""

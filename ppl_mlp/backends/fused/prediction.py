@@ -212,13 +212,18 @@ class FusedPredictor:
         solver = partial(amounts.quantiles, amounts.FAMILIES[type(base)])
         return (solver, amounts.SMALLEST_TAIL) if noise >= amounts.SMALLEST_NOISE else None
 
-    def _solved(self, solver: Solver, x: Tensor, levels: Any, moments: bool, draws: Any) -> Any:
+    def _solved(
+        self, solver: Solver, x: Tensor, levels: Any, moments: bool, draws: Any, given: Any
+    ) -> Any:
         """Return what `summaries` does, or None where a value is too large for the `solver`."""
         found = np.zeros((3 + len(levels), len(x)))
         for start in range(0, len(x), TILE):
             rows = slice(start, start + TILE)
             with torch.no_grad(), unvalidated(), np.errstate(all="ignore"):
-                components = self._program.distribution(self.outputs(torch.tensor(draws), x[rows]))
+                own = (
+                    self.outputs(torch.tensor(draws), x[rows]) if given is None else given[:, rows]
+                )
+                components = self._program.distribution(own)
                 if moments:
                     means, variances = components.mean.numpy(), components.variance.numpy()
                     found[:3, rows] = means.mean(0), means.var(0), variances.mean(0)
@@ -228,15 +233,18 @@ class FusedPredictor:
                 return None
         return found
 
-    def summaries(self, x: Tensor, levels: Any, moments: bool, draws: Any = None) -> Any:
+    def summaries(
+        self, x: Tensor, levels: Any, moments: bool, draws: Any = None, given: Tensor | None = None
+    ) -> Any:
         """Return what `summarise` does, as ``(3 + levels, rows)``, or None if it does not apply.
 
-        The mixture is over the listed `draws`, or over all.
+        The mixture is over the listed `draws`, or over all. Outputs that are `given` stand in for
+        those of `x`.
         """
         noise, tail = self._noise, min((min(p, 1 - p) for p in levels), default=0.5)
         draws = np.arange(len(self._weights)) if draws is None else draws
         if self._solver and tail >= self._solver[1]:
-            return self._solved(self._solver[0], x, levels, moments, draws)
+            return self._solved(self._solver[0], x, levels, moments, draws, given)
         if noise is None or tail < _SMALLEST_TAIL:
             return None
         noise = noise._replace(scales=noise.scales[draws])
@@ -250,7 +258,14 @@ class FusedPredictor:
             summarise(noise, heads.ravel(), pairs, moments, out.ravel())
             found[:, rows] = out[:, : rows.stop - rows.start]
 
-        self._each_tile(x, draws, 2, finish)
+        if given is None:
+            self._each_tile(x, draws, 2, finish)
+        else:
+            for start in range(0, len(x), TILE):
+                own = given[:, start : start + TILE, : self._program.network.heads].mT.numpy()
+                heads = aligned_zeros(len(draws), 2, TILE)
+                heads[:, : own.shape[1], : own.shape[2]] = own
+                finish(slice(start, start + own.shape[2]), heads)
         if isinstance(likelihood := self._program.likelihood, likelihoods.Warped):
             found[0] += likelihood.warp.low - likelihood.warp.width
             found[3:] = likelihood.warp.inverse(torch.from_numpy(found[3:])).numpy()
