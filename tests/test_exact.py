@@ -89,7 +89,13 @@ def test_every_method_against_a_grid(method, answer, allowance, answers):
     draws = np.stack(
         [posterior.draws["output_weight"][..., 0, 0], posterior.draws["output_bias"][..., 0]]
     )
+    mean, sd = draws.mean((1, 2)), draws.std((1, 2))
+    errors = np.zeros((2, 2))
     if posterior.diagnose().ess is not None:
-        allowance += 4 * r_hat_and_ess(draws)[1] ** -0.5
-    for found, right in zip((draws.mean((1, 2)), draws.std((1, 2))), answers[answer], strict=True):
-        np.testing.assert_array_less(abs(found - right) / answers["exact"][1], allowance)
+        # An sd has its own ESS, which is far below the mean's where draws are antithetic.
+        halves = ((draws - mean[:, None, None]) / sd[:, None, None]) ** 2 / 2
+        errors = [each.std((1, 2)) / r_hat_and_ess(each)[1] ** 0.5 for each in (draws, halves)]
+        errors[0] /= sd
+    for found, right, error in zip((mean, sd), answers[answer], errors, strict=True):
+        gap = abs(found - right) / answers["exact"][1]
+        np.testing.assert_array_less(gap, allowance + 4 * error)
