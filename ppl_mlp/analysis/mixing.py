@@ -85,7 +85,7 @@ def check_chains(
     if is_network(state):
         yield from check_modes(probes, r_hats.get(AT_DATA, r_hats["all"]), remedies)
     else:
-        yield from check_mixing(probes, table.T["all"], remedies)
+        yield from check_mixing(probes, table, remedies)
     if r_hats.get(AWAY, 1) > _APART_R_HAT:
         yield Finding(
             "good",
@@ -140,9 +140,11 @@ def check_modes(probes: Probes, r_hat: float, remedies: Remedies) -> Iterator[Fi
     yield Finding("good", _seed_effects(probes))
 
 
-def check_mixing(probes: Probes, figures: pd.Series, remedies: Remedies) -> Iterator[Finding]:
+def check_mixing(probes: Probes, table: pd.DataFrame, remedies: Remedies) -> Iterator[Finding]:
     """Judge the R-hat and ESS of a model that is expected to mix."""
-    r_hat, worst, ess = figures["r_hat"], figures["r_hat_worst"], figures["ess"]
+    r_hat, worst, ess = table.T["all"][["r_hat", "r_hat_worst", "ess"]]
+    # The noise is one quantity among dozens, and every interval rests on it.
+    worst = max(worst, table["r_hat"].max())
     if not (r_hat <= _GOOD_R_HAT and worst <= _GOOD_WORST_R_HAT and ess >= _GOOD_ESS):
         remedy = remedies.more_mixing or (
             "Take more `warmup` and `draws`. If R-hat stays high, the posterior has several modes, "
@@ -150,7 +152,7 @@ def check_mixing(probes: Probes, figures: pd.Series, remedies: Remedies) -> Iter
         )
         yield Finding(
             "unreliable" if r_hat > _USABLE_R_HAT else "rough",
-            f"The chains have not mixed: R-hat {r_hat:.2f} (worst 5%: {worst:.2f}), ESS {ess:.0f}. "
+            f"The chains have not mixed: R-hat {r_hat:.2f} (at worst {worst:.2f}), ESS {ess:.0f}. "
             f"{_seed_effects(probes)} {remedy}",
         )
     elif r_hat > _NOTABLE_R_HAT:
