@@ -36,7 +36,7 @@ from ppl_mlp import (
 )
 from ppl_mlp._internal import limits
 from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
-from ppl_mlp.inference.mcmc.sghmc_cycle import sghmc_cycle
+from ppl_mlp.inference.mcmc.sghmc_cycle import Damping, SGHMCState, cycle_sizes, sghmc_cycle
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
@@ -159,14 +159,25 @@ def test_sghmc_undoes_a_cycle_that_blows_up_and_cools_again():
     target = target_of(network(), X, Y, standardize=False)
     state = target.state(torch.tensor(MEAN).float().expand(20, -1).clone())
     stable = 2 / np.linalg.eigvalsh(PRECISION).max() ** 0.5
-    options = {"steps": 200, "friction": 0.3, "stream": Batches(len(X), None, seeded())}
+    options = {
+        "sizes": cycle_sizes(200),
+        "damping": Damping(0.3),
+        "stream": Batches(len(X), None, seeded()),
+    }
+    momentum = torch.randn(state.position.shape, generator=seeded(1))
     for share, expected in [(0.5, True), (1.02, False)]:
         stride = torch.full_like(state.position, share * stable)
         after, (_, sound) = sghmc_cycle(
-            target, state, stride, generator=seeded(), reuse_noise=False, **options
+            target,
+            SGHMCState(state, momentum),
+            stride,
+            0 * stride,
+            generator=seeded(),
+            reuse_noise=False,
+            **options,
         )
         assert (sound.float().mean() > 0.5) == expected
-        assert torch.equal(after.position[~sound], state.position[~sound])
+        assert torch.equal(after.point.position[~sound], state.position[~sound])
 
 
 @pytest.mark.parametrize(

@@ -236,9 +236,28 @@ def mclmc(method: MCLMC, traits: Traits) -> Options:
     return _fill(method, steps=steps, energy_variance=variance) | {"trials": trials}
 
 
+def prefers_minibatches(traits: Traits) -> bool:
+    """Say whether SGHMC is the better sampler.
+
+    Without hidden layers, all the rows are cheap to read, and exact estimates matter more.
+    """
+    return traits.rows >= (4000 if traits.depth else 100_000) and not traits.needs_all_rows
+
+
 def sghmc(method: SGHMC, traits: Traits) -> Options:
     # Fresh random numbers for a wide network cost more than its gradient.
-    return _fill(method, reuse_noise=traits.wide)
+    found = _fill(method, reuse_noise=traits.wide)
+    if traits.wide or not prefers_minibatches(traits):
+        return found | _fill(method, steps=100, batch_size=256, friction=0.05, lookahead=0.0)
+    # The noise of an epoch's batches cancels, if the epoch is short beside the momentum's memory.
+    found |= _fill(method, batch_size=max(256, traits.rows // 48))
+    size = max(256, traits.rows // 48) if method.batch_size == "auto" else method.batch_size
+    # The default sampler's 94 cycles read the table so many times. Without hidden layers, a step
+    # is cheap, and the chains are expected to mix.
+    epochs = max(100, 50 + 2.6e6 / traits.rows) if traits.depth else 400
+    steps = round(epochs / 94 * traits.rows / (size or 256))
+    friction, lookahead = 0.002 if traits.depth else 0.005, 2.0 * (method.friction == "auto")
+    return found | _fill(method, steps=steps, friction=friction, lookahead=lookahead)
 
 
 def smc(method: SMC, traits: Traits) -> Options:

@@ -9,12 +9,21 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Fraction, Positive, known, settings
+from ppl_mlp._internal.settings import (
+    Auto,
+    Count,
+    CountOrZero,
+    Fraction,
+    NonNegative,
+    Positive,
+    known,
+    settings,
+)
 from ppl_mlp.density import State, Target
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.gauss_newton import least_precision
 from ppl_mlp.inference.mcmc.sampler import Sampler
-from ppl_mlp.inference.mcmc.sghmc_cycle import sghmc_cycle
+from ppl_mlp.inference.mcmc.sghmc_cycle import Damping, SGHMCState, cycle_sizes, sghmc_cycle
 from ppl_mlp.inference.method import Remedies
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.results import Draws
@@ -23,6 +32,10 @@ _POWER_STEPS = 6
 """The power iterations that estimate lambda_max. A heuristic: each costs a gradient."""
 _LARGEST_GROWTH = 3.0
 """The most that a step size grows in one warm-up cycle. A heuristic: faster risks divergence."""
+_BORNE_WITH_LOOKAHEAD, _HELD_WITH_LOOKAHEAD = 0.01, 0.8
+"""Lookahead cools a chain as it goes. So steps may be as long as this much friction would allow,
+and keep their length for this share of a cycle. Both were chosen on validation rows.
+"""
 
 
 @settings
@@ -38,20 +51,27 @@ class SGHMC(Sampler):
     Args:
         chains, warm_start, temperature: As in `MCLMC`.
         warmup, draws: The cycles that are dropped, and those that are kept.
-        steps: Minibatches in a cycle.
-        batch_size: Rows in a minibatch. None takes all.
-        step_size: The longest step, relative to the lesser of ``1 / sqrt(lambda_max)``, which is
-            half the limit of stability, and ``sqrt(friction)``.
-        friction: The share of the momentum that each step replaces by noise.
+        steps: Minibatches in a cycle. ``"auto"`` is 100, or follows the size of a large table.
+        batch_size: Rows in a minibatch, also of the warm start. None takes all. ``"auto"`` is 256,
+            or a 48th of the table if that is more.
+        step_size: The longest step, relative to the lesser of half the limit of stability, and
+            ``sqrt(friction)``.
+        friction: The share of the momentum that each step replaces by noise. ``"auto"`` is 0.05,
+            and at most 0.005 on a large table.
+        lookahead: Each gradient is taken so many steps ahead, as in Nesterov's method. That damps
+            each direction by its curvature, as minibatch noise heats it, so the friction can be
+            low, and flat directions are explored faster. ``"auto"`` is 2 wherever the friction is
+            left to be low, and else 0.
         reuse_noise: As in `SVI`.
     """
 
     warmup: CountOrZero = 30
     draws: Count = 100
-    steps: Count = 100
-    batch_size: Count | None = 256
+    steps: Count | Auto = "auto"
+    batch_size: Count | Auto | None = "auto"
     step_size: Positive = 1.0
-    friction: Fraction = 0.05
+    friction: Fraction | Auto = "auto"
+    lookahead: NonNegative | Auto = "auto"
     reuse_noise: bool | Auto = "auto"
 
     _defaults = defaults.sghmc
@@ -62,34 +82,38 @@ class SGHMC(Sampler):
     def _stream(
         self, target: Target, generator: torch.Generator, progress: Progress
     ) -> Iterator[Draws]:
-        state = self._start(target, generator, progress)
-        stream = Batches(target.rows, self.batch_size, generator)
+        point = self._start(target, generator, progress, known(self.batch_size))
+        stream = Batches(target.rows, known(self.batch_size), generator)
         cycle = partial(
             sghmc_cycle,
             target,
-            steps=self.steps,
-            friction=self.friction,
+            damping=Damping(known(self.friction), known(self.lookahead)),
             stream=stream,
             generator=generator,
             reuse_noise=known(self.reuse_noise),
         )
-        scale = torch.ones_like(state.position)
-        stride, squares = self._stride(target, state.position, scale, stream, generator), None
-        _, at_rest = cycle(state, 0 * stride)
+        sizes = cycle_sizes(known(self.steps), _HELD_WITH_LOOKAHEAD if self.lookahead else 0.0)
+        scale = torch.ones_like(point.position)
+        state = SGHMCState(point, torch.randn(scale.shape, generator=generator).to(scale))
+        prior = least_precision(target.program, point.position)
+        stride, squares = self._stride(target, point.position, scale, stream, generator), None
+        _, at_rest = cycle(state, 0 * stride, prior, sizes[:100])
         stride = stride.fmin(self._bearable(at_rest.squared_gradient))
         for _ in progress(range(self.warmup), "warming up"):
-            state, (seen, sound) = cycle(state, stride)
+            state, (seen, sound) = cycle(state, stride, prior, sizes)
+            position = state.point.position
             squares = seen if squares is None else squares.lerp(seen, 0.3)
-            scale = (squares + least_precision(target.program, state.position)).rsqrt()
+            prior = least_precision(target.program, position)
+            scale = (squares + prior).rsqrt()
             longest = stride * torch.where(sound, _LARGEST_GROWTH, 0.5)[:, None].to(stride)
-            stride = self._stride(target, state.position, scale, stream, generator).fmin(longest)
+            stride = self._stride(target, position, scale, stream, generator).fmin(longest)
 
         def advance() -> tuple[State, dict[str, Tensor]]:
             nonlocal state, stride
-            state, (seen, sound) = cycle(state, stride)
+            state, (seen, sound) = cycle(state, stride, prior, sizes)
             # A unit that was inactive in warm-up has far too large a step once it activates.
             stride = stride.fmin(2 * self._bearable(seen)).where(sound[:, None], stride / 2)
-            return state, {"diverging": ~sound}
+            return state.point, {"diverging": ~sound}
 
         return self._collect(advance, progress)
 
@@ -97,9 +121,14 @@ class SGHMC(Sampler):
     def remedies(self) -> Remedies:
         return Remedies(f"step_size={self.step_size / 4:g}")
 
+    @property
+    def _borne(self) -> float:
+        """The variance that minibatch noise may add to a momentum in one step."""
+        return max(known(self.friction), _BORNE_WITH_LOOKAHEAD if self.lookahead else 0.0)
+
     def _bearable(self, squared_gradient: Tensor) -> Tensor:
-        """Return the largest step sizes at which friction can offset this gradient noise."""
-        return self.step_size * (self.friction / squared_gradient).sqrt()
+        """Return the largest step sizes at which the damping can offset this gradient noise."""
+        return self.step_size * (self._borne / squared_gradient).sqrt()
 
     def _stride(
         self,
@@ -123,4 +152,5 @@ class SGHMC(Sampler):
             largest = change.norm(dim=1, keepdim=True).nan_to_num(1e12, 1e12).clamp(min=1e-12)
             change = (change / largest).nan_to_num(0.0, 0.0, 0.0)
             reach = largest.rsqrt().clamp(max=1)
-        return self.step_size * reach.clamp(max=self.friction**0.5) * scale
+        stable = reach / (1 + 2 * known(self.lookahead)) ** 0.5
+        return self.step_size * stable.clamp(max=self._borne**0.5) * scale

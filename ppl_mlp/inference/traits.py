@@ -31,12 +31,15 @@ class Traits(NamedTuple):
     hidden_units: int = 0
     widest_layer: int | None = None
     """The most units on either side of an `MLP`'s weight matrices."""
+    needs_all_rows: bool = False
+    """Whether a minibatch would change the model."""
 
     @classmethod
     def of(cls, target: Target) -> Self:
         start, network = target.start, target.program.network
         kl_weight = start.kl_weight if start and start.resumed else None
         traits = cls(target.rows, target.dim, len(target.program.linear), kl_weight)
+        traits = traits._replace(needs_all_rows=target.program.needs_all_rows)
         if network:
             traits = traits._replace(
                 is_network=True,

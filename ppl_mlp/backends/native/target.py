@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp.backends.native import hamiltonian_twins, optimizer_twins
+from ppl_mlp.backends.native import hamiltonian_twins, optimizer_twins, sghmc_twin
 from ppl_mlp.backends.native.arrays import Reals, aligned_zeros
 from ppl_mlp.backends.native.calls import evaluate
 from ppl_mlp.backends.native.minibatches import Steps, gather
@@ -42,7 +42,8 @@ class NativeTarget(Target):
         """The mean steps of NUTS's last trees, which says whether the next are worth threads."""
         self._shares_rows = self.rows * runner.kernel.row_cost > _LARGEST_FOR_LOOPS
         twins = [*optimizer_twins.IN_ANY_PRECISION]
-        twins += optimizer_twins.IN_SINGLE_PRECISION if self.x.dtype == torch.float32 else []
+        if self.x.dtype == torch.float32:
+            twins += [*optimizer_twins.IN_SINGLE_PRECISION, sghmc_twin.langevin_steps]
         twins += [] if self._shares_rows else hamiltonian_twins.TWINS
         self.loops = {twin.__name__: twin for twin in twins}
 

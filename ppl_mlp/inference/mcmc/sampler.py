@@ -56,10 +56,18 @@ class Sampler(BuiltIn):
         """Estimate how many full-batch gradients one iteration takes."""
         return 0
 
-    def _start(self, target: Target, generator: torch.Generator, progress: Progress) -> State:
+    def _start(
+        self,
+        target: Target,
+        generator: torch.Generator,
+        progress: Progress,
+        batch_size: int | None = None,
+    ) -> State:
         remedy = "Ask for fewer `chains` or `draws`, or use SVI, Laplace or Dropout."
         limits.check_draws(self.chains * self.draws, target.dim, remedy)
-        starts = warm_starts(target, self.chains, self.warm_start, generator, progress)
+        starts = warm_starts(
+            target, self.chains, self.warm_start, generator, progress, batch_size=batch_size
+        )
         state = target.state(starts)
         if not (state.log_density.isfinite().all() and state.gradient.isfinite().all()):
             raise RuntimeError(

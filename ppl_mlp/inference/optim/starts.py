@@ -46,17 +46,22 @@ def warm_starts(
     generator: torch.Generator,
     progress: Progress,
     init_scales: InitScales | None = None,
+    batch_size: int | None = None,
 ) -> Tensor:
     """Return dispersed starting points, each optimised for `steps` steps, as ``(chains, dim)``.
 
     The prior's own scales stay where they began, since their joint mode with the weights is
     degenerate. So does a network's noise: optimised, it would shrink onto the training rows.
     Unless `init_scales` are given, a network's chains run from `LOOSE` to `CLOSE`.
+
+    A minibatch sampler gives its `batch_size`. It sheds only a few nats a step, too few to correct
+    the noise of a large table, so there half as many steps follow that also optimise the noise.
     """
     positions, program = target.initial(chains, generator), target.program
     if steps == 0 or target.resumed:
         return positions
-    rate, size = defaults.warm_start(Traits.of(target))
+    rate, size = defaults.warm_start(traits := Traits.of(target))
+    size = min(filter(None, (size, batch_size)), default=None)
     config = OptimizerConfig(target, program.linear, steps, generator, progress, rate, size)
     if not (network := program.network):
         return _search(replace(config, moving=_in_likelihood(target, positions)), positions)
@@ -64,7 +69,11 @@ def warm_starts(
     ladder = ends[0].lerp(ends[1], torch.linspace(0, 1, chains, device="cpu")[:, None].double())
     rungs = zip(positions.split(1), ladder.tolist(), strict=True)
     held = [network.with_scales(position, target.data, *scales) for position, scales in rungs]
-    return adam(config, torch.cat(held)).positions
+    positions = adam(config, torch.cat(held)).positions
+    if batch_size and defaults.prefers_minibatches(traits) and traits.rows > traits.dim:
+        moving = torch.cat([config.moving, network.likelihood_coordinates])
+        positions = adam(replace(config, moving=moving, steps=1 + steps // 2), positions).positions
+    return positions
 
 
 def _search(config: OptimizerConfig, central: Tensor) -> Tensor:

@@ -5,13 +5,12 @@ from typing import Annotated, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-import pydantic
 import pyro.distributions as dist
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppl_mlp._internal.settings import Positive, settings
+from ppl_mlp._internal.settings import NonNegative, Positive, settings
 from ppl_mlp.data.checks import as_numbers
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Numbers, Targets
@@ -26,7 +25,6 @@ EXCESS_DF = "excess_df"
 MIN_DF = 2.0
 """Learned degrees of freedom are this plus the site `EXCESS_DF`, so that a variance exists."""
 
-_NonNegative = Annotated[float, pydantic.Field(ge=0)]
 _Flags = Annotated[bool | tuple[bool, ...], Plain]
 
 
@@ -104,7 +102,7 @@ class Gaussian(LocationScale):
     ``rounding**2 / 12`` to the variance, so the noise cannot collapse onto those few values.
     """
 
-    rounding: Annotated[_NonNegative | tuple[_NonNegative, ...], Plain] = 0.0
+    rounding: Annotated[NonNegative | tuple[NonNegative, ...], Plain] = 0.0
 
     def standardized(self, scale: NDArray[np.float64]) -> Self:
         rounding = tuple(np.asarray(self.rounding) / scale)
