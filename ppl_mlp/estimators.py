@@ -41,7 +41,7 @@ class _BayesianMLP(BaseEstimator):
     prior: Any = "hierarchical"
     likelihood: Any = "auto"
     skip: Any = "auto"
-    method: Method | str = "mclmc"
+    method: Method | str = "auto"
     standardize: bool = True
     validation: float = 0.2
     device: str = "cpu"

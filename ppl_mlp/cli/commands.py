@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +12,6 @@ import pandas as pd
 
 from ppl_mlp import comparison
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Registry
 from ppl_mlp.analysis.diagnosis import FitWarning
 from ppl_mlp.cli.columns import find, folded, spelled
 from ppl_mlp.cli.options import Compare, Explain, Fit, Predict, Training
@@ -22,6 +22,7 @@ from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.tables.reading import read_table
 from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.fitting.fit import fit as fit_model
+from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MLP, MODELS
 from ppl_mlp.posterior import load
@@ -35,8 +36,8 @@ _AS_GIVEN = ("separator", "decimal", "day_first", "sheet", "encoding")
 
 
 def compare(given: Compare) -> Iterator[str]:
-    methods = _labelled(given.method or comparison.DEFAULT_METHODS, METHODS)
-    models = {k: _for_task(m, given) for k, m in _labelled(given.model or ["mlp"], MODELS).items()}
+    methods = _labelled(given.method, _method, "method") if given.method else "auto"
+    models = _labelled(given.model or ["mlp"], partial(_model, given=given), "model")
     X, y, groups = _examples(given, given.groups)
     for name in ("report.html", "comparison.csv"):
         _check_output(given.out / name, given.file)
@@ -68,8 +69,7 @@ def compare(given: Compare) -> Iterator[str]:
 
 
 def fit(given: Fit) -> Iterator[str]:
-    model = _for_task(load_recipe(given.model, MODELS), given)
-    method = load_recipe(given.method, METHODS)
+    model, method = _model(given.model, given), _method(given.method)
     X, y, _ = _examples(given)
     _check_output(given.out, given.file, Path(given.model), Path(given.method))
     warnings.simplefilter("ignore", FitWarning)
@@ -138,15 +138,20 @@ def _new_rows(given: Predict | Explain, encoding: Encoding) -> pd.DataFrame:
     return table
 
 
-def _labelled(sources: Sequence[str], registry: Registry[T]) -> dict[str, T]:
+def _labelled(sources: Sequence[str], load: Callable[[str], T], option: str) -> dict[str, T]:
     """Load each recipe, under a label that is safe in a file's name."""
-    found = {re.sub(r"\W", "_", Path(s).stem.lower()): load_recipe(s, registry) for s in sources}
+    found = {re.sub(r"\W", "_", Path(s).stem.lower()): load(s) for s in sources}
     if len(found) < len(sources):
-        raise ValueError(f"Two --{registry.kind} values share a name; rename one of the files.")
+        raise ValueError(f"Two --{option} values share a name; rename one of the files.")
     return found
 
 
-def _for_task(model: MLP, given: Training) -> MLP:
+def _method(source: str) -> Method | str:
+    return source if source.lower() == "auto" else load_recipe(source, METHODS)
+
+
+def _model(source: str, given: Training) -> MLP:
+    model = load_recipe(source, MODELS)
     if given.task and model.likelihood != "auto":
         raise ValueError("The model's file sets a likelihood already; leave --task out.")
     return replace(model, likelihood=given.task) if given.task else model

@@ -90,7 +90,7 @@ class Fit(Training):
     file: Path = Argument(help="A table: delimited text, a workbook or Parquet.")
     out: Path = Option(metavar="FIT", help="The file to save the fit in.")
     model: str = Option("mlp", metavar="TOML", help="A file of model settings.", show_default=False)
-    method: str = Option("mclmc", help="A method's name or a TOML file.")
+    method: str = Option("auto", help="A method's name or a TOML file; auto suits the table.")
 
 
 @dataclass(kw_only=True)

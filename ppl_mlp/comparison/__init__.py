@@ -1,6 +1,6 @@
 """Several methods on the same model and rows: running them, scoring them, and the verdict."""
 
 from ppl_mlp.comparison.result import Comparison
-from ppl_mlp.comparison.running import DEFAULT_METHODS, compare
+from ppl_mlp.comparison.running import compare
 
-__all__ = ["DEFAULT_METHODS", "Comparison", "compare"]
+__all__ = ["Comparison", "compare"]

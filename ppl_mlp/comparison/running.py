@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import unknown
 from ppl_mlp.analysis.diagnosis import UnreliableFitWarning
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import BASELINES, Baseline
 from ppl_mlp.comparison.jobs import Job, Setup, Workers, attempt, choose, simulate
+from ppl_mlp.comparison.methods import Methods, choose_reference, label_methods, parse_methods
 from ppl_mlp.comparison.result import Comparison, comparison_of
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Splitting, for_every_split
@@ -28,15 +28,7 @@ from ppl_mlp.fitting.problem import prepare, warn_of_rescaling
 from ppl_mlp.fitting.running import Gradient, RunOptions
 from ppl_mlp.fitting.tuning import Grow, Search
 from ppl_mlp.fitting.until import Until
-from ppl_mlp.inference.hmc import HMC
-from ppl_mlp.inference.mcmc.sampler import Sampler
-from ppl_mlp.inference.method import Method
-from ppl_mlp.inference.names import METHODS
-from ppl_mlp.inference.nuts import NUTS
-from ppl_mlp.inference.pyro_methods import PyroMCMC
-from ppl_mlp.inference.smc import SMC
 
-DEFAULT_METHODS = ("map", "laplace", "svi", "nuts", "mclmc")
 _WHOLE_CELLS = (
     "The rows look like a frequency table. Each cell is held out whole, so the fits never see that "
     "outcome at those inputs, and every score is too poor. Repeat each row by its weight instead, "
@@ -49,7 +41,7 @@ def compare(
     X: Any,
     y: Any,
     *,
-    methods: Sequence[Method | str] | Mapping[str, Method | str] = DEFAULT_METHODS,
+    methods: Methods = "auto",
     weights: Any = None,
     offset: Any = None,
     exposure: Any = None,
@@ -82,6 +74,8 @@ def compare(
     Args:
         model: As in `fit`, or ``{label: model}`` for several.
         methods: Settings or names, or ``{label: method}``, so that one method can appear twice.
+            ``"auto"`` is MAP, Laplace, SVI, NUTS and MCLMC. On a large table, SGHMC takes the
+            place of the last two. Among other methods, ``"auto"`` is `fit`'s default sampler.
         test: The fraction of the rows to hold out, or ``(X_test, y_test)``.
         folds: Cross-validate over this many folds, in place of `test`.
         repeats: Do it all this many times, with the seeds `seed`, `seed + 1` and so on.
@@ -109,13 +103,10 @@ def compare(
     splitting = Splitting(test=test, groups=groups, folds=folds, repeats=repeats, shuffle=shuffle)
     if client is None:
         find_device(device)
-    labelled = _label_methods(methods)
-    reference = _choose_reference(reference, labelled)
+    given = parse_methods(methods)
     models = dict(model) if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("Got no models; give at least one.")
-    if baselines and (taken := BASELINES.keys() & labelled.keys()):
-        raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")
     scaling = {
         "standardize": standardize is None or standardize,
         "whiten": whiten,
@@ -134,9 +125,13 @@ def compare(
         known[name] = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
         if position == 0:
             splits, account = splitting.splits(whole, X, y, seed, **rows), whole.account
+            labelled = label_methods(given, whole.target())
         if splitting.given_test:
             whole.encoding.inputs.encode(splits[0].testing.inputs)
             whole.encoding.targets.encode(splits[0].testing.targets)
+    reference = choose_reference(reference, labelled)
+    if baselines and (taken := BASELINES.keys() & labelled.keys()):
+        raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")
     warn_of_rescaling(models.values(), standardize)
     if groups is None and not splitting.given_test and _is_frequency_table(whole.data):
         warnings.warn(_WHOLE_CELLS, DataWarning, stacklevel=2)
@@ -223,31 +218,3 @@ def _with_shared(
     setups = list(dict.fromkeys(job.setup for job in jobs if needs(job.setup)))
     done = {setups[i]: replace(setups[i], **{field: r}) for i, r in workers.run(work, setups)}
     return [replace(job, setup=done.get(job.setup, job.setup)) for job in jobs]
-
-
-def _label_methods(
-    methods: Sequence[Method | str] | Mapping[str, Method | str],
-) -> dict[str, Method]:
-    if isinstance(methods, Mapping):
-        labelled = {str(label): METHODS.parse(method) for label, method in methods.items()}
-    else:
-        listed = [methods] if isinstance(methods, str | Method) else list(methods)
-        labelled = {METHODS.name_of(method): method for method in map(METHODS.parse, listed)}
-        if len(labelled) < len(listed):
-            raise ValueError(
-                'A method appears twice; label them, as in {"short": ..., "long": ...}.'
-            )
-    if not labelled:
-        raise ValueError(f"Got no methods; choose from: {', '.join(METHODS.classes)}.")
-    return labelled
-
-
-def _choose_reference(reference: str | None, methods: Mapping[str, Method]) -> str | None:
-    if reference == "auto":
-        kinds = (SMC, NUTS, HMC, PyroMCMC, Sampler)
-        plain = {k: m for k, m in methods.items() if getattr(m, "temperature", 1) == 1}
-        found = (label for kind in kinds for label, m in plain.items() if isinstance(m, kind))
-        return next(found, None)
-    if reference is not None and reference not in methods:
-        raise ValueError(unknown("reference", reference, methods))
-    return reference

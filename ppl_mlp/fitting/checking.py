@@ -20,9 +20,8 @@ from ppl_mlp.analysis.known_truth import (
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.fitting.problem import Problem
-from ppl_mlp.inference.mclmc import MCLMC
 from ppl_mlp.inference.method import Method, unmet
-from ppl_mlp.inference.nuts import NUTS
+from ppl_mlp.inference.names import default_sampler
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction.state import FitState
 
@@ -97,7 +96,7 @@ class Checker:
         return found
 
     def _sampler(self) -> Method:
-        return MCLMC() if self.problem.program.dim > 1 else NUTS()
+        return default_sampler(self.problem.target())
 
     def _inputs_for(self, source: FitState) -> Batch:
         """Return the training inputs as `source` encodes them."""

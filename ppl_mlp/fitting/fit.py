@@ -14,7 +14,7 @@ from ppl_mlp.fitting.tuning import Grow, Search, tuned
 from ppl_mlp.fitting.until import Until
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.method import Method
-from ppl_mlp.inference.names import METHODS
+from ppl_mlp.inference.names import METHODS, method_for, parse_method
 from ppl_mlp.posterior import Posterior
 
 
@@ -23,7 +23,7 @@ def fit(
     X: Any,
     y: Any,
     *,
-    method: Method | str = "mclmc",
+    method: Method | str = "auto",
     weights: Any = None,
     offset: Any = None,
     exposure: Any = None,
@@ -50,7 +50,8 @@ def fit(
         X, y: Arrays, tensors or DataFrames, with one row for each observation. Categories,
             dates and missing inputs are encoded, and rows without a target are left out.
             Rows are paired by position, whatever their index.
-        method: A method's settings, or its name for its defaults.
+        method: A method's settings, or its name for its defaults. ``"auto"`` is `MCLMC`, or
+            `SGHMC` on a large table; `Posterior.method` says which.
         weights: Multiply each row's log likelihood, so that 2 counts as the row twice. Like the
             next three, it is an array, or the name of a column of `X`, which is then no input.
         offset: Adds to the linear predictor as it is: to the mean, its logarithm or the logit.
@@ -80,10 +81,10 @@ def fit(
         FitWarning: If the uncertainty is rough.
         UnreliableFitWarning: If the fit should not be trusted.
     """
-    chosen, options = METHODS.parse(method), RunOptions(seed, device, gradient, progress, until)
+    given, options = parse_method(method), RunOptions(seed, device, gradient, progress, until)
     find_device(device)
-    if until is not None and not isinstance(chosen, Sampler):
-        raise ValueError(f"`until` needs a sampler; {type(chosen).__name__} cannot go on.")
+    if until is not None and not isinstance(given, Sampler | str):
+        raise ValueError(f"`until` needs a sampler; {type(given).__name__} cannot go on.")
     rows: dict[str, Any] = {"weights": weights, "offset": offset, "exposure": exposure}
     rows |= {"censored": censored, "groups": groups}
     warn_if_reordered(X, y=y, **rows)
@@ -96,6 +97,7 @@ def fit(
     else:
         problem = resume(start, model, X, y, validation, shuffle, **rows)
     Progress(progress).say(problem.account)
+    chosen = method_for(given, problem.target())
     problem = tuned(problem, tune, chosen, options)
     posterior = run(problem, chosen, options, METHODS.name_of(chosen))
     diagnosis = posterior.diagnose()
