@@ -134,8 +134,9 @@ def mode_search(method: ModeSearch, traits: Traits, modes: int = 1) -> Options:
         found["learning_rate"] = None if method.learning_rate == "auto" else method.learning_rate
     starts = rounds = 1
     if traits.learns_prior or traits.learns_noise:
-        # One start overfits the default model, and noisy tables need a nearly linear one.
-        starts = 1 if traits.costly or traits.resumed else 3
+        # One start overfits the default model, and noisy tables need a nearly linear one. On many
+        # rows, further starts predict no better.
+        starts = 1 if traits.costly or traits.resumed or traits.rows >= 20_000 else 3
         rounds = 4 if traits.costly and not _takes_minibatches(traits) else 12
     elif chose and modes == 1 and not (traits.is_network or traits.resumed or traits.costly):
         starts = 2  # A function's best mode may be far from the centre of its prior.

@@ -52,7 +52,9 @@ class ScaleUpdate:
             value, gradient = self._target.value_and_grad(at[None], rows=self._rows)
             return value[0] - tangent @ (at - position) / 2, gradient[0] - tangent / 2
 
-        return _improved(surrogate, position, own) if len(own) else position
+        # The curvature grows with the rows, so this slope is a fixed share of a standard error.
+        tolerance = _TOLERANCE * self._target.rows**0.5
+        return _improved(surrogate, position, own, tolerance) if len(own) else position
 
     def of_prior(self, position: Tensor, determinant: Determinant) -> Tensor:
         """Return `position` with the prior's scales updated, and the coordinates to match.
@@ -77,7 +79,7 @@ class ScaleUpdate:
             gradient[0].index_add_(0, slopes.scales, by_scales)
             return value[0] - determined @ growth, gradient[0]
 
-        best = _improved(surrogate, position, self._scales)
+        best = _improved(surrogate, position, self._scales, _TOLERANCE)
         if not self._constant_slopes:
             return network.rescaled(position[None], best)[0]
         growth = slopes.times(best - position, coordinates)
@@ -101,7 +103,7 @@ class ScaleUpdate:
         return measured
 
 
-def _improved(surrogate: Objective, position: Tensor, moving: Tensor) -> Tensor:
+def _improved(surrogate: Objective, position: Tensor, moving: Tensor, tolerance: float) -> Tensor:
     now = position[moving].double().numpy(force=True)
     bounds = (now - _LARGEST_LOG_CHANGE, now + _LARGEST_LOG_CHANGE)
-    return maximize(surrogate, position, moving, _STEPS, bounds=bounds, tolerance=_TOLERANCE)
+    return maximize(surrogate, position, moving, _STEPS, bounds=bounds, tolerance=tolerance)
