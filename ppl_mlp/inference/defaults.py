@@ -205,7 +205,9 @@ def dropout(method: Dropout, traits: Traits) -> Options:
     if method.rate != "auto" and (method.trials == "auto" or method.rate not in trials):
         # One trial is still needed, to set the noise on validation rows.
         trials = (method.rate,) if traits.learns_noise else ()
-    found = _gradient_steps(method, traits, _STEPS["adam"], 0.01) | {"trials": trials}
+    # A mask makes a step noisy, as a minibatch does, and either doubles Adam's steps.
+    steps = _STEPS["adam"] * (1 if _takes_minibatches(traits) and method.batch_size == "auto" else 2)
+    found = _gradient_steps(method, traits, steps, 0.01) | {"trials": trials}
     return found | _fill(
         method,
         starts=1 if traits.costly or traits.resumed or not trials else 2,
