@@ -206,7 +206,8 @@ def dropout(method: Dropout, traits: Traits) -> Options:
         # One trial is still needed, to set the noise on validation rows.
         trials = (method.rate,) if traits.learns_noise else ()
     # A mask makes a step noisy, as a minibatch does, and either doubles Adam's steps.
-    steps = _STEPS["adam"] * (1 if _takes_minibatches(traits) and method.batch_size == "auto" else 2)
+    is_doubled = _takes_minibatches(traits) and method.batch_size == "auto"
+    steps = _STEPS["adam"] * (1 if is_doubled else 2)
     found = _gradient_steps(method, traits, steps, 0.01) | {"trials": trials}
     return found | _fill(
         method,
