@@ -17,6 +17,9 @@ from ppl_mlp.models.tails import log_ndtr
 
 aten = torch.ops.aten
 
+_LARGEST_FACTORISED = 24
+"""Beyond this side, torch factorises a matrix faster than a tape of scalars does."""
+
 
 def decomposition_of(func: Operator) -> Callable[..., Any] | None:
     name = func.overloadpacket.__name__
@@ -148,6 +151,19 @@ def _solve_triangular(
     return torch.cat([solved[i] for i in sorted(solved)], dim=-2)
 
 
+def _cholesky(matrix: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+    """Factorise a small matrix, column by column. One that is not positive definite gives NaN."""
+    if (size := matrix.shape[-1]) > _LARGEST_FACTORISED:
+        return NotImplemented
+    columns, rest = [], matrix.mT if upper else matrix
+    for i in range(size):
+        column = rest[..., :1] / rest[..., :1, :1].sqrt()
+        rest = rest[..., 1:, 1:] - column[..., 1:, :] * column[..., 1:, :].mT
+        columns.append(torch.nn.functional.pad(column, (0, 0, i, 0)))
+    root = torch.cat(columns, dim=-1)
+    return root.mT if upper else root, torch.zeros(matrix.shape[:-2], dtype=torch.int32)
+
+
 _OWN: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: NotImplemented if alpha == 1 else a + alpha * b,
     "sub": lambda a, b, alpha=1: NotImplemented if alpha == 1 else a - alpha * b,
@@ -212,6 +228,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "dot": lambda a, b: (a * b).sum(),
     "addmm": lambda bias, a, b, beta=1, alpha=1: alpha * (a @ b) + beta * bias,
     "linalg_solve_triangular": _solve_triangular,
+    "linalg_cholesky_ex": _cholesky,
     "gather": lambda x, dim, index, **_: aten.index(x, _indices(index, dim)),
     "index_select": lambda x, dim, index: aten.index(x, [None] * (dim % x.dim()) + [index]),
     "embedding": lambda table, index, *_: aten.index(table, [index]),

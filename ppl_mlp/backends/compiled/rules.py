@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.backends.compiled import dtypes, indexing
-from ppl_mlp.backends.compiled.graph import Codes
+from ppl_mlp.backends.compiled.graph import Codes, spans_rows
 from ppl_mlp.backends.compiled.operations import Op
 from ppl_mlp.backends.compiled.products import matmul
 from ppl_mlp.backends.compiled.trace import Trace
@@ -97,8 +97,11 @@ def _pad(trace: Trace, x: Tensor, widths: Sequence[int], value: float = 0) -> Co
 
 
 def _bmm(trace: Trace, a: Tensor, b: Tensor) -> Codes:
-    pairs = zip(trace.read(a), trace.read(b), strict=True)
-    return np.stack([matmul(trace.graph, left, right) for left, right in pairs])
+    graph, lefts, rights = trace.graph, trace.read(a), trace.read(b)
+    if spans_rows(lefts, axis=0) or spans_rows(rights, axis=0):
+        # Each row has its own product. As scalars, the rows' copies of it are merged.
+        return graph.sum(graph.apply(Op.MUL, lefts[:, :, None], rights.swapaxes(1, 2)[:, None]))
+    return np.stack([matmul(graph, *pair) for pair in zip(lefts, rights, strict=True)])
 
 
 _NAMED_ALIKE = (
