@@ -114,7 +114,7 @@ class _BayesianMLP(BaseEstimator):
 
     def _row_values(self, X: Any, **given: Any) -> RowValues:
         """Read the options of rows to score: as given, or else from a column that the fit named."""
-        encoding = self.posterior_._state.encoding
+        encoding = self.posterior_._of_table.encoding
         named, inputs = encoding.rows.named, encoding.inputs
         given = {k: unwrapped(v) for k, v in given.items() if v is not None or k in named}
         if not given:
@@ -177,7 +177,7 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
         predicted = self.predict(X, offset=offset, exposure=exposure)
         warn_if_reordered(X, y=y, sample_weight=sample_weight, censored=censored)
         rows = self._row_values(X, weights=sample_weight, censored=censored)
-        if rows.censored is None and "censored" in self.posterior_._state.encoding.rows.columns:
+        if rows.censored is None and "censored" in self.posterior_._of_table.encoding.rows.columns:
             warnings.warn(
                 "The fit had censored rows, but `score` was not told which of these are, so it "
                 "takes every y as observed. Pass censored=, or name a column of X in the fit.",
@@ -216,7 +216,7 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
             y = pd.Categorical(y, dtype=dtype).remove_unused_categories()
         self._fit(X, y, given, sample_weight, offset=offset)
         # The fit merges spellings of a label. `_places` finds each one's commonest in `classes_`.
-        targets = self.posterior_._state.encoding.targets
+        targets = self.posterior_._of_table.encoding.targets
         assert isinstance(targets, Labels)
         order = np.argsort(counts, kind="stable")
         codes = targets.codes(self.classes_[order])

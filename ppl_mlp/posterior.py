@@ -9,16 +9,19 @@ from typing import Any, Self
 
 import pandas as pd
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ppl_mlp._internal.pages import fragment
-from ppl_mlp.analysis import effects, export, suggestions, weights
+from ppl_mlp.analysis import effects, export, joint_export, suggestions, weights
 from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.analysis.forecasts import warn_if_forecast
 from ppl_mlp.analysis.known_truth import Check
 from ppl_mlp.data.alignment import warn_if_reordered
+from ppl_mlp.density.joint_program import NO_PREDICTIONS
 from ppl_mlp.density.program import Model
 from ppl_mlp.inference.method import Method
 from ppl_mlp.prediction import Prediction
+from ppl_mlp.prediction.joint import JointState
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.storage.fits import read_fit, write_fit
 
@@ -50,9 +53,21 @@ class Posterior:
     tuning: pd.DataFrame | None
     log_evidence: float | None
     account: str
-    _state: FitState = field(repr=False)
+    _state: FitState | JointState = field(repr=False)
     _diagnosis: Diagnosis = field(repr=False)
     _checker: Callable[..., Check] | None = field(default=None, repr=False)
+
+    @property
+    def _of_table(self) -> FitState:
+        if isinstance(self._state, JointState):
+            raise ValueError(NO_PREDICTIONS)
+        return self._state
+
+    @property
+    def _of_data(self) -> JointState:
+        if not isinstance(self._state, JointState):
+            raise ValueError("This needs a fit made with `data`. For one of X and y, use predict.")
+        return self._state
 
     @property
     def log_evidence_se(self) -> float | None:
@@ -72,9 +87,17 @@ class Posterior:
                 serially correlated.
         """
         warn_if_reordered(X, offset=offset, exposure=exposure)
-        prediction = self._state.predict(X, offset=offset, exposure=exposure)
-        warn_if_forecast(self._state, self._diagnosis.time, X)
+        prediction = self._of_table.predict(X, offset=offset, exposure=exposure)
+        warn_if_forecast(self._of_table, self._diagnosis.time, X)
         return prediction
+
+    def predictive(self, data: Mapping[str, Any], *, seed: int = 0) -> dict[str, Tensor]:
+        """Run ``model(**data)`` under each draw of a fit that was made with `data`.
+
+        The result maps each site to a ``(draws, ...)`` tensor, as `pyro.infer.Predictive` does. An
+        observed site keeps its value, so pass None for the argument that it observes.
+        """
+        return self._of_data.predictive(data, seed)
 
     def effect(
         self,
@@ -95,7 +118,7 @@ class Posterior:
         Rows count by their `weights`, an array or a column's name: by default the fit's named
         column, and otherwise equally.
         """
-        return effects.effect(self._state, column, X, values, level, weights)
+        return effects.effect(self._of_table, column, X, values, level, weights)
 
     def contrast(
         self, column: Hashable, a: Any, b: Any, X: Any, *, level: float = 0.9, weights: Any = None
@@ -105,7 +128,7 @@ class Posterior:
         The result is a Series of ``mean``, ``lower``, ``upper`` and ``p_positive``, or for several
         outputs a DataFrame with a row for each. `weights` are as in `effect`.
         """
-        return effects.contrast(self._state, column, a, b, X, level, weights)
+        return effects.contrast(self._of_table, column, a, b, X, level, weights)
 
     def importance(
         self,
@@ -123,7 +146,7 @@ class Posterior:
         The options are `fit`'s, for these rows; a column that the fit named is read again.
         """
         given = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
-        return effects.importance(self._state, X, y, **given)
+        return effects.importance(self._of_table, X, y, **given)
 
     def suggest(
         self, candidates: Any, *, n: int = 1, goal: str = "max", seed: int = 0
@@ -134,7 +157,7 @@ class Posterior:
         target so far, and the rest come from Thompson sampling under `seed`; for two classes, all
         do. ``"learn"`` takes the rows with the greatest information gain.
         """
-        return suggestions.suggest(self._state, candidates, n, goal, seed)
+        return suggestions.suggest(self._of_table, candidates, n, goal, seed)
 
     def diagnose(self) -> Diagnosis:
         """Return the diagnosis, which says whether to trust this fit, and why. Print it."""
@@ -153,6 +176,8 @@ class Posterior:
             truth: A fit to draw them from. By default it is the default sampler's, of this model.
             seed: The same seed gives every method the same truths and targets.
         """
+        if isinstance(self._state, JointState):
+            raise ValueError(NO_PREDICTIONS)
         if self._checker is None:
             raise ValueError(
                 "The check refits on the training rows, which a loaded fit lacks, and it cannot "
@@ -167,7 +192,11 @@ class Posterior:
 
     @cached_property
     def _draws(self) -> dict[str, NDArray[Any]]:
-        draws = export.named_draws(self._state)
+        if isinstance(state := self._state, JointState):
+            shape = state.approximation.shape
+            draws = {k: v.unflatten(0, shape).numpy().copy() for k, v in state.named.items()}
+        else:
+            draws = export.named_draws(state)
         for values in draws.values():
             values.flags.writeable = False
         return draws
@@ -206,15 +235,15 @@ class Posterior:
         small but wiggly effect gets a larger scale than one with a strong linear effect. For that,
         use `importance`. An input that the network ignores is near 0.
         """
-        return weights.relevance(self._state)
+        return weights.relevance(self._of_table)
 
     def signal_to_noise(self) -> dict[str, NDArray[Any]]:
         """Return ``abs(mean) / sd`` of each weight of an `SVI` fit, named as in `draws`."""
-        return {name: r.numpy() for name, r in weights.signal_to_noise(self._state).items()}
+        return {name: r.numpy() for name, r in weights.signal_to_noise(self._of_table).items()}
 
     def pruned(self, share: float) -> Self:
         """Return this `SVI` fit with the `share` of weights of least signal to noise set to 0."""
-        state = weights.pruned(self._state, share)
+        state = weights.pruned(self._of_table, share)
         diagnosis = diagnose(state) if state.data.rows else self._diagnosis
         return replace(self, _state=state, _diagnosis=diagnosis, _checker=None)
 
@@ -224,7 +253,7 @@ class Posterior:
         Best is the highest mean or, of two classes, the highest probability of the second.
         Give each decision a `seed` of its own.
         """
-        return self._state.best_row(X, seed)
+        return self._of_table.best_row(X, seed)
 
     def to_arviz(self) -> Any:
         """Export the fit as an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
@@ -241,12 +270,15 @@ class Posterior:
             "kind": self._state.approximation.kind,
             "verdict": self._diagnosis.verdict,
         }
+        if isinstance(self._state, JointState):
+            return joint_export.to_arviz(self._state, attrs)
         return export.to_arviz(self._state, attrs, most_draws)
 
     def _summary(self) -> str:
+        dim = self._state.approximation.typical().shape[1]
         return (
             f"Posterior by {type(self.method).__name__}: {self._state.draws} draws of "
-            f"{self._state.program.dim} parameters, {self.seconds:.1f} s on the "
+            f"{dim} parameters, {self.seconds:.1f} s on the "
             f"{self.gradient_path} path"
         )
 

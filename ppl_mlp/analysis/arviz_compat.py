@@ -30,6 +30,14 @@ def r_hat_and_ess(traces: Floats) -> tuple[Floats, Floats]:
         return array_stats.rhat(halves), array_stats.ess(traces)
 
 
+def tail_ess(traces: Floats) -> Floats:
+    """Compute the lesser ESS of the 5% and 95% quantiles, from ``(quantities, chains, draws)``."""
+    from arviz_stats.base import array_stats
+
+    with np.errstate(all="ignore"):
+        return array_stats.ess(traces, method="tail", prob=(0.05, 0.95))
+
+
 def relative_efficiency(log_likelihoods: Floats) -> float:
     """Return PSIS's ``r_eff``: the mean ESS for each draw, of ``(rows, chains, draws)``.
 

@@ -8,6 +8,7 @@ from typing import Any, Self, get_args
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from ppl_mlp._internal.pages import fragment
 from ppl_mlp.analysis import arviz_compat, findings, mixing
@@ -17,7 +18,7 @@ from ppl_mlp.analysis.health import Health, bullet, training_health
 from ppl_mlp.analysis.probes import Probes, probe
 from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.inference.method import BuiltIn, Method, Remedies
-from ppl_mlp.inference.results import Draws
+from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.prediction.state import FitState
 
 _HEADLINES = {
@@ -29,6 +30,11 @@ _HEADLINES = {
 _HEADLINES_ON_BANDS = {
     "rough": "Predictions of new rows are usable, but the function's bands are rough.",
     "unreliable": "Predictions of new rows are usable, but do not trust the function's bands.",
+}
+_HEADLINES_ON_PARAMETERS = {
+    "good": "No fault found in the chains. Check the model itself, with predictive().",
+    "unchecked": "No fault found, but this method's uncertainty is untested: compare it with NUTS.",
+    "rough": "Use this fit with care: its draws may not represent the posterior.",
 }
 _SCOPES: dict[Scope, str] = {
     "predictions": "Predictions of new rows",
@@ -58,7 +64,8 @@ class Diagnosis:
         notes: What to know about the method, whatever the verdict.
         r_hat, ess: The median over predictions, the log likelihood and the noise.
         r_hat_worst, ess_worst: The bound of the worst 5% of the same.
-        table: Those four figures for each kind of quantity.
+        table: Those four figures for each kind of quantity. For a fit with `data`, they are all of
+            its parameters: the worst is the very worst, and each site's row adds `ess_tail`.
         divergences: Diverging trajectories after warm-up; for MCLMC, steps undone.
         depth_saturation: The share of NUTS's trajectories that were cut short.
         goal_reached: Whether the figures asked for through `Until` were met in time.
@@ -84,9 +91,12 @@ class Diagnosis:
     """The gravest finding on each scope that has any. Files before format 3 do not say."""
     time: int | None = None
     """If the noise persists over time, this is the encoded input that is time, if any."""
+    _of_parameters: bool = False
 
     @property
     def headline(self) -> str:
+        if self._of_parameters:
+            return (_HEADLINES | _HEADLINES_ON_PARAMETERS)[self.verdict]
         if self._doubts is not None and "predictions" not in self._doubts:
             return (_HEADLINES | _HEADLINES_ON_BANDS)[self.verdict]
         return _HEADLINES[self.verdict]
@@ -109,7 +119,7 @@ class Diagnosis:
             verdict=_gravest(self.verdict, *(each.verdict for each in faults)),
             findings=(*self.findings, *(each.text for each in faults)),
             notes=(*(each.text for each in more if each.verdict == "good"), *self.notes),
-            _doubts=doubts,
+            _doubts=None if self._of_parameters else doubts,
         )
 
     def _standing(self) -> list[str]:
@@ -123,8 +133,9 @@ class Diagnosis:
     def _mixing_cells(self) -> pd.DataFrame | None:
         if self.table is None:
             return None
+        r_hat = "{:.3f}" if self._of_parameters else "{:.2f}"
         cells = {
-            name: column.map(("{:.0f}" if "ess" in str(name) else "{:.2f}").format)
+            name: column.map(("{:.0f}" if "ess" in str(name) else r_hat).format)
             for name, column in self.table.items()
         }
         return pd.DataFrame(cells)
@@ -163,7 +174,7 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     unless the chains are far from converged, or only stuck ones make a check fail.
     """
     approximation, probes = state.approximation, probe(state)
-    remedies = method.remedies if isinstance(method, BuiltIn) else Remedies()
+    remedies = remedies_of(method)
     stats = approximation.stats if isinstance(approximation, Draws) else {}
     chains = approximation.kind == "chains"
     table = _mixing(probes) if chains else None
@@ -185,13 +196,7 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     if chains and checks.findings and (stuck := mixing.stuck_chains(probes)).any():
         converged = converged and bool(run_checks(state, ~stuck).findings)
     found += [*of_model, *of_method] if converged else [*of_method, *of_model]
-    diverging = stats.get("steps_undone", stats.get("diverging"))
-    saturated = stats.get("reached_max_treedepth")
-    notes = approximation.notes
-    tempering = {"KL weight": approximation.kl_weight, "temperature": approximation.temperature}
-    for name, value in tempering.items():
-        if value != 1:
-            notes += (f"The {name} is {value:g}, so this posterior is tempered.",)
+    notes = notes_on(approximation)
     if is_pseudo(state.encoding.targets):
         notes += ("The hinge is a pseudo-likelihood: its scores are not probabilities.",)
     return Diagnosis(
@@ -199,13 +204,34 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
         findings=(),
         notes=notes,
         table=table,
-        divergences=None if diverging is None else int(diverging.sum()),
-        depth_saturation=None if saturated is None else float(saturated.float().mean()),
         checks=checks.table,
         time=checks.time,
         _health=state,
+        **sampler_figures(stats),
         **figures,
     ).adding(*found)
+
+
+def remedies_of(method: Method | None) -> Remedies:
+    return method.remedies if isinstance(method, BuiltIn) else Remedies()
+
+
+def sampler_figures(stats: Mapping[str, Tensor]) -> dict[str, Any]:
+    diverging = stats.get("steps_undone", stats.get("diverging"))
+    saturated = stats.get("reached_max_treedepth")
+    return {
+        "divergences": None if diverging is None else int(diverging.sum()),
+        "depth_saturation": None if saturated is None else float(saturated.float().mean()),
+    }
+
+
+def notes_on(approximation: Approximation) -> tuple[str, ...]:
+    tempering = {"KL weight": approximation.kl_weight, "temperature": approximation.temperature}
+    return approximation.notes + tuple(
+        f"The {name} is {value:g}, so this posterior is tempered."
+        for name, value in tempering.items()
+        if value != 1
+    )
 
 
 def _likeliest(checks: Checks, structure: list[Finding]) -> list[Finding]:

@@ -18,8 +18,7 @@ from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Labels, Numbers, SoftLabels, Targets, TaskColumns
 from ppl_mlp.density.prior_draws import prior_draws
-from ppl_mlp.inference.method import unmet
-from ppl_mlp.inference.results import Draws
+from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.prediction.state import FitState
 
 MOST_VALUES = 20_000_000
@@ -81,12 +80,20 @@ def _compact(values: NDArray[Any]) -> NDArray[Any]:
         return values if (np.abs(single - values) > 1e-3 * spread).mean() > 0.01 else single
 
 
+def sample_stats(found: Approximation) -> dict[str, NDArray[Any]]:
+    stats = found.stats if isinstance(found, Draws) else {}
+    return {name: values.numpy().copy() for name, values in stats.items()}
+
+
+def by_chain(found: Approximation, sites: Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
+    """Turn each site's ``(draws, ...)`` into ``(chain, draw, ...)``."""
+    return {_safe(k): v.detach().unflatten(0, found.shape).numpy().copy() for k, v in sites.items()}
+
+
 def _whole(state: FitState) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Return the groups, the dimensions of each one's variables, and the coordinates of those."""
-    sampled: dict[str, dict[str, Any]] = {}
-    if isinstance(state.approximation, Draws) and state.approximation.stats:
-        stats = state.approximation.stats
-        sampled["sample_stats"] = {name: values.numpy().copy() for name, values in stats.items()}
+    stats = sample_stats(state.approximation)
+    sampled: dict[str, dict[str, Any]] = {"sample_stats": stats} if stats else {}
     if not state.data.rows:
         group = "prior" if state.approximation.kind == "prior" else "posterior"
         sites = {_safe(name): values for name, values in named_draws(state).items()}
@@ -107,10 +114,14 @@ def _whole(state: FitState) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
     if not is_prior:
         pointwise = state.log_likelihoods(observations.batch).numpy()
         groups["log_likelihood"] = {"y": _by_chain(state, pointwise)}
+        program = state.program.on(state.data)
+        log_priors = program.over_prior(program.site_log_priors, state.positions)
+        groups["log_prior"] = by_chain(state.approximation, log_priors)
     groups["observed_data"] = {"y": y}
     by_group = dict.fromkeys(groups, dims)
     constants = _row_options(state, batch)
     # A site may be named "weights" too, so this group has dimensions of its own.
+    by_group["log_prior"] = {}
     by_group["constant_data"] = {name: ["row"] for name in constants}
     if observations.dim != "row":
         constants["observation_row"] = observations.rows.numpy()
@@ -162,7 +173,7 @@ def _row_options(state: FitState, batch: Batch) -> dict[str, NDArray[Any]]:
 def _prior(state: FitState) -> FitState | None:
     """Return the model under its prior, unless that is improper or its draws are too large."""
     program = state.program.on(state.data)
-    if limits.is_wide(program.dim) or "a proper prior" in unmet(program):
+    if limits.is_wide(program.dim) or "a proper prior" in program.unmet:
         return None
     positions = prior_draws(program, _PRIOR_DRAWS, 0)
     return replace(state, approximation=Draws(positions[None], kind="prior"))

@@ -9,14 +9,16 @@ import torch
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp.analysis import arviz_compat
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.density import Target
+from ppl_mlp.inference.results import Approximation
 from ppl_mlp.prediction.state import FitState
 
 MOST_HIGH = 0.1
 """With a larger share of rows above `highest_k`, the estimate says little. It is a heuristic."""
 
-_MOST_ROWS = 2000
+MOST_ROWS = 2000
 """The estimate averages at most this many rows: a heuristic that trades precision for time."""
 _MOST_ROWS_TO_CORRECT = 50_000
 """This is a heuristic cap on time, since ``log p - log q`` reads every row under every draw."""
@@ -31,6 +33,23 @@ class Loo(NamedTuple):
     """This is the largest Pareto k over the rows."""
     high_k: float = np.nan
     """This is the share of rows whose k is above `highest_k`."""
+
+
+class Pointwise(NamedTuple):
+    by_row: Floats
+    """This is the log predictive density of each row, had it been left out."""
+    k: Floats
+    approximation: Approximation
+
+    def summary(self, weight: Floats | None = None) -> Loo:
+        high = float((self.k > highest_k(math.prod(self.approximation.shape))).mean())
+        is_usable = self.approximation.kind == "chains" or high <= MOST_HIGH
+        loo = float(np.average(self.by_row, weights=weight)) if is_usable else np.nan
+        return Loo(loo, float(self.k.max()), high)
+
+
+def applies(approximation: Approximation) -> bool:
+    return not approximation.is_tempered and math.prod(approximation.shape) >= _FEWEST_DRAWS
 
 
 def highest_k(draws: int) -> float:
@@ -50,23 +69,30 @@ def psis_loo(state: FitState) -> Loo:
         approximation.typical()[0], state.data._replace(weight=None)
     ).weight
     if (
-        approximation.is_tempered
+        not applies(approximation)
         or state.program.needs_all_rows
         or (scales is not None and not ((scales == 0) | (scales == 1)).all())
         or is_pseudo(state.encoding.targets)
-        or state.draws < _FEWEST_DRAWS
         or (not chains and (log_q is None or state.data.rows > _MOST_ROWS_TO_CORRECT))
     ):
         return Loo()
-    batch = state.unmasked(_MOST_ROWS)
+    batch = state.unmasked(MOST_ROWS)
     pointwise = state.log_likelihoods(batch._replace(weight=None), linearize=False).T.numpy()
     # A weight counts copies of a row, and one copy is left out.
     weight = np.ones(batch.rows) if batch.weight is None else batch.weight.numpy()
     log_ratios = -pointwise * weight.clip(max=1)[:, None]
     if log_q is not None and not chains:
         log_ratios = log_ratios + (_log_joint(state) - log_q.flatten()).numpy()
+    found = smoothed(pointwise, log_ratios, approximation)
+    return Loo() if found is None else found.summary(weight)
+
+
+def smoothed(
+    pointwise: Floats, log_ratios: Floats, approximation: Approximation
+) -> Pointwise | None:
+    """Reweight the ``(rows, draws)`` log likelihoods, unless a ratio is not finite."""
     if not np.isfinite(log_ratios).all():
-        return Loo()
+        return None
     # A row that every draw predicts alike needs no smoothing, and has no tail to fit.
     tail = np.sort(log_ratios, axis=1)[:, -_FEWEST_DRAWS // 5 :]
     varied = np.ptp(tail, axis=1) > 1e-9
@@ -74,17 +100,15 @@ def psis_loo(state: FitState) -> Loo:
     k = np.zeros(len(log_ratios))
     if varied.any():
         by_chain = pointwise.reshape(-1, *approximation.shape)
-        r_eff = arviz_compat.relative_efficiency(by_chain) if chains else 1.0
+        r_eff = (
+            arviz_compat.relative_efficiency(by_chain) if approximation.kind == "chains" else 1.0
+        )
         log_weights[varied], k[varied] = arviz_compat.smoothed_log_weights(
             log_ratios[varied], r_eff
         )
     # Ratios that span hundreds of nats underflow in the fit of the tail, which then looks light.
     k[np.isnan(k) | ~(np.ptp(tail, axis=1) < 100) | np.isnan(log_weights).any(1)] = np.inf
-    high = float((k > highest_k(state.draws)).mean())
-    loo = float(
-        np.average(scipy.special.logsumexp(log_weights + pointwise, axis=1), weights=weight)
-    )
-    return Loo(loo if chains or high <= MOST_HIGH else np.nan, float(k.max()), high)
+    return Pointwise(scipy.special.logsumexp(log_weights + pointwise, axis=1), k, approximation)
 
 
 def _log_joint(state: FitState) -> torch.Tensor:

@@ -20,6 +20,8 @@ _CAUSES = {
     "fused": "A Pyro handler around the fit, such as poutine.scale, has this effect",
     "compiled": "Code outside torch, such as an autograd.Function's, has this effect",
 }
+_MOST_UNROLLED = 5000
+"""With more observations and parameters, torch's vectors beat a tape that lists every scalar."""
 
 
 def select_backend(target: Target, *, required: bool, progress: Progress) -> Target:
@@ -76,6 +78,8 @@ def _compiled(target: Target, progress: Progress) -> Target:
     program = target.program
     if program.needs_all_rows:
         raise RecordingError("has a prior, a factor or a scale that depends on the rows")
+    if program.row_size > 1 and program.row_size + program.dim > _MOST_UNROLLED:
+        raise RecordingError("is large, and has no independent rows to vectorise over")
     position = program.initial(1, torch.Generator().manual_seed(0))[0]
     runner = KernelRunner(
         CompiledKernel(program.densities, position, target.data), program.dtype, progress

@@ -84,7 +84,7 @@ def fit(given: Fit) -> Iterator[str]:
 
 def predict(given: Predict) -> Iterator[str]:
     posterior = load(given.fit)
-    table = _new_rows(given, posterior._state.encoding)
+    table = _new_rows(given, posterior._of_table.encoding)
     kept = table[find(given.keep, table.columns)]
     _check_output(given.out, given.file, given.fit)
     if given.suggest is not None:
@@ -102,7 +102,7 @@ def explain(given: Explain) -> Iterator[str]:
     if given.effect and given.contrast:
         raise ValueError("Got both --effect and --contrast; give one of them.")
     posterior = load(given.fit)
-    table = _new_rows(given, encoding := posterior._state.encoding)
+    table = _new_rows(given, encoding := posterior._of_table.encoding)
     if given.out:
         _check_output(given.out, given.file, given.fit)
     if given.effect:

@@ -44,6 +44,7 @@ class Distances:
 
     distance: float | None = _column("distance to the reference", ".3g")
     agreement: float | None = _column("  labels that agree", ".1%")
+    shift: float | None = _column("  shift of the mean", ".2f")
     spread: float = _column("  ratio of epistemic sd", ".2f", nan)
     spread_far: float = _column("  the same, away from the data", ".2f", nan)
 
@@ -64,6 +65,9 @@ class Figures:
     truth_coverage: float | None = _column(f"known truth within {LEVEL:.0%} bands", ".0%")
     truth_coverage_se: float | None = _column(_ERROR, ".0%")
     loo: float | None = _column("PSIS-LOO log density", ".3f")
+    loo_se: float | None = _column(_ERROR, ".3f")
+    loo_diff: float | None = _column("  difference from the best", ".3f")
+    loo_diff_se: float | None = _column("  its paired standard error", ".3f")
     pareto_k: float | None = _column("  largest Pareto k", ".2f")
     high_k: float | None = _column("  rows with too high a k", ".0%")
     log_evidence: float | None = _column("log evidence", ".2f")
@@ -82,7 +86,7 @@ class Figures:
     check_error: str | None = None
     """Why the known-truth check could not run."""
     within_noise: bool = False
-    """Whether `lpd_diff` is within two standard errors of 0."""
+    """Whether `lpd_diff`, or without test rows `loo_diff`, is within two standard errors of 0."""
 
 
 def suffix(task: Task) -> str:

@@ -49,6 +49,8 @@ def _defaults(target: Target) -> list[Method]:
     """NUTS joins the default sampler only on tables that are small enough to read in every step."""
     sampler = default_sampler(target)
     cheap = [METHODS.parse(name) for name in ("map", "laplace", "svi")]
+    if not target.program.predicts and target.dim > 1:
+        return [*cheap, sampler, MCLMC()]
     return [*cheap, NUTS(), sampler] if isinstance(sampler, MCLMC) else [*cheap, sampler]
 
 

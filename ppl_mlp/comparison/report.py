@@ -15,18 +15,21 @@ from matplotlib.figure import Figure
 
 from ppl_mlp import plots
 from ppl_mlp._internal.pages import page
+from ppl_mlp.analysis.parameters import scalars
 from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import row_options, thinned
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.plots.effects import bars
 from ppl_mlp.plots.model_checks import height_for
+from ppl_mlp.plots.parameters import marginals
 from ppl_mlp.plots.predictive import varying
 from ppl_mlp.plots.style import encoding_of, literal
 
 _PACKAGES = ("ppl-mlp", "torch", "pyro-ppl", "numba", "numpy", "pandas", "arviz")
 _MOST_FITS_PICTURED = 6
 """Only the best fits get plots of their own. The cap is a heuristic for the page's length."""
+_MOST_PARAMETERS = 8
 _MOST_COLUMNS, _MOST_EFFECTS, _EFFECT_ROWS, _IMPORTANCE_ROWS = 15, 3, 100, 500
 """These heuristics cap the time that importance and effects take."""
 
@@ -35,19 +38,35 @@ Draw = Callable[..., Axes]
 
 
 def report(study: Comparison, write_up: WriteUp) -> str:
-    columns = write_up.split.examples.targets.columns
-    targets = ", ".join(name for name in columns if isinstance(name, str))
+    if (split := write_up.split) is None:
+        subject, pictures = "one model's data", _pictures_of_parameters(study)
+    else:
+        names = (name for name in split.examples.targets.columns if isinstance(name, str))
+        subject, pictures = ", ".join(names) or "held-out rows", _pictures(study, split)
     figures = []
-    for caption, draw, title in _pictures(study, write_up.split) if study.posteriors else ():
+    for caption, draw, title in pictures if study.posteriors else ():
         with suppress(ValueError):  # Each plot refuses the fits that it does not apply to.
             figures.append((caption, _svg(draw, title)))
     return page(
         "report",
         **vars(write_up),
-        title=f"Inference methods compared on {targets or 'held-out rows'}",
+        title=f"Inference methods compared on {subject}",
         figures=figures,
         settings=_settings(study, write_up),
     )
+
+
+def _pictures_of_parameters(study: Comparison) -> Iterator[tuple[str, Draw, str | None]]:
+    fits = {k: study.posteriors[k] for k in study.table.index if k in study.posteriors}
+    names = scalars(next(iter(fits.values()))._of_data).columns.to_frame(index=False)
+    # Each site's first value comes before any site's second.
+    order = names.groupby("site").cumcount().argsort(kind="stable")
+    for name in names["parameter"][order][:_MOST_PARAMETERS]:
+        caption = f"The posterior of {name}: each fit's median, and its 50% and 90% intervals."
+        yield caption, partial(marginals, fits, name), None
+    for label, fit in list(fits.items())[:_MOST_FITS_PICTURED]:
+        caption = f"The chains of {label} at its worst-mixed parameter. Mixed chains overlap."
+        yield caption, partial(plots.traces, fit), None
 
 
 def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str | None]]:

@@ -14,13 +14,11 @@ from ppl_mlp.comparison.pooling import Design, Pool
 from ppl_mlp.comparison.recommendation import recommend
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
-from ppl_mlp.comparison.standing import grouped, standing
+from ppl_mlp.comparison.standing import distrusted, grouped
 from ppl_mlp.comparison.table import printed, tabulate
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.storage.files import check_writable, replacing, write_csv
-
-_DISTRUSTED = (("failed", False), ("unreliable", False))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +34,8 @@ class WriteUp:
     remarks: Sequence[str]
     cells: pd.DataFrame
     """The table, as text."""
-    split: Split
-    """The first split, which the posteriors were fitted on."""
+    split: Split | None
+    """The first split, which the posteriors were fitted on. Fits with `data` have none."""
     account: str
     asked: Mapping[str, object]
     """The options that `compare` was given."""
@@ -116,7 +114,7 @@ def comparison_of(
         recommendation=recommend(pooled, pool),
         opening=opening,
         standing=grouped(pooled),
-        distrusted=[e.label for e in pooled if standing(e)[:2] in _DISTRUSTED],
+        distrusted=distrusted(pooled),
         remarks=remarks,
         cells=printed(pooled),
         split=splits[0],

@@ -13,6 +13,7 @@ from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import BASELINES, Baseline
 from ppl_mlp.comparison.jobs import Job, Setup, Workers, attempt, choose, simulate
+from ppl_mlp.comparison.joint import compare_joint
 from ppl_mlp.comparison.methods import Methods, choose_reference, label_methods, parse_methods
 from ppl_mlp.comparison.result import Comparison, comparison_of
 from ppl_mlp.comparison.scoring import Entry
@@ -24,6 +25,7 @@ from ppl_mlp.data.repeats import row_codes
 from ppl_mlp.data.rows import RowOptions, scalar
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.density.program import Model
+from ppl_mlp.fitting.joint import refuse_no_table, refuse_table_options
 from ppl_mlp.fitting.problem import prepare, warn_of_rescaling
 from ppl_mlp.fitting.running import Gradient, RunOptions
 from ppl_mlp.fitting.tuning import Grow, Search
@@ -38,9 +40,10 @@ _WHOLE_CELLS = (
 
 def compare(
     model: Model | Mapping[str, Model],
-    X: Any,
-    y: Any,
+    X: Any = None,
+    y: Any = None,
     *,
+    data: Mapping[str, Any] | None = None,
     methods: Methods = "auto",
     weights: Any = None,
     offset: Any = None,
@@ -73,6 +76,10 @@ def compare(
 
     Args:
         model: As in `fit`, or ``{label: model}`` for several.
+        data: As in `fit`. Every method then sees all the data. They are ranked by LOO where the
+            likelihood is pointwise, and each gets its distance to the reference. Of the other
+            options, it takes `methods`, `reference`, `seed`, `n_jobs`, `client`, `until`,
+            `gradient` and `progress`.
         methods: Settings or names, or ``{label: method}``, so that one method can appear twice.
             ``"auto"`` is MAP, Laplace, SVI, NUTS and MCLMC. On a large table, SGHMC takes the
             place of the last two. Among other methods, ``"auto"`` is `fit`'s default sampler.
@@ -107,13 +114,24 @@ def compare(
     models = dict(model) if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("Got no models; give at least one.")
+    rows = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
+    if data is not None:
+        unused = {"X": X, "y": y, **rows, "test": test, "folds": folds, "repeats": repeats}
+        unused |= {"groups": groups, "shuffle": shuffle, "check": check, "baselines": baselines}
+        unused |= {"folder": folder, "standardize": standardize, "whiten": whiten, "squash": squash}
+        unused |= {"validation": validation, "tune": tune, "device": device}
+        refuse_table_options(compare, unused)
+        options = replace(options, progress=progress and workers.here)
+        comparison = compare_joint(models, data, given, reference, options, workers)
+        _warn_of_distrust(comparison)
+        return comparison
+    refuse_no_table(X, y)
     scaling = {
         "standardize": standardize is None or standardize,
         "whiten": whiten,
         "squash": squash,
     }
     preparation: dict[str, Any] = {**scaling, "validation": validation, "shuffle": shuffle}
-    rows = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
     preparation |= RowOptions.of(rows).named  # Arrays are left out: each split cuts its own.
     warn_if_reordered(X, y=y, groups=groups, **rows)
     warn_if_pair_is_reordered(test, "test")

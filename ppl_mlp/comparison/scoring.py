@@ -62,12 +62,19 @@ class Entry:
 
 
 def score(label: str, posterior: Posterior, test: Examples) -> Entry:
-    state, diagnosis = posterior._state, posterior.diagnose()
+    state, diagnosis = posterior._of_table, posterior.diagnose()
     prediction = _predict(state, test)
     log_probs, figures = _held_out(prediction, test.targets, diagnosis.findings)
     targets = torch.from_numpy(state.encoding.targets.encode(test.targets))
     figures.joint_lpd += joint_gain(state, prediction._batch._replace(y=targets))
     figures.loo, figures.pareto_k, figures.high_k = psis_loo(state)
+    add_own_figures(figures, posterior)
+    return Entry(label, posterior.method, posterior, log_probs=log_probs, figures=figures)
+
+
+def add_own_figures(figures: Figures, posterior: Posterior) -> None:
+    """Add what the fit says of itself."""
+    state, diagnosis = posterior._state, posterior.diagnose()
     figures.r_hat, figures.r_hat_worst = _or_nan(diagnosis.r_hat), _or_nan(diagnosis.r_hat_worst)
     figures.ess, figures.ess_worst = _or_nan(diagnosis.ess), _or_nan(diagnosis.ess_worst)
     figures.seconds, figures.gradient = posterior.seconds, posterior.gradient_path
@@ -77,7 +84,6 @@ def score(label: str, posterior: Posterior, test: Examples) -> Entry:
     if posterior.log_evidence is not None:
         figures.log_evidence = posterior.log_evidence
         figures.log_evidence_se = _or_nan(posterior.log_evidence_se)
-    return Entry(label, posterior.method, posterior, log_probs=log_probs, figures=figures)
 
 
 def _or_nan(value: float | None) -> float:
@@ -103,7 +109,7 @@ def score_baseline(
 def add_losses(entries: Iterable[Entry], test: Examples) -> None:
     for entry in entries:
         if entry.posterior is not None:
-            entry.losses = row_losses(_predict(entry.posterior._state, test), test.targets)
+            entry.losses = row_losses(_predict(entry.posterior._of_table, test), test.targets)
 
 
 def _held_out(
@@ -145,7 +151,7 @@ def add_distances(entries: Iterable[Entry], reference: Entry, test: Examples) ->
     reference.is_reference = True
     if reference.posterior is None:
         return
-    test, state = thinned(test, _MOST_DISTANCE_ROWS), reference.posterior._state
+    test, state = thinned(test, _MOST_DISTANCE_ROWS), reference.posterior._of_table
     far = far_rows(state)
 
     def distances(*pair: FitState) -> dict[scores.Task, Distances]:
@@ -161,7 +167,7 @@ def add_distances(entries: Iterable[Entry], reference: Entry, test: Examples) ->
 
     for entry in entries:
         if entry.posterior is not None and entry is not reference:
-            entry.figures.distances = distances(entry.posterior._state, state)
+            entry.figures.distances = distances(entry.posterior._of_table, state)
             entry.reference = reference
     if state.draws > 1:
         halves = state.positions[None].tensor_split(2, dim=1)

@@ -15,6 +15,8 @@ ALIKE = 0.75
 """Epistemic sds are alike if the smaller is this share of the larger: 90% bands then hold 78%."""
 _NARROW = 0.5
 """Below this share they differ grossly, and even away from the data. It is a heuristic."""
+_LARGEST_SHIFT = 0.3
+"""A parameter's mean may differ by so many sds: about four standard errors at an ESS of 400."""
 
 _TITLES = {
     ("good", True): "Sound",
@@ -27,6 +29,7 @@ _TITLES = {
     ("unreliable", False): "Not to be trusted",
     ("failed", False): "Failed",
 }
+_TITLES_OF_PARAMETERS = {"rough": "In doubt", "too narrow": "Too narrow"}
 
 
 class Fault(NamedTuple):
@@ -64,10 +67,22 @@ def standing(entry: Entry) -> Standing:
 
 def grouped(entries: Sequence[Entry]) -> list[str]:
     """Give a line to each standing, best first, with the labels that have it."""
-    labels: dict[str, list[str]] = {title: [] for title in _TITLES.values()}
+    titles = list(_TITLES.values())
+    titles[2:2] = _TITLES_OF_PARAMETERS.values()
+    labels: dict[str, list[str]] = {title: [] for title in titles}
     for entry in entries:
-        labels[_TITLES[standing(entry)[:2]]].append(entry.label)
+        verdict, predictions_hold, *_ = standing(entry)
+        is_of_parameters = entry.posterior and entry.posterior.diagnose()._of_parameters
+        title = _TITLES_OF_PARAMETERS.get(verdict) if is_of_parameters else None
+        labels[title or _TITLES[verdict, predictions_hold]].append(entry.label)
     return [f"{title}: {', '.join(own)}." for title, own in labels.items() if own]
+
+
+def distrusted(entries: Sequence[Entry]) -> list[str]:
+    """Return the labels that failed, or whose predictions are unreliable."""
+    return [
+        e.label for e in entries if standing(e)[:2] in (("failed", False), ("unreliable", False))
+    ]
 
 
 def failed_checks(entry: Entry) -> list[str]:
@@ -130,6 +145,9 @@ def _of_the_bands(entry: Entry) -> Iterator[Fault]:
     # Only a reference that passed can show a modest difference to be this fit's fault.
     least = ALIKE if _has_sound_reference(entry) else _NARROW
     for task, own in figures.distances.items():
+        if own.shift is not None and own.shift > _LARGEST_SHIFT * (1 if least == ALIKE else 3):
+            text = f"{own.shift:.2g} sds from the reference's"
+            yield Fault("rough", f"has a mean {text}", f"A parameter's mean is {text}.")
         if own.spread < least or own.spread > 1 / least:
             yield _of_spread(own.spread, suffix(task))
     for task, own in figures.distances.items():

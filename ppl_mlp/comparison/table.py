@@ -32,7 +32,7 @@ def printed(entries: Sequence[Entry]) -> pd.DataFrame:
     """Format the table as text, with one column for each label, and without its empty rows."""
     titles, cells = [], []
     for name, title, spec, values in _columns(entries):
-        if values.notna().any() and (name != "temperature" or values.dropna().ne(1).any()):
+        if values.dropna().ne("").any() and (name != "temperature" or values.dropna().ne(1).any()):
             titles.append(title)
             cells.append(["-" if pd.isna(value) else format(value, spec) for value in values])
     return pd.DataFrame(cells, titles, [entry.label for entry in entries])

@@ -20,22 +20,26 @@ def sentences(ranked: Sequence[Entry], scope: str) -> Iterator[str]:
     if len(groups) > 1:
         opening.append("Densities, probability masses and pseudo-likelihoods are ranked apart.")
     yield " ".join([*opening, scope]) if finished else "No method finished."
+    yield from remarks(ranked)
+
+
+def remarks(ranked: Sequence[Entry]) -> Iterator[str]:
     shared = shared_failures(ranked)
     for entry in ranked:
         told = findings_on(entry, shared)  # The recommendation gives these, once for all the fits.
         said = (fault.sentence for fault in standing(entry).faults)
-        remarks = list(dict.fromkeys(_AS_ABOVE if text in told else text for text in said))
+        own = list(dict.fromkeys(_AS_ABOVE if text in told else text for text in said))
         if entry.posterior is not None:
             diagnosis = entry.posterior.diagnose()
-            remarks += diagnosis.notes
+            own += diagnosis.notes
             if (entry.figures.high_k or 0) > MOST_HIGH and diagnosis.r_hat is not None:
-                remarks.append("Too many rows have a high Pareto k to rely on its LOO.")
+                own.append("Too many rows have a high Pareto k to rely on its LOO.")
         if failure := entry.figures.check_error:
-            remarks.append(f"The known-truth check could not run: {failure}")
+            own.append(f"The known-truth check could not run: {failure}")
         if entry.is_reference:
-            remarks = [*_as_reference(entry), *remarks]
-        if remarks:
-            yield f"{entry.label}: {' '.join(remarks)}"
+            own = [*_as_reference(entry), *own]
+        if own:
+            yield f"{entry.label}: {' '.join(own)}"
 
 
 def _ranking(group: Sequence[Entry]) -> Iterator[str]:

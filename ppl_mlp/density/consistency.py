@@ -19,24 +19,24 @@ def check_fixed_function(program: Program, data: Batch) -> None:
     # Unequal parts, in another order, have other sizes, means and neighbours.
     backwards = torch.arange(batch.rows).flip(0)
     parts = [part for part in backwards.tensor_split([batch.rows // 3]) if len(part)]
-    for position in _positions(program):
+    for position in trial_positions(program):
         with isolated(0):
             whole, again = (program.outputs(position[None], batch.x)[0] for _ in range(2))
-        if not _close(whole, again):
+        if not close(whole, again):
             raise ValueError(
                 "The model gives another result each time it runs with the same values of its "
                 "sites, as dropout in training mode, torch.randn or a counter would. Draw random "
                 "numbers with pyro.sample, and call eval() on any module."
             )
         apart = torch.cat([program.outputs(position[None], batch.x[part])[0] for part in parts])
-        if not _close(whole, apart.flip(0)):
+        if not close(whole, apart.flip(0)):
             raise ValueError(
                 "A row's prediction depends on the other rows in its batch, as under BatchNorm in "
                 "training mode or with x.mean(0). Compute such statistics outside the model, or "
-                "use LayerNorm."
+                "use LayerNorm. For a joint likelihood, use fit(model, data={...})."
             )
         rebuilt = program.log_likelihoods(whole[None], program.weighted(position, batch))[0]
-        if not _close(program.densities(position, batch).log_likelihood, rebuilt):
+        if not close(program.densities(position, batch).log_likelihood, rebuilt):
             raise ValueError(
                 "The likelihood of the targets is not the distribution that the model gives "
                 "without them, so its predictions would be wrong. Pass y unchanged as `obs`, and "
@@ -47,20 +47,21 @@ def check_fixed_function(program: Program, data: Batch) -> None:
 def needs_all_rows(program: Program, data: Batch) -> bool:
     """Return whether the prior, a factor or a row's weight depends on which rows are given."""
     batch = data.take(slice(_ROWS))
-    position, half = _positions(program)[0], batch.take(slice(batch.rows // 2, None))
+    position, half = trial_positions(program)[0], batch.take(slice(batch.rows // 2, None))
     whole, part = program.densities(position, batch), program.densities(position, half)
     priors = torch.stack([part.log_prior, program.log_prior(position)])
     same_prior = priors.allclose(whole.log_prior, 1e-6, 1e-4, equal_nan=True)
-    return not (same_prior and _close(whole.log_likelihood[-half.rows :], part.log_likelihood))
+    return not (same_prior and close(whole.log_likelihood[-half.rows :], part.log_likelihood))
 
 
-def _positions(program: Program) -> Tensor:
+def trial_positions(program: Program) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     positions = program.initial(2, generator)
     return positions + 0.2 * torch.randn(positions.shape, generator=generator).to(positions)
 
 
-def _close(a: Tensor, b: Tensor) -> bool:
+def close(a: Tensor, b: Tensor, tolerance: float = 1e-3) -> bool:
     """Allow for rounding, which differs with the shape of a product."""
     typical = float(a.abs().nan_to_num(0, 0, 0).double().mean())
-    return a.shape == b.shape and a.double().allclose(b.double(), 1e-3, 1e-3 * typical + 1e-6, True)
+    allowed = tolerance * typical + 1e-6
+    return a.shape == b.shape and a.double().allclose(b.double(), tolerance, allowed, True)

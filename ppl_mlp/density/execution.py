@@ -1,7 +1,7 @@
 """Where a model's latent sites lie in a flat vector, and a run of the model at such a vector."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,19 +29,16 @@ class Site:
         return slice(self.start, self.start + math.prod(self.shape))
 
 
-def lay_out(trace: Any, longer_trace: Any, observed: str) -> dict[str, Site]:
-    """Place the latent sites of `trace` in order. `longer_trace` is of one more row."""
+def lay_out(nodes: Mapping[str, Any], skipped: Collection[str]) -> dict[str, Site]:
+    """Place the latent sites among a trace's `nodes` in order, but for the `skipped` ones."""
     sites, start = {}, 0
-    for name, node in trace.nodes.items():
-        if node["type"] != "sample" or node["is_observed"] or name == observed:
+    for name, node in nodes.items():
+        if node["type"] != "sample" or node["is_observed"] or name in skipped:
             continue
         if node["fn"].support.is_discrete:
-            raise ValueError(f"Latent site {name!r} is discrete; sum it out of the model.")
-        other = longer_trace.nodes.get(name)
-        if other is None or other["value"].shape != node["value"].shape:
             raise ValueError(
-                f"Latent site {name!r} changes with the number of rows, so it cannot predict new "
-                "ones. Sum it out, or move it outside the plate of rows."
+                f"Latent site {name!r} is discrete; sum it out of the model. Or mark it for "
+                "Pyro's enumeration, and use fit(model, data={...})."
             )
         # `inverse_shape` would import SymPy, which takes over half a second.
         shape = biject_to(node["fn"].support).inv(node["value"]).shape
@@ -53,13 +50,20 @@ def lay_out(trace: Any, longer_trace: Any, observed: str) -> dict[str, Site]:
 
 
 class Execution(Messenger):
-    """This Pyro handler sets a model's latent sites from `position`, and records every site."""
+    """This Pyro handler sets a model's latent sites from `position`, and records every site.
+
+    The `skipped` sites are left to other handlers.
+    """
 
     def __init__(
-        self, sites: Mapping[str, Site], position: Tensor, observed: str = OBSERVED
+        self,
+        sites: Mapping[str, Site],
+        position: Tensor,
+        observed: str = OBSERVED,
+        skipped: Collection[str] = (),
     ) -> None:
         super().__init__()
-        self._sites, self._observed = sites, observed
+        self._sites, self._observed, self._skipped = sites, observed, skipped
         pieces = position.split([math.prod(site.shape) for site in sites.values()])
         self._free = dict(zip(sites, pieces, strict=True))
         self.messages: dict[str, Any] = {}
@@ -72,7 +76,7 @@ class Execution(Messenger):
         self.messages[name] = msg
         if name == self._observed and msg["value"] is None:
             msg["value"] = torch.zeros(()).expand(fn.batch_shape + fn.event_shape)
-        elif not msg["is_observed"]:
+        elif not msg["is_observed"] and name not in self._skipped:
             if name not in self._sites:
                 raise ValueError(
                     f"Site {name!r} appears in some runs of the model only; "

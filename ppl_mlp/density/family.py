@@ -31,7 +31,7 @@ class Family:
 
     @classmethod
     def of(cls, distribution: Distribution, rows: int) -> Self:
-        base = _unwrap(distribution)
+        base = unwrapped(distribution)
         shape = base.batch_shape + base.event_shape
         if base.batch_shape[:1] != (rows,) or shape[1:2] == (rows,):
             raise ValueError(
@@ -76,7 +76,7 @@ class Family:
 
     def pack(self, distribution: Distribution, rows: int) -> Tensor:
         """Return the distribution's unconstrained parameters, as ``(rows, columns)``."""
-        base = _unwrap(distribution)
+        base = unwrapped(distribution)
         free = (
             self.transforms[name].inv(getattr(base, name).expand(rows, *shape))
             for name, shape in self.shapes.items()
@@ -93,7 +93,7 @@ class Family:
         return self.cls(**parameters, validate_args=validate_args)
 
 
-def _unwrap(distribution: Distribution) -> Distribution:
+def unwrapped(distribution: Distribution) -> Distribution:
     while isinstance(distribution, Independent | MaskedDistribution):
         distribution = distribution.base_dist
     return distribution
@@ -102,7 +102,7 @@ def _unwrap(distribution: Distribution) -> Distribution:
 def _factors(site: Mapping[str, Any]) -> Iterator[tuple[Any, int]]:
     """Yield each scale and mask of a Pyro site, with the dimensions that it leaves to its right."""
     distribution = site["fn"]
-    inner = len(_unwrap(distribution).batch_shape)
+    inner = len(unwrapped(distribution).batch_shape)
     yield from ((site[key], inner - len(distribution.batch_shape)) for key in ("scale", "mask"))
     while isinstance(distribution, Independent | MaskedDistribution):
         yield getattr(distribution, "_mask", None), inner - len(distribution.batch_shape)
@@ -117,7 +117,7 @@ def has_weights(site: Mapping[str, Any]) -> bool:
 
 def site_weights(site: Mapping[str, Any]) -> Tensor:
     """Return the product of a site's scales and masks, for each of its independent targets."""
-    weights = torch.ones(_unwrap(site["fn"]).batch_shape, dtype=torch.float64)
+    weights = torch.ones(unwrapped(site["fn"]).batch_shape, dtype=torch.float64)
     for factor, spare in _factors(site):
         if factor is not None:
             weights = weights * torch.as_tensor(factor)[(..., *[None] * spare)]

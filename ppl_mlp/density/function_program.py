@@ -16,7 +16,7 @@ from ppl_mlp.density.consistency import check_fixed_function, needs_all_rows
 from ppl_mlp.density.execution import OBSERVED
 from ppl_mlp.density.family import Family, site_weights
 from ppl_mlp.density.ordinary_parameters import WithPriors, first_trace
-from ppl_mlp.density.prior_draws import prior_draw
+from ppl_mlp.density.prior_draws import near_prior_median, prior_draw
 from ppl_mlp.density.program import TRACED_ROWS, JacobianFactor, Model, Program
 from ppl_mlp.models.network import refuse_training_mode
 from ppl_mlp.models.observation import ObservationModel
@@ -93,16 +93,7 @@ class FunctionProgram(Program):
         return self.family.spread(batch.weight)
 
     def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
-        """Start near the prior's median, with a little noise to break symmetry."""
-        seed = int(torch.randint(2**31, (), generator=generator))
-        draws = torch.stack([prior_draw(self, seed + i) for i in range(15)])
-        low, median, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), dim=0)
-        # A vague prior says nothing about where to start, so begin near the origin.
-        spread = (high - low).clamp(max=1.0)
-        centre = torch.where(high - low > 2, 0.0, median)
-        for name, start in self._starts.items():
-            centre[self.sites[name].span] = start.flatten()
-        return centre + 0.3 * spread * torch.randn(chains, self.dim, generator=generator).to(centre)
+        return near_prior_median(self, self._starts, chains, generator)
 
     def outputs(self, positions: Tensor, x: Tensor) -> Tensor:
         parts = chunks(len(positions), len(x) * self.width, budget=2**23)
@@ -157,6 +148,6 @@ def _observed_site(model: Model, x: Tensor) -> str:
         cause = f"observes y at the sites {found}" if found else "has no site that observes y"
         raise ValueError(
             f"The model {cause}; expected one pyro.sample(name, distribution, obs=y), with an "
-            "entry for each row."
+            "entry for each row. fit(model, data={...}) takes a model of any other form."
         )
     return found[0]

@@ -1,5 +1,7 @@
 """Draws from a model's prior, as unconstrained positions."""
 
+from collections.abc import Mapping
+
 import torch
 from pyro import poutine
 from pyro.distributions import MaskedDistribution
@@ -39,6 +41,21 @@ def prior_draws(program: Program, count: int, seed: int) -> Tensor:
             return torch.stack([_draw(program) for _ in range(count)])
 
 
+def near_prior_median(
+    program: Program, starts: Mapping[str, Tensor], chains: int, generator: torch.Generator
+) -> Tensor:
+    """Return starting points, with a little noise to break symmetry. Some sites have `starts`."""
+    seed = int(torch.randint(2**31, (), generator=generator))
+    draws = torch.stack([prior_draw(program, seed + i) for i in range(15)])
+    low, median, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), dim=0)
+    # A vague or flat prior says nothing about where to start, so begin near the origin.
+    is_vague = ~(high - low <= 2) | (high == low)
+    spread, centre = (high - low).clamp(max=1.0).where(~is_vague, 1.0), median.where(~is_vague, 0.0)
+    for name, start in starts.items():
+        centre[program.sites[name].span] = start.flatten()
+    return centre + 0.3 * spread * torch.randn(chains, program.dim, generator=generator).to(centre)
+
+
 def log_prior_ratio(program: Program, position: Tensor) -> Tensor:
     """Return the log prior over the density of `prior_draws`. It is 0 for a plain prior."""
     with unvalidated():
@@ -46,7 +63,7 @@ def log_prior_ratio(program: Program, position: Tensor) -> Tensor:
         drawn = execution.log_jacobian().double()
         for msg in map(execution.messages.__getitem__, program.sites):
             drawn = drawn + _unmasked(msg["fn"]).log_prob(msg["value"]).double().sum()
-        return execution.log_prior() - drawn
+        return program.log_prior(position) - drawn
 
 
 def _unmasked(distribution: Distribution) -> Distribution:

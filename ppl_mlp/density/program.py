@@ -16,9 +16,11 @@ from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density.execution import OBSERVED, Execution, lay_out
 from ppl_mlp.density.family import has_weights, site_weights
+from ppl_mlp.density.numerics import in_double
 from ppl_mlp.density.observing import Observing
 from ppl_mlp.density.weights import Weights
 from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.resolved import shifted
 
 Model = Callable[..., Any]
@@ -78,6 +80,13 @@ class Program(ABC):
     linear: Tensor
     """These are the coordinates that `factors` cover, and that a Laplace approximation varies."""
 
+    predicts: bool = True
+    """Whether it has targets, and so `outputs`. A model of any signature has only a density."""
+    row_size: int = 1
+    """About this many observations make up one row, to size the work."""
+    is_precise: bool = False
+    """Whether `densities` are computed in double precision, whatever the position's."""
+
     _is_weighted: bool = False
     observed: str = OBSERVED
     """This is the name of the site that holds the targets."""
@@ -90,7 +99,14 @@ class Program(ABC):
         self.example = x[:2].clone()
         self._prior_rows = Batch(self.example)
         trace = self._trace(x)
-        self.sites = lay_out(trace, self._trace(torch.cat([x, x[:1]])), self.observed)
+        self.sites = lay_out(trace.nodes, [self.observed])
+        longer = lay_out(self._trace(torch.cat([x, x[:1]])).nodes, [self.observed])
+        for name in (name for name, site in self.sites.items() if longer.get(name) != site):
+            raise ValueError(
+                f"Latent site {name!r} changes with the number of rows, so it cannot predict new "
+                "ones. Sum it out, move it outside the plate of rows, or use "
+                "fit(model, data={...})."
+            )
         self.dim = max(site.span.stop for site in self.sites.values())
         self._describe(trace.nodes[self.observed]["fn"], rows=len(x))
 
@@ -106,6 +122,17 @@ class Program(ABC):
         """Take over what `check` found out about `other`, a program of the same model."""
         self.needs_all_rows, self._is_weighted = other.needs_all_rows, other._is_weighted
         return self
+
+    def in_double(self) -> Self:
+        """Return this program with its `densities` in double precision."""
+        program = copy.copy(self)
+        program.is_precise = True
+        return program
+
+    @property
+    def unmet(self) -> Unmet:
+        """Return the requirements that the model fails. A function is taken to meet them all."""
+        return self.network.unmet if self.network else {}
 
     def on(self, data: Batch) -> Self:
         """Return this program with the prior that the model has when it is given `data`."""
@@ -161,7 +188,10 @@ class Program(ABC):
             trace: Any = poutine.trace(self.function).get_trace(x, None)
         for name, node in trace.nodes.items():
             if site_is_subsample(node) and len(node["value"]) != node["fn"].size:
-                raise ValueError(f"Plate {name!r} subsamples; use SVI(batch_size=...) instead.")
+                raise ValueError(
+                    f"Plate {name!r} subsamples; remove its `subsample_size`, and "
+                    "use SVI(batch_size=...) instead."
+                )
         return poutine.util.prune_subsample_sites(trace)
 
     def execute(self, position: Tensor, x: Tensor, y: Tensor | None = None) -> Execution:
@@ -176,7 +206,7 @@ class Program(ABC):
             return self.function(batch.x, batch.y, **offset)
 
     def densities(self, position: Tensor, batch: Batch) -> Densities:
-        with unvalidated():
+        with unvalidated(), in_double(self.is_precise):
             with Execution(self.sites, position, self.observed) as execution:
                 self.run(batch)
             by_row = execution.log_prob(self.observed).reshape(batch.rows, -1).sum(-1)
@@ -198,6 +228,16 @@ class Program(ABC):
     def log_prior(self, position: Tensor) -> Tensor:
         with unvalidated():
             return self.execute_prior(position).log_prior()
+
+    def site_log_priors(self, position: Tensor) -> dict[str, Tensor]:
+        """Return the log density of each latent site's constrained value, and of each factor."""
+        with unvalidated():
+            execution = self.execute_prior(position)
+            return {
+                name: execution.log_prob(name).sum()
+                for name, node in execution.messages.items()
+                if name != self.observed and not node["infer"].get("_deterministic")
+            }
 
     def named(self, positions: Tensor) -> dict[str, Tensor]:
         """Return each latent site's constrained values, as ``(draws, ...)``."""

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from ppl_mlp._internal.batching import chunks
+from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density.autodiff import BatchedGradient
 from ppl_mlp.density.program import Program
@@ -92,6 +92,11 @@ class Target:
     def rows(self) -> int:
         """Return the number of training rows."""
         return self.data.rows
+
+    @property
+    def size(self) -> int:
+        """Return about how many observations a gradient reads."""
+        return self.rows * max(1, self.program.row_size)
 
     @property
     def x(self) -> Tensor:
@@ -182,6 +187,8 @@ class Target:
     def log_likelihood(self, position: Tensor) -> Tensor:
         """Return each training row's log likelihood, as ``(chains, rows)``."""
         program, position = self.program, position.to(self.x)
+        if not program.predicts:
+            return over_draws(lambda at: program.densities(at, self.data).log_likelihood, position)
         data, parts = program.weighted(position[0], self.data), []
         for batch in map(data.take, chunks(self.rows, len(position) * program.columns)):
             parts.append(program.log_likelihoods(program.outputs(position, batch.x), batch))

@@ -20,7 +20,7 @@ from ppl_mlp.analysis.known_truth import (
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.fitting.problem import Problem
-from ppl_mlp.inference.method import Method, unmet
+from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import default_sampler
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction.state import FitState
@@ -43,11 +43,11 @@ class Checker:
         checker = replace(self, options=replace(self.options, seed=seed))
         if truth is None and posterior.method == self._sampler():
             truth = posterior
-        source = checker._source(None if truth is None else truth._state)
+        source = checker._source(None if truth is None else truth._of_table)
         coverages = checker.coverages(posterior.method, checker.truths(trials, source))
         remarks = []
         if Check._of(coverages).verdict in ("rough", "unreliable"):
-            remarks.append(_remedy(posterior._state))
+            remarks.append(_remedy(posterior._of_table))
         remarks.append(PERTURBED if can_perturb(source) else OWN_DRAWS)
         if truth is not None and truth.diagnose().verdict in ("rough", "unreliable"):
             remarks.append(
@@ -69,7 +69,7 @@ class Checker:
                 'do. Fit with likelihood="categorical".'
             )
         if source is None:
-            if why := unmet(problem.program).get("a proper prior"):
+            if why := problem.program.unmet.get("a proper prior"):
                 raise ValueError(
                     f"The check draws its true functions from a sampler, which needs a proper "
                     f"prior: {why.partition('.')[0]}. Pass a fit of another model as `truth`."

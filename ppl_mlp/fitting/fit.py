@@ -1,6 +1,7 @@
 """Fitting one model to a user's data."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from ppl_mlp._internal.progress import Progress
@@ -8,7 +9,8 @@ from ppl_mlp.analysis.diagnosis import FitWarning, UnreliableFitWarning
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
 from ppl_mlp.density.program import Model
-from ppl_mlp.fitting.problem import prepare, resume, warn_of_rescaling
+from ppl_mlp.fitting.joint import JointProblem, prepare_joint, refuse_no_table, refuse_table_options
+from ppl_mlp.fitting.problem import Problem, prepare, resume, warn_of_rescaling
 from ppl_mlp.fitting.running import Gradient, RunOptions, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
 from ppl_mlp.fitting.until import Until
@@ -20,9 +22,10 @@ from ppl_mlp.posterior import Posterior
 
 def fit(
     model: Model,
-    X: Any,
-    y: Any,
+    X: Any = None,
+    y: Any = None,
     *,
+    data: Mapping[str, Any] | None = None,
     method: Method | str = "auto",
     weights: Any = None,
     offset: Any = None,
@@ -42,7 +45,7 @@ def fit(
     gradient: Gradient = "auto",
     progress: bool = True,
 ) -> Posterior:
-    """Approximate the posterior of `model` given inputs `X` and targets `y`.
+    """Approximate the posterior of `model` given inputs `X` and targets `y`, or given `data`.
 
     Args:
         model: An `MLP`, a `Network`, or a Pyro function or module ``model(x, y=None)`` of fixed
@@ -50,8 +53,12 @@ def fit(
         X, y: Arrays, tensors or DataFrames, with one row for each observation. Categories,
             dates and missing inputs are encoded, and rows without a target are left out.
             Rows are paired by position, whatever their index.
+        data: In place of `X` and `y`, the arguments of a Pyro model of any signature, which is
+            called as ``model(**data)``. Nothing is encoded or rescaled. Of the other options, it
+            takes `method`, `seed`, `start`, `until`, `gradient` and `progress`.
         method: A method's settings, or its name for its defaults. ``"auto"`` is `MCLMC`, or
-            `SGHMC` on a large table; `Posterior.method` says which.
+            `SGHMC` on a large table, or `NUTS` with `data`;
+            `Posterior.method` says which.
         weights: Multiply each row's log likelihood, so that 2 counts as the row twice. Like the
             next three, it is an array, or the name of a column of `X`, which is then no input.
         offset: Adds to the linear predictor as it is: to the mean, its logarithm or the logit.
@@ -87,18 +94,28 @@ def fit(
         raise ValueError(f"`until` needs a sampler; {type(given).__name__} cannot go on.")
     rows: dict[str, Any] = {"weights": weights, "offset": offset, "exposure": exposure}
     rows |= {"censored": censored, "groups": groups}
-    warn_if_reordered(X, y=y, **rows)
-    warn_if_pair_is_reordered(validation, "validation")
-    if start is None:
-        scaling: dict[str, Any] = {"whiten": whiten, "squash": squash}
-        scaling["standardize"] = standardize is None or standardize
-        problem = prepare(model, X, y, validation=validation, shuffle=shuffle, **rows, **scaling)
-        warn_of_rescaling([model], standardize)
+    scaling: dict[str, Any] = {"standardize": standardize, "whiten": whiten, "squash": squash}
+    problem: Problem | JointProblem
+    if data is not None:
+        rest = {"validation": validation, "shuffle": shuffle, "tune": tune, "device": device}
+        refuse_table_options(fit, {"X": X, "y": y, **rows, **scaling, **rest})
+        problem = prepare_joint(model, data, start)
     else:
-        problem = resume(start, model, X, y, validation, shuffle, **rows)
+        refuse_no_table(X, y)
+        warn_if_reordered(X, y=y, **rows)
+        warn_if_pair_is_reordered(validation, "validation")
+        if start is None:
+            scaling["standardize"] = standardize is None or standardize
+            problem = prepare(
+                model, X, y, validation=validation, shuffle=shuffle, **rows, **scaling
+            )
+            warn_of_rescaling([model], standardize)
+        else:
+            problem = resume(start, model, X, y, validation, shuffle, **rows)
     Progress(progress).say(problem.account)
     chosen = method_for(given, problem.target())
-    problem = tuned(problem, tune, chosen, options)
+    if isinstance(problem, Problem):
+        problem = tuned(problem, tune, chosen, options)
     posterior = run(problem, chosen, options, METHODS.name_of(chosen))
     diagnosis = posterior.diagnose()
     if diagnosis.findings:

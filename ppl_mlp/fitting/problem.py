@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.analysis.mixing import stuck_chains
 from ppl_mlp.analysis.probes import probe
 from ppl_mlp.data.account import account
@@ -39,12 +40,15 @@ from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
 from ppl_mlp.density.validation import Validation
 from ppl_mlp.fitting.positions import layout_for
+from ppl_mlp.inference.method import Method
+from ppl_mlp.inference.results import Approximation
 from ppl_mlp.models import defaults, likelihoods
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.network import Network
 from ppl_mlp.models.priors import LearnedScales
 from ppl_mlp.models.resolved import NeuralModel
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction.state import FitState
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +72,13 @@ class Problem:
 
     def target(self) -> Target:
         return Target(self.program, self.data, self.validation, self.start)
+
+    def state(self, found: Approximation, path: str) -> FitState:
+        known = self.program, self.encoding, found, self.data, self.extent
+        return FitState(*known, fused=path == "fused")
+
+    def diagnose(self, state: Any, method: Method) -> Diagnosis:
+        return diagnose(state, method)
 
     def changed(self, **fields: Any) -> Self:
         """Return a problem with the same data, and an `MLP` whose `fields` are replaced."""
@@ -232,7 +243,7 @@ def resume(
     options = RowOptions.of(extras)
     if not _leaves_open(model, earlier.model):
         raise ValueError("`start` is a fit of another model; pass start.model as the model.")
-    state = earlier._state
+    state = earlier._of_table
     program, encoding, found = state.program, state.encoding, state.approximation
     cells = impossible(encoding.targets, examples.targets)
     if cells.any() and isinstance(model, NeuralModel) and _is_open(model.likelihood):

@@ -9,11 +9,13 @@ import torch
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
+from ppl_mlp.analysis.diagnosis import Diagnosis
 from ppl_mlp.backends.cuda import placement
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.density import Target
 from ppl_mlp.fitting.checking import Checker
+from ppl_mlp.fitting.joint import JointProblem
+from ppl_mlp.fitting.precision import lost_precision
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.fitting.until import Until, sample_until
 from ppl_mlp.inference.mcmc.runtime_estimate import warn_if_long
@@ -23,6 +25,7 @@ from ppl_mlp.inference.pyro_methods import PyroMethod
 from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.inference.traits import Traits
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction.joint import JointState
 from ppl_mlp.prediction.state import FitState
 
 Gradient = Literal["auto", "fused", "pyro"]
@@ -55,7 +58,7 @@ class RunOptions:
 
 
 class _Run(NamedTuple):
-    state: FitState
+    found: Approximation
     target: Target
     method: Method
     """This has the options that ran in place of ``"auto"``."""
@@ -64,9 +67,12 @@ class _Run(NamedTuple):
     """Only sampling to a goal makes one on its way."""
 
 
-def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Posterior:
+def run(
+    problem: Problem | JointProblem, method: Method, options: RunOptions, label: str
+) -> Posterior:
     """Do what `fit` does after its checks and before its warnings."""
-    state, target, resolved, seconds, diagnosis = _run(problem, method, options, label)
+    found, target, resolved, seconds, diagnosis = _run(problem, method, options, label)
+    state: FitState | JointState = problem.state(found, target.path)
     return Posterior(
         model=problem.model,
         method=method,
@@ -78,8 +84,8 @@ def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Po
         log_evidence=state.log_evidence(),
         account=problem.account,
         _state=state,
-        _diagnosis=diagnosis or diagnose(state, resolved),
-        _checker=checker(problem, options),
+        _diagnosis=diagnosis or problem.diagnose(state, resolved),
+        _checker=checker(problem, options) if isinstance(problem, Problem) else None,
     )
 
 
@@ -88,18 +94,38 @@ def checker(problem: Problem, options: RunOptions) -> Checker:
 
 
 def _infer(problem: Problem, method: Method, options: RunOptions, label: str) -> FitState:
-    return _run(problem, method, options, label).state
+    found, target, *_ = _run(problem, method, options, label)
+    return problem.state(found, target.path)
 
 
-def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _Run:
+def _run(problem: Problem | JointProblem, method: Method, options: RunOptions, label: str) -> _Run:
+    """Run the method, and run it again in double precision if single proves too coarse."""
     refuse_unsuited(method, problem.program)
+    first = _run_on(problem, plain := problem.target(), method, options, label)
+    if isinstance(method, PyroMethod) or not first.target.x.is_cpu:
+        return first
+    if (error := lost_precision(first.target, first.found)) is None:
+        return first
+    precise = Target(plain.program.in_double(), plain.data, plain.holdout, plain.start)
+    precise.notes += (
+        f"In single precision the log density was off by about {error:.2g} nats, so the fit was "
+        "made again in double.",
+    )
+    Progress(options.progress, label).say(precise.notes[-1])
+    second = _run_on(problem, precise, method, options, label)
+    return second._replace(seconds=first.seconds + second.seconds)
+
+
+def _run_on(
+    problem: Problem | JointProblem, plain: Target, method: Method, options: RunOptions, label: str
+) -> _Run:
     progress, device = Progress(options.progress, label), placement.find_device(options.device)
     if device == placement.CPU:
-        target = _choose_path(problem.target(), method, options.gradient, progress)
+        target = _choose_path(plain, method, options.gradient, progress)
     else:
-        target = placement.target_on(device, problem.target())
+        target = placement.target_on(device, plain)
     if isinstance(method, BuiltIn):
-        method = method.resolved(Traits.of(problem.target()))
+        method = method.resolved(Traits.of(plain))
     generator = placement.generator_on(device, int(options.seed))
     if isinstance(method, Sampler):
         with placement.working_on(device):
@@ -109,24 +135,23 @@ def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _
     def clock() -> float:
         return time.perf_counter() - target.compile_seconds - started
 
-    def state_of(found: Approximation) -> FitState:
-        found = replace(found, notes=(*target.notes, *found.notes))
-        known = problem.program, problem.encoding, found, problem.data, problem.extent
-        return FitState(*known, fused=target.path == "fused")
+    def noted(found: Approximation) -> Approximation:
+        return replace(found, notes=(*target.notes, *found.notes))
+
+    def diagnosed(found: Draws) -> Diagnosis:
+        return problem.diagnose(problem.state(noted(found), target.path), method)
 
     if options.until is not None and isinstance(method, Sampler):
         with placement.working_on(device):
             segments = placement.results_on_cpu(
                 method.segments(target, generator, progress), device
             )
-        draws, diagnosis = sample_until(
-            options.until, segments, lambda found: diagnose(state_of(found), method), clock
-        )
-        return _Run(state_of(draws), target, _as_run(method, draws), clock(), diagnosis)
+        draws, diagnosis = sample_until(options.until, segments, diagnosed, clock)
+        return _Run(noted(draws), target, _as_run(method, draws), clock(), diagnosis)
     with placement.working_on(device):
         result = _checked(method.run(target, generator=generator, progress=progress), target)
     result = placement.moved(result, placement.CPU)
-    return _Run(state_of(result), target, _as_run(method, result), clock(), None)
+    return _Run(noted(result), target, _as_run(method, result), clock(), None)
 
 
 def _as_run(method: Method, found: Approximation) -> Method:

@@ -147,7 +147,7 @@ def _validate(
     """Return each held-out row's log predictive density, in the user's units, and the fit."""
     training, held_out = split
     posterior = _trial(replace(problem, data=training), method, options)
-    by_draw = posterior._state.log_likelihoods(held_out)
+    by_draw = posterior._of_table.log_likelihoods(held_out)
     total = 1.0 if held_out.weight is None else held_out.weight.mean()
     return log_mixture(by_draw, held_out.weight) / total, posterior
 

@@ -11,7 +11,7 @@ from ppl_mlp._internal.progress import Progress
 from ppl_mlp.density import Program, Target
 from ppl_mlp.inference.results import Approximation
 from ppl_mlp.inference.traits import Traits
-from ppl_mlp.models.requirements import Requirement, Unmet
+from ppl_mlp.models.requirements import Requirement
 
 
 @runtime_checkable
@@ -73,13 +73,8 @@ def draw_seed(generator: torch.Generator) -> int:
     return int(torch.randint(2**31, (), generator=generator))
 
 
-def unmet(program: Program) -> Unmet:
-    """Return the requirements that a model fails. A user's function is taken to meet them all."""
-    return program.network.unmet if program.network else {}
-
-
 def refuse_unsuited(method: Method, program: Program) -> None:
     """Refuse a model that lacks what the method requires: by default, a proper prior."""
     for requirement in (method if isinstance(method, BuiltIn) else BuiltIn).requires:
-        if why := unmet(program).get(requirement):
+        if why := program.unmet.get(requirement):
             raise ValueError(f"{type(method).__name__} needs {requirement}, and {why}")

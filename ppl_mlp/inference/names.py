@@ -52,6 +52,9 @@ def method_for(given: Method | Auto, target: Target) -> Method:
 
 def default_sampler(target: Target) -> Sampler:
     """Return the sampler that predicts best for its time, on a problem of this size."""
+    if not target.program.predicts:
+        # Its parameters are the result, and only NUTS reports where it fails to explore them.
+        return NUTS(draws=1000)
     if prefers_minibatches(Traits.of(target)):
         # Enough chains to span a network's modes, and enough draws for fused predictions.
         return SGHMC(chains=8, warmup=30, draws=64)

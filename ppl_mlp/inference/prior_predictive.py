@@ -1,5 +1,7 @@
 """Draws from the prior, for prior predictive checks."""
 
+from typing import ClassVar
+
 import torch
 
 from ppl_mlp._internal.progress import Progress
@@ -8,6 +10,7 @@ from ppl_mlp.density import Target
 from ppl_mlp.density.prior_draws import prior_draw
 from ppl_mlp.inference.method import BuiltIn, draw_seed
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.models.requirements import Requirement
 
 
 @settings
@@ -18,6 +21,8 @@ class PriorPredictive(BuiltIn):
     """
 
     draws: Count = 500
+
+    requires: ClassVar[tuple[Requirement, ...]] = ("a proper prior", "draws from the prior")
 
     def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
         seed = draw_seed(generator)

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import field
-from typing import Any
+from typing import Any, ClassVar
 
 import pyro.infer
 import pyro.optim
@@ -22,6 +22,7 @@ from ppl_mlp.density.program import Model
 from ppl_mlp.inference.method import BuiltIn, draw_seed
 from ppl_mlp.inference.optim.starts import warm_starts
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.models.requirements import Requirement
 
 
 class PyroMethod(BuiltIn):
@@ -60,6 +61,8 @@ class PyroSVI(PyroMethod):
     samples: Count = 1
     warm_start: CountOrZero = 500
     draws: Count = 1000
+
+    requires: ClassVar[tuple[Requirement, ...]] = ("a proper prior", "continuous sites")
 
     def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
         program, data, model = target.program, (target.x, target.y), _counted(target)

@@ -1,6 +1,7 @@
 """Sequential Monte Carlo, from the prior to the posterior by tempering the likelihood."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from ppl_mlp.inference.mcmc.particles import (
 )
 from ppl_mlp.inference.method import BuiltIn, Remedies
 from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.models.requirements import Requirement
 
 _TRUSTED_PARAMETERS = 120
 """With more parameters, the runs share errors, so their spread understates the evidence's."""
@@ -56,6 +58,7 @@ class SMC(BuiltIn):
     steps: Count | Auto = "auto"
     temperature: Positive = 1.0
 
+    requires: ClassVar[tuple[Requirement, ...]] = ("a proper prior", "draws from the prior")
     _defaults = defaults.smc
 
     def __post_init__(self) -> None:

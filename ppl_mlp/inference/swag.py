@@ -52,7 +52,7 @@ class SWAG(ModeSearch):
     rank: Count = 20
     draws: Count | Auto = "auto"
 
-    requires: ClassVar[tuple[Requirement, ...]] = ()
+    requires: ClassVar[tuple[Requirement, ...]] = ("independent rows",)
     _defaults = defaults.swag
 
     def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:

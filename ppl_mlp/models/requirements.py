@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Literal
 
-Requirement = Literal["a proper prior", "a smooth mode", "curvature"]
+Requirement = Literal[
+    "a proper prior",
+    "a smooth mode",
+    "curvature",
+    "draws from the prior",
+    "continuous sites",
+    "independent rows",
+]
 
 Unmet = Mapping[Requirement, str]
 """Maps each requirement that a part of a model does not meet to the reason and a remedy."""

@@ -62,7 +62,7 @@ def contrast(
     ax: Axes | None = None,
 ) -> Axes:
     """Plot the posterior of `Posterior.contrast`, against 0."""
-    draws, ax = differences(posterior._state, column, a, b, X, weights), axes(ax)
+    draws, ax = differences(posterior._of_table, column, a, b, X, weights), axes(ax)
     several = draws.shape[1] > 1
     palette = colours() if several else [colour_of(posterior)]
     for (name, values), colour in zip(draws.items(), palette, strict=False):

@@ -1,17 +1,20 @@
 """How a fit went: its chains in function space, and its optimiser's curve."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import scipy.stats
 from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.analysis import arviz_compat
+from ppl_mlp.analysis.parameters import by_parameter, scalars
 from ppl_mlp.analysis.probes import AT_DATA, AWAY, probe
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.plots.style import Fits, axes, colour_of, colours, legend, name_of, styled
+from ppl_mlp.plots.style import Fits, axes, colour_of, colours, legend, literal, name_of, styled
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction.joint import JointState
 
 _BINS, _MOST_POINTS = 12, 400
 """These heuristic counts, of rank bins and of points on a curve, trade detail for legibility."""
@@ -24,12 +27,12 @@ def traces(posterior: Posterior, *, quantity: str = AT_DATA, ax: Axes | None = N
 
     Args:
         quantity: A row of the diagnosis's table. Of its predictions, the worst mixed is shown.
+            For a fit with `data` it is a site, and by default any.
     """
-    values, title = _worst(posterior, quantity)
+    values, what, title = _worst(posterior, quantity)
     ax = axes(ax)
     for chain, colour in zip(values, colours(), strict=False):
         ax.plot(chain, color=colour, linewidth=0.6, alpha=0.8, rasterized=True)
-    what = f"prediction {quantity}" if quantity in (AT_DATA, AWAY) else quantity
     ax.set(xlabel="draw", ylabel=what, title=title)
     return ax
 
@@ -40,7 +43,7 @@ def ranks(posterior: Posterior, *, quantity: str = AT_DATA, ax: Axes | None = No
     Args:
         quantity: As in `traces`.
     """
-    values, title = _worst(posterior, quantity)
+    values, _, title = _worst(posterior, quantity)
     shares = (scipy.stats.rankdata(values).reshape(values.shape) - 0.5) / values.size
     ax, edges = axes(ax), np.linspace(0, 1, _BINS + 1)
     counts = np.array([np.histogram(chain, edges)[0] for chain in shares])
@@ -52,17 +55,27 @@ def ranks(posterior: Posterior, *, quantity: str = AT_DATA, ax: Axes | None = No
     return ax
 
 
-def _worst(posterior: Posterior, quantity: str) -> tuple[Floats, str]:
+def _worst(posterior: Posterior, quantity: str) -> tuple[Floats, str, str]:
+    """Return the traces, their name and a title."""
     state = posterior._state
     if state.approximation.kind != "chains":
         raise ValueError(f"{name_of(posterior)} has no chains. Plot its `training` instead.")
+    if isinstance(state, JointState):
+        r_hats = by_parameter(state).get("r_hat", pd.Series())
+        if quantity != AT_DATA and quantity not in state.continuous:
+            raise ValueError(unknown("quantity", quantity, state.continuous))
+        worst: Any = (r_hats if quantity == AT_DATA else r_hats.loc[[quantity]]).idxmax()
+        values = scalars(state)[worst].to_numpy().reshape(state.approximation.shape)
+        return values, literal(worst[1]), f"{name_of(posterior)}: R-hat {r_hats[worst]:.3f}"
     if not state.data.rows:
         raise ValueError("A loaded fit lacks the training rows that chains are compared on.")
     found = probe(state).traces
     if quantity not in found:
         raise ValueError(unknown("quantity", quantity, found))
     r_hat = np.nan_to_num(arviz_compat.r_hat_and_ess(found[quantity].numpy())[0])
-    return found[quantity][r_hat.argmax()].numpy(), f"{name_of(posterior)}: R-hat {r_hat.max():.2f}"
+    what = f"prediction {quantity}" if quantity in (AT_DATA, AWAY) else quantity
+    title = f"{name_of(posterior)}: R-hat {r_hat.max():.2f}"
+    return found[quantity][r_hat.argmax()].numpy(), what, title
 
 
 def training(

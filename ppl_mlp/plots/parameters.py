@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.plots.style import axes, colour_of, literal, name_of
+from ppl_mlp.analysis.parameters import scalars
+from ppl_mlp.plots.style import Fits, axes, colour_of, literal, name_of, styled
 from ppl_mlp.posterior import Posterior
 
 
@@ -36,6 +37,21 @@ def weights(
     indices = [str(list(index)) for index in itertools.islice(np.ndindex(shape), most)]
     ax.set_xticks(places, indices, rotation=90)
     ax.set(xlabel="index", ylabel=literal(site), title=name_of(posterior))
+    return ax
+
+
+def marginals(fits: Fits, parameter: str, *, ax: Axes | None = None) -> Axes:
+    """Plot each fit's median and central intervals of one parameter of a model with `data`."""
+    ax, labels = axes(ax), list[str]()
+    for each in styled(fits):
+        if parameter in (draws := scalars(each.posterior._of_data).droplevel("site", axis=1)):
+            ends, place = draws[parameter].quantile([0.05, 0.25, 0.5, 0.75, 0.95]), len(labels)
+            ax.plot(ends.iloc[[0, 4]], [place] * 2, color=each.color, linewidth=1)
+            ax.plot(ends.iloc[[1, 3]], [place] * 2, color=each.color, linewidth=4)
+            ax.plot(ends.iloc[2], place, "o", color=each.color, mfc="w")
+            labels.append(each.label)
+    ax.set_yticks(range(len(labels)), labels)
+    ax.set(xlabel=literal(parameter), ylim=(len(labels) - 0.5, -0.5))
     return ax
 
 

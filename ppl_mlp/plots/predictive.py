@@ -43,7 +43,7 @@ def bands(
         output: The target to show, if there are several.
         margin: How far to go beyond the rows, as a share of their range.
     """
-    encoding = posterior._state.encoding
+    encoding = posterior._of_table.encoding
     table = _table(encoding.inputs, X, y)
     (name,) = _along(encoding.inputs, None if along is None else [along], 1)
     grid = _grid(table[name], margin, _ALONG)
@@ -94,7 +94,7 @@ def surface(
     """
     if shade not in ("mutual_information", "entropy"):
         raise ValueError(unknown("shade", shade, ["mutual_information", "entropy"]))
-    inputs = posterior._state.encoding.inputs
+    inputs = posterior._of_table.encoding.inputs
     table, names = _table(inputs, X, y), _along(inputs, along, 2)
     mesh = np.meshgrid(*(_grid(table[name], margin, _ACROSS) for name in names))
     prediction = _predict_grid(posterior, table, dict(zip(names, map(np.ravel, mesh), strict=True)))
@@ -173,7 +173,7 @@ def _predict_grid(
     rows = pd.DataFrame({name: _typical(column) for name, column in table.items()} | varied)
     with warnings.catch_warnings():  # The grid goes beyond the training rows on purpose.
         warnings.filterwarnings("ignore", ".* lie far beyond the training rows")
-        return posterior._state.predict_or_rate(rows)
+        return posterior._of_table.predict_or_rate(rows)
 
 
 def _thinned(rows: int) -> NDArray[np.intp]:

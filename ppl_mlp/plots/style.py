@@ -43,7 +43,7 @@ def name_of(posterior: Posterior) -> str:
 
 
 def encoding_of(posterior: Posterior) -> Encoding:
-    return posterior._state.encoding
+    return posterior._of_table.encoding
 
 
 def colour_of(posterior: Posterior) -> str:

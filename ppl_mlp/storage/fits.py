@@ -16,6 +16,7 @@ from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MLP, MODELS
 from ppl_mlp.models.network import Network
+from ppl_mlp.prediction.joint import JointState
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.storage.codec import Arrays, decode, encode
 from ppl_mlp.storage.container import read_container, write_container
@@ -29,27 +30,35 @@ _METHOD_KEYS = ("method", "resolved_method")
 
 def write_fit(path: Path, parts: Mapping[str, Any]) -> None:
     state, diagnosis = parts["state"], parts["diagnosis"]
-    program, arrays = state.program, Arrays()
     tree = {key: parts[key] for key in _PLAIN_KEYS.split()} | {
         **{key: _described(parts[key]) for key in _METHOD_KEYS if parts[key] is not None},
         "diagnosis": replace(diagnosis, _health=diagnosis.health),
-        "encoding": state.encoding,
         "approximation": state.approximation,
-        "sites": _sites(program),
-        "extent": state.extent,
-        "fused": state.fused,
     }
-    if isinstance(program.model, MLP):
-        tree |= {"model": plain(parts["model"]), "scaled_model": plain(program.model)}
+    if isinstance(state, JointState):
+        tree |= {"model": _name(state.model), "continuous": state.continuous, "named": state.named}
     else:
-        name = getattr(program.model, "__name__", type(program.model).__name__)
-        if isinstance(program.model, Network):
-            name = type(program.model.module).__name__
-            tree["network"] = [_options(each) for each in (parts["model"], program.model)]
-        tree |= {"model": name, "example": program.example, "check": _check(state)}
+        tree |= _of_table(state, parts["model"])
     if "scores" in parts:
         tree["scores"] = parts["scores"]
-    write_container(path, encode(tree, arrays), arrays)
+    write_container(path, encode(tree, arrays := Arrays()), arrays)
+
+
+def _name(model: Any) -> str:
+    return str(getattr(model, "__name__", type(model).__name__))
+
+
+def _of_table(state: FitState, model: Any) -> dict[str, Any]:
+    program = state.program
+    tree: dict[str, Any] = {"encoding": state.encoding, "sites": _sites(program)}
+    tree |= {"extent": state.extent, "fused": state.fused}
+    if isinstance(program.model, MLP):
+        return tree | {"model": plain(model), "scaled_model": plain(program.model)}
+    name = _name(program.model)
+    if isinstance(program.model, Network):
+        name = _name(program.model.module)
+        tree["network"] = [_options(each) for each in (model, program.model)]
+    return tree | {"model": name, "example": program.example, "check": _check(state)}
 
 
 def read_fit(path: Path, function: Model | None) -> dict[str, Any]:
@@ -67,12 +76,26 @@ def read_fit(path: Path, function: Model | None) -> dict[str, Any]:
                 "Upgrade ppl-mlp, or first import the code that defines it."
             ) from error
         raise ValueError(f"{path} is damaged ({error!r}). Copy it again, or refit.") from error
-    if named:
+    if "named" in parts:
+        own = _absent(parts["model"]) if function is None else function
+        state = JointState(own, parts["approximation"], parts["continuous"], None, parts["named"])
+        parts |= {"state": state, "model": own}
+    elif named:
         model, scaled = _networks(path, parts, function) if "network" in parts else [function] * 2
         parts |= {"state": _with_function(path, parts, scaled), "model": model}
     elif function is not None and not isinstance(function, MLP):
         raise ValueError(f"{path} is a fit of an MLP, not of a function; leave `model` out.")
     return parts
+
+
+def _absent(name: str) -> Model:
+    """Stand in for a model that was not given, which only `predictive` needs."""
+
+    def model(**data: Any) -> None:
+        raise ValueError(f"This needs the model; give it, as in load(path, model={name}).")
+
+    model.__name__ = name
+    return model
 
 
 def _with_network(parts: Mapping[str, Any]) -> FitState:

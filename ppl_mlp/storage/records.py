@@ -79,7 +79,7 @@ RECORDS: dict[str, Layout] = {
         f"verdict findings notes {_MIXING} health=_health",
         checks=no_checks(),
         time=None,
-        **{"doubts=_doubts": None},
+        **{"doubts=_doubts": None, "of_parameters=_of_parameters": False},
     ),
     "health": _layout(Health, "layers largest_eigenvalue condition_number findings"),
 }

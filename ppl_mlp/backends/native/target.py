@@ -36,6 +36,7 @@ class NativeTarget(Target):
 
     def __init__(self, target: Target, runner: KernelRunner) -> None:
         super().__init__(target.program, target.data, target.holdout, target.start)
+        self.notes = target.notes
         self._runner, self.path = runner, runner.kernel.path
         self._data = runner.kernel.pack(self.data, runner.call)
         self.tree_size = math.inf

@@ -80,10 +80,22 @@ class Part(NamedTuple):
     """The rows' outputs, in which `fisher` is differentiable if that was asked for."""
 
 
+def negative_hessian(target: Target, position: Tensor, rows: Tensor | None = None) -> Tensor:
+    """Return the exact curvature of the log density, as estimated from the listed `rows`."""
+    batch = target.data.take(rows).to(position)
+
+    def log_density(at: Tensor) -> Tensor:
+        log_prior, by_row = target.program.densities(at, batch)
+        return log_prior + by_row.sum() * target.rows / batch.rows / target.temperature
+
+    return -torch.autograd.functional.hessian(log_density, position).double()
+
+
 class Curvature:
     """The Gauss-Newton curvature of `target`'s negative log density at `position`.
 
     Given the indices `rows`, the likelihood's part is estimated from those rows and scaled up.
+    A model that predicts no targets has no such curvature, and gets its Hessian.
     """
 
     def __init__(
@@ -99,6 +111,7 @@ class Curvature:
         self._position = position.to(program.output_dtype)
         batch = target.data.take(rows)
         self._batch, self._weight = batch, target.rows / batch.rows / target.temperature
+        self._hessian = None if program.predicts else negative_hessian(target, self._position, rows)
         self._root_weights = program.column_weights(program.weighted(position, batch)).sqrt()
 
     def precision(self, structure: Structure) -> Precision:
@@ -108,6 +121,8 @@ class Curvature:
 
     def dense(self, size: int, damping: float = 0.0) -> Dense:
         """Return the precision of the last `size` coordinates, plus `damping` on its diagonal."""
+        if self._hessian is not None:
+            return Dense(cholesky(self._hessian.clone(), damping))
         prior = self._program.prior_precision(self._position)
         matrix = (prior[-size:].diag() if prior.dim() == 1 else prior).double()
         for factors, fisher in self._terms():
@@ -118,6 +133,8 @@ class Curvature:
         return Dense(cholesky(matrix, damping))
 
     def _diagonal(self) -> Factored:
+        if self._hessian is not None:
+            return Factored((Eigenbasis(_finite(self._hessian).diagonal().abs()[:, None]),))
         sums: dict[int, Tensor] = {}
         for factors, fisher in self._terms():
             for i, (deltas, sources) in enumerate(factors):

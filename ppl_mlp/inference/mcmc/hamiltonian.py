@@ -112,7 +112,7 @@ class Hamiltonian(Sampler):
 
 def _blocks(target: Target, *edges: int) -> list[range]:
     """Cut the iterations into blocks that cross none of the `edges`. Each is one inner loop."""
-    size = min(max(1, _BLOCK_WORK // (target.rows * target.dim)), _LONGEST_BLOCK)
+    size = min(max(1, _BLOCK_WORK // (target.size * target.dim)), _LONGEST_BLOCK)
     stretches = [range(start, stop) for start, stop in pairwise(edges)]
     return [each[i : i + size] for each in stretches for i in range(0, len(each), size)]
 

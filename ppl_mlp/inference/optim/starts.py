@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.density import Target
-from ppl_mlp.density.prior_draws import prior_draw
+from ppl_mlp.density.prior_draws import prior_draws
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim.adam import adam
@@ -84,9 +84,11 @@ def _search(config: OptimizerConfig, central: Tensor) -> Tensor:
     alternate with central ones, so that the chains disagree where there are several such modes.
     """
     target, chains = config.target, len(central)
-    count = min(_MOST_PRIOR_STARTS, _SEARCH_WORK // (target.rows * target.dim))
+    if not len(config.moving):
+        return central
+    count = min(_MOST_PRIOR_STARTS, _SEARCH_WORK // (target.size * target.dim))
     seed, pool = draw_seed(config.generator), central[:1].repeat(max(count, 1), 1)
-    draws = torch.stack([prior_draw(target.program, seed + i) for i in range(len(pool))])
+    draws = prior_draws(target.program, len(pool), seed)
     pool[:, config.moving] = draws[:, config.moving].to(pool)
     pool = pool.where(pool.isfinite(), central[:1])
     # The steps must be able to cross the prior, or the ranking would reflect the draws alone.

@@ -1,0 +1,186 @@
+"""Whether to trust a fit of ``model(**data)``, judged on its parameters.
+
+The bounds are Stan's (Vehtari et al. 2021, Betancourt 2016).
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ppl_mlp.analysis import arviz_compat
+from ppl_mlp.analysis.diagnosis import Diagnosis, notes_on, remedies_of, sampler_figures
+from ppl_mlp.analysis.finding import Finding
+from ppl_mlp.analysis.loo import highest_k
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.density import Target
+from ppl_mlp.density.joint_program import JointProgram
+from ppl_mlp.inference.curvature.gauss_newton import negative_hessian
+from ppl_mlp.inference.method import Method, Remedies
+from ppl_mlp.inference.results import Draws, Linearized
+from ppl_mlp.prediction.joint import JointState
+
+_GOOD_R_HAT, _USABLE_R_HAT = 1.01, 1.1
+_GOOD_ESS, _USABLE_ESS = 400, 50
+_GOOD_BFMI, _USABLE_DIVERGENCES = 0.3, 0.01
+_FEWEST_DRAWS, _MOST_OF_A_SITE, _LARGEST_HESSIAN = 8, 1000, 300
+"""The last two bound the time: the values of one site that are judged, and a matrix's side."""
+_NEAR_A_MODE = 0.5
+"""A Newton step from a mode gains less than this many nats, which is a move of one sd."""
+
+_FUNNEL = "In a hierarchical model, a non-centred parametrisation usually cures this."
+
+
+def diagnose_parameters(state: JointState, method: Method | None) -> Diagnosis:
+    approximation, program = state.approximation, state.program
+    assert program is not None
+    stats = approximation.stats if isinstance(approximation, Draws) else {}
+    found = [Finding("unreliable", problem) for problem in approximation.problems]
+    each = None
+    figures: Any = {}
+    if not all(values.isfinite().all() for values in state.parameters.values()):
+        found.append(Finding("unreliable", "Some draws are not finite. Check the priors' scales."))
+    elif approximation.kind == "chains":
+        each = by_parameter(state)
+        found += _of_divergences(stats, remedies_of(method))
+        found += _of_mixing(each, remedies_of(method))
+        found += _of_energy(stats)
+    elif approximation.kind != "prior":
+        target = Target(program, program.data)
+        if approximation.kind == "points" or isinstance(approximation, Linearized):
+            found += _of_the_mode(target, approximation.typical()[0])
+        if not found and (log_q := approximation.log_q()) is not None:
+            with target.tempered(approximation.temperature):
+                found += _of_the_approximation(target, program, state.positions, log_q.flatten())
+    if each is not None and len(each):
+        figures = _summary(each).to_dict()
+        del figures["ess_tail"]
+        by_site = each.groupby(level="site", sort=False)
+        figures["table"] = pd.DataFrame({site: _summary(own) for site, own in by_site}).T
+    return Diagnosis(
+        verdict="good" if approximation.kind == "chains" else "unchecked",
+        findings=(),
+        notes=notes_on(approximation),
+        _of_parameters=True,
+        **sampler_figures(stats),
+        **figures,
+    ).adding(*found)
+
+
+def scalars(state: JointState) -> pd.DataFrame:
+    """Tabulate the draws, with a column for each parameter, under its site and its own name."""
+    columns = {}
+    for site, values in state.parameters.items():
+        flat, indices = (
+            values.reshape(len(values), -1).double().numpy(),
+            np.ndindex(values.shape[1:]),
+        )
+        for i, index in enumerate(indices):
+            if i % math.ceil(flat.shape[1] / _MOST_OF_A_SITE) == 0:
+                columns[site, f"{site}{list(index) or ''}"] = flat[:, i]
+    return pd.DataFrame(columns).rename_axis(columns=["site", "parameter"])
+
+
+def by_parameter(state: JointState) -> pd.DataFrame:
+    """Tabulate R-hat and the bulk and tail ESS of each parameter that varies."""
+    draws, shape = scalars(state), state.approximation.shape
+    draws = draws.loc[:, (draws.max() > draws.min()) & (shape[1] >= _FEWEST_DRAWS)]
+    if draws.empty:
+        return pd.DataFrame()
+    traces: Floats = draws.to_numpy().T.reshape(-1, *shape)
+    r_hat, bulk = arviz_compat.r_hat_and_ess(traces)
+    ess = {"ess": bulk, "ess_tail": arviz_compat.tail_ess(traces)}
+    table = pd.DataFrame(ess, draws.columns).fillna(0.0)
+    return table.assign(r_hat=np.nan_to_num(r_hat, nan=99, posinf=99))
+
+
+def _summary(each: pd.DataFrame) -> pd.Series:
+    r_hat, ess = each["r_hat"], each["ess"]
+    return pd.Series(
+        [r_hat.median(), r_hat.max(), ess.median(), ess.min(), each["ess_tail"].min()],
+        ["r_hat", "r_hat_worst", "ess", "ess_worst", "ess_tail"],
+    )
+
+
+def _of_mixing(each: pd.DataFrame, remedies: Remedies) -> Iterator[Finding]:
+    if each.empty:
+        yield Finding("unreliable", "The chains are too short to check, or never moved.")
+        return
+    each, signs = each.droplevel("site"), []
+    if (r_hat := each["r_hat"].max()) > _GOOD_R_HAT:
+        signs.append(f"R-hat is {r_hat:.3f} for {each['r_hat'].idxmax()}, over {_GOOD_R_HAT}")
+    for column, name in (("ess", "bulk"), ("ess_tail", "tail")):
+        if (ess := each[column].min()) < _GOOD_ESS:
+            worst = each[column].idxmin()
+            signs.append(f"the {name} ESS is {ess:.0f} for {worst}, under {_GOOD_ESS}")
+    if signs:
+        is_grave = r_hat > _USABLE_R_HAT or each[["ess", "ess_tail"]].min().min() < _USABLE_ESS
+        remedy = remedies.more_mixing or "Take more `warmup` and `draws`."
+        if is_grave:
+            remedy += (
+                " If that does not help, the posterior has a funnel or several modes, or its "
+                "parameters are not identified, as a network's weights and a mixture's labels are "
+                "not. fit(model, X, y) judges such a model by its predictions."
+            )
+        text = f"The chains have not mixed: {'; '.join(signs)}. {remedy}"
+        yield Finding("unreliable" if is_grave else "rough", text)
+
+
+def _of_divergences(stats: Mapping[str, Tensor], remedies: Remedies) -> Iterator[Finding]:
+    diverging = stats.get("diverging", torch.zeros(1)).bool()
+    if count := int(diverging.sum()):
+        option = f", with {remedies.smaller_steps}" if remedies.smaller_steps else ""
+        yield Finding(
+            "unreliable" if count > _USABLE_DIVERGENCES * diverging.numel() else "rough",
+            f"{count} of {diverging.numel()} draws met a divergence, so part of the posterior may "
+            f"be missed. Take smaller steps{option}. {_FUNNEL}",
+        )
+
+
+def _of_energy(stats: Mapping[str, Tensor]) -> Iterator[Finding]:
+    energy = stats.get("energy", torch.zeros(1, 1)).double()
+    if energy.shape[1] < _FEWEST_DRAWS:
+        return
+    if (bfmi := float((energy.diff().square().mean(1) / energy.var(1)).min())) < _GOOD_BFMI:
+        yield Finding(
+            "rough",
+            f"The energy changes too slowly (E-BFMI {bfmi:.2f}, under {_GOOD_BFMI}), so the tails "
+            f"may be missed. {_FUNNEL}",
+        )
+
+
+def _of_the_mode(target: Target, position: Tensor) -> Iterator[Finding]:
+    if target.dim > _LARGEST_HESSIAN:
+        return
+    position = position.to(target.program.output_dtype)
+    gradient = target.precise_value_and_grad(position)[1].double()
+    root, failed = torch.linalg.cholesky_ex(negative_hessian(target, position))
+    if failed or not gradient @ torch.cholesky_solve(gradient[:, None], root) / 2 < _NEAR_A_MODE:
+        yield Finding(
+            "unreliable",
+            "The optimiser did not end at a mode. A hierarchical model often has none, since its "
+            "density grows without bound as a scale falls to 0. Use NUTS.",
+        )
+
+
+def _of_the_approximation(
+    target: Target, program: JointProgram, positions: Tensor, log_q: Tensor
+) -> Iterator[Finding]:
+    """Judge by the tail of the importance ratios (Yao et al. 2018)."""
+    if len(positions) < 100:
+        return
+    log_prior, log_likelihood = program.log_densities(positions)
+    log_ratios = (log_prior + log_likelihood / target.temperature - log_q).nan_to_num(-1e30).numpy()
+    if log_ratios.std() < 0.1:  # It is all but exact, and there is no tail to fit.
+        return
+    k = float(np.nan_to_num(arviz_compat.smoothed_log_weights(log_ratios[None], 1.0)[1][0], nan=99))
+    if k > highest_k(len(positions)):
+        yield Finding(
+            "rough",
+            f"The approximation is far from the posterior: its importance ratios have a Pareto k "
+            f"of {k:.2f}, over {highest_k(len(positions)):.1f}. Use NUTS.",
+        )

@@ -1,0 +1,166 @@
+"""Comparing methods on ``model(**data)``: by LOO, and by their distance to the reference."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_mlp._internal.progress import Progress
+from ppl_mlp.analysis import joint_export
+from ppl_mlp.analysis.loo import MOST_HIGH
+from ppl_mlp.analysis.parameters import scalars
+from ppl_mlp.analysis.scores import standard_error
+from ppl_mlp.comparison import scoring, verdict
+from ppl_mlp.comparison.figures import Distances, Figures
+from ppl_mlp.comparison.jobs import Workers
+from ppl_mlp.comparison.methods import Parsed, choose_reference, label_methods
+from ppl_mlp.comparison.result import Comparison, WriteUp
+from ppl_mlp.comparison.scoring import Entry
+from ppl_mlp.comparison.standing import distrusted, grouped, standing
+from ppl_mlp.comparison.table import printed, tabulate
+from ppl_mlp.density.program import Model
+from ppl_mlp.fitting.joint import JointProblem, prepare_joint
+from ppl_mlp.fitting.running import RunOptions, run
+from ppl_mlp.inference.method import Method
+
+_LEVELS = (np.arange(100) + 0.5) / 100
+
+
+class _Job(NamedTuple):
+    problem: JointProblem
+    label: str
+    method: Method
+    options: RunOptions
+
+
+def compare_joint(
+    models: Mapping[str, Model],
+    data: Any,
+    methods: Parsed,
+    reference: str | None,
+    options: RunOptions,
+    workers: Workers,
+) -> Comparison:
+    problems = {name: prepare_joint(model, data) for name, model in models.items()}
+    labelled = label_methods(methods, next(iter(problems.values())).target())
+    reference = choose_reference(reference, labelled)
+    account = "\n".join(dict.fromkeys(problem.account for problem in problems.values()))
+    Progress(options.progress).say(account)
+    jobs = [
+        _Job(problem, f"{name}/{label}" if name else label, method, options)
+        for name, problem in problems.items()
+        for label, method in labelled.items()
+    ]
+    entries = [entry for _, entry in sorted(workers.run(_attempt, jobs), key=lambda p: p[0])]
+    for start in range(0, len(entries), len(labelled)) if reference else ():
+        own = entries[start : start + len(labelled)]
+        _add_distances(own, own[list(labelled).index(reference or "")])
+    ranked = _ranked(entries)
+    about = pd.DataFrame(
+        {"label": e.label, "method": repr(e.method), "seed": options.seed, "error": e.error}
+        for e in entries
+    )
+    told = WriteUp(
+        recommendation=_recommendation(ranked),
+        opening=" ".join(_ranking(ranked)),
+        standing=grouped(ranked),
+        distrusted=distrusted(ranked),
+        remarks=list(verdict.remarks(ranked)),
+        cells=printed(ranked),
+        split=None,
+        account=account,
+        asked={"reference": reference, "seed": options.seed, "until": options.until},
+    )
+    posteriors = {e.label: e.posterior for e in entries if e.posterior is not None}
+    runs = about.join(tabulate(entries).reset_index(drop=True))
+    return Comparison(tabulate(ranked), runs, posteriors, told)
+
+
+def _attempt(job: _Job) -> Entry:
+    try:
+        posterior, figures = run(job.problem, job.method, job.options, job.label), Figures()
+        entry = Entry(job.label, job.method, posterior, figures=figures)
+        scoring.add_own_figures(figures, posterior)
+        figures.loo = math.nan
+        if (found := joint_export.psis_loo(posterior._of_data)) is not None:
+            figures.loo, figures.pareto_k, figures.high_k = found.summary()
+            if not math.isnan(figures.loo):
+                entry.log_probs, figures.loo_se = found.by_row, standard_error(found.by_row)
+        return entry
+    except Exception as error:  # One method's failure must not cost the others' results.
+        return Entry(job.label, job.method, error=f"{type(error).__name__}: {error}")
+
+
+def _add_distances(entries: Sequence[Entry], reference: Entry) -> None:
+    """The reference's own row gets the distance between two halves of its chains."""
+    reference.is_reference = True
+    if reference.posterior is None or len(theirs := scalars(reference.posterior._of_data)) < 4:
+        return
+    theirs = theirs.loc[:, theirs.std() > 0]
+    half = len(theirs) // 2
+    reference.figures.distances = {None: _distances(theirs[:half], theirs[half:])}
+    for entry in entries:
+        if entry.posterior is not None and entry is not reference:
+            ours = scalars(entry.posterior._of_data)[theirs.columns]
+            entry.figures.distances, entry.reference = {None: _distances(ours, theirs)}, reference
+
+
+def _distances(ours: pd.DataFrame, theirs: pd.DataFrame) -> Distances:
+    """Take each figure at its worst parameter, in the reference's sds."""
+    sd = theirs.std(ddof=0)
+    wasserstein = (ours.quantile(_LEVELS) - theirs.quantile(_LEVELS)).abs().mean() / sd
+    ratios = (ours.std(ddof=0) / sd).to_numpy()
+    return Distances(
+        distance=float(wasserstein.max()),
+        shift=float(((ours.mean() - theirs.mean()).abs() / sd).max()),
+        spread=float(ratios[np.abs(np.log(ratios + 1e-300)).argmax()]),
+    )
+
+
+def _ranked(entries: Sequence[Entry]) -> list[Entry]:
+    """Rank by LOO, and the fits that have none by their distance."""
+
+    def key(entry: Entry) -> tuple[bool, float, float]:
+        own = entry.figures.distances.get(None)
+        distance = 0.0 if entry.is_reference else own.distance if own else None
+        loo = -entry.log_probs.mean() if len(entry.log_probs) else math.inf
+        return bool(entry.error), loo, math.inf if distance is None else distance
+
+    best, *_ = ranked = sorted(entries, key=key)
+    for entry in ranked:
+        if len(entry.log_probs) == len(best.log_probs) > 0:
+            gaps, figures = entry.log_probs - best.log_probs, entry.figures
+            figures.loo_diff, figures.loo_diff_se = float(gaps.mean()), standard_error(gaps)
+            figures.within_noise = -figures.loo_diff <= 2 * figures.loo_diff_se
+    return ranked
+
+
+def _ranking(ranked: Sequence[Entry]) -> Iterator[str]:
+    scored = [entry for entry in ranked if len(entry.log_probs)]
+    if not scored:
+        yield "The fits are ranked by distance, since LOO needs a pointwise likelihood."
+    else:
+        yield f"{scored[0].label} has the best PSIS-LOO log density."
+        for within, text in ((False, "beyond noise"), (True, "within noise")):
+            paired = [e for e in scored[1:] if e.figures.loo_diff is not None]
+            if labels := [e.label for e in paired if e.figures.within_noise == within]:
+                yield f"Its lead over {verdict.listed(labels)} is {text}."
+        if (scored[0].figures.high_k or 0) > MOST_HIGH:
+            yield "Too many of its observations have a high Pareto k to rely on that."
+        yield "LOO can tell models apart, but seldom a right posterior from a wrong one."
+    yield "Distances are those of the worst parameter, in the reference's posterior sds."
+
+
+def _recommendation(ranked: Sequence[Entry]) -> str:
+    sound = [entry for entry in ranked if standing(entry).verdict == "good"]
+    if not sound:
+        return "No method holds up here; the remarks below say what to try."
+    leaders = [entry for entry in sound if entry.figures.within_noise] or sound
+    best = min(leaders, key=lambda entry: (entry.is_tempered, not entry.is_reference))
+    evidence = verdict.listed(standing(best).evidence)
+    told = f"Use {best.label} ({best.figures.seconds:.1f} s): {evidence}."
+    if others := [entry.label for entry in leaders if entry is not best]:
+        told += f" Also sound: {verdict.listed(others)}."
+    return told
