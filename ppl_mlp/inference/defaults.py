@@ -200,7 +200,7 @@ def ivon(method: IVON, traits: Traits) -> Options:
 
 
 def dropout(method: Dropout, traits: Traits) -> Options:
-    grid = (0.05, 0.2, 0.5) if traits.costly else (0.002, 0.01, 0.05, 0.15, 0.4)
+    grid = (0.05, 0.2, 0.5) if traits.wide else (0.002, 0.01, 0.05, 0.15, 0.4)
     trials = grid if method.trials == "auto" else method.trials
     if method.rate != "auto" and (method.trials == "auto" or method.rate not in trials):
         # One trial is still needed, to set the noise on validation rows.
