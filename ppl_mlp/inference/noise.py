@@ -60,7 +60,7 @@ class Masks:
             factors = 1 + (2 * chances - 1).erfinv() * (2 * rates / (1 - rates)).sqrt()
         else:
             factors = (chances >= rates) / (1 - rates)
-        return (each[self.sources] for each in factors)
+        return (each.index_select(0, self.sources) for each in factors)
 
 
 def normals(
