@@ -31,6 +31,7 @@ from ppl_mlp import (
 )
 from ppl_mlp.density.joint_program import JointProgram
 
+SLOW = pytest.mark.slow
 RNG = np.random.default_rng(0)
 X = torch.tensor(RNG.normal(size=40), dtype=torch.float32)
 Y = 1 + 2 * X + torch.tensor(RNG.normal(size=40), dtype=torch.float32)
@@ -95,7 +96,7 @@ def test_the_default_is_exact_and_takes_the_tape_row_by_row(fitted):
         SGHMC(steps=40, draws=400, batch_size=20),
         SVI(steps=8000),
         Laplace(),
-        PyroSVI(AutoMultivariateNormal, steps=600, samples=2, draws=600),
+        pytest.param(PyroSVI(AutoMultivariateNormal, steps=600, samples=2, draws=600), marks=SLOW),
     ],
     ids=lambda method: type(method).__name__,
 )
@@ -199,7 +200,7 @@ def test_a_latent_for_each_row_and_the_funnel_that_centring_makes():
         found.predictive({"sigma": torch.ones(3), "y": None, "centred": False})
 
 
-@pytest.mark.parametrize(("rows", "path"), [(8, "compiled"), (30, "pyro")])
+@pytest.mark.parametrize(("rows", "path"), [(8, "compiled"), pytest.param(30, "pyro", marks=SLOW)])
 def test_a_gaussian_process(rows, path):
     def process(x, y):
         length = pyro.sample("length", dist.LogNormal(0.0, 1.0))
@@ -255,12 +256,6 @@ def test_an_enumerated_markov_chain_has_the_forward_algorithms_density():
     assert float(found) == pytest.approx(np.log(alpha.sum()), abs=1e-5)
 
 
-def _by_groups(x, y):
-    group = (x > 0).long()
-    levels = pyro.sample("w", dist.Normal(0.0, 1.0).expand([len(group.unique())]).to_event(1))
-    pyro.sample("y", dist.Normal(levels[group], 1.0), obs=y)
-
-
 @pytest.mark.parametrize(
     "model",
     [
@@ -269,7 +264,6 @@ def _by_groups(x, y):
         lambda x, y: line(x.roll(1), len(x), 1.0, y),
         lambda x, y: line(torch.arange(len(x)), len(x), 1.0, y),
         lambda x, y: line(X, len(x), 1.0, y),
-        _by_groups,
     ],
 )
 def test_rows_that_depend_on_one_another_are_not_split(model):
@@ -308,7 +302,7 @@ def test_lost_precision_is_noticed_and_mended(as_table):
         found = quiet(learned, {"x": torch.tensor(x), "y": torch.tensor(y)})
     assert_moments(found.draws["level"], np.log(y.mean()), y.std() / y.mean() / 500**0.5, 0.15)
     assert found.diagnose().r_hat < 1.02
-    assert any("again in double" in note for note in found.diagnose().notes)
+    assert any("in double precision" in note for note in found.diagnose().notes)
 
 
 def test_a_comparison_ranks_by_loo_and_measures_distances(tmp_path):

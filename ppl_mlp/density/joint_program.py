@@ -23,7 +23,7 @@ from ppl_mlp.density.enumeration import enumerated_sites, first_free_dim, margin
 from ppl_mlp.density.execution import Execution, lay_out
 from ppl_mlp.density.family import site_weights, unwrapped
 from ppl_mlp.density.improper import AtOrigin, is_flat
-from ppl_mlp.density.numerics import in_double, lenient_cholesky
+from ppl_mlp.density.numerics import in_double, lenient
 from ppl_mlp.density.ordinary_parameters import WithPriors
 from ppl_mlp.density.prior_draws import near_prior_median
 from ppl_mlp.density.program import Densities, Model, Program
@@ -188,7 +188,7 @@ class JointProgram(Program):
     @contextlib.contextmanager
     def _running(self, position: Tensor) -> Iterator[Execution]:
         wanted = self.is_precise or position.dtype == self.output_dtype == torch.float64
-        with unvalidated(), in_double(wanted), lenient_cholesky():
+        with unvalidated(), in_double(wanted), lenient():
             yield Execution(self.sites, position, "", skipped=self.discrete)
 
     def execute(self, position: Tensor, x: Tensor, y: Tensor | None = None) -> Execution:

@@ -1,4 +1,4 @@
-"""Running a user's torch code in double precision, and through a failed factorisation."""
+"""Running torch code in double precision, under `vmap`, and past a failed factorisation."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -33,10 +33,15 @@ def _promoted(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.dtype == torch.float32 else tensor
 
 
-class lenient_cholesky(TorchFunctionMode):
-    """Gives NaN for a matrix that is not positive definite, so that a sampler can turn back."""
+class lenient(TorchFunctionMode):
+    """Gives NaN for a matrix that is not positive definite, so that a sampler can turn back.
+
+    It also reads `.data`, as Pyro's enumeration does, in a way that `vmap` allows.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
         if func is not torch.linalg.cholesky:
             return func(*args, **kwargs or {})
         root, failed = torch.linalg.cholesky_ex(*args, **kwargs or {})

@@ -99,26 +99,8 @@ def _infer(problem: Problem, method: Method, options: RunOptions, label: str) ->
 
 
 def _run(problem: Problem | JointProblem, method: Method, options: RunOptions, label: str) -> _Run:
-    """Run the method, and run it again in double precision if single proves too coarse."""
     refuse_unsuited(method, problem.program)
-    first = _run_on(problem, plain := problem.target(), method, options, label)
-    if isinstance(method, PyroMethod) or not first.target.x.is_cpu:
-        return first
-    if (error := lost_precision(first.target, first.found)) is None:
-        return first
-    precise = Target(plain.program.in_double(), plain.data, plain.holdout, plain.start)
-    precise.notes += (
-        f"In single precision the log density was off by about {error:.2g} nats, so the fit was "
-        "made again in double.",
-    )
-    Progress(options.progress, label).say(precise.notes[-1])
-    second = _run_on(problem, precise, method, options, label)
-    return second._replace(seconds=first.seconds + second.seconds)
-
-
-def _run_on(
-    problem: Problem | JointProblem, plain: Target, method: Method, options: RunOptions, label: str
-) -> _Run:
+    plain = problem.target()
     progress, device = Progress(options.progress, label), placement.find_device(options.device)
     if device == placement.CPU:
         target = _choose_path(plain, method, options.gradient, progress)
@@ -161,9 +143,18 @@ def _as_run(method: Method, found: Approximation) -> Method:
 def _choose_path(target: Target, method: Method, gradient: Gradient, progress: Progress) -> Target:
     if gradient == "fused" and isinstance(method, PyroMethod):
         raise ValueError(f'{type(method).__name__} runs on Pyro\'s gradient; use gradient="auto".')
-    if gradient == "pyro" or isinstance(method, PyroMethod):
+    if isinstance(method, PyroMethod):
         return target
-    return select_backend(target, required=gradient == "fused", progress=progress)
+    if gradient != "pyro":
+        target = select_backend(target, required=gradient == "fused", progress=progress)
+    if (error := lost_precision(target)) is None:
+        return target
+    precise = Target(target.program.in_double(), target.data, target.holdout, target.start)
+    precise.notes += (
+        f"The log density is computed in double precision, since single loses {error:.2g} nats.",
+    )
+    progress.say(precise.notes[-1])
+    return _choose_path(precise, method, gradient, progress)
 
 
 def _checked(result: Any, target: Target) -> Approximation:
