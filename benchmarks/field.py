@@ -1,6 +1,6 @@
 """The default against what a practitioner would pick instead. Resumable.
 
-Usage: field.py [peers] [tables] [functions] [suggestions] [waiting]
+Usage: field.py [peers] [tables] [times] [functions] [suggestions] [waiting]
 """
 
 import os
@@ -66,9 +66,22 @@ def peers() -> dict[tuple[str, str], pd.DataFrame]:
     }
 
 
-def tables() -> None:
+def times() -> None:
     torch.set_num_threads(1)
-    fit(MLP(), *load_table("cpus")[:2], progress=False).predict(load_table("cpus")[0]).to_frame()
+    for name in ("cpus", "NMES1988", "fgl"):  # Compilation is left out.
+        fit(MLP(), *load_table(name)[:2], progress=False).predict(load_table(name)[0]).to_frame()
+    found = {}
+    for name in TABLES:
+        ours = stored(f"field/ours/{name}-0", _ours, name, 0)
+        theirs = stored(f"field/CatBoost/{name}-0", _peer, "CatBoost", name, 0)
+        found[name] = {"CPU seconds": ours["cpu"], "Over CatBoost's": ours["cpu"] / theirs["cpu"]}
+        found[name]["Score over CatBoost's"] = ours["score"] / theirs["score"]
+    table = pd.DataFrame(found).T
+    worst = table.nlargest(3, "Over CatBoost's")
+    publish("field-times", pd.concat([table.agg(["median"]), worst]).map("{:.2f}".format))
+
+
+def tables() -> None:
     theirs, rows = peers(), {}
     for name in TABLES:
         ours = pd.DataFrame(stored(f"field/ours/{name}-{s}", _ours, name, s) for s in SPLITS)
@@ -76,15 +89,13 @@ def tables() -> None:
         rows[name] = {
             "Best peer": scores.idxmin(),
             "Our score over its": ours["score"].mean() / scores.min(),
-            "Our CPU seconds": ours["cpu"].mean(),
-            "Over CatBoost's": ours["cpu"].mean() / theirs[name, "CatBoost"]["cpu"].mean(),
             "Warned of": f"{(ours['verdict'] != 'good').sum()} of {len(ours)}",
         }
     table = pd.DataFrame(rows).T
     ratios, numeric = table["Our score over its"].astype(float), table.index.isin(REGRESSION)
     for task, own in (("Regression", numeric), ("Classification", ~numeric)):
         table.loc[f"{task}, geometric mean", "Our score over its"] = scipy.stats.gmean(ratios[own])
-    table.loc["Median"] = table[: len(TABLES)].iloc[:, 1:4].astype(float).median()
+    table.loc["Median"] = table[: len(TABLES)].iloc[:, 1:2].astype(float).median()
     publish(
         "field", table.map(lambda v: f"{v:.2f}" if isinstance(v, float) else v).replace("nan", "")
     )
@@ -163,4 +174,4 @@ def waiting() -> None:
 
 
 if __name__ == "__main__":
-    main(peers, tables, functions, suggestions, waiting)
+    main(peers, times, tables, functions, suggestions, waiting)
