@@ -1,51 +1,76 @@
-"""Samplers against two reference posteriors of posteriordb, in Monte Carlo standard errors."""
+"""Pyro models against the reference draws of posteriordb, and NumPyro's time. Resumable."""
+
+import inspect
+import json
+import time
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from harness import data_file, publish
+import pyro
+import pyro.distributions as dist
+import torch
+from harness import ROOT, Peer, data_file, peer, publish, stored
+from peers.posteriordb_models import models
 
-from ppl_mlp import MCLMC, MLP, NUTS, fit
-from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
-from ppl_mlp.likelihoods import Gaussian
-from ppl_mlp.priors import HalfCauchy, HalfNormal, Normal
+from ppl_mlp import fit
 
-REFERENCE_DRAWS = 10_000
-WIDE = Normal(10, fan_in=False)
-MODELS = {
-    "arK": MLP((), prior=WIDE, likelihood=Gaussian(HalfCauchy(2.5))),
-    "sblrc": MLP((), prior=WIDE, likelihood=Gaussian(HalfNormal(10)), bias=False),
-}
-METHODS = {"NUTS": NUTS(draws=2500), "MCLMC": MCLMC(draws=2500)}
+
+def _scan(step: Any, state: torch.Tensor, ys: torch.Tensor) -> torch.Tensor:
+    return torch.stack([state := step(state, y) for y in ys])
+
+
+MODELS = models(pyro, dist, torch, _scan)
+
+
+def load(name: str) -> tuple[dict[str, Any], pd.DataFrame]:
+    """Return the model's arguments, and each parameter's reference mean and sd."""
+    if name in ("arK", "sblrc"):
+        table = pd.read_csv(data_file(f"posteriordb/{name}.csv"))
+        references = pd.read_csv(data_file("posteriordb/reference.csv"), index_col=[0, 1])
+        data = {"y": table.pop("y").tolist(), "x": table.to_numpy().tolist()}
+        return data, references.loc[name]
+    given = json.loads(data_file(f"posteriordb/{name}.json").read_text("utf-8"))
+    data = {key: given["data"][key] for key in inspect.signature(MODELS[name]).parameters}
+    return data, pd.DataFrame(given["reference"]).T
+
+
+def _ours(name: str, method: str) -> dict[str, Any]:
+    data, reference = load(name)
+    data = {k: torch.tensor(v).float() if isinstance(v, list) else v for k, v in data.items()}
+    started = time.process_time()
+    posterior = fit(MODELS[name], data=data, method=method, progress=False)
+    found = {"cpu": time.process_time() - started, "verdict": posterior.diagnose().verdict}
+    columns = {
+        site if values.ndim == 2 else f"{site}[{i + 1}]": column
+        for site, values in posterior.draws.items()
+        for i, column in enumerate(values.reshape(np.prod(values.shape[:2]), -1).T)
+    }
+    draws = pd.DataFrame(columns)[reference.index]
+    found["mean"] = ((draws.mean() - reference["mean"]) / reference["sd"]).abs().max()
+    return found | {
+        "sd": (draws.std() / reference["sd"] - 1).abs().max(),
+        "path": posterior.gradient_path,
+    }
+
+
+def _both(name: str, numpyro: Peer) -> dict[str, Any]:
+    return _ours(name, "auto") | {"numpyro": numpyro("posteriordb", name=name, data=load(name)[0])}
+
 
 if __name__ == "__main__":
-    references = pd.read_csv(data_file("posteriordb/reference.csv")).groupby("data")
     rows = {}
-    for name, model in MODELS.items():
-        table, reference = (
-            pd.read_csv(data_file(f"posteriordb/{name}.csv")),
-            references.get_group(name),
-        )
-        for label, method in METHODS.items():
-            found = fit(
-                model, table.drop(columns="y"), table["y"], method=method, standardize=False
-            ).draws
-            sites = [
-                found[site] for site in ("output_bias", "output_weight", "noise") if site in found
-            ]
-            draws = (
-                np.dstack([s.reshape(*s.shape[:2], -1) for s in sites])
-                .transpose(2, 0, 1)
-                .astype(float)
-            )
-            mean, sd = draws.mean((1, 2)), draws.std((1, 2))
-            ess = [r_hat_and_ess(d)[1] for d in (draws, (draws - mean[:, None, None]) ** 2)]
-            errors = [sd * np.sqrt(1 / each + 1 / REFERENCE_DRAWS) for each in ess]
-            mean_off = abs(mean - reference["mean"]) / errors[0]
-            sd_off = abs(sd - reference["sd"]) / errors[1] * 2**0.5
-            rows[f"{name}, {label}"] = {
-                "Parameters": len(mean),
-                "Largest error of a mean, in s.e.": f"{mean_off.max():.1f}",
-                "Of an sd, in s.e.": f"{sd_off.max():.1f}",
-                "Of an sd": f"{abs(sd / reference['sd'] - 1).max():.1%}",
+    with peer("numpyro", ROOT / ".venv-jax" / "bin" / "python") as numpyro:
+        _both("arK", numpyro)  # Neither library's imports are timed, nor our one-off compilation.
+        for name in MODELS:
+            nuts = stored(f"posteriordb/{name}", _both, name, numpyro)
+            mclmc = stored(f"posteriordb/{name}-mclmc", _ours, name, "mclmc")
+            rows[name] = {
+                "Largest error: mean, sd": f"{nuts['mean']:.2f}, {nuts['sd']:.0%}",
+                "Verdict": nuts["verdict"],
+                "CPU seconds": f"{nuts['cpu']:.1f}",
+                "NumPyro's": f"{nuts['numpyro']:.1f}",
+                "MCLMC's error": f"{mclmc['mean']:.2f}, {mclmc['sd']:.0%}",
+                "Its verdict": mclmc["verdict"],
             }
     publish("posteriordb", pd.DataFrame(rows).T)

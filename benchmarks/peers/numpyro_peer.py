@@ -18,6 +18,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import HMC, MCMC, NUTS, util
+from posteriordb_models import models
 from serving import serve
 
 
@@ -133,5 +134,20 @@ def whole_fit(name: str, x: list, y: list) -> float:
     return time.perf_counter() - started
 
 
+def _scan(step: Any, state: Any, ys: Any) -> Any:
+    return jax.lax.scan(lambda before, y: (step(before, y),) * 2, state, ys)[1]
+
+
+def posteriordb(name: str, data: dict) -> float:
+    """Return the CPU time of NUTS at our default's length, compilation included."""
+    jax.clear_caches()
+    data = {k: jnp.asarray(v, float) if isinstance(v, list) else v for k, v in data.items()}
+    started, kernel = time.process_time(), NUTS(models(numpyro, dist, jnp, _scan)[name])
+    mcmc = MCMC(kernel, num_warmup=500, num_samples=1000, num_chains=4, progress_bar=False)
+    mcmc.run(jax.random.PRNGKey(0), **data)
+    jax.block_until_ready(mcmc.get_samples())
+    return time.process_time() - started
+
+
 if __name__ == "__main__":
-    serve(log_density, gradients, whole_fit)
+    serve(log_density, gradients, whole_fit, posteriordb)
