@@ -18,7 +18,8 @@ _GOOD_RATIO, _USABLE_RATIO = 1.25, 1.8
 
 def has_collapsed(probes: Probes) -> bool:
     """Many rows can show a small effect clearly, as on a rare outcome, and that is no collapse."""
-    return probes.explained < _COLLAPSED and not _CLEAR_SIGNAL < probes.signal < math.inf
+    is_flat = probes.explained < _COLLAPSED and not _CLEAR_SIGNAL < probes.signal < math.inf
+    return is_flat and probes.has_predictors
 
 
 def check_predictions(probes: Probes) -> Iterator[Finding]:

@@ -14,6 +14,8 @@ from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.analysis.joint import far_rows
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.outliers import wild_cells
+from ppl_mlp.density.consistency import trial_positions
+from ppl_mlp.models import moments
 from ppl_mlp.prediction.state import FitState
 
 AT_DATA, AWAY, LOG_LIKELIHOOD, NOISE = "at the data", "away from it", "log likelihood", "noise"
@@ -40,6 +42,8 @@ class Probes(NamedTuple):
     """The effective number of parameters for each output: the sum of all the rows' leverages."""
     is_sampled: bool = True
     """Whether the draws are a sampler's, which decides what advice can apply."""
+    has_predictors: bool = True
+    """False if the model itself gives every row the same mean, whatever its parameters."""
 
     @property
     def finite(self) -> bool:
@@ -72,7 +76,21 @@ def probe(state: FitState) -> Probes:
     ratios = torch.cat(values, 2).var(0, correction=0) / torch.cat(noises, 1)
     parameters = total_weight(state) * float((weight[:, None] * ratios).nanmean())
     signal, is_sampled = float(max(signals)) ** 0.5, state.approximation.kind == "chains"
-    return Probes(traces, fit, explained, signal, leverage, parameters, is_sampled)
+    has_predictors = _has_predictors(state, batch)
+    return Probes(traces, fit, explained, signal, leverage, parameters, is_sampled, has_predictors)
+
+
+def _has_predictors(state: FitState, batch: Batch) -> bool:
+    """Try random positions, since the fitted ones may be flat by collapse."""
+    program = state.program
+    if program.network is not None:
+        return True
+    with torch.no_grad(), unvalidated():
+        positions = trial_positions(program.on(state.data))
+        outputs = program.outputs(positions, batch.x.to(positions)).double()
+        means = state.likelihood.function(program.distribution(outputs))
+    # Estimated means differ a little between rows whose outputs are equal.
+    return all((values != values[:, :1]).any() for values in (outputs, means))
 
 
 def total_weight(state: FitState) -> float:
@@ -85,7 +103,7 @@ def _noise(likelihood: Any, distribution: Any, function: Tensor) -> Tensor:
     if not likelihood.is_generative:
         return torch.full_like(function[0], torch.nan)
     if likelihood.has_noise(distribution):
-        variance = distribution.variance.reshape(function.shape).mean(0)
+        variance = moments.variance(distribution).reshape(function.shape).mean(0)
     else:
         variance = (function * (1 - function)).mean(0)
     return variance.where(variance.isfinite() & (variance > 0), torch.nan)
@@ -125,7 +143,7 @@ def _traces(state: FitState, batch: Batch) -> dict[str, Tensor]:
             LOG_LIKELIHOOD: likelihood.log_likelihood(near, rows.to(torch.float64)).mean(1, True),
         }
         if noisy := [part for each, part in tasks if each.has_noise(part)]:
-            logs = [part.variance.log().mean(1).reshape(state.draws, -1) for part in noisy]
+            logs = [moments.variance(part).log().mean(1).reshape(state.draws, -1) for part in noisy]
             traces[NOISE] = torch.cat(logs, dim=1).nan_to_num(0, 0)
     return traces
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.repeats import merged, row_codes
+from ppl_mlp.models import moments
 from ppl_mlp.prediction.state import FitState
 
 _MOST_ROWS, _FEWEST_ROWS, _DRAWS, _MOST_INPUTS = 2000, 16, 48, 64
@@ -97,7 +98,7 @@ def _residuals(
         y = y if y.shape[1] == mean.shape[1] else y.eq(torch.arange(mean.shape[1])).double()
         noise = mean * (1 - mean) + 0.01  # The floor keeps a surprise from outweighing the rest.
     else:
-        noise = distribution.variance.reshape(function.shape).nan_to_num(1.0, 1.0).mean(0)
+        noise = moments.variance(distribution).reshape(function.shape).nan_to_num(1.0, 1.0).mean(0)
     z = (y - mean) / noise.sqrt()
     if censored is not None:  # Such a row has the mean of a Gaussian tail as its residual.
         side = censored[:, None].to(z)

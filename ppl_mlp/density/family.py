@@ -6,26 +6,21 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from pyro.distributions import MaskedDistribution
+from pyro.distributions import Delta, MaskedDistribution
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Transform, transform_to
-from torch.distributions.transforms import identity_transform
+from torch.distributions import Distribution, Independent
 
-# Other spellings of `logits` and `scale_tril`.
-_REDUNDANT = {
-    "probs": "logits",
-    "covariance_matrix": "scale_tril",
-    "precision_matrix": "scale_tril",
-}
+from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp.density.blueprint import Call, Slot, assemble, blueprint_of, tensors, unexpanded
+from ppl_mlp.models.moments import sample
 
 
 @dataclass(frozen=True)
 class Family:
-    """Holds a distribution class, and the shape and transform of each parameter for one row."""
+    """Holds how to build a distribution, and the shape and transform of each of its tensors."""
 
-    cls: type[Distribution]
-    shapes: dict[str, tuple[int, ...]]
-    transforms: dict[str, Transform]
+    blueprint: Call
+    slots: tuple[Slot, ...]
     row_shape: tuple[int, ...]
     """This is the shape of one row's target."""
 
@@ -39,24 +34,34 @@ class Family:
                 f"({rows},) or ({rows}, outputs). A (rows, 1) mean may be broadcasting against "
                 "(rows,): squeeze its last dimension."
             )
-        constraints = base.arg_constraints
-        shapes, transforms = {}, {}
-        for name, constraint in constraints.items():
-            if _REDUNDANT.get(name) not in constraints:
-                value = getattr(base, name)
-                event = value.shape[value.dim() - constraint.event_dim :]
-                shapes[name] = tuple(base.batch_shape[1:] + event)
-                fixed = constraint.is_discrete
-                transforms[name] = identity_transform if fixed else transform_to(constraint)
-        family = cls(type(base), shapes, transforms, tuple(shape[1:]))
-        try:
-            family.build(family.pack(base, rows), validate_args=False)
-        except (TypeError, RuntimeError) as error:
+        name = type(unexpanded(base)).__name__
+        if isinstance(base, Delta):
+            raise ValueError("The observed site has a Delta, which has no density; give y noise.")
+        if len(base.event_shape) > 1 or not math.prod(shape):
             raise ValueError(
-                f"The observed site has a {type(base).__name__}, which cannot be rebuilt from its "
-                "parameters. Use a plain distribution, such as Normal, StudentT or Categorical."
+                f"The observed site has a {name}, whose values have shape "
+                f"{tuple(base.event_shape)}; expected a number or a vector for each row. "
+                "fit(model, data={...}) takes any shape."
+            )
+        try:
+            with isolated(0), unvalidated():
+                blueprint = blueprint_of(base)
+                slots = tuple(slot for slot, _ in tensors(blueprint, base))
+                family = cls(blueprint, slots, tuple(shape[1:]))
+                family._try_out(family.pack(base, rows).detach(), base.batch_shape)
+        except (TypeError, ValueError, RuntimeError, AssertionError, IndexError) as error:
+            raise ValueError(
+                f"The observed site has a {name}, which cannot be rebuilt from its parameters for "
+                f"each draw and row: {str(error).rstrip('.')}. Predictions need that; "
+                "fit(model, data={...}) does not."
             ) from error
         return family
+
+    def _try_out(self, packed: Tensor, batch_shape: torch.Size) -> None:
+        """Sample and score as predictions do: for several draws at once, in double precision."""
+        rebuilt = self.build(packed.double().expand(2, -1, -1))
+        if rebuilt.log_prob(sample(rebuilt, 3)).shape != (3, 2, *batch_shape):
+            raise TypeError("its parameters do not broadcast")
 
     @property
     def row_size(self) -> int:
@@ -64,33 +69,33 @@ class Family:
 
     @property
     def columns(self) -> int:
-        return sum(math.prod(shape) for shape in self.shapes.values())
+        return sum(self._sizes)
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [math.prod(slot.shape) for slot in self.slots]
 
     def spread(self, weights: Tensor) -> Tensor:
         """Repeat the `weights` of a row's targets for each of their parameters' columns."""
         rows, weights = len(weights), weights.reshape(len(weights), -1, 1)
-        each = (
-            weights.expand(rows, -1, math.prod(s) // weights.shape[1]) for s in self.shapes.values()
-        )
+        each = (weights.expand(rows, -1, size // weights.shape[1]) for size in self._sizes)
         return torch.cat([part.flatten(1) for part in each], dim=1)
 
     def pack(self, distribution: Distribution, rows: int) -> Tensor:
         """Return the distribution's unconstrained parameters, as ``(rows, columns)``."""
-        base = unwrapped(distribution)
         free = (
-            self.transforms[name].inv(getattr(base, name).expand(rows, *shape))
-            for name, shape in self.shapes.items()
+            slot.transform.inv(value.expand(rows, *slot.shape))
+            for slot, value in tensors(self.blueprint, unwrapped(distribution))
         )
         return torch.cat([value.reshape(rows, -1) for value in free], dim=-1)
 
-    def build(self, packed: Tensor, validate_args: bool | None = None) -> Distribution:
+    def build(self, packed: Tensor) -> Distribution:
         """Rebuild the distribution from what `pack` returns, with any leading dimensions."""
-        pieces = packed.split([math.prod(shape) for shape in self.shapes.values()], dim=-1)
-        parameters = {
-            name: self.transforms[name](piece.reshape(packed.shape[:-1] + shape))
-            for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
-        }
-        return self.cls(**parameters, validate_args=validate_args)
+        values = (
+            slot.transform(piece.reshape(packed.shape[:-1] + slot.shape)).contiguous()
+            for slot, piece in zip(self.slots, packed.split(self._sizes, dim=-1), strict=True)
+        )
+        return assemble(self.blueprint, values)
 
 
 def unwrapped(distribution: Distribution) -> Distribution:

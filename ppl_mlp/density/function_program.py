@@ -1,5 +1,9 @@
 """The program of a user's own Pyro function."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -12,7 +16,7 @@ from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Targets
-from ppl_mlp.density.consistency import check_fixed_function, needs_all_rows
+from ppl_mlp.density.consistency import check_fixed_function, needs_all_rows, trial_positions
 from ppl_mlp.density.execution import OBSERVED
 from ppl_mlp.density.family import Family, site_weights
 from ppl_mlp.density.ordinary_parameters import WithPriors, first_trace
@@ -20,6 +24,7 @@ from ppl_mlp.density.prior_draws import near_prior_median, prior_draw
 from ppl_mlp.density.program import TRACED_ROWS, JacobianFactor, Model, Program
 from ppl_mlp.models.network import refuse_training_mode
 from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.models.requirements import Unmet
 
 
 class FunctionProgram(Program):
@@ -31,9 +36,10 @@ class FunctionProgram(Program):
         if isinstance(model, torch.nn.Module):
             refuse_training_mode(model)
         example = x[torch.arange(TRACED_ROWS) % len(x)]
-        with_priors = WithPriors(model, example)
-        function = with_priors if with_priors.is_needed else model
-        self.observed, self._starts = _observed_site(function, example), with_priors.starts
+        with _simulating():
+            with_priors = WithPriors(model, example)
+            function = with_priors if with_priors.is_needed else model
+            self.observed, self._starts = _observed_site(function, example), with_priors.starts
         self.notes = (with_priors.note,) if self._starts else ()
         super().__init__(model, x, function)
 
@@ -42,7 +48,7 @@ class FunctionProgram(Program):
         """Return double if the model is written in it, and otherwise torch's default dtype."""
 
         def samples_double(dtype: torch.dtype) -> bool:
-            with isolated(0):
+            with isolated(0), _simulating():
                 trace = first_trace(model, x[torch.arange(TRACED_ROWS) % len(x)].to(dtype))
             names = trace.stochastic_nodes + trace.param_nodes
             return any(trace.nodes[name]["value"].dtype == torch.float64 for name in names)
@@ -59,7 +65,7 @@ class FunctionProgram(Program):
         self.family = Family.of(observed, rows)
         self.row_shape, self.columns = self.family.row_shape, self.family.columns
         self.linear = torch.arange(self.dim)
-        if issubclass(self.family.cls, Categorical):
+        if issubclass(self.family.blueprint.cls, Categorical):
             self.y_dtype = torch.long
 
     def encoding(self, targets: pd.DataFrame) -> Targets:
@@ -81,11 +87,31 @@ class FunctionProgram(Program):
                     f"Site {self.observed!r} is not observed; pass obs=y to its pyro.sample."
                 )
             unmasked = (site_weights(site) != 0).reshape(batch.rows, -1).all(1)
-            self.likelihood.check_support(site["fn"], site["value"], unmasked)
+            try:
+                self.likelihood.check_support(site["fn"], site["value"], unmasked)
+            except ValueError as error:
+                if "curvature" not in self.unmet:
+                    raise
+                raise ValueError(
+                    f"{error} That support depends on the parameters; give them priors under which "
+                    "it always holds every target."
+                ) from None
         self._note_weights(data)
         check_fixed_function(self, data)
         self.needs_all_rows = needs_all_rows(self, data)
         self._prior_rows = data if self.needs_all_rows else Batch(self.example)
+
+    @cached_property
+    def unmet(self) -> Unmet:
+        """The Fisher information does not describe a likelihood whose support moves."""
+        with torch.no_grad():
+            outputs = self.outputs(trial_positions(self), self.example)
+        first, second = (self.distribution(each).support for each in outputs)
+        for end in ("lower_bound", "upper_bound"):
+            a, b = (torch.as_tensor(getattr(each, end, 0.0)) for each in (first, second))
+            if not a.allclose(b, equal_nan=True):
+                return {"curvature": "the range of y depends on the parameters; use a sampler."}
+        return {}
 
     def column_weights(self, batch: Batch) -> Tensor:
         if batch.weight is None:
@@ -113,7 +139,17 @@ class FunctionProgram(Program):
             with unvalidated():
                 return torch.func.jvp(lambda at: self._outputs(at, x), (position,), (tangent,))[1]
 
-        jacobian = over_draws(along, torch.eye(self.dim).to(position)).permute(1, 2, 0)
+        def by_autograd(tangent: Tensor) -> Tensor:
+            return torch.autograd.functional.jvp(
+                lambda at: self._outputs(at, x), position, tangent
+            )[1]
+
+        tangents = torch.eye(self.dim).to(position)
+        try:
+            columns = over_draws(along, tangents)
+        except RuntimeError:  # Under torch.func, even a tensor of inputs has no `.numpy()`.
+            columns = torch.stack([by_autograd(tangent) for tangent in tangents])
+        jacobian = columns.permute(1, 2, 0)
         return [JacobianFactor(jacobian.to(position), position.new_ones(len(x), 1))]
 
     def prior_precision(self, position: Tensor) -> Tensor:
@@ -126,6 +162,23 @@ class FunctionProgram(Program):
     @property
     def factor_width(self) -> int:
         return self.dim * self.width
+
+
+@contextmanager
+def _simulating() -> Iterator[None]:
+    """Name the cause if a run of the model without targets meets a method that Pyro lacks."""
+    try:
+        yield
+    except NotImplementedError as error:
+        frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+        method, name = frame.f_code.co_name, type(frame.f_locals.get("self")).__name__
+        if method in ("sample", "rsample"):
+            cause = "cannot be sampled. Predictions need that; fit(model, data={...}) does not"
+        elif method in ("expand", "_get_checked_instance"):
+            cause = "cannot be expanded, as a plate requires. Move its site out of the plate"
+        else:
+            raise
+        raise ValueError(f"The model's {name} {cause}.") from error
 
 
 def _observed_site(model: Model, x: Tensor) -> str:

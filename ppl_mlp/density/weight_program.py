@@ -41,8 +41,8 @@ class WeightProgram(Program):
             )
 
     def check(self, data: Batch) -> None:
-        example = self.distribution(self.outputs(self.example.new_zeros(1, self.dim), self.example))
-        self.likelihood.check_support(example, data.y)
+        outputs = self.outputs(self.example.new_zeros(1, self.dim), self.example[:1])
+        self.likelihood.check_support(self.distribution(outputs[0]), data.y)
         self._note_weights(data)
 
     def prior_precision(self, position: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ functions in `tails` do not.
 import math
 from collections.abc import Callable
 
+import pyro.distributions
 import scipy.special
 import torch
 from torch import Tensor, distributions
@@ -16,6 +17,22 @@ Cdf = Callable[[Distribution, Tensor], Tensor]
 
 _LARGEST_SUMMED = 120
 """Up to this count, adding up the probabilities takes less time than SciPy's function."""
+
+
+_PLAINLY_TRANSFORMED = (
+    distributions.TransformedDistribution,
+    pyro.distributions.TransformedDistribution,
+)
+
+
+class NoCdfError(ValueError):
+    """The distribution has no CDF. Predictions then fall back on samples, but censoring cannot."""
+
+    def __init__(self, distribution: Distribution) -> None:
+        super().__init__(
+            f"{type(distribution).__name__} has no distribution function, which `censored` needs. "
+            "Give a Likelihood a `cdf` made of torch operations."
+        )
 
 
 def cdf(distribution: Distribution, value: Tensor) -> Tensor:
@@ -28,16 +45,19 @@ def cdf(distribution: Distribution, value: Tensor) -> Tensor:
             return _scipy(scipy.special.pdtr, value.clamp(min=0), rate) * (value >= 0)
         case distributions.NegativeBinomial(total_count=count, logits=logits):
             return _negative_binomial(count, logits, value)
+        case distributions.MixtureSameFamily(event_shape=()) as mixture:
+            each = cdf(mixture.component_distribution, value[..., None])
+            return (each * mixture.mixture_distribution.probs).sum(-1)
+        case distributions.TransformedDistribution() as own if type(own) in _PLAINLY_TRANSFORMED:
+            return _transformed(own, value)
+    if type(distribution).cdf is Distribution.cdf:
+        raise NoCdfError(distribution)
     # The search for quantiles marks solved elements with NaN, on which torch's gamma CDF is slow.
     inner, below, above = split_by_support(distribution, value.where(~value.isnan(), -math.inf))
     try:
         found = distribution.cdf(inner).clamp(0, 1)
     except NotImplementedError:
-        raise ValueError(
-            f"{type(distribution).__name__} has no distribution function, which quantiles, `cdf` "
-            "and `censored` need. Give a Likelihood a `cdf` made of torch operations, or "
-            "take quantiles from prediction.sample(n)."
-        ) from None
+        raise NoCdfError(distribution) from None
     return found.where(~(below | above), above.to(found))
 
 
@@ -63,6 +83,23 @@ def split_by_support(distribution: Distribution, value: Tensor) -> tuple[Tensor,
         value, inner, low = value.floor(), low, low - 1
     below, above = value <= low, value >= high
     return value.where(~(below | above), inner), below, above
+
+
+def _transformed(distribution: distributions.TransformedDistribution, value: Tensor) -> Tensor:
+    """Torch takes the last codomain for the support, and may give NaN outside the true one."""
+    base, sign = distribution.base_dist, value.new_ones(())
+    for transform in reversed(distribution.transforms):
+        try:
+            sign = sign * transform.sign
+        except NotImplementedError:  # It is not monotone.
+            raise NoCdfError(distribution) from None
+        low = getattr(transform.codomain, "lower_bound", -math.inf)
+        high = getattr(transform.codomain, "upper_bound", math.inf)
+        value = transform.inv(value.clamp(min=low).clamp(max=high))
+    if is_discrete(base):  # Rounding in the inverse could move a value across a step.
+        raise NoCdfError(distribution)
+    found = cdf(base, value)
+    return torch.where(sign > 0, found, 1 - found)
 
 
 def _scipy(function: Callable[..., object], *arguments: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Laplace, S
 
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Labels, Numbers, Targets
-from ppl_mlp.models import cdfs, tails
+from ppl_mlp.models import cdfs, moments, tails
 from ppl_mlp.models.censoring import Censored
 from ppl_mlp.models.quantiles import mixture_quantile
 
@@ -86,7 +86,9 @@ class ObservationModel:
         """
         if isinstance(distribution, Categorical):
             return distribution.probs
-        mean = distribution.mean
+        if isinstance(distribution, distributions.HalfCauchy):
+            return distribution.scale  # This is its median.
+        mean = moments.mean(distribution)
         return distribution.loc if mean.isnan().any() and hasattr(distribution, "loc") else mean
 
     def symmetric(self, distribution: Distribution, y: Tensor) -> Symmetric:
@@ -112,6 +114,8 @@ class ObservationModel:
             return _student_t_divergence(p, q)
         if isinstance(p, Laplace) and isinstance(q, Laplace):
             return 0.5 * (((q.loc - p.loc) / p.scale) ** 2 + (q.scale / p.scale).log() ** 2)
+        if _hides_parameters(q):
+            raise NotImplementedError
         return distributions.kl_divergence(p, q)
 
     def cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
@@ -174,6 +178,32 @@ class ObservationModel:
             return each.mean(0) if skip is None else each.mean(0).masked_fill(skip, torch.nan)
 
         return mixture_quantile(tail, side, guide, level)
+
+
+def _hides_parameters(part: object) -> bool:
+    """Say whether torch would take the KL of a transformed distribution's base for its own.
+
+    That is wrong if a transform has parameters, or folds two values into one.
+    """
+    exact = distributions.Gumbel | distributions.Pareto | distributions.HalfNormal
+    if isinstance(part, exact | distributions.HalfCauchy):
+        return False
+    if isinstance(part, distributions.TransformedDistribution):
+        return _hides_parameters(part.base_dist) or not all(map(_is_fixed, part.transforms))
+    return isinstance(part, distributions.Independent) and _hides_parameters(part.base_dist)
+
+
+def _is_fixed(transform: distributions.Transform) -> bool:
+    """Say whether a transform is one to one, and certainly has no parameter that may vary."""
+    held = (value for name, value in vars(transform).items() if name != "_inv")
+    return (
+        transform.bijective
+        and "_Inverse" not in type(transform).__name__
+        and all(
+            not each.requires_grad if isinstance(each, Tensor) else isinstance(each, int | float)
+            for each in held
+        )
+    )
 
 
 def _student_t_divergence(p: StudentT, q: StudentT) -> Tensor:

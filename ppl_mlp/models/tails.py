@@ -71,6 +71,9 @@ def _known_tail(distribution: Distribution, value: Tensor, side: Tensor) -> Tens
             return _gamma_tail((value + 1).to(rate), rate, -side)
         case distributions.NegativeBinomial(total_count=count, logits=logits):
             return _beta_tail((value + 1).to(logits), count, logits, -side)
+        case distributions.MixtureSameFamily(event_shape=()) as mixture:
+            each = log_tail(mixture.component_distribution, value[..., None], side[..., None])
+            return (each + mixture.mixture_distribution.logits).logsumexp(-1)
         case Transformed(base_dist=base, transforms=transforms) if not is_discrete(base):
             if isinstance(base, Uniform):  # It would round the far tails away.
                 raise NotImplementedError

@@ -1,5 +1,7 @@
 """Predictions of numbers."""
 
+import math
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -8,9 +10,18 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppl_mlp._internal.batching import chunks
+from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Numbers
+from ppl_mlp.models.cdfs import NoCdfError
+from ppl_mlp.models.moments import sample, variance
 from ppl_mlp.prediction.base import Columns, Prediction, tails
+
+_SAMPLES = 20_000
+"""Without a CDF, each row takes this many samples. A probability's error is then 0.0035 at most."""
+_FEWEST_BEYOND = 10
+"""A quantile with fewer samples beyond it would say more about their number than about the tail."""
 
 
 class RegressionPrediction(Prediction):
@@ -51,9 +62,15 @@ class RegressionPrediction(Prediction):
             shape = components.batch_shape[1:] + components.event_shape
             return self._mixture.likelihood.mixture_cdf(components, encoded[rows].reshape(shape))
 
+        def share_below(rows: slice, samples: Floats) -> Floats:
+            return (samples <= encoded[rows].numpy().reshape(samples.shape[1:])).mean(0)[None]
+
         is_below_floor = (frame.to_numpy(float) < 0) & np.array(self._mixture.likelihood.floored)
-        found = self._join(below, rows_axis=0).reshape(encoded.shape) * ~is_below_floor
-        return found.reshape(encoded.squeeze(1).shape)
+        try:
+            found = self._join(below, rows_axis=0)
+        except NoCdfError:
+            found = self._from_samples(share_below)[0]
+        return (found.reshape(encoded.shape) * ~is_below_floor).reshape(encoded.squeeze(1).shape)
 
     def quantile(self, q: ArrayLike) -> Floats:
         """Return the `q` quantile of a new observation. Several levels add a first axis."""
@@ -75,7 +92,25 @@ class RegressionPrediction(Prediction):
         def quantiles(components: Distribution) -> Tensor:
             return torch.stack([self._mixture.likelihood.quantile(components, p) for p in levels])
 
-        return self._gather(quantiles, rows_axis=1)
+        try:
+            return self._gather(quantiles, rows_axis=1)
+        except NoCdfError:
+            if (np.minimum(levels, 1 - levels) < (least := _FEWEST_BEYOND / _SAMPLES) - 1e-9).any():
+                raise ValueError(
+                    "The targets' distribution has no CDF, so its quantiles come from samples, and "
+                    f"their levels must lie between {least} and {1 - least}. For others, take "
+                    "quantiles of a larger prediction.sample(n)."
+                ) from None
+        return self._from_samples(lambda _, y: np.quantile(y, levels, 0, method="inverted_cdf"))
+
+    def _from_samples(self, summary: Callable[[slice, Floats], Floats]) -> Floats:
+        """Summarise seeded, encoded samples, from ``(n, rows, ...)`` to ``(k, rows, ...)``."""
+        repeats, found = math.ceil(_SAMPLES / self._mixture.draws), []
+        with isolated(0), unvalidated():
+            for rows in chunks(len(self), _SAMPLES * self._mixture.columns, 2**23):
+                samples = sample(self._mixture.components(self._batch.take(rows)), repeats)
+                found.append(summary(rows, samples.flatten(0, 1).double().numpy()))
+        return np.concatenate(found, axis=1)
 
     def interval(self, level: float = 0.9) -> tuple[Floats, Floats]:
         """Return the central interval that holds a new observation with probability `level`."""
@@ -101,6 +136,8 @@ class RegressionPrediction(Prediction):
         def moments(components: Distribution) -> Tensor:
             means = self._mixture.likelihood.function(components)
             mean = means.mean(0)
-            return torch.stack([mean, (means - mean).square().mean(0), components.variance.mean(0)])
+            return torch.stack(
+                [mean, (means - mean).square().mean(0), variance(components).mean(0)]
+            )
 
         return self._gather(moments, rows_axis=1)

@@ -67,7 +67,9 @@ class Likelihood(ObservationModel, ABC):
             site: learned[site] if isinstance(value, ScalePrior) else heads.new_tensor(value)
             for site, value in self.parameters().items()
         }
-        return self.distribution(heads, parameters)
+        found = self.distribution(heads, parameters)
+        # Torch cannot sample a mixture whose weights are shared by the rows until it is expanded.
+        return found.expand(found.batch_shape) if type(found) is dist.MixtureSameFamily else found
 
     def tasks(self, outputs: int) -> list[Task]:
         return [Task(self, range(outputs), "")]

@@ -1,0 +1,119 @@
+"""The mean and variance of any distribution that can be sampled.
+
+Where torch has no formula, a density on the line is integrated. Unlike a sample's moments, the
+result moves smoothly from draw to draw, so it adds no noise to the epistemic sd or to R-hat.
+"""
+
+import math
+from weakref import WeakKeyDictionary
+
+import torch
+from pyro.distributions import ProjectedNormal
+from torch import Tensor
+from torch.distributions import Distribution, TransformedDistribution, VonMises, biject_to
+from torch.distributions.transforms import ComposeTransform, Transform
+
+from ppl_mlp._internal.batching import chunks
+from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp.models.cdfs import is_discrete
+
+_STEP, _END = 1 / 6, 8.0
+"""The trapezoid rule takes 97 nodes at ``sinh(t)`` scales from the centre, out to 1,490 scales."""
+_PILOT = 16
+"""This many samples locate the nodes, which needs only the right order of magnitude."""
+_TOLERANCE = 0.01
+"""The nodes must find all the mass but this, and the outermost must hold less of a moment."""
+_SAMPLES = 1024
+"""What cannot be integrated is sampled, which leaves an error of 1/32 sd in each draw's mean."""
+
+_ESTIMATES: WeakKeyDictionary[Distribution, tuple[Tensor, Tensor]] = WeakKeyDictionary()
+
+
+def mean(distribution: Distribution) -> Tensor:
+    if isinstance(distribution, ProjectedNormal):  # Its own `mean` is only a direction.
+        return _estimates(distribution)[0]
+    try:
+        return distribution.mean
+    except NotImplementedError:
+        return _estimates(distribution)[0]
+
+
+def variance(distribution: Distribution) -> Tensor:
+    if isinstance(distribution, VonMises):
+        # This is the squared circular sd. Torch's circular variance is not in squared radians.
+        return -2 * (-distribution.variance).log1p()
+    try:
+        return distribution.variance
+    except NotImplementedError:
+        return _estimates(distribution)[1]
+
+
+def sample(distribution: Distribution, count: int) -> Tensor:
+    """Return `count` samples along a new first axis, even if a user's class ignores that shape."""
+    found = distribution.sample(torch.Size([count]))
+    if found.dim() > len(distribution.batch_shape + distribution.event_shape):
+        return found
+    return torch.stack([found, *(distribution.sample() for _ in range(count - 1))])
+
+
+def _estimates(distribution: Distribution) -> tuple[Tensor, Tensor]:
+    if distribution not in _ESTIMATES:
+        with isolated(0), unvalidated(), torch.no_grad():
+            try:
+                first, second, missed = _integrated(distribution)
+            except NotImplementedError:
+                first, second = _sampled(distribution)
+            else:
+                if missed.any():
+                    others = _sampled(distribution)
+                    first, second = others[0].where(missed, first), others[1].where(missed, second)
+        _ESTIMATES[distribution] = first, second
+    return _ESTIMATES[distribution]
+
+
+def _integrated(distribution: Distribution) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the mean, the variance, and a mask of where the nodes missed some of the mass.
+
+    A transformed distribution is integrated over its base, whose support is known exactly. Where
+    its tails are too heavy for a mean, the image of the base's location stands in.
+    """
+    base = distribution
+    transforms: list[Transform] = []
+    while isinstance(base, TransformedDistribution):
+        transforms = [*base.transforms, *transforms]
+        base = base.base_dist
+    if distribution.event_shape or is_discrete(base):
+        raise NotImplementedError
+    to_base, to_value = biject_to(base.support), ComposeTransform(transforms)
+    pilot = to_base.inv(sample(base, _PILOT)).sort(0).values
+    centre, scale = pilot[_PILOT // 2], (pilot[-3] - pilot[2]) / 2
+    origin = to_value(to_base(centre))
+
+    def sums(grid: Tensor) -> Tensor:
+        t = grid.to(centre).view(-1, *[1] * centre.dim())
+        point = to_base(free := centre + scale * t.sinh())
+        log_density = base.log_prob(point) + to_base.log_abs_det_jacobian(free, point)
+        weight = log_density.exp().nan_to_num(0, 0) * _STEP * scale * t.cosh()
+        gap = (to_value(point) - origin).where(weight > 0, 0.0)
+        terms = weight, weight * gap, weight * gap.abs(), weight * gap * gap
+        return torch.stack([term.sum(0) for term in terms])
+
+    grid = torch.arange(-_END, _END + _STEP / 2, _STEP, dtype=torch.float64)
+    totals = sum(sums(grid[part]) for part in chunks(len(grid), 4 * centre.numel()))
+    mass, first, _, second = totals = torch.as_tensor(totals)
+    diverges = ~(sums(grid[[0, -1]]) <= _TOLERANCE * totals) | totals.isinf()
+    location = to_value(base.loc) if hasattr(base, "loc") else math.nan
+    return (
+        (origin + first / mass).where(~diverges[2], location),
+        (second / mass - (first / mass).square()).where(~diverges[3], math.inf),
+        (mass - 1).abs() > _TOLERANCE,
+    )
+
+
+def _sampled(distribution: Distribution) -> tuple[Tensor, Tensor]:
+    origin = distribution.sample().double()
+    first, second = torch.zeros_like(origin), torch.zeros_like(origin)
+    for part in chunks(_SAMPLES, origin.numel()):
+        gaps = sample(distribution, part.stop - part.start) - origin
+        first, second = first + gaps.sum(0), second + gaps.square().sum(0)
+    return origin + first / _SAMPLES, (second - first.square() / _SAMPLES) / (_SAMPLES - 1)
