@@ -76,7 +76,7 @@ def _cause_of_structure(state: FitState, along: int | None) -> str:
         return f"Your model most likely lacks {term}, or else the fit has missed a mode."
     if along is None:
         terms = "products of inputs"
-    elif state.encoding.inputs.indicators[along]:
+    elif state.encoding.inputs.indicators[along : along + 1].any():
         terms = "indicators of that input's levels (pandas.get_dummies)"
     else:
         terms = "splines of that input (scikit-learn's SplineTransformer)"

@@ -1,6 +1,6 @@
 """The encoding of a fit's inputs and targets."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ppl_mlp._internal import limits
 from ppl_mlp.data.checks import Floats, Mask, as_frame, distinct_columns, is_named, select
 from ppl_mlp.data.columns import Categories, Encoder, Indices, Number, as_groups, learn_encoders
+from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.outliers import WildCells, without_wild
 from ppl_mlp.data.rows import RowOptions, RowValues
 from ppl_mlp.data.scaling import Scaling
@@ -38,6 +39,7 @@ class Inputs:
     scaling: Scaling
     parse_options: ParseOptions
     layout: Layout = "adjacent"
+    first_stage: FirstStage | None = None
 
     @classmethod
     def learn(
@@ -48,6 +50,7 @@ class Inputs:
         weight: Floats | None = None,
         keep_numbers: bool = False,
         groups: bool = False,
+        linear: Collection[Hashable] = (),
         reserved: Mapping[Hashable, str] | None = None,
         left_out: Mapping[Hashable, str] | None = None,
         parse_options: ParseOptions = ParseOptions(),
@@ -58,7 +61,8 @@ class Inputs:
         Returns the `Inputs`, the encoded rows before scaling, and the wild cells found in them.
 
         Numeric columns all stay if they are unnamed, or with `keep_numbers`. With `groups`, the
-        model learns a scale for each category. The `reserved` columns are no inputs.
+        model learns a scale for each category. The `linear` columns are no groups, and their
+        wild cells are not pulled in. The `reserved` columns are no inputs.
 
         `left_out` and `parse_options` carry over from the file, or from a larger set of rows.
         """
@@ -72,20 +76,28 @@ class Inputs:
             read = [parsed(column, parse_options) for _, column in frame.items()]
             parse_options = ParseOptions.of(parse_options, *read)
             encoders = learn_encoders(read, keep_numbers, left_out or {}, weight)
-        pairs = zip(columns, map(as_groups, encoders) if groups else encoders, strict=True)
-        encoders = tuple((reserved or {}).get(name, encoder) for name, encoder in pairs)
+        encoders = tuple(
+            (reserved or {}).get(name, as_groups(own) if groups and name not in linear else own)
+            for name, own in zip(columns, encoders, strict=True)
+        )
         inputs = cls(columns, encoders, Scaling(np.zeros(0), np.ones(0)), parse_options)
         if not (used := inputs.used):
             raise ValueError(f"X has no column left to serve as an input: {inputs.left_out}.")
         _check_width(used, len(frame))
         values = inputs._encode(frame.loc[:, [name in used for name in columns]])
-        return inputs.with_scaling(values, targets, weight, **scaling)
+        return inputs.with_scaling(values, targets, weight, linear, **scaling)
 
     def with_scaling(
-        self, values: Floats, targets: pd.DataFrame, weight: Floats | None, **scaling: bool
+        self,
+        values: Floats,
+        targets: pd.DataFrame,
+        weight: Floats | None,
+        linear: Collection[Hashable] = (),
+        **scaling: bool,
     ) -> tuple[Self, Floats, WildCells]:
         """Fit the scaling to encoded rows, and return what `learn` does."""
         wild = WildCells.find(values, self.indicators, targets, weight)
+        wild.inputs[:, [i for name in linear for i in self.spans.get(name, ())]] = False
         measured = self._without_indices(values)
         learned = Scaling.learn(measured, self.indicators, wild.inputs, weight, **scaling)
         return replace(self, scaling=learned), values, wild
@@ -103,7 +115,9 @@ class Inputs:
     @property
     def names(self) -> list[Hashable]:
         """Return the name of each encoded column, in the order of the network's inputs."""
-        return [f"{name}: {unit}" if unit else name for name, _, unit in self._slots()]
+        names = [f"{name}: {unit}" if unit else name for name, _, unit in self._slots()]
+        linear = self.first_stage.linear if self.first_stage else ()
+        return [*names, *(f"{names[i]}: expected" for i in linear)]
 
     def _slots(self) -> list[tuple[Hashable, int | None, str]]:
         """List each encoded column's source, its number among that source's, and its unit's name.
@@ -208,7 +222,7 @@ class Inputs:
         """Scale encoded rows. Indices stay as they are."""
         scaled = self.scaling.apply(self._without_indices(values))
         scaled[:, self._indices] = values[:, self._indices]
-        return scaled
+        return self.first_stage.split(scaled) if self.first_stage else scaled
 
     @property
     def _indices(self) -> list[int]:

@@ -59,6 +59,9 @@ class NetworkProgram(WeightProgram):
                 "it, and pass `lambda x, y=None: model(x, y)`."
             )
 
+    def named(self, positions: Tensor) -> dict[str, Tensor]:
+        return self._layers.constrained(super().named(positions))
+
     def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
         """Draw weights at the scale of Glorot and Bengio (2010), small biases, and scales of 1."""
         origin = torch.zeros(self.dim, dtype=self.dtype)

@@ -149,8 +149,15 @@ class MLPWeights(Weights):
     def depth(self) -> int:
         return len(self.layers.hidden)
 
+    @cached_property
+    def unmet(self) -> Unmet:
+        found = dict(super().unmet)
+        if self.layers.signs:
+            found["a smooth mode"] = "monotone puts kinks in the weights. Use a sampler, or SVI."
+        return found
+
     def extrapolated(self, x: Tensor, centre: Tensor, factor: float) -> Tensor:
-        """The index of a category's level stays as it is."""
+        """The index of a category's level stays as it is, and so does a linear input."""
         return x + self.layers.dense(super().extrapolated(x, centre, factor) - x)
 
     def scaled(self, coordinates: Tensor, position: Tensor) -> Named:

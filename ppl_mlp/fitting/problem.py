@@ -40,6 +40,7 @@ from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
 from ppl_mlp.density.validation import Validation
 from ppl_mlp.fitting.positions import layout_for
+from ppl_mlp.fitting.structure import describe_structure, with_structure
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Approximation
 from ppl_mlp.models import defaults, likelihoods
@@ -120,7 +121,7 @@ def prepare(
     options, rows = RowOptions.of(extras), RowValues.of(examples.extras)
     examples = examples._replace(targets=with_merged_labels(examples.targets, rows.weight))
     inputs, targets, _ = examples
-    scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
+    scaling: dict[str, Any] = {"standardize": standardize, "whiten": whiten, "squash": squash}
     # A function may read its columns by position, and may want a constant or an index.
     input_code, unscaled, wild = Inputs.learn(
         inputs,
@@ -128,6 +129,7 @@ def prepare(
         weight=rows.weight,
         keep_numbers=not isinstance(model, MLP),
         groups=isinstance(model, MLP) and isinstance(model.prior, LearnedScales) and not whiten,
+        linear=model.linear if isinstance(model, MLP) else (),
         reserved={name: f"the {option}" for option, name in options.named.items()},
         left_out=left_out,
         parse_options=ParseOptions.of(parse_options, X),
@@ -140,6 +142,8 @@ def prepare(
             input_code, unscaled, wild = input_code.with_scaling(
                 input_code.arranged(unscaled), targets, rows.weight, **scaling
             )
+    if isinstance(model, MLP):
+        model, input_code = with_structure(model, input_code, unscaled, targets, rows.weight)
     guessed = isinstance(model, NeuralModel) and model.likelihood == "auto"
     scaled = input_code.scaled(unscaled)
     program: Program
@@ -172,7 +176,7 @@ def prepare(
         len(x),
         int((~kept).sum()),
         hint=hint,
-        reasons=reasons,
+        reasons=(*reasons, *describe_structure(model)),
         own_code=own_code,
     )
     extent = _extent(encoding, examples, unscaled, wild)

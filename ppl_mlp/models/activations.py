@@ -16,13 +16,14 @@ class Activation(NamedTuple):
 
     function: Callable[[Tensor], Tensor]
     saturates_beyond: float = math.inf
+    is_monotone: bool = False
 
 
 ACTIVATIONS: dict[str, Activation] = {
-    "tanh": Activation(torch.tanh, saturates_beyond=2.2),
-    "relu": Activation(torch.relu),
-    "sigmoid": Activation(torch.sigmoid, saturates_beyond=4.4),
-    "softplus": Activation(torch.nn.functional.softplus),
+    "tanh": Activation(torch.tanh, saturates_beyond=2.2, is_monotone=True),
+    "relu": Activation(torch.relu, is_monotone=True),
+    "sigmoid": Activation(torch.sigmoid, saturates_beyond=4.4, is_monotone=True),
+    "softplus": Activation(torch.nn.functional.softplus, is_monotone=True),
     "gelu": Activation(torch.nn.functional.gelu),
     "silu": Activation(torch.nn.functional.silu),
 }

@@ -1,8 +1,9 @@
 """The shape of a network: its layers, and the weight blocks that connect them."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,8 +12,11 @@ from torch import Tensor
 
 from ppl_mlp.models.activations import ACTIVATIONS
 from ppl_mlp.models.embedding import Embedding
+from ppl_mlp.models.roles import SIGNS, Roles
 
 INPUT, OUTPUT, NOISE_HEAD = "input", "output", "log_noise"
+LINEAR = "linear"
+"""This names the inputs that have one coefficient each."""
 EMBEDDING, PERIODIC = "embedding", "periodic"
 """These name the shifts of the embedded inputs, and the cosines that the shifts are sums of."""
 
@@ -99,6 +103,46 @@ class Layers:
     skips: Skips
     categories: Categories = ()
     embedding: Embedding = Embedding()
+    roles: Roles = ()
+    head_signs: Mapping[str, int | None] = field(default_factory=dict)
+    """Under monotone inputs: 1 for a head that follows them, -1 for one that opposes them, 0 for
+    one that must ignore them, and None for one that is free.
+    """
+
+    @cached_property
+    def linear(self) -> list[int]:
+        return [i for i, role in enumerate(self.roles) if role == "linear"]
+
+    @cached_property
+    def signs(self) -> dict[str, list[list[float]]]:
+        """Map each constrained block to its weights' signs: 1, -1, 0 for none, or NaN for any.
+
+        The first half of each hidden layer rises with the monotone inputs, and the rest never sees
+        them. All of it may do anything with the other inputs.
+        """
+        if not (monotone := [SIGNS.get(role, 0) for role in self.roles]) or not any(monotone):
+            return {}
+        share = 2 if "free" in self.roles else 1
+        hidden = list(self.units.items())[1 : 1 + len(self.hidden)]
+        own: dict[str, Sequence[int | None]] = {INPUT: monotone}
+        own |= {name: [int(share * i < units) for i in range(units)] for name, units in hidden}
+        own |= {name: [self.head_signs[name]] * units for name, units in self.heads.items()}
+        return {
+            block.name: [
+                [to * of if of and to is not None else math.nan for of in own[block.source]]
+                for to in own[block.layer]
+            ]
+            for block in self.blocks
+            if block.source in own
+        }
+
+    def constrained(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Give each weight its sign. Its prior is symmetric, so this folds it at 0."""
+        found = dict(weights)
+        for name, table in self.signs.items():
+            signs = found[name].new_tensor(table)
+            found[name] = found[name].where(signs.isnan(), signs.nan_to_num() * found[name].abs())
+        return found
 
     @cached_property
     def lookups(self) -> dict[str, tuple[int, int]]:
@@ -115,8 +159,9 @@ class Layers:
         return tuple(count - 1 for count in starts) if later else None
 
     def dense(self, x: Tensor) -> Tensor:
-        """Return the inputs as the weight matrices see them, with 0 in place of each index."""
+        """Return the inputs as the weight matrices see them, with 0 in place of the others."""
         indices = [first for first, _ in self.lookups.values()]
+        indices += [i for i, role in enumerate(self.roles) if role in ("linear", "reference")]
         return x * x.new_tensor([i not in indices for i in range(self.inputs)]) if indices else x
 
     @cached_property
@@ -144,6 +189,9 @@ class Layers:
                 for source, (_, levels) in self.lookups.items():
                     name = f"{layer}_from_{source}"
                     blocks.append(WeightBlock(name, layer, source, units, levels, is_lookup=True))
+                if self.linear:
+                    name = f"{layer}_from_{LINEAR}"
+                    blocks.append(WeightBlock(name, layer, LINEAR, units, len(self.linear)))
             if self.bias:
                 blocks.append(WeightBlock(f"{layer}_bias", layer, None, units, 1))
             if layer not in self.heads:
@@ -156,6 +204,9 @@ class Layers:
         """Run rows `x` through the network. Weights may share leading batch dimensions."""
         preactivations: dict[str, Tensor] = {}
         activations = {INPUT: self.dense(x)} | {k: x[:, i] for k, (i, _) in self.lookups.items()}
+        weights = self.constrained(weights)
+        if self.linear:
+            activations[LINEAR] = x[:, x.new_tensor(self.linear).long()]
         if self.embedding.inputs:
             activations[PERIODIC] = self.embedding.features(x)
         activation = ACTIVATIONS[self.activation].function

@@ -1,6 +1,6 @@
 """The multilayer perceptron that users describe."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import field, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -9,19 +9,38 @@ import pandas as pd
 import pydantic
 
 from ppl_mlp._internal import limits
-from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Registry, settings, unknown
+from ppl_mlp._internal.settings import (
+    Auto,
+    Count,
+    CountOrZero,
+    Positive,
+    Registry,
+    settings,
+    unknown,
+)
 from ppl_mlp.data.checks import Floats, as_examples
 from ppl_mlp.data.encoding import Inputs
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import RowValues, scalar
 from ppl_mlp.models import defaults
 from ppl_mlp.models.activations import ACTIVATIONS
 from ppl_mlp.models.choice import choose, distinct_rows
 from ppl_mlp.models.embedding import Embedding, Knots, embeddable, knots_of
 from ppl_mlp.models.layers import INPUT, OUTPUT, Categories, Layers, Skips, layer_names
-from ppl_mlp.models.likelihoods import Likelihood, Tasks, parse_likelihood
+from ppl_mlp.models.likelihoods import (
+    NOISE_HEAD,
+    Heteroscedastic,
+    Likelihood,
+    Tasks,
+    parse_likelihood,
+)
+from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
 from ppl_mlp.models.pilot import Pilot
-from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
+from ppl_mlp.models.priors import PRIORS, Hierarchical, Normal, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
+from ppl_mlp.models.roles import Roles, roles_of
+
+WIDE_SCALE = 10.0
+"""The prior sd of a linear term, in sds of the target for each sd of its column."""
 
 
 def widths(value: object) -> object:
@@ -42,6 +61,37 @@ def _prior_or_none(value: object) -> Prior | None:
     return None if value is None else PRIORS.parse(value)
 
 
+def _columns(value: Any) -> object:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    return tuple(dict.fromkeys(map(scalar, value if is_list else [value])))
+
+
+def _pairs(value: Any) -> object:
+    if not isinstance(value, Mapping):
+        return value
+    return tuple((scalar(column), scalar(sign)) for column, sign in value.items())
+
+
+def _head_signs(likelihood: Likelihood, outputs: int) -> dict[str, int | None]:
+    """Return `Layers.head_signs`. The mean of most likelihoods depends on their noise too."""
+    signs: dict[str, int | None] = {}
+    for task, columns, prefix in likelihood.tasks(outputs):
+        heads = task.heads(len(columns))
+        if heads[OUTPUT] != len(columns):
+            raise ValueError(
+                f"monotone needs one number to predict for each target, and {type(task).__name__} "
+                'has one for each class. For ordered classes, use likelihood="ordinal".'
+            )
+        is_centred = type(task) is Heteroscedastic and not np.any(task.floored)
+        known = {OUTPUT: 1, SIZE_HEAD: 1, ZERO_HEAD: -1, NOISE_HEAD: None if is_centred else 0}
+        signs |= {prefix + head: known.get(head, 0) for head in heads}
+    return signs
+
+
+_Signs = Annotated[
+    tuple[tuple[Any, Literal[1, -1]], ...] | Mapping[Any, Literal[1, -1]],
+    pydantic.BeforeValidator(_pairs),
+]
 _Widths = Annotated[tuple[Count, ...] | Auto, pydantic.BeforeValidator(widths)]
 _Likelihoods = Likelihood | str | Mapping[Any, Any]
 
@@ -67,8 +117,13 @@ class MLP(NeuralModel):
             input-to-output skip connection.
         frequencies: The terms in each numeric input's periodic embedding, which lets the network
             learn steps and ripples. ``"auto"`` is 0 unless `hidden` is ``"auto"`` too.
+        linear: Columns that skip the hidden layers. Each gets one coefficient, under a wide prior
+            that is not learned; a category gets one for each level but its first.
+        monotone: ``{column: 1}`` for a prediction that never falls along that column, under any
+            draw, and -1 for one that never rises.
+        roles, linear_scale: What those two mean for each encoded input, and that prior's sd.
         categories, knots: Which inputs are categories, whose levels then share a scale, and how the
-            embedded ones are ranked. `fit` fills these from the encoded training rows.
+            embedded ones are ranked. `fit` fills these four from the encoded training rows.
 
     `resolve` fills each field that is left ``"auto"``.
     """
@@ -83,8 +138,21 @@ class MLP(NeuralModel):
     skip: bool | Literal["auto", "all"] | Skips = "auto"
     init: Literal["glorot", "linear"] = "glorot"
     frequencies: CountOrZero | Auto = "auto"
+    linear: Annotated[Sequence[Any], pydantic.BeforeValidator(_columns)] = ()
+    monotone: _Signs = ()
+    roles: Roles = field(default=(), repr=False, compare=False)
+    linear_scale: Positive = field(default=WIDE_SCALE, repr=False, compare=False)
     categories: Categories = field(default=(), repr=False, compare=False)
     knots: Knots = field(default=(), repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for column in (column for column in dict(self.monotone) if column in self.linear):
+            raise ValueError(f"Got {column!r} as both linear and monotone; choose one of them.")
+        if self.monotone and not ACTIVATIONS[self.activation].is_monotone:
+            raise ValueError(
+                'monotone needs an activation that never falls, such as "tanh"; got '
+                f"{self.activation!r}."
+            )
 
     def resolve(self, X: Any, y: Any) -> Self:
         """Return this model with each ``"auto"`` field filled from the data, and the rest kept.
@@ -98,7 +166,8 @@ class MLP(NeuralModel):
         encoder, unscaled, _ = Inputs.learn(
             inputs, targets=targets, standardize=True, whiten=False, squash=False
         )
-        resolved, _ = self._resolve(encoder.scaled(unscaled), targets, self.categories)
+        own = replace(self, roles=roles_of(encoder, self.linear, dict(self.monotone)))
+        resolved, _ = own._resolve(encoder.scaled(unscaled), targets, self.categories)
         return resolved._for_inputs(unscaled, self.categories)
 
     def _resolve(
@@ -128,7 +197,7 @@ class MLP(NeuralModel):
         frequencies = self.frequencies
         if frequencies == "auto":
             shrinks = chose_layers and self.prior == Hierarchical()
-            embedded = len(embeddable(x, indices)) if shrinks else 0
+            embedded = len(self._embeddable(x, categories)) if shrinks else 0
             frequencies = defaults.frequencies(len(x), embedded)
         hidden = self.hidden
         if chose_layers:
@@ -140,11 +209,18 @@ class MLP(NeuralModel):
         return resolved, reasons
 
     def _for_inputs(self, x: Floats, categories: Categories) -> Self:
-        knots = knots_of(x, embeddable(x, _indices(categories))) if self.frequencies else ()
+        knots = knots_of(x, self._embeddable(x, categories)) if self.frequencies else ()
         return replace(self, categories=categories, knots=knots)
 
+    def _embeddable(self, x: Floats, categories: Categories) -> list[int]:
+        """An embedding would bend a linear input, and could turn a monotone one back."""
+        constrained = [i for i, role in enumerate(self.roles) if role != "free"]
+        return embeddable(x, [*_indices(categories), *constrained])
+
     def _network(self, inputs: int) -> ResolvedMLP:
-        likelihood, outputs = self._resolved_likelihood(ready=self.hidden != "auto")
+        likelihood, outputs = self._resolved_likelihood(
+            ready=self.hidden != "auto" and bool(self.roles) == bool(self.linear or self.monotone)
+        )
         assert self.hidden != "auto"
         skips = self._skips(len(self.hidden))
         if self.init == "linear" and self.hidden and (INPUT, OUTPUT) not in skips:
@@ -152,10 +228,14 @@ class MLP(NeuralModel):
         heads = likelihood.heads(outputs)
         embedding = Embedding(self.knots, 0 if self.frequencies == "auto" else self.frequencies)
         shape = inputs, self.hidden, heads, self.activation, self.bias
-        layers = Layers(*shape, skips, self.categories, embedding)
+        signs = _head_signs(likelihood, outputs) if self.monotone else {}
+        layers = Layers(*shape, skips, self.categories, embedding, self.roles, signs)
         limits.check_weights(sum(block.units * block.fan_in for block in layers.blocks))
         bias_prior = None if self.bias_prior is None else PRIORS.parse(self.bias_prior)
-        return ResolvedMLP(layers, PRIORS.parse(self.prior), bias_prior, likelihood, outputs)
+        prior, wide = PRIORS.parse(self.prior), Normal(self.linear_scale, fan_in=False)
+        return ResolvedMLP(
+            layers, prior, bias_prior, likelihood, outputs, wide if layers.linear else None
+        )
 
     def _skips(self, depth: int) -> Skips:
         names = layer_names(depth)
@@ -185,6 +265,8 @@ class MLP(NeuralModel):
             "prior": self.prior,
             "bias prior": self.bias_prior,
             "likelihood": self.likelihood,
+            "linear": ", ".join(map(str, self.linear)),
+            "monotone": dict(self.monotone),
         }
         return "\n".join(["MLP", *(f"  {k + ':':12}{v}" for k, v in lines.items() if v)])
 

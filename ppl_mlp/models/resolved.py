@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ppl_mlp._internal.settings import Auto
-from ppl_mlp.models.layers import WeightBlock
+from ppl_mlp.models.layers import LINEAR, OUTPUT, WeightBlock
 from ppl_mlp.models.likelihoods import Likelihood, Task, Tasks
 from ppl_mlp.models.priors import Hierarchical, Prior
 from ppl_mlp.models.sites import latent
@@ -34,12 +34,17 @@ class ResolvedMLP:
     bias_prior: Prior | None
     likelihood: Likelihood
     outputs: int
+    linear_prior: Prior | None = None
 
     @cached_property
     def tasks(self) -> list[Task]:
         return self.likelihood.tasks(self.outputs)
 
     def prior_of(self, block: WeightBlock) -> Prior:
+        # Shrinking the intercept beside a linear term would move that term.
+        is_intercept = block.source is None and block.layer.endswith(OUTPUT) and not self.bias_prior
+        if self.linear_prior and (block.source == LINEAR or is_intercept):
+            return self.linear_prior
         if block.is_lookup:
             return Hierarchical(ard=False)
         return self.bias_prior if self.bias_prior and block.source is None else self.prior

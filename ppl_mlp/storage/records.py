@@ -13,6 +13,7 @@ from ppl_mlp.analysis.diagnosis import Diagnosis
 from ppl_mlp.analysis.health import Health
 from ppl_mlp.data import columns, encoding, scaling, targets
 from ppl_mlp.data.extent import Extent
+from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.rows import RowOptions
 from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.inference import results
@@ -55,8 +56,12 @@ RECORDS: dict[str, Layout] = {
     "block": _layout(precisions.Eigenbasis, "values left right"),
     "encoding": _layout(encoding.Encoding, "inputs targets", rows=RowOptions()),
     "inputs": _layout(
-        encoding.Inputs, "columns coders=encoders scaling habits=parse_options", layout="adjacent"
+        encoding.Inputs,
+        "columns coders=encoders scaling habits=parse_options",
+        layout="adjacent",
+        first_stage=None,
     ),
+    "first_stage": _layout(FirstStage, "linear free layers skip"),
     "scaling": _layout(scaling.Scaling, "loc scale ordinary whitener", fences=None),
     "extent": _layout(Extent, "low high centre axes targets", margins=None),
     "rows": _layout(RowOptions, "columns unit"),

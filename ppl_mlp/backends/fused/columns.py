@@ -11,7 +11,7 @@ from ppl_mlp.backends.fused.plan import LEVEL
 from ppl_mlp.backends.native.arrays import Floats, Table, tiled_rows
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import NetworkProgram
-from ppl_mlp.models.layers import INPUT
+from ppl_mlp.models.layers import INPUT, LINEAR
 from ppl_mlp.models.likelihoods import Warped
 
 _FEWEST_LEVELS, _FEWEST_GATHERED = 10, 40
@@ -49,6 +49,7 @@ class Columns:
         """Return where each kind of column begins. The weight comes last."""
         sizes = {None: 1, INPUT: len(self.dense), "targets": self._outputs}
         sizes |= {"gathered": len(self.spans), "cosines": len(self._layers.embedding.inputs)}
+        sizes[LINEAR] = len(self._layers.linear)
         warp = ["log_slope"] if self._warp else []
         single = [*self._layers.lookups, *self._options, *warp, "weight"]
         sizes |= dict.fromkeys(single, 1)
@@ -78,6 +79,7 @@ class Columns:
             y,
             *self._indices(x),
             layers.embedding.angles(x.double()).cos() if layers.embedding.inputs else None,
+            x[:, layers.linear] if layers.linear else None,
             *(x[:, i] for i, _ in layers.lookups.values()),
             *(getattr(batch, name) for name in self._options),
             log_slope,

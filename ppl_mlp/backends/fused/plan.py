@@ -64,6 +64,8 @@ class Plan(NamedTuple):
     lookups: Table
     """These are the rows of `blocks` that add to a head by a category's index."""
     scale_of: Table
+    signs: Floats
+    """Each coordinate's entry in `Layers.signs`, or nothing if no input is monotone."""
     embedded: Table
     fed: Table
     levels: Table

@@ -48,6 +48,8 @@ def supports(program: Program, data: Batch) -> TypeGuard[NetworkProgram]:
     each = network.tasks + (given.tasks(network.outputs) if isinstance(given, Likelihood) else [])
     if len(network.tasks) > 1 and any(type(t.likelihood) is likelihoods.Warped for t in each):
         return False
+    if network.layers.signs and any(getattr(p, "widest", np.inf) < np.inf for p in network.priors):
+        return False  # The slab's gradient reads multipliers that a sign of 0 would have cleared.
     priors = [*network.priors, *network.likelihood.priors().values()]
     return (
         all(type(prior) in PRIORS.rows for prior in priors)
@@ -96,6 +98,7 @@ def make_plan(program: NetworkProgram, columns: Columns) -> Plan:
         constants,
         blocks[blocks["is_lookup"] == 1],
         scale_of,
+        _signs(program),
         np.array(embedded, EMBEDDED),
         np.array(fed, FED),
         columns.levels,
@@ -106,6 +109,14 @@ def make_plan(program: NetworkProgram, columns: Columns) -> Plan:
         stride,
         tiles=max(4, _BLOCK_BYTES // (4 * stride)),
     )
+
+
+def _signs(program: NetworkProgram) -> Floats:
+    layers = program.network.layers
+    signs = np.full(program.dim if layers.signs else 0, np.nan, np.float32)
+    for block in (block for block in layers.blocks if block.name in layers.signs):
+        signs[program.network.span(block)] = np.ravel(layers.signs[block.name])
+    return signs
 
 
 def _panels(

@@ -41,6 +41,9 @@ def scale_weights(plan: Plan, position: Floats, weights: Floats, factors: Floats
                 while filled < len(own):  # Doubling makes the copies long enough to vectorise.
                     copy(own[filled : 2 * filled], own)
                     filled *= 2
+    for i in range(len(plan.signs)):
+        if not math.isnan(plan.signs[i]):
+            factors[i] *= plan.signs[i] if position[i] >= 0 else -plan.signs[i]
     for i in range(len(position)):
         weights[i] = position[i] * factors[i]
 
