@@ -172,6 +172,7 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
     """Measure permutation importance (Breiman 2001) by the log predictive density."""
     warn_if_reordered(X, y=y, **given)
     inputs, table = state.encoding.inputs, state.encoding.inputs.table(X)
+    inputs.select(table)  # This refuses rows that have no columns to permute.
     if "weights" not in state.encoding.rows.named and given["weights"] is None:
         del given["weights"]  # Without weights of their own, the rows count equally.
     batch = state.predict(table, **given)._batch

@@ -58,7 +58,7 @@ def check_residuals(state: FitState) -> Iterator[Finding]:
     chance = "< 0.001" if worst.p < _CERTAIN_P else f"= {worst.p:.1g}"
     where = "among neighbouring rows"
     if worst.along is not None:
-        where = f"along the input {state.encoding.inputs.names[worst.along]!r}"
+        where = f"along the input {state.encoding.inputs.names_in_x[worst.along]!r}"
     yield Finding(
         "unreliable" if grave else "rough",
         f"The residuals have structure {where}: about {min(worst.share, 1):.0%} of what the fit "

@@ -46,7 +46,7 @@ def far_rows(state: FitState) -> Batch:
     if network := state.program.network:  # A user's function may take only certain values.
         spread = network.extrapolated(spread, (low + high) / 2, _STRETCH)
     usual = batch.take(torch.from_numpy(random.integers(len(x), size=_CANDIDATES)))
-    discrete, indicators = (x == x.round()).all(0), state.encoding.inputs.indicators
+    discrete, indicators = (x == x.round()).all(0), state.encoding.inputs.indicators_in_x
     discrete[: len(indicators)] |= torch.from_numpy(indicators)
     candidates = usual.x.double().where(discrete | ((x == low) | (x == high)).all(0), spread)
     farthest = torch.cdist(candidates, x).amin(1).topk(_FAR).indices

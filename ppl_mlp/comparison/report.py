@@ -82,6 +82,8 @@ def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str 
     yield caption, partial(plots.calibration, fits, *split.testing[:2]), None
 
     label, best = next(iter(fits.items()))
+    if not encoding_of(best).inputs.used:  # Images and sequences have no columns to picture.
+        return
     test, some = thinned(split.testing, _IMPORTANCE_ROWS), thinned(split.training, _EFFECT_ROWS)
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         ranking = best.importance(test.inputs, test.targets, **row_options(test))

@@ -15,6 +15,7 @@ from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.problem import Problem, examples_for, given_rows
 from ppl_mlp.models.likelihoods import OPEN, AmongClasses, Tasks
 from ppl_mlp.models.likelihoods.support import Support
+from ppl_mlp.models.network import Network
 from ppl_mlp.models.resolved import NeuralModel
 
 Rows = NDArray[np.intp]
@@ -123,6 +124,8 @@ def for_every_split(model: Any, whole: Problem) -> Model:
     """Fix the task, classes and support from the whole table, since a split may not show them."""
     if not isinstance(whole.model, NeuralModel):
         return model
+    if isinstance(prepared := whole.program.model, Network) and prepared.pretrained:
+        model = replace(model, module=prepared.module)  # It remembers every row's features.
     likelihood, labels = whole.model.likelihood, _labels(whole)
     if labels is None:
         return replace(model, likelihood=_for_numbers(model.likelihood, whole))

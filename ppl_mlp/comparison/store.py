@@ -137,6 +137,10 @@ class _Digest:
         package = str(getattr(named, "__module__", "")).partition(".")[0]
         self.has_code |= package not in ("ppl_mlp", "pyro")
         self._write(getattr(named, "__qualname__", ""))
+        if isinstance(value, torch.nn.Module):  # Its weights may lie deeper than hashing goes.
+            self.has_code, frozen = True, [not each.requires_grad for each in value.parameters()]
+            own = [each for each in vars(value).values() if isinstance(each, _OPTIONS)]
+            return [repr(value), value.state_dict(), frozen, own]
         if inspect.isfunction(value):
             held = inspect.getclosurevars(value).nonlocals.values()
             options = [each for each in held if isinstance(each, _OPTIONS)]

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from ppl_mlp.data.columns import Categories, Dates, Indices
 from ppl_mlp.data.encoding import Encoding, Inputs
+from ppl_mlp.data.shaped import ShapedInputs
 from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
 from ppl_mlp.data.wording import listed
 
@@ -27,6 +28,8 @@ def account(
     """
     inputs, targets = encoding.inputs, encoding.targets
     opening = f"{rows:,} rows and {_counted(len(inputs.names), 'input')}, for {_task(targets)}."
+    if isinstance(inputs, ShapedInputs):
+        opening, own_code = f"{rows:,} rows of shape {inputs.shape}, for {_task(targets)}.", False
     opening += hint
     groups: dict[str, list[str]] = defaultdict(list)
     for name, encoder in zip(inputs.columns, inputs.encoders, strict=True):

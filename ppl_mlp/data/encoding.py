@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,15 @@ Layout = Literal["adjacent", "by_position", "compact"]
 """
 
 
+class Frozen(Protocol):
+    """The part of a module that no inferred parameter affects."""
+
+    @property
+    def width(self) -> int: ...
+
+    def features(self, values: NDArray[Any]) -> Floats: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Inputs:
     columns: tuple[Hashable, ...]
@@ -40,6 +49,8 @@ class Inputs:
     parse_options: ParseOptions
     layout: Layout = "adjacent"
     first_stage: FirstStage | None = None
+    frozen: Frozen | None = None
+    """If there is one, a model's `x` holds its features of the scaled rows. It is never saved."""
 
     @classmethod
     def learn(
@@ -118,6 +129,15 @@ class Inputs:
         names = [f"{name}: {unit}" if unit else name for name, _, unit in self._slots()]
         linear = self.first_stage.linear if self.first_stage else ()
         return [*names, *(f"{names[i]}: expected" for i in linear)]
+
+    @property
+    def names_in_x(self) -> list[Hashable]:
+        """Name the columns of a model's `x`, which are the encoded ones, or `frozen`'s features."""
+        return [f"feature {i}" for i in range(self.frozen.width)] if self.frozen else self.names
+
+    @property
+    def indicators_in_x(self) -> Mask:
+        return np.zeros(self.frozen.width, bool) if self.frozen else self.indicators
 
     def _slots(self) -> list[tuple[Hashable, int | None, str]]:
         """List each encoded column's source, its number among that source's, and its unit's name.
@@ -222,7 +242,8 @@ class Inputs:
         """Scale encoded rows. Indices stay as they are."""
         scaled = self.scaling.apply(self._without_indices(values))
         scaled[:, self._indices] = values[:, self._indices]
-        return self.first_stage.split(scaled) if self.first_stage else scaled
+        scaled = self.first_stage.split(scaled) if self.first_stage else scaled
+        return self.frozen.features(scaled) if self.frozen else scaled
 
     @property
     def _indices(self) -> list[int]:

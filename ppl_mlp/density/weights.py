@@ -34,6 +34,9 @@ class Weights:
         scale_coordinates: All other indices: the prior's scales and the likelihood's parameters.
         likelihood_coordinates: The indices of the likelihood's parameters, which come last.
         learns_prior: Whether the prior has learned scales. If not, every multiplier is 1.
+        factor_shapes: The units and the sources of each block's `JacobianFactor`.
+        reuse: How often a row uses the average weight: more than once under a convolution.
+        is_pretrained: Whether the starting weights are a trained module's.
     """
 
     def __init__(self, resolved: ResolvedMLP, sites: dict[str, Site]) -> None:
@@ -48,6 +51,8 @@ class Weights:
             len(indices) - sum(self._own_sizes.values()) :
         ].clone()
         self.learns_prior = len(self.scale_coordinates) > len(self.likelihood_coordinates)
+        self.factor_shapes = [(block.units, block.fan_in) for block in self.blocks]
+        self.reuse, self.is_pretrained = 1.0, False
 
     @property
     def depth(self) -> int:

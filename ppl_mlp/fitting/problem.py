@@ -16,11 +16,12 @@ from ppl_mlp.analysis.mixing import stuck_chains
 from ppl_mlp.analysis.probes import probe
 from ppl_mlp.data.account import account
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.checks import Examples, as_examples
+from ppl_mlp.data.checks import Examples, Floats, as_examples
 from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.outliers import WildCells, describe_wild, wild_cells
 from ppl_mlp.data.rows import RowOptions, RowValues, scalar
+from ppl_mlp.data.shaped import ShapedInputs, flattened, numbers_of, row_shape
 from ppl_mlp.data.splits import codes
 from ppl_mlp.data.tables.values import DataWarning, ParseOptions
 from ppl_mlp.data.targets import (
@@ -36,16 +37,18 @@ from ppl_mlp.data.targets import (
 )
 from ppl_mlp.data.weighted import as_counts, ranked
 from ppl_mlp.density import FunctionProgram, NetworkProgram, Program, Target, program_of
-from ppl_mlp.density.program import Model
+from ppl_mlp.density.program import TRACED_ROWS, Model
 from ppl_mlp.density.target import Start
 from ppl_mlp.density.validation import Validation
+from ppl_mlp.fitting import modules
 from ppl_mlp.fitting.positions import layout_for
 from ppl_mlp.fitting.structure import describe_structure, with_structure
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Approximation
 from ppl_mlp.models import defaults, likelihoods
+from ppl_mlp.models.flat_module import FLAT, FlatModule
 from ppl_mlp.models.mlp import MLP
-from ppl_mlp.models.network import Network
+from ppl_mlp.models.network import Network, is_pretrained, unfrozen
 from ppl_mlp.models.priors import LearnedScales
 from ppl_mlp.models.resolved import NeuralModel
 from ppl_mlp.posterior import Posterior
@@ -91,7 +94,16 @@ class Problem:
 def examples_for(model: Any, X: Any, y: Any, **extras: Any) -> tuple[Examples, Any]:
     """Return the rows that `model` can learn from, and a mask of them among those given."""
     gaps = isinstance(getattr(model, "likelihood", None), likelihoods.Tasks)
-    return as_examples(X, y, gaps=gaps, **extras)
+    if not is_pretrained(model):
+        if isinstance(model, Network) and len(getattr(X, "shape", ())) > 2:
+            raise ValueError(
+                f"X has shape {tuple(X.shape)}; expected rows by columns. For the module to get "
+                "rows in their own shape, use Network(module, pretrained=True)."
+            )
+        return as_examples(X, y, gaps=gaps, **extras)
+    examples, kept = as_examples(frame := flattened(X), y, gaps=gaps, **extras)
+    examples.inputs.attrs = frame.attrs
+    return examples, kept
 
 
 def prepare(
@@ -121,31 +133,37 @@ def prepare(
     options, rows = RowOptions.of(extras), RowValues.of(examples.extras)
     examples = examples._replace(targets=with_merged_labels(examples.targets, rows.weight))
     inputs, targets, _ = examples
-    scaling: dict[str, Any] = {"standardize": standardize, "whiten": whiten, "squash": squash}
-    # A function may read its columns by position, and may want a constant or an index.
-    input_code, unscaled, wild = Inputs.learn(
-        inputs,
-        targets=targets,
-        weight=rows.weight,
-        keep_numbers=not isinstance(model, MLP),
-        groups=isinstance(model, MLP) and isinstance(model.prior, LearnedScales) and not whiten,
-        linear=model.linear if isinstance(model, MLP) else (),
-        reserved={name: f"the {option}" for option, name in options.named.items()},
-        left_out=left_out,
-        parse_options=ParseOptions.of(parse_options, X),
-        **scaling,
-    )
-    if own_code := not isinstance(model, MLP):
-        layout = layout_for(model, input_code, unscaled, options.named.values())
-        input_code = replace(input_code, layout=layout)
-        if input_code.names != replace(input_code, layout="adjacent").names:
-            input_code, unscaled, wild = input_code.with_scaling(
-                input_code.arranged(unscaled), targets, rows.weight, **scaling
-            )
-    if isinstance(model, MLP):
-        model, input_code = with_structure(model, input_code, unscaled, targets, rows.weight)
+    reading, notes = FLAT, list[str]()
+    if isinstance(model, Network):
+        model = replace(model)  # Its module may have been trained or frozen since an earlier fit.
+    if is_pretrained(model):
+        if whiten or squash:
+            raise ValueError("A pretrained module gets X as it is; leave whiten and squash out.")
+        own = inputs.drop(columns=list(options.named.values())) if options.named else inputs
+        standardize, reading, values = False, modules.reading_of(model, own), numbers_of(own)
+        notes.append("Methods start from the module's weights, and X and y go in as they are")
+    if reading.shape is None:
+        scaling = {"standardize": standardize, "whiten": whiten, "squash": squash}
+        parse_options = ParseOptions.of(parse_options, X)
+        input_code, unscaled, wild = _learn_columns(
+            model, examples, options, left_out, parse_options, scaling
+        )
+        if isinstance(model, MLP):
+            model, input_code = with_structure(model, input_code, unscaled, targets, rows.weight)
+        values = scaled = input_code.scaled(unscaled)
+    elif options.named:
+        raise ValueError(f"This module reads whole rows; give {min(options.named)} as an array.")
+    if isinstance(model, Network):
+        flat, note = modules.flat_module(model, reading, values)
+        scaled, notes = flat.features(values), [*notes, note] if note else notes
+        if reading.shape is not None:
+            input_code, unscaled = ShapedInputs(shape=row_shape(inputs), frozen=flat), scaled
+            wild = _wild(input_code, unscaled, targets, rows.weight)
+        elif flat.is_split:
+            input_code = replace(input_code, frozen=flat)
+        if model.pretrained:
+            model = modules.with_its_classes(model, flat, _tensor(scaled[:2], flat.dtype), targets)
     guessed = isinstance(model, NeuralModel) and model.likelihood == "auto"
-    scaled = input_code.scaled(unscaled)
     program: Program
     reasons: tuple[str, ...] = ()
     if isinstance(model, MLP | Network):
@@ -161,7 +179,16 @@ def prepare(
             likelihood, target_code = model.likelihood.encoding(
                 _ordinary(targets, wild, rows.weight), standardize, rows
             )
-        program = program_of(replace(model, likelihood=likelihood.allowing(targets)), x)
+        inner = replace(model, likelihood=likelihood.allowing(targets))
+        if isinstance(inner, Network):
+            program = program_of(replace(inner, module=flat), x)
+            # A sigmoid is a fair last step for the mean of targets that are left as they are.
+            if standardize or not isinstance(likelihood, likelihoods.LocationScale):
+                modules.refuse_probabilities(flat, x[:TRACED_ROWS])
+            if isinstance(inner.module, FlatModule):
+                model = replace(cast(Network, model), module=flat.module)
+        else:
+            program = program_of(inner, x)
         options = replace(options, unit=likelihood.output_unit(target_code))
     else:
         x = _tensor(scaled, FunctionProgram.precision(model, torch.from_numpy(scaled)))
@@ -176,8 +203,8 @@ def prepare(
         len(x),
         int((~kept).sum()),
         hint=hint,
-        reasons=(*reasons, *describe_structure(model)),
-        own_code=own_code,
+        reasons=(*reasons, *describe_structure(model), *notes),
+        own_code=not isinstance(model, MLP),
     )
     extent = _extent(encoding, examples, unscaled, wild)
     problem = _checked(
@@ -189,8 +216,57 @@ def prepare(
     return problem
 
 
+def _learn_columns(
+    model: Any,
+    examples: Examples,
+    options: RowOptions,
+    left_out: Mapping[Hashable, str] | None,
+    parse_options: ParseOptions,
+    scaling: Mapping[str, Any],
+) -> tuple[Inputs, Floats, WildCells]:
+    """Learn the encoding of a table's columns, and return what `Inputs.learn` does."""
+    targets, weight = examples.targets, RowValues.of(examples.extras).weight
+    has_scales = isinstance(model, MLP) and isinstance(model.prior, LearnedScales)
+    # A function may read its columns by position, and may want a constant or an index.
+    code, unscaled, wild = Inputs.learn(
+        examples.inputs,
+        targets=targets,
+        weight=weight,
+        keep_numbers=not isinstance(model, MLP),
+        groups=has_scales and not scaling["whiten"],
+        linear=model.linear if isinstance(model, MLP) else (),
+        reserved={name: f"the {option}" for option, name in options.named.items()},
+        left_out=left_out,
+        parse_options=parse_options,
+        **scaling,
+    )
+    if not isinstance(model, MLP):
+        code = replace(code, layout=layout_for(model, code, unscaled, options.named.values()))
+        if code.names != replace(code, layout="adjacent").names:
+            return code.with_scaling(code.arranged(unscaled), targets, weight, **scaling)
+    return code, unscaled, wild
+
+
+def _wild(code: Inputs, unscaled: Floats, targets: pd.DataFrame, weight: Any) -> WildCells:
+    """Find the wild cells. A pixel or a module's feature is never one."""
+    return WildCells.find(
+        unscaled, code.indicators | isinstance(code, ShapedInputs), targets, weight
+    )
+
+
 def warn_of_rescaling(models: Iterable[Model], standardize: bool | None) -> None:
-    """Warn if a user's function is among the `models`, and `standardize` was left to default."""
+    """Warn if a user's function is among the `models`, and `standardize` was left to default.
+
+    Warn too if it was asked for, and a pretrained module does without.
+    """
+    models = list(models)
+    if standardize and any(map(is_pretrained, models)):
+        warnings.warn(
+            "standardize=True does not apply to a pretrained module, which gets X and y as they "
+            "are. Rescale them as they were for its training.",
+            DataWarning,
+            stacklevel=3,
+        )
     if standardize is None and not all(isinstance(model, NeuralModel) for model in models):
         warnings.warn(
             "Your function gets standardised inputs, so its coefficients and priors are per sd of "
@@ -249,6 +325,12 @@ def resume(
         raise ValueError("`start` is a fit of another model; pass start.model as the model.")
     state = earlier._of_table
     program, encoding, found = state.program, state.encoding, state.approximation
+    inferred = list(program.model._flat.given) if isinstance(program.model, Network) else []
+    if isinstance(model, Network) and unfrozen(model.module) != inferred:
+        raise ValueError(
+            "`start` inferred other parameters than those of the module that have requires_grad. "
+            "Freeze the same ones, or leave `start` out."
+        )
     cells = impossible(encoding.targets, examples.targets)
     if cells.any() and isinstance(model, NeuralModel) and _is_open(model.likelihood):
         warnings.warn(
@@ -277,9 +359,9 @@ def resume(
         int((~kept).sum()),
         own_code=not isinstance(earlier.model, MLP),
     )
-    unscaled, indicators = encoding.inputs.unscaled(examples.inputs), encoding.inputs.indicators
+    unscaled = encoding.inputs.unscaled(examples.inputs)
     weight = RowValues.of(examples.extras).weight
-    wild = WildCells.find(unscaled, indicators, examples.targets, weight)
+    wild = _wild(encoding.inputs, unscaled, examples.targets, weight)
     wild = _among_numbers(wild, encoding.targets, examples.targets, weight)
     _warn_of(wild, examples, unscaled, encoding, pulled_in=False)
     extent = _extent(encoding, examples, unscaled, wild)

@@ -28,6 +28,8 @@ LARGEST_FULL = 5000
 _LARGE_BATCH = 4096
 _BATCH, _ROWS_FOR_BATCHES = 512, 2048
 """Hidden layers are trained on minibatches of this size, on tables of more rows than this."""
+_SHARED_BATCH, _LEAST_REUSE = 64, 2.0
+"""A row is dear if it uses the average weight over so many times, so a step takes this few."""
 
 # The cheaper an optimiser's step, the more of them it takes.
 _STEPS = {
@@ -61,6 +63,11 @@ def _rate_and_batch(traits: Traits, rate: float, batch: int | None) -> tuple[flo
 def _takes_minibatches(traits: Traits) -> bool:
     """A model without hidden layers is cheap, and its one mode is wanted exactly."""
     return traits.depth > 0 and traits.rows > _ROWS_FOR_BATCHES and not traits.wide
+
+
+def _shares_weights(traits: Traits) -> bool:
+    """A convolution or a recurrence costs far more for each row than its weights suggest."""
+    return traits.reuse > _LEAST_REUSE
 
 
 def _gradient_steps(
@@ -125,8 +132,13 @@ def mode_search(method: ModeSearch, traits: Traits, modes: int = 1) -> Options:
     chose = method.optimizer == "auto"
     optimizer = "adam" if method.optimizer == "auto" else method.optimizer
     # The rate is ten times Adam's own, for runs of only 1,000 steps.
-    batch = 32 if optimizer == "sgd" else None
-    found = _gradient_steps(method, traits, _STEPS[optimizer], 0.01, batch)
+    steps, rate, batch = _STEPS[optimizer], 0.01, 32 if optimizer == "sgd" else None
+    if optimizer == "adam" and _shares_weights(traits):
+        # Dear steps are fewer: ten epochs, within limits. Standard normal coordinates that start
+        # at random have far to go, and so take larger ones.
+        steps, batch = min(5000, max(400, 10 * traits.rows // _SHARED_BATCH)), _SHARED_BATCH
+        rate = 0.03 if traits.learns_prior and not traits.is_pretrained else rate
+    found = _gradient_steps(method, traits, steps, rate, batch)
     if optimizer not in ("adam", "sgd"):  # These read all the rows at each step.
         found = {"batch_size": None, "steps": None} if method.epochs else {"batch_size": None}
         found |= {} if method.epochs else _fill(method, steps=_STEPS[optimizer])
@@ -138,12 +150,14 @@ def mode_search(method: ModeSearch, traits: Traits, modes: int = 1) -> Options:
         # rows, further starts predict no better.
         starts = 1 if traits.costly or traits.resumed or traits.rows >= 20_000 else 3
         rounds = 4 if traits.costly and not _takes_minibatches(traits) else 12
+        starts = 1 if traits.is_pretrained or _shares_weights(traits) else starts
+        rounds = 3 if _shares_weights(traits) else rounds
     elif chose and modes == 1 and not (traits.is_network or traits.resumed or traits.costly):
         starts = 2  # A function's best mode may be far from the centre of its prior.
     # SGD's rate has halved after a tenth of its steps.
     tau = method.replaced(found).budget(traits.rows).steps / 10 if optimizer == "sgd" else None
     # Only L-BFGS leaves weights at exactly 0, so a lasso needs it whatever it costs.
-    polish = chose and (traits.has_lasso or not traits.costly)
+    polish = chose and (traits.has_lasso or not (traits.costly or _shares_weights(traits)))
     rest = _fill(method, optimizer=optimizer, tau=tau, polish=polish, starts=starts, rounds=rounds)
     return found | rest
 
@@ -161,7 +175,17 @@ def point_estimate(method: PointEstimate, traits: Traits, modes: int) -> Options
 
 def laplace(method: Laplace, traits: Traits) -> Options:
     own = _fill(method, curvature=curvature(traits), draws=_draws(traits, 2000))
-    return mode_search(method, traits) | own
+    if method.steps == 0:  # The weights stay, so a round costs only its curvature.
+        own |= _fill(method, polish=False, rounds=12)
+    elif traits.is_pretrained and not traits.depth and traits.weights > 1000 and not traits.costly:
+        # A large last layer has one mode, which L-BFGS finds in a tenth of Adam's steps. Most of
+        # the time would then go into predicting from the draws.
+        own |= _fill(method, draws=min(400, _draws(traits)))
+        options = method.optimizer, method.learning_rate, method.batch_size, method.steps
+        if set(options) == {"auto"} and method.epochs is None:
+            own |= {"optimizer": "lbfgs", "steps": 100}
+            own |= _fill(method, rounds=12 if traits.learns_noise else 6)
+    return mode_search(method.replaced(own), traits) | own
 
 
 def swag(method: SWAG, traits: Traits) -> Options:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.settings import Auto, Count, Positive, known, settings
+from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, known, settings
 from ppl_mlp.density import Target
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.gauss_newton import Curvature, Structure, check_structure
@@ -22,6 +22,7 @@ _NOTES = {
     "kronecker": "The curvature is Kronecker-factored, so layers are taken as independent.",
     "diagonal": "The curvature is diagonal, which usually overstates the uncertainty.",
     "last_layer": "Only the last layer is uncertain; the hidden layers are held at the mode.",
+    "post_hoc": "The starting weights are taken for the mode, which they need not be.",
     "censored": "The noise is held fixed, so bands are too narrow where most rows are censored.",
 }
 
@@ -36,13 +37,14 @@ class Laplace(ModeSearch):
 
     Args:
         optimizer, steps, epochs, learning_rate, batch_size, tau, polish, starts, rounds: As in
-            `MAP`.
+            `MAP`. With ``steps=0``, a pretrained module keeps its weights: a post-hoc fit.
         curvature: ``"auto"`` is ``"full"`` up to 5,000 weights. Beyond, it is ``"kronecker"``,
             or ``"diagonal"`` for a function or a layer of over 5,000 units.
         draws: The number of draws behind a prediction. ``"auto"`` is 2,000, or 100 if large.
         temperature: As in `NUTS`. A tempered fit has no `log_evidence`.
     """
 
+    steps: CountOrZero | Auto | None = "auto"
     curvature: Structure | Auto = "auto"
     draws: Count | Auto = "auto"
     temperature: Positive = 1.0
@@ -59,6 +61,8 @@ class Laplace(ModeSearch):
             precision = Curvature(target, mode).precision(structure)
             evidence = log_evidence(target, mode, precision)
         notes = [_NOTES[structure]] if structure in _NOTES else []
+        if self.steps == 0:
+            notes.append(_NOTES["post_hoc"])
         learns_noise = program.network and len(program.network.likelihood_coordinates)
         if learns_noise and target.data.censored is not None:
             notes.append(_NOTES["censored"])

@@ -13,7 +13,7 @@ from ppl_mlp.density import Target
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.optim.adam import adam
 from ppl_mlp.inference.optim.batches import GradientMethod
-from ppl_mlp.inference.optim.config import Optimizer, OptimizerConfig
+from ppl_mlp.inference.optim.config import Optimizer, OptimizerConfig, stay
 from ppl_mlp.inference.optim.descent import descend
 from ppl_mlp.inference.optim.evidence import EvidenceSearch
 from ppl_mlp.inference.optim.lasso import lasso_rates
@@ -88,7 +88,12 @@ class ModeSearch(GradientMethod):
         config = OptimizerConfig(
             target, program.linear, steps, generator, progress, rate, size, tau
         )
-        return _OPTIMIZERS[self.optimizer][0], config
+        if not (steps or target.resumed or Traits.of(target).is_pretrained):
+            raise ValueError(
+                "steps=0 keeps the starting weights, which here are random. Use it with "
+                "Network(module, pretrained=True), or with `start`."
+            )
+        return _OPTIMIZERS[self.optimizer][0] if steps else stay, config
 
     def _find_modes(
         self, target: Target, count: int, generator: torch.Generator, progress: Progress

@@ -30,9 +30,12 @@ class Traits(NamedTuple):
     has_lasso: bool = False
     hidden_units: int = 0
     widest_layer: int | None = None
-    """The most units on either side of an `MLP`'s weight matrices."""
+    """The most units on either side of a Kronecker factor of a network's curvature."""
     needs_all_rows: bool = False
     """Whether a minibatch would change the model."""
+    reuse: float = 1.0
+    """How often a row uses the average weight: more than once under a convolution."""
+    is_pretrained: bool = False
 
     @classmethod
     def of(cls, target: Target) -> Self:
@@ -47,10 +50,12 @@ class Traits(NamedTuple):
                 learns_prior=network.learns_prior,
                 learns_noise=len(network.likelihood_coordinates) > 0,
                 has_lasso=bool(lasso_rates(target.program).any()),
+                widest_layer=max(map(max, network.factor_shapes)),
+                reuse=network.reuse,
+                is_pretrained=network.is_pretrained,
             )
         if isinstance(network, MLPWeights):
-            widest = max(max(block.units, block.fan_in) for block in network.blocks)
-            traits = traits._replace(hidden_units=sum(network.layers.hidden), widest_layer=widest)
+            traits = traits._replace(hidden_units=sum(network.layers.hidden))
         return traits
 
     @property
@@ -64,4 +69,4 @@ class Traits(NamedTuple):
     @property
     def costly(self) -> bool:
         """Return whether thousands of full-batch steps would take too long."""
-        return self.wide or self.rows * self.dim > _COSTLY
+        return self.wide or self.rows * self.dim * self.reuse > _COSTLY

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from ppl_mlp._internal.batching import over_draws
-from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.settings import Auto, Count, settings
 from ppl_mlp.data.checks import Floats, as_examples
 from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.shaped import flattened
 from ppl_mlp.models import defaults
 from ppl_mlp.models.choice import choose, distinct_rows
+from ppl_mlp.models.flat_module import FlatModule, Reading, precision_of
 from ppl_mlp.models.layers import ForwardPass, WeightBlock
 from ppl_mlp.models.likelihoods import Bernoulli, Likelihood, Tasks, parse_likelihood
 from ppl_mlp.models.pilot import Pilot
@@ -32,15 +33,20 @@ _ALPHA_DROPOUTS = (nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 @settings
 class Network(NeuralModel):
-    """A `torch.nn.Module` with a prior on every parameter, as a Pyro ``model(x, y=None)``.
+    """A `torch.nn.Module` with a prior on its parameters, as a Pyro ``model(x, y=None)``.
+
+    A parameter with ``requires_grad=False`` stays fixed, and what depends on such parameters alone
+    is computed once for each row.
 
     Args:
         module: Maps ``(rows, inputs)`` to ``(rows, heads)``: one column for each target or class,
-            and for `Heteroscedastic` as many again. Two classes take one or two. It is copied, and
-            never changed.
+            and for `Heteroscedastic` as many again. Two classes take one or two. It returns logits,
+            not probabilities. It is copied, and never changed.
         prior: As for `MLP`. A matrix's fan-in is its size beyond the first dimension.
         likelihood: As for an `MLP` whose layers are given.
         outputs: The number of target columns, which `resolve` fills.
+        pretrained: Start every method from the module's weights. Inputs, which may then have any
+            shape, and targets are not rescaled or encoded. The prior stays centred on 0.
     """
 
     module: nn.Module = field(kw_only=False)
@@ -49,6 +55,7 @@ class Network(NeuralModel):
         Likelihood | str | Mapping[Any, Any], pydantic.BeforeValidator(parse_likelihood)
     ] = "auto"
     outputs: Count | Auto = "auto"
+    pretrained: bool = False
 
     def __post_init__(self) -> None:
         if any(getattr(each, "_pyro_samples", None) for each in self.module.modules()):
@@ -58,11 +65,20 @@ class Network(NeuralModel):
 
     @property
     def _dtype(self) -> torch.dtype:
-        double = any(each.dtype == torch.float64 for each in self.module.parameters())
-        return torch.float64 if double else torch.float32
+        return precision_of(self.module)
+
+    def __call__(
+        self, x: Tensor, y: Tensor | None = None, *, offset: Tensor | None = None
+    ) -> Tensor:
+        if not self.pretrained or isinstance(self.module, FlatModule):
+            return super().__call__(x, y, offset=offset)
+        integers = None if x.is_floating_point() else str(x.dtype).removeprefix("torch.")
+        flat = FlatModule(self._copy, self._flat.given, Reading(x.shape[1:] or (1,), integers))
+        return replace(self, module=flat)(x.to(self._dtype), y, offset=offset)
 
     def resolve(self, X: Any, y: Any) -> Self:
         """Return this model with its likelihood filled from the data, as `MLP.resolve` does."""
+        X = flattened(X) if self.pretrained else X
         (_, targets, _), _ = as_examples(X, y, gaps=isinstance(self.likelihood, Tasks))
         likelihood = defaults.likelihood(self.likelihood, targets, chose_layers=False)
         return replace(self, likelihood=likelihood, outputs=targets.shape[1])
@@ -78,22 +94,44 @@ class Network(NeuralModel):
 
     @cached_property
     def _copy(self) -> nn.Module:
+        if isinstance(self.module, FlatModule):
+            return self.module.module
         refuse_training_mode(self.module)
         return copy.deepcopy(self.module).to("cpu", self._dtype)
 
+    @cached_property
+    def _flat(self) -> FlatModule:
+        """Return the module as a program runs it. A fit puts its own in place of `module`."""
+        if isinstance(self.module, FlatModule):
+            return self.module
+        if not (inferred := unfrozen(self.module)):
+            raise ValueError(
+                "Every parameter of the module is frozen, so there is nothing to infer. Call "
+                "requires_grad_() on the layers that should be uncertain."
+            )
+        return FlatModule(self._copy, inferred)
+
     def _network(self, inputs: int) -> ResolvedMLP:
         likelihood, outputs = self._resolved_likelihood()
-        layers = ModuleLayers(self._copy, likelihood, outputs)
+        layers = ModuleLayers(self._flat, likelihood, outputs)
         return ResolvedMLP(layers, PRIORS.parse(self.prior), None, likelihood, outputs)
+
+
+def unfrozen(module: nn.Module) -> list[str]:
+    return [name for name, value in module.named_parameters() if value.requires_grad]
+
+
+def is_pretrained(model: object) -> bool:
+    return isinstance(model, Network) and model.pretrained
 
 
 class ModuleLayers:
     """Gives a module the interface of `Layers`, with each parameter flattened to a matrix."""
 
-    def __init__(self, module: nn.Module, likelihood: Likelihood, outputs: int) -> None:
-        self.heads, self._module, self._likelihood = likelihood.heads(outputs), module, likelihood
+    def __init__(self, module: FlatModule, likelihood: Likelihood, outputs: int) -> None:
+        self.heads, self.module, self._likelihood = likelihood.heads(outputs), module, likelihood
         self._binary = isinstance(likelihood, Bernoulli)
-        self.given = {name: value.detach() for name, value in module.named_parameters()}
+        self.given = module.given
         self.blocks = tuple(
             WeightBlock(name, name, f"{name}_input", len(value), value[0].numel())
             if value.dim() > 1
@@ -118,9 +156,11 @@ class ModuleLayers:
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """Return the heads under one set of weights, as ``(rows, heads)``."""
         values = {name: weights[name].reshape(given.shape) for name, given in self.given.items()}
-        values |= {name: each.to(x.device) for name, each in self._module.named_buffers()}
-        with unvalidated():  # Its lock keeps threads from swapping parameters at once.
-            found = torch.func.functional_call(self._module, values, (x,))
+        return self.heads_under(values, x)
+
+    def heads_under(self, values: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        """Do as `run` does, for `values` in the shapes of the module's parameters."""
+        found = self.module.run(values, x)
         count = sum(self.heads.values())
         got = type(found).__name__
         if isinstance(found, Tensor):

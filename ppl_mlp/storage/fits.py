@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.shaped import ShapedInputs
 from ppl_mlp.density import NetworkProgram, Program, program_of
 from ppl_mlp.density.program import Model
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
+from ppl_mlp.models.flat_module import FlatModule, Reading
 from ppl_mlp.models.mlp import MLP, MODELS
 from ppl_mlp.models.network import Network
 from ppl_mlp.prediction.joint import JointState
@@ -54,11 +56,21 @@ def _of_table(state: FitState, model: Any) -> dict[str, Any]:
     tree |= {"extent": state.extent, "fused": state.fused}
     if isinstance(program.model, MLP):
         return tree | {"model": plain(model), "scaled_model": plain(program.model)}
-    name = _name(program.model)
+    name, example = _name(program.model), program.example
     if isinstance(program.model, Network):
-        name = _name(program.model.module)
+        flat = program.model._flat
+        name, example = _name(flat.module), example if flat.example is None else flat.example
         tree["network"] = [_options(each) for each in (model, program.model)]
-    return tree | {"model": name, "example": program.example, "check": _check(state)}
+        tree["module"] = {"inferred": list(flat.given), "split": flat.is_split}
+        tree["module"] |= {"shape": flat.reading.shape, "integers": flat.reading.integers}
+    return tree | {"model": name, "example": example, "check": _check(state, example)}
+
+
+def _as_x(model: Model, rows: torch.Tensor) -> torch.Tensor:
+    """Return encoded `rows` as the program of `model` takes them: after any frozen layers."""
+    if not isinstance(model, Network):
+        return rows
+    return torch.from_numpy(model._flat.features(rows.numpy())).to(rows)
 
 
 def read_fit(path: Path, function: Model | None) -> dict[str, Any]:
@@ -107,7 +119,8 @@ def _with_network(parts: Mapping[str, Any]) -> FitState:
 
 
 def _options(network: Network) -> dict[str, Any]:
-    return {name: plain(getattr(network, name)) for name in ("prior", "likelihood", "outputs")}
+    names = ("prior", "likelihood", "outputs", "pretrained")
+    return {name: plain(getattr(network, name)) for name in names}
 
 
 def _networks(path: Path, parts: Mapping[str, Any], given: Any) -> list[Network]:
@@ -118,18 +131,33 @@ def _networks(path: Path, parts: Mapping[str, Any], given: Any) -> list[Network]
             f"{path} is a fit of a Network of a {parts['model']}; give one, as in "
             "load(path, model=Network(module))."
         )
-    return [Network(module, **options) for options in parts["network"]]
+    model, scaled = (Network(module, **options) for options in parts["network"])
+    if isinstance(module, FlatModule):
+        model = replace(model, module=module.module)
+    names = [name for name, _ in model.module.named_parameters()]
+    # Before 0.3.0, every parameter was inferred, frozen or not.
+    saved = parts.get("module", {"inferred": names, "split": False})
+    wanted = f"{path} is a fit of a Network of a {parts['model']}"
+    if missing := [name for name in saved["inferred"] if name not in names]:
+        raise ValueError(f"{wanted}, and the one given lacks the parameters {missing}.")
+    reading, example = Reading(saved.get("shape"), saved.get("integers")), parts["example"]
+    flat = FlatModule(scaled._copy, saved["inferred"], reading, example, is_split=saved["split"])
+    try:
+        flat.features(example.numpy())
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise ValueError(f"{wanted}, and the one given fails on its rows: {error}.") from error
+    return [model, replace(scaled, module=flat)]
 
 
 def _with_function(path: Path, parts: Mapping[str, Any], function: Model | None) -> FitState:
     wanted = f"{path} is a fit of the function {parts['model']!r}"
     if not callable(function) or isinstance(function, MLP):
         raise ValueError(f"{wanted}; give it, as in load(path, model={parts['model']}).")
-    program = program_of(function, parts["example"])
+    program = program_of(function, _as_x(function, parts["example"]))
     if _sites(program) != parts["sites"]:
         raise ValueError(f"{wanted}, with the sites {parts['sites']}; got {_sites(program)}.")
     state = _state(program, parts)
-    found, saved = _check(state), parts["check"]
+    found, saved = _check(state, parts["example"]), parts["check"]
     if found.shape != saved.shape or not found.allclose(saved, 1e-3, 1e-4, equal_nan=True):
         raise ValueError(f"{wanted}, and the one given predicts otherwise. Has it been edited?")
     return state
@@ -137,7 +165,11 @@ def _with_function(path: Path, parts: Mapping[str, Any], function: Model | None)
 
 def _state(program: Program, parts: Mapping[str, Any]) -> FitState:
     no_rows = Batch(program.example[:0], torch.empty(0))
-    saved = parts["encoding"], parts["approximation"], no_rows, parts.get("extent")
+    encoding, inputs = parts["encoding"], parts["encoding"].inputs
+    flat = program.model._flat if isinstance(program.model, Network) else None
+    if flat and (flat.is_split or isinstance(inputs, ShapedInputs)):
+        encoding = replace(encoding, inputs=replace(inputs, frozen=flat))
+    saved = encoding, parts["approximation"], no_rows, parts.get("extent")
     return FitState(program, *saved, fused=parts.get("fused", False))
 
 
@@ -145,11 +177,11 @@ def _sites(program: Program) -> tuple[tuple[str, tuple[int, ...]], ...]:
     return tuple((name, site.shape) for name, site in program.sites.items())
 
 
-def _check(state: FitState) -> torch.Tensor:
+def _check(state: FitState, rows: torch.Tensor) -> torch.Tensor:
     """Compute a few outputs, which show on loading whether the user's function has changed."""
-    program = state.program
+    program, position = state.program, state.approximation.typical()[:1]
     with torch.no_grad():
-        return program.outputs(state.approximation.typical()[:1].to(program.dtype), program.example)
+        return program.outputs(position.to(program.dtype), _as_x(program.model, rows))
 
 
 def _described(method: Method) -> object:

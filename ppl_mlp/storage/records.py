@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ppl_mlp.analysis.checks import no_checks
 from ppl_mlp.analysis.diagnosis import Diagnosis
 from ppl_mlp.analysis.health import Health
-from ppl_mlp.data import columns, encoding, scaling, targets
+from ppl_mlp.data import columns, encoding, scaling, shaped, targets
 from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.rows import RowOptions
@@ -62,6 +62,7 @@ RECORDS: dict[str, Layout] = {
         first_stage=None,
     ),
     "first_stage": _layout(FirstStage, "linear free layers skip"),
+    "shaped_inputs": _layout(shaped.ShapedInputs, "shape"),
     "scaling": _layout(scaling.Scaling, "loc scale ordinary whitener", fences=None),
     "extent": _layout(Extent, "low high centre axes targets", margins=None),
     "rows": _layout(RowOptions, "columns unit"),

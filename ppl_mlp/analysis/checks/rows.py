@@ -90,6 +90,8 @@ def _agreement(inputs: Indices, y: Floats, weight: Floats) -> Floats:
 def _time_order(state: FitState) -> tuple[int | None, bool, Indices]:
     """Return the input that is time, whether it is a date, and the rows in its order."""
     inputs, x = state.encoding.inputs, state.data.x.double().numpy()
+    if inputs.frozen:  # No column of a module's features is time.
+        return None, False, np.arange(len(x))
     if (whitener := inputs.scaling.whitener) is not None:
         x = np.linalg.solve(whitener, x.T).T.round(5)
     for name, encoder in inputs.used.items():

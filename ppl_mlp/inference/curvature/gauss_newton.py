@@ -37,8 +37,10 @@ chooses between `_add_by_unit` and `_add_by_panel`, which give the same matrix.
 def check_structure(target: Target, structure: Structure) -> None:
     """Raise if the model lacks the layers for `structure`, or if it cannot fit in memory."""
     program = target.program
-    if structure in ("kronecker", "last_layer"):
+    if structure == "last_layer" or (structure == "kronecker" and program.network is None):
         remedy = 'For a function, use "full" or "diagonal".'
+        if program.network:
+            remedy = "For a Network, freeze the other layers with requires_grad_(False)."
         of_mlp(program.network, f'curvature="{structure}"', remedy)
     # This allows for three copies of each matrix, at 8 bytes an entry.
     needed = 3 * 8 * sum(side**2 for side in _sides(program, structure))
@@ -59,7 +61,7 @@ def _sides(program: Program, structure: Structure) -> list[int]:
     blocks, heads = program.network.blocks, program.network.resolved.layers.heads
     if structure == "last_layer":
         return [sum(block.units * block.fan_in for block in blocks if block.layer in heads)]
-    return [side for block in blocks for side in (block.units, block.fan_in)]
+    return [side for shape in program.network.factor_shapes for side in shape]
 
 
 def least_precision(program: Program, positions: Tensor) -> Tensor:

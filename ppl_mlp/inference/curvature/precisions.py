@@ -136,20 +136,28 @@ class Factored(Precision):
 
     def shifts(self, factors: Sequence[JacobianFactor], offsets: Tensor) -> Tensor:
         rows, columns = factors[0].deltas.shape[:2]
-        shifts = offsets.new_zeros(rows, columns, len(offsets))
-        for (deltas, sources), matrices in zip(factors, self._split(offsets), strict=True):
+        shifts, pieces = offsets.new_zeros(rows, columns, len(offsets)), self._like(factors)._split
+        for (deltas, sources), matrices in zip(factors, pieces(offsets), strict=True):
             for draws in chunks(len(offsets), rows * deltas.shape[2], budget=2**24):
                 sums = sources @ matrices[draws].flatten(0, 1).T
                 shifts[..., draws] += deltas @ sums.unflatten(1, (-1, deltas.shape[2])).mT
         return shifts.permute(2, 0, 1)
 
     def covariance(self, factors: Sequence[JacobianFactor]) -> Tensor:
-        terms = []
-        for (deltas, sources), (values, left, right) in zip(factors, self.blocks, strict=True):
+        terms, blocks = [], self._like(factors).blocks
+        for (deltas, sources), (values, left, right) in zip(factors, blocks, strict=True):
             if left is not None and right is not None:
                 deltas, sources = deltas @ left, sources @ right
             terms.append((deltas * (sources.square() @ (1 / values).T)[:, None]) @ deltas.mT)
         return torch.stack(terms).sum(0)
+
+    def _like(self, factors: Sequence[JacobianFactor]) -> "Factored":
+        """Cut a diagonal precision into the blocks of `factors`. Older files hold it as one."""
+        if len(self.blocks) > 1 or self.blocks[0].left is not None:
+            return self
+        shapes = [(deltas.shape[2], sources.shape[1]) for deltas, sources in factors]
+        pieces = self.blocks[0].values.flatten().split([units * fan_in for units, fan_in in shapes])
+        return Factored(tuple(Eigenbasis(p.view(s)) for p, s in zip(pieces, shapes, strict=True)))
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         pieces = flat.split([block.values.numel() for block in self.blocks], dim=1)

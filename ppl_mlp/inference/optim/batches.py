@@ -73,7 +73,8 @@ class GradientMethod(BuiltIn):
     def budget(self, rows: int) -> Budget:
         """Count the resolved options in steps and rows, for a table of so many `rows`."""
         size = min(known(self.batch_size) or rows, rows)
-        return Budget(known(self.steps) or (self.epochs or 1) * (rows // size), size)
+        steps = known(self.steps)
+        return Budget((self.epochs or 1) * (rows // size) if steps is None else steps, size)
 
     @property
     def _rate(self) -> float:

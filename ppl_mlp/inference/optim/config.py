@@ -64,6 +64,11 @@ class OptimizeResult(NamedTuple):
 Optimizer = Callable[[OptimizerConfig, Tensor], OptimizeResult]
 
 
+def stay(config: OptimizerConfig, positions: Tensor) -> OptimizeResult:
+    """Take no steps."""
+    return OptimizeResult(positions, config.target.value_and_grad(positions[:1])[0])
+
+
 def one_at_a_time(
     optimize: Callable[[OptimizerConfig, Tensor], tuple[Tensor, list[float]]],
 ) -> Optimizer:
