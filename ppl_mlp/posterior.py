@@ -5,17 +5,26 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal.pages import fragment
-from ppl_mlp.analysis import effects, export, joint_export, suggestions, weights
+from ppl_mlp.analysis import (
+    coefficients,
+    contributions,
+    effects,
+    export,
+    joint_export,
+    suggestions,
+    weights,
+)
 from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.analysis.forecasts import warn_if_forecast
 from ppl_mlp.analysis.known_truth import Check
+from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.density.joint_program import NO_PREDICTIONS
 from ppl_mlp.density.program import Model
@@ -107,6 +116,8 @@ class Posterior:
         values: Any = None,
         level: float = 0.9,
         weights: Any = None,
+        above: Any = None,
+        cap: Any = None,
     ) -> pd.DataFrame:
         """Tabulate the mean prediction over the rows of `X`, with `column` set to each of `values`.
 
@@ -117,18 +128,88 @@ class Posterior:
 
         Rows count by their `weights`, an array or a column's name: by default the fit's named
         column, and otherwise equally.
+
+        In place of the mean, ``above=t`` gives the probability that the target exceeds `t`, and
+        ``cap=t`` the mean of the target capped at `t`. Of a time, these are the survival at `t` and
+        the restricted mean. ``{target: t}`` selects among several targets.
+
+        Warns:
+            FitWarning: If the fit is censored, and the result rests on the unobserved tail.
         """
-        return effects.effect(self._of_table, column, X, values, level, weights)
+        quantity = Quantity(above, cap)
+        return effects.effect(self._of_table, column, X, values, level, weights, quantity)
 
     def contrast(
-        self, column: Hashable, a: Any, b: Any, X: Any, *, level: float = 0.9, weights: Any = None
+        self,
+        column: Hashable,
+        a: Any,
+        b: Any,
+        X: Any,
+        *,
+        level: float = 0.9,
+        weights: Any = None,
+        scale: Literal["difference", "ratio", "odds_ratio"] = "difference",
+        above: Any = None,
+        cap: Any = None,
     ) -> Any:
-        """Summarise the `effect` at `b` less that at `a`, draw by draw.
+        """Summarise the `effect` at `b` against that at `a`, draw by draw.
 
         The result is a Series of ``mean``, ``lower``, ``upper`` and ``p_positive``, or for several
-        outputs a DataFrame with a row for each. `weights` are as in `effect`.
+        outputs a DataFrame with a row for each. A ratio is of the two averages over the rows, and
+        its ``p_positive`` is the probability that it exceeds 1. The other options are `effect`'s.
+
+        Warns:
+            FitWarning: If the prior may have shrunk the effect, which ``MLP(linear=...)`` avoids.
         """
-        return effects.contrast(self._of_table, column, a, b, X, level, weights)
+        state, quantity = self._of_table, Quantity(above, cap)
+        return effects.contrast(state, column, (a, b), X, level, weights, quantity, scale)
+
+    def slope(
+        self,
+        column: Hashable,
+        X: Any,
+        *,
+        level: float = 0.9,
+        weights: Any = None,
+        above: Any = None,
+        cap: Any = None,
+    ) -> Any:
+        """Summarise the prediction's derivative per unit of `column`, averaged over the rows.
+
+        This is the average marginal effect. Rows that lack a value of `column` are left out. The
+        result, the options and the warnings are those of `contrast`.
+        """
+        return effects.slope(self._of_table, column, X, level, weights, Quantity(above, cap))
+
+    def coefficients(self, *, level: float = 0.9) -> pd.DataFrame:
+        """Tabulate an `MLP`'s linear terms, its categories' sds, and its likelihood's parameters.
+
+        The columns are ``mean``, ``sd``, ``lower`` and ``upper``. A linear term is per unit of its
+        column, on the scale of the link: the target's units, their logarithm, or a logit. A
+        category of three or more levels that is not linear gets the sd of a new level's effect,
+        on that scale. Several outputs add a level to the index. A value that the method held
+        fixed has only a ``mean``.
+        """
+        return coefficients.coefficients(self._of_table, level)
+
+    def contributions(
+        self,
+        X: Any,
+        background: Any,
+        *,
+        seed: int = 0,
+        weights: Any = None,
+        above: Any = None,
+        cap: Any = None,
+    ) -> pd.DataFrame:
+        """Split each row's mean prediction, less the `background`'s, among the columns in use.
+
+        These are Shapley values, estimated from random orders of the columns under `seed`. A row's
+        sum is exact. Several outputs add a first level to the columns. `weights` are those of the
+        background's rows; they, `above` and `cap` are as in `effect`.
+        """
+        state, quantity = self._of_table, Quantity(above, cap)
+        return contributions.contributions(state, X, background, seed, weights, quantity)
 
     def importance(
         self,

@@ -10,15 +10,18 @@ import pandas as pd
 import torch
 
 from ppl_mlp._internal.settings import unknown
+from ppl_mlp.analysis.diagnosis import FitWarning
+from ppl_mlp.analysis.quantities import Quantity, warn_of_tail
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.columns import Categories
+from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.data.labels import label_counts
 from ppl_mlp.data.rows import SHIFTS, RowValues, scalar
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.data.weighted import as_counts, ranked
-from ppl_mlp.prediction import Prediction, TaskPrediction
+from ppl_mlp.models.mlp import MLP
+from ppl_mlp.prediction import Prediction
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
 
@@ -26,36 +29,20 @@ _MOST_VALUES, _MOST_LEVELS = 15, 30
 """The default numbers of values and of levels in an effect. Each costs a prediction of all rows."""
 _DRAWS, _PERMUTED_ROWS, _MOST_PERMUTATIONS = 200, 2000, 10
 """Importance permutes a column until it has scored this many rows. These trade noise for time."""
+_STEP = 5e-4
+"""A slope's step, as a share of the column's range. Single precision leaves it four digits."""
+_OVERWHELMING = 5.0
+"""A learned scale shrinks an effect of z sds by about 1 / z sds: here, by a fifth of one."""
+
+SCALES = {
+    "difference": "{b} - {a}",
+    "ratio": "{b} / {a}",
+    "odds_ratio": "odds at {b} / odds at {a}",
+}
+"""Each scale of a contrast, and how its result is named."""
 
 
-def functions(prediction: Prediction, *, shares: Floats | None = None) -> dict[Hashable, Floats]:
-    """Map each output or class to its ``(draws, rows)`` means or probabilities, or their averages.
-
-    Rows are averaged if their `shares` are given. Of two classes, only the second is returned.
-    """
-    if isinstance(prediction, TaskPrediction):
-        each = {task: functions(prediction[task], shares=shares) for task in prediction}
-        return {
-            task if len(own) == 1 else f"{task}: {name}": values
-            for task, own in each.items()
-            for name, values in own.items()
-        }
-    if shares is not None:  # A few rows at a time, so that memory stays bounded.
-        parts = (np.arange(part.start, part.stop) for part in prediction._parts)
-        draws: Any = sum(
-            np.einsum("dr...,r->d...", prediction._of_rows(rows).function_draws, shares[rows])
-            for rows in parts
-        )
-        draws = draws[:, None]
-    else:
-        draws = prediction.function_draws
-    targets = prediction._targets
-    names = list(targets.classes if isinstance(targets, Labels) else targets.columns)
-    found = dict(zip(names, np.moveaxis(np.atleast_3d(draws), 2, 0), strict=True))
-    return {names[1]: found[names[1]]} if isinstance(targets, Labels) and len(names) == 2 else found
-
-
-def _weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, Floats]:
+def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, Floats]:
     """Return the rows of `X` that count, and how many rows each stands for."""
     warn_if_reordered(X, weights=weights)
     inputs, options = state.encoding.inputs, state.encoding.rows
@@ -76,18 +63,15 @@ def _weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame,
     return table[weight > 0], as_counts(weight[weight > 0], len(table))
 
 
-def _mean_at(
-    state: FitState, column: Hashable, value: Any, table: pd.DataFrame, counts: Floats
-) -> pd.DataFrame:
-    """Average each draw's prediction, with `column` set to `value`: draws by outputs."""
+def _predict_at(state: FitState, column: Hashable, value: Any, table: pd.DataFrame) -> Prediction:
+    """Predict the rows with `column` set to `value`."""
     table, column, value = table.copy(), scalar(column), scalar(value)
     _check_column(state, column)
     encoder = state.encoding.inputs.used.get(column)
     if isinstance(encoder, Categories) and encoder.unseen(pd.Series([value])).any():
         raise ValueError(unknown(f"level of {column!r}", value, encoder.levels[:_MOST_LEVELS]))
     table[column] = value
-    found = functions(state.predict_or_rate(table), shares=counts / counts.sum())
-    return pd.DataFrame({name: values[:, 0] for name, values in found.items()})
+    return state.predict_or_rate(table)
 
 
 def _check_column(state: FitState, column: Hashable) -> None:
@@ -102,10 +86,16 @@ def _check_column(state: FitState, column: Hashable) -> None:
 
 
 def effect(
-    state: FitState, column: Hashable, X: Any, values: Any, level: float, weights: Any = None
+    state: FitState,
+    column: Hashable,
+    X: Any,
+    values: Any,
+    level: float,
+    weights: Any,
+    quantity: Quantity,
 ) -> pd.DataFrame:
     _check_column(state, column := scalar(column))
-    rows = _weighted_rows(state, X, weights)
+    rows = weighted_rows(state, X, weights)
     values = _usual_values(state, column, *rows) if values is None else values
     if np.ndim(values) != 1 or not len(values):
         raise ValueError(f"Got values={values!r}; expected a list of values of {column!r}.")
@@ -114,7 +104,7 @@ def effect(
         if hasattr(values, "dtype") and not torch.is_tensor(values)
         else [*map(scalar, values)]
     )
-    each = [_summary(_mean_at(state, column, value, *rows), level) for value in values]
+    each = [_summary(draws, level) for draws in means_at(state, column, values, *rows, quantity)]
     found = pd.concat(each, keys=range(len(each)))
     index = pd.Index(values, name=column)
     if len(each[0]) == 1:
@@ -122,27 +112,112 @@ def effect(
     return found.set_axis(pd.MultiIndex.from_product([index, each[0].index.rename("output")]))
 
 
-def differences(
-    state: FitState, column: Hashable, a: object, b: object, X: Any, weights: Any = None
-) -> pd.DataFrame:
-    rows = _weighted_rows(state, X, weights)
-    return _mean_at(state, column, b, *rows) - _mean_at(state, column, a, *rows)
+def means_at(
+    state: FitState,
+    column: Hashable,
+    values: Any,
+    table: pd.DataFrame,
+    counts: Floats,
+    quantity: Quantity,
+) -> list[pd.DataFrame]:
+    """Average the `quantity` over the rows at each of `values`, into draws by outputs."""
+    found, has_warned = [], False
+    for value in values:
+        prediction = _predict_at(state, column, value, table)
+        found.append(quantity.averaged(prediction, counts))
+        has_warned = has_warned or warn_of_tail(state, quantity, prediction, counts, stacklevel=5)
+    return found
+
+
+def compared(first: pd.DataFrame, second: pd.DataFrame, scale: str) -> pd.DataFrame:
+    """Return each draw's `second` against its `first`, on one of the `SCALES`."""
+    if scale == "difference":
+        return second - first
+    low, high = (f(np.array([first, second])) for f in (np.min, np.max))
+    if low <= 0 or (scale == "odds_ratio" and high >= 1):
+        expected = "positive means" if scale == "ratio" else "probabilities between 0 and 1"
+        raise ValueError(
+            f'scale="{scale}" needs {expected}, but the draws run from {low:.3g} to {high:.3g}. '
+            'Use scale="difference", or above=t to compare the probabilities of exceeding t.'
+        )
+    return second / first * ((1 - first) / (1 - second) if scale == "odds_ratio" else 1)
+
+
+def no_change(scale: str) -> float:
+    """Return the value that a contrast has where the column has no effect."""
+    if scale not in SCALES:
+        raise ValueError(unknown("scale", scale, SCALES))
+    return float(scale != "difference")
 
 
 def contrast(
     state: FitState,
     column: Hashable,
-    a: object,
-    b: object,
+    pair: tuple[object, object],
     X: Any,
     level: float,
-    weights: Any = None,
+    weights: Any,
+    quantity: Quantity,
+    scale: str,
 ) -> pd.Series | pd.DataFrame:
-    draws = differences(state, column, a, b, X, weights)
-    found = _summary(draws, level).assign(p_positive=(draws > 0).mean())
-    if len(found) == 1:
-        return found.iloc[0].rename(f"{scalar(column)}: {scalar(b)} - {scalar(a)}")
-    return found.rename_axis("output")
+    null, column, (a, b) = no_change(scale), scalar(column), map(scalar, pair)
+    first, second = means_at(state, column, pair, *weighted_rows(state, X, weights), quantity)
+    name = f"{column}: {SCALES[scale].format(a=a, b=b)}"
+    found = _against(compared(first, second, scale), null, level, name)
+    _warn_if_shrunk(state, column, second - first)
+    return found
+
+
+def slope(
+    state: FitState, column: Hashable, X: Any, level: float, weights: Any, quantity: Quantity
+) -> pd.Series | pd.DataFrame:
+    """Average the derivative, by central differences, over the rows that have a value."""
+    _check_column(state, column := scalar(column))
+    inputs, extent = state.encoding.inputs, state.extent
+    if not isinstance(inputs.used.get(column), Number):
+        raise ValueError(
+            f"A slope needs an input that is a number, and {column!r} is not one. Use `contrast` "
+            "to compare two of its values."
+        )
+    table, counts = weighted_rows(state, X, weights)
+    if not (known := inputs.read(table)[column].notna().to_numpy()).any():
+        raise ValueError(f"{column!r} is missing in every row of X; give rows that have a value.")
+    table, counts, i = table[known], counts[known], inputs.spans[column][0]
+    cells, ends = inputs.unscaled(table)[:, i], []
+    step = _STEP * ((extent and extent.high[i] - extent.low[i]) or inputs.scaling.scale[i])
+    for sign in (-1, 1):
+        moved = table.copy()
+        moved[column] = cells + sign * step
+        ends.append(quantity.averaged(prediction := state.predict_or_rate(moved), counts))
+    draws = (ends[1] - ends[0]) / (2 * step)
+    found = _against(draws, 0.0, level, f"{column}: slope")
+    warn_of_tail(state, quantity, prediction, counts)
+    _warn_if_shrunk(state, column, draws)
+    return found
+
+
+def _against(draws: pd.DataFrame, null: float, level: float, name: str) -> pd.Series | pd.DataFrame:
+    found = _summary(draws, level).assign(p_positive=(draws > null).mean())
+    return found.iloc[0].rename(name) if len(found) == 1 else found.rename_axis("output")
+
+
+def _warn_if_shrunk(state: FitState, column: Hashable, changes: pd.DataFrame) -> None:
+    model, network = state.program.model, state.program.network
+    if not (isinstance(model, MLP) and network and network.learns_prior):
+        return
+    if column in model.linear or column not in state.encoding.inputs.used:
+        return
+    is_clear = changes.mean().abs() > _OVERWHELMING * changes.std()
+    # Classes share one effect, which may leave some of them as they were.
+    if not (is_clear.any() if isinstance(state.encoding.targets, Labels) else is_clear.all()):
+        instead = ", in place of `monotone`" if column in dict(model.monotone) else ""
+        warnings.warn(
+            f"The prior learns how much {column!r} matters, so it may have shrunk this effect "
+            "towards none, and its interval with it. That helps predictions, but biases an "
+            f"estimate. For an unshrunk one, fit MLP(linear=[{column!r}]){instead}.",
+            FitWarning,
+            stacklevel=4,
+        )
 
 
 def _summary(draws: pd.DataFrame, level: float) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import scipy.stats
 from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.analysis.effects import functions
+from ppl_mlp.analysis.quantities import MEAN
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.prediction import Prediction, RegressionPrediction, TaskPrediction
@@ -30,7 +30,7 @@ def suggest(state: FitState, candidates: Any, n: int, goal: str, seed: int) -> N
         raise ValueError(
             'The hinge gives no probabilities to act on; use likelihood="categorical".'
         )
-    draws = list(functions(prediction).values())
+    draws = list(MEAN.by_row(prediction).values())
     if goal == "learn":
         if state.draws == 1:
             raise ValueError(
@@ -72,7 +72,7 @@ def _noise(prediction: Prediction) -> Floats:
         return np.concatenate([_noise(prediction[task]) for task in prediction])
     if isinstance(prediction, RegressionPrediction):
         return prediction.aleatoric_std.reshape(len(prediction), -1).T ** 2
-    return np.stack([(p * (1 - p)).mean(0) + 1e-6 for p in functions(prediction).values()])
+    return np.stack([(p * (1 - p)).mean(0) + 1e-6 for p in MEAN.by_row(prediction).values()])
 
 
 def _most_informative(draws: Floats, noise: Floats, n: int) -> NDArray[np.intp]:

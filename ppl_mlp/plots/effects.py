@@ -1,13 +1,14 @@
 """What a fit says of a column."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ppl_mlp.analysis.effects import differences
+from ppl_mlp.analysis.effects import compared, means_at, no_change, weighted_rows
+from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.plots.style import axes, colour_of, colours, encoding_of, legend, literal, name_of
@@ -22,10 +23,13 @@ def effect(
     values: Any = None,
     level: float = 0.9,
     weights: Any = None,
+    above: Any = None,
+    cap: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot `Posterior.effect`: a band for a number, and intervals for the levels of a category."""
-    found, ax = posterior.effect(column, X, values=values, level=level, weights=weights), axes(ax)
+    options = {"weights": weights, "above": above, "cap": cap}
+    found, ax = posterior.effect(column, X, values=values, level=level, **options), axes(ax)
     several = isinstance(found.index, pd.MultiIndex)
     curves: dict[Hashable, pd.DataFrame] = {"": found}
     if several:
@@ -46,7 +50,7 @@ def effect(
             ax.fill_between(at, curve["lower"], curve["upper"], color=colour, alpha=0.3, lw=0)
             ax.plot(at, curve["mean"], color=colour, label=label)
             ax.tick_params(axis="x", labelrotation=30 if at.dtype.kind == "M" else 0)
-    ylabel = f"{_quantity(posterior)}, {level:.0%} interval"
+    ylabel = f"{describe(posterior, Quantity(above, cap))}, {level:.0%} interval"
     ax.set(xlabel=literal(column), ylabel=ylabel, title=name_of(posterior))
     return legend(ax) if several else ax
 
@@ -59,19 +63,25 @@ def contrast(
     X: Any,
     *,
     weights: Any = None,
+    scale: Literal["difference", "ratio", "odds_ratio"] = "difference",
+    above: Any = None,
+    cap: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot the posterior of `Posterior.contrast`, against 0."""
-    draws, ax = differences(posterior._of_table, column, a, b, X, weights), axes(ax)
+    """Plot the posterior of `Posterior.contrast`, against 0 or, for a ratio, 1."""
+    state, quantity, null = posterior._of_table, Quantity(above, cap), no_change(scale)
+    first, second = means_at(state, column, (a, b), *weighted_rows(state, X, weights), quantity)
+    draws, ax = compared(first, second, scale), axes(ax)
     several = draws.shape[1] > 1
     palette = colours() if several else [colour_of(posterior)]
     for (name, values), colour in zip(draws.items(), palette, strict=False):
-        share = f"positive in {(values > 0).mean():.0%} of draws"
+        share = f"{'above 1' if null else 'positive'} in {(values > null).mean():.0%} of draws"
         label = f"{literal(name)}: {share}" if several else share
         ax.hist(values, 40, color=colour, alpha=0.6, label=label)
-    ax.axvline(0, color="k", linewidth=0.7)
+    ax.axvline(null, color="k", linewidth=0.7)
     change = f"{literal(column, 20)} from {literal(a, 14)} to {literal(b, 14)}"
-    xlabel = f"change in {_quantity(posterior)}, for {change}"
+    kind = f"{scale.replace('_', ' ')} of" if null else "change in"
+    xlabel = f"{kind} {describe(posterior, quantity)}, for {change}"
     ax.set(xlabel=xlabel, ylabel="draws", title=name_of(posterior))
     return legend(ax)
 
@@ -92,10 +102,15 @@ def bars(posterior: Posterior, found: pd.DataFrame, ax: Axes | None) -> Axes:
     return ax
 
 
-def _quantity(posterior: Posterior) -> str:
+def describe(posterior: Posterior, quantity: Quantity) -> str:
+    """Name the `quantity` for an axis."""
     targets = encoding_of(posterior).targets
+    named = len(targets.columns) == 1 and isinstance(targets.columns[0], str)
+    target = literal(targets.columns[0], 16) if named else "target"
+    if (at := quantity.threshold) is not None:
+        at = f"{at:g}" if isinstance(at, float) else literal(at, 24)
+        return f"mean {target} up to {at}" if quantity.above is None else f"P({target} > {at})"
     if isinstance(targets, Labels):
         classes = targets.classes
         return f"P({literal(classes[1], 16)})" if len(classes) == 2 else "probability"
-    named = len(targets.columns) == 1 and isinstance(targets.columns[0], str)
-    return f"mean {literal(targets.columns[0], 16)}" if named else "mean prediction"
+    return f"mean {target}" if named else "mean prediction"
