@@ -325,6 +325,51 @@ def test_a_comparison_ranks_by_loo_and_measures_distances(tmp_path):
     assert "The posterior of w[1]" in (tmp_path / "report.html").read_text()
 
 
+def test_predictive_keeps_a_discrete_sites_posterior():
+    def change(n, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 10.0))
+        at = pyro.sample("at", dist.Categorical(torch.ones(n)), infer={"enumerate": "parallel"})
+        with pyro.plate("times", n):
+            pyro.sample("y", dist.Normal(level * (torch.arange(n) >= at), 1.0), obs=y)
+
+    y = 9.0 * (torch.arange(12) >= 3)
+    found = quiet(change, {"n": 12, "y": y}, Laplace(draws=200)).predictive({"n": 12})
+    np.testing.assert_allclose(found["y"].mean(0), y, atol=0.3)
+
+
+def test_a_penalty_is_no_observation_in_loo():
+    def penalised(x, n, noise, y):
+        pyro.factor("penalty", torch.zeros(7))
+        line(x, n, noise, y)
+
+    study = compare({"a": line, "b": penalised}, data=LINE, methods="laplace", progress=False)
+    assert study.table.loo["a/laplace"] == pytest.approx(study.table.loo["b/laplace"])
+
+
+@pytest.mark.parametrize("as_table", [False, True])
+def test_draws_that_make_an_observation_impossible_are_unreliable(as_table):
+    def model(x, y=None):
+        least = pyro.sample("least", dist.Uniform(0.0, 3.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Pareto(least + 0 * x[:, 0], 2.0), obs=y)
+
+    x, y, method = X[:10, None], 2.1 + torch.arange(10.0), NUTS(warmup=50, draws=50)
+    given = {"X": x, "y": y, "standardize": False} if as_table else {"data": {"x": x, "y": y}}
+    with pytest.warns(FitWarning, match="outside its support"):
+        fit(model, **given, method=method, progress=False)
+
+
+def test_obs_mask_imputes_what_is_missing():
+    def model(y, seen):
+        level = pyro.sample("level", dist.Normal(0.0, 100.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y, obs_mask=seen)
+
+    found = quiet(model, {"y": Y[:12], "seen": torch.arange(12) < 9})
+    assert_moments(found.draws["level"], float(Y[:9].mean()), 1 / 3)
+    assert found.diagnose().verdict == "good"
+
+
 def _unmarked():
     pyro.sample("z", dist.Bernoulli(pyro.sample("p", dist.Beta(1.0, 1.0))))
 
@@ -339,7 +384,8 @@ def _unmarked():
         (lambda: fit(MLP(), data=LINE), "takes X and y"),
         (lambda: fit(line, data={"x": X}), r"takes \(x, n, noise, y\).*missing"),
         (lambda: fit(line, data=[X]), "expected a dict"),
-        (lambda: fit(line, data=LINE | {"y": Y.where(X < 1, torch.nan)}), "'obs' observes a value"),
+        (lambda: fit(line, data=LINE | {"y": Y.where(X < 1, torch.nan)}), "'obs' observes NaN"),
+        (lambda: fit(line, data=LINE | {"y": Y.numpy()}), "'obs' observes a ndarray"),
         (lambda: fit(_unmarked, data={}), "'z' is discrete. Mark it"),
         (lambda: quiet(line, LINE, "map").predict(X), r"predictive\(data\)"),
         (lambda: quiet(line, LINE, "map").check(), r"predictive\(data\)"),

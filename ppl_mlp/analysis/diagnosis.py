@@ -183,6 +183,7 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     checks, of_model, of_method = Checks(no_checks(), {}), list[Finding](), list[Finding]()
     if approximation.kind != "prior":
         found += findings.check_predictions(probes)
+        found += findings.check_support(state)
         if probes.finite:
             checks = run_checks(state)
             of_model = _likeliest(checks, list(findings.check_residuals(state)))

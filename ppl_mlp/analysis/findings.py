@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+import torch
+
 from ppl_mlp.analysis.finding import Finding
 from ppl_mlp.analysis.probes import Probes, is_network
 from ppl_mlp.analysis.residuals import residual_structure
@@ -12,6 +14,7 @@ from ppl_mlp.prediction.state import FitState
 _COLLAPSED, _CLEAR_SIGNAL = 0.005, 2.0
 """A collapsed fit explains less of the targets' variance, and varies by fewer epistemic sds."""
 _SUSPECT_P, _CERTAIN_P, _LEAST_SHARE = 0.02, 0.001, 0.1
+_SUPPORT_ROWS, _SUPPORT_DRAWS = 5000, 50
 _GOOD_RATIO, _USABLE_RATIO = 1.25, 1.8
 """An error of so many epistemic sds leaves about 80% and 60% of rows within a 90% band."""
 
@@ -41,6 +44,31 @@ def check_predictions(probes: Probes) -> Iterator[Finding]:
         yield Finding(
             "unreliable", f"The fit has collapsed to a near constant. {cause}", "predictions"
         )
+
+
+def outside_support(site: str, share: float) -> Finding:
+    return Finding(
+        "unreliable",
+        f"Under {share:.0%} of the draws, site {site!r} observes a value outside its support, "
+        "where torch's log_prob is not -inf. Correct the value or, if the support depends on a "
+        "parameter, bound that parameter's prior so that every observation is possible.",
+        "predictions",
+    )
+
+
+def check_support(state: FitState) -> Iterator[Finding]:
+    """A user's distribution may have a support that moves with its parameters."""
+    if state.program.network is not None:
+        return
+    batch = state.unmasked(_SUPPORT_ROWS)
+    draws = torch.linspace(0, state.draws - 1, min(state.draws, _SUPPORT_DRAWS)).long()
+    components = state.components(batch, draws, linearize=False)
+    y = batch.y.reshape((components.batch_shape + components.event_shape)[1:])
+    outside = ~state.likelihood.support(components).check(y).expand(components.batch_shape)
+    if batch.censored is not None:
+        outside = outside & (batch.censored == 0)
+    if share := float(outside.flatten(1).any(1).float().mean()):
+        yield outside_support(state.program.observed, share)
 
 
 def check_residuals(state: FitState) -> Iterator[Finding]:

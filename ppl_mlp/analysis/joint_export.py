@@ -66,11 +66,10 @@ def psis_loo(state: JointState) -> loo.Pointwise | None:
     scales = (site_weights(sites[name]) for name in program.observations if not program.discrete)
     if any(((scale != 0) & (scale != 1)).any() for scale in scales):
         return None
-    # A factor of one number is a penalty, or a likelihood that does not factorise.
     terms = [
         term.reshape(state.draws, -1)
         for name, term in log_likelihoods(state).items()
-        if term[0].numel() > 1 or (name in program.observations and not program.discrete)
+        if program.is_pointwise(name, term[0])
     ]
     pointwise = torch.cat(terms, 1).T.double().numpy() if terms else np.empty((0, 0))
     pointwise = pointwise[pointwise.any(1)]  # A masked observation's term is always 0.

@@ -15,13 +15,14 @@ from torch import Tensor
 from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.analysis.diagnosis import Diagnosis, notes_on, remedies_of, sampler_figures
 from ppl_mlp.analysis.finding import Finding
+from ppl_mlp.analysis.findings import outside_support
 from ppl_mlp.analysis.loo import highest_k
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.density import Target
 from ppl_mlp.density.joint_program import JointProgram
 from ppl_mlp.inference.curvature.gauss_newton import negative_hessian
 from ppl_mlp.inference.method import Method, Remedies
-from ppl_mlp.inference.results import Draws, Linearized
+from ppl_mlp.inference.results import Draws, Linearized, LowRank
 from ppl_mlp.prediction.joint import JointState
 
 _GOOD_R_HAT, _USABLE_R_HAT = 1.01, 1.1
@@ -29,6 +30,7 @@ _GOOD_ESS, _USABLE_ESS = 400, 50
 _GOOD_BFMI, _USABLE_DIVERGENCES = 0.3, 0.01
 _FEWEST_DRAWS, _MOST_OF_A_SITE, _LARGEST_HESSIAN = 8, 1000, 300
 """The last two bound the time: the values of one site that are judged, and a matrix's side."""
+_CHECKED_DRAWS = 100
 _NEAR_A_MODE = 0.5
 """A Newton step from a mode gains less than this many nats, which is a move of one sd."""
 
@@ -51,11 +53,19 @@ def diagnose_parameters(state: JointState, method: Method | None) -> Diagnosis:
         found += _of_energy(stats)
     elif approximation.kind != "prior":
         target = Target(program, program.data)
-        if approximation.kind == "points" or isinstance(approximation, Linearized):
-            found += _of_the_mode(target, approximation.typical()[0])
+        if approximation.kind == "points" or isinstance(approximation, Linearized | LowRank):
+            # SWAG's mean is only near the mode, as a draw would be.
+            slack = program.dim if isinstance(approximation, LowRank) else 0
+            with target.tempered(approximation.temperature):
+                found += _of_the_mode(target, approximation.typical()[0], _NEAR_A_MODE + slack)
         if not found and (log_q := approximation.log_q()) is not None:
             with target.tempered(approximation.temperature):
                 found += _of_the_approximation(target, program, state.positions, log_q.flatten())
+    if approximation.kind != "prior":
+        some = state.positions[:: math.ceil(state.draws / _CHECKED_DRAWS)]
+        found[:0] = [
+            outside_support(name, share) for name, share in program.impossible(some).items()
+        ][:1]
     if each is not None and len(each):
         figures = _summary(each).to_dict()
         del figures["ess_tail"]
@@ -153,13 +163,13 @@ def _of_energy(stats: Mapping[str, Tensor]) -> Iterator[Finding]:
         )
 
 
-def _of_the_mode(target: Target, position: Tensor) -> Iterator[Finding]:
+def _of_the_mode(target: Target, position: Tensor, gain: float) -> Iterator[Finding]:
     if target.dim > _LARGEST_HESSIAN:
         return
     position = position.to(target.program.output_dtype)
     gradient = target.precise_value_and_grad(position)[1].double()
     root, failed = torch.linalg.cholesky_ex(negative_hessian(target, position))
-    if failed or not gradient @ torch.cholesky_solve(gradient[:, None], root) / 2 < _NEAR_A_MODE:
+    if failed or not gradient @ torch.cholesky_solve(gradient[:, None], root) / 2 < gain:
         yield Finding(
             "unreliable",
             "The optimiser did not end at a mode. A hierarchical model often has none, since its "
@@ -180,7 +190,7 @@ def _of_the_approximation(
     k = float(np.nan_to_num(arviz_compat.smoothed_log_weights(log_ratios[None], 1.0)[1][0], nan=99))
     if k > highest_k(len(positions)):
         yield Finding(
-            "rough",
+            "unreliable" if k > 1 else "rough",  # From 1 the ratios have no mean.
             f"The approximation is far from the posterior: its importance ratios have a Pareto k "
             f"of {k:.2f}, over {highest_k(len(positions)):.1f}. Use NUTS.",
         )

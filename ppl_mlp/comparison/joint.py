@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,6 +122,8 @@ def _distances(ours: pd.DataFrame, theirs: pd.DataFrame) -> Distances:
 
 def _ranked(entries: Sequence[Entry]) -> list[Entry]:
     """Rank by LOO, and the fits that have none by their distance."""
+    if len({len(entry.log_probs) for entry in entries} - {0}) > 1:  # The means do not compare.
+        entries = [replace(entry, log_probs=np.empty(0)) for entry in entries]
 
     def key(entry: Entry) -> tuple[bool, float, float]:
         own = entry.figures.distances.get(None)
@@ -140,7 +143,10 @@ def _ranked(entries: Sequence[Entry]) -> list[Entry]:
 def _ranking(ranked: Sequence[Entry]) -> Iterator[str]:
     scored = [entry for entry in ranked if len(entry.log_probs)]
     if not scored:
-        yield "The fits are ranked by distance, since LOO needs a pointwise likelihood."
+        yield (
+            "The fits are ranked by distance, which says nothing of which model is better. LOO "
+            "needs a pointwise likelihood, with the same observations in every model."
+        )
     else:
         yield f"{scored[0].label} has the best PSIS-LOO log density."
         for within, text in ((False, "beyond noise"), (True, "within noise")):

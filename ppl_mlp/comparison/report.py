@@ -61,9 +61,11 @@ def _pictures_of_parameters(study: Comparison) -> Iterator[tuple[str, Draw, str 
     names = scalars(next(iter(fits.values()))._of_data).columns.to_frame(index=False)
     # Each site's first value comes before any site's second.
     order = names.groupby("site").cumcount().argsort(kind="stable")
+    usable = {k: fit for k, fit in fits.items() if study.table["verdict"][k] != "unreliable"}
+    left_out = " Unreliable fits are left out." if 0 < len(usable) < len(fits) else ""
     for name in names["parameter"][order][:_MOST_PARAMETERS]:
         caption = f"The posterior of {name}: each fit's median, and its 50% and 90% intervals."
-        yield caption, partial(marginals, fits, name), None
+        yield caption + left_out, partial(marginals, usable or fits, name), None
     for label, fit in list(fits.items())[:_MOST_FITS_PICTURED]:
         caption = f"The chains of {label} at its worst-mixed parameter. Mixed chains overlap."
         yield caption, partial(plots.traces, fit), None

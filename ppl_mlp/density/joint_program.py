@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from pyro import poutine
 from pyro.distributions import Unit
-from pyro.distributions.util import scale_and_mask
+from pyro.distributions.util import scale_and_mask, sum_rightmost
 from pyro.infer import infer_discrete
 from torch import Tensor
 from torch.distributions import Independent
-from torch.distributions.constraints import Constraint, independent, is_dependent, real
+from torch.distributions.constraints import is_dependent, real
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unchecked, unvalidated
@@ -94,6 +94,13 @@ class JointProgram(Program):
             if node["is_observed"] and not (is_deterministic(node) or isinstance(node["fn"], Unit))
         }
         """This holds the value of each observed site, factors aside."""
+        for name in (
+            name for name, own in self.observations.items() if not isinstance(own, Tensor)
+        ):
+            raise ValueError(
+                f"Site {name!r} observes a {type(self.observations[name]).__name__}; Pyro needs a "
+                "tensor. Convert it in `data`, with torch.as_tensor."
+            )
         self.flat = tuple(name for name in self.sites if is_flat(nodes[name]["fn"]))
         """These sites have an improper prior."""
         values = [*data.values(), *(node["value"] for node in nodes.values())]
@@ -113,6 +120,11 @@ class JointProgram(Program):
                 "sites. Draw random numbers with pyro.sample, call eval() on any module, and do "
                 "not change the arguments in place."
             )
+        self._factors = tuple(
+            name
+            for name in whole[0].likelihood
+            if name in nodes and isinstance(nodes[name]["fn"], Unit)
+        )
         self._mixed = tuple(name for name in self.sites if name not in whole[0].prior)
         self.row_size = sum(term.numel() for term in whole[0].likelihood.values())
         self._find_rows(positions, whole)
@@ -152,6 +164,16 @@ class JointProgram(Program):
     def has_rows(self) -> bool:
         return bool(self._by_row)
 
+    def is_pointwise(self, name: str, term: Tensor) -> bool:
+        """Say whether each element of this term of the likelihood is one observation's.
+
+        Beside observed sites a factor is a penalty, unless it is of their rows. A factor or a
+        marginal of one number is a likelihood that does not factorise.
+        """
+        if name in self._factors and self.observations:
+            return name in self._by_row
+        return term.numel() > 1 or (name in self.observations and not self.discrete)
+
     @property
     def unmet(self) -> Unmet:
         found: dict[Requirement, str] = {}
@@ -170,17 +192,25 @@ class JointProgram(Program):
         return found
 
     def check_observations(self) -> None:
-        """Refuse an observed value that its site can never give, such as NaN."""
-        runs = [self.execute(at, self.data.x).messages for at in trial_positions(self)]
-        for name in self.observations if not self.discrete else ():
-            sites = [run[name] for run in runs]
-            if all((wrong := _impossible(site)).any() for site in sites):
+        """Refuse observed values that no parameters could make possible."""
+        for name, value in self.observations.items():
+            if value.isnan().any():
                 raise ValueError(
-                    f"Site {name!r} observes a value outside the support of its "
-                    f"{type(sites[0]['fn']).__name__}, at {int(wrong.sum())} of its "
-                    f"{wrong.numel()} elements. Correct it; to leave out a missing one, fill it "
-                    "in and use poutine.mask."
+                    f"Site {name!r} observes NaN, which spoils the gradient even under a mask. "
+                    "Fill it in, as by nan_to_num(), and leave it out with poutine.mask."
                 )
+
+    def impossible(self, positions: Tensor) -> dict[str, float]:
+        """Return the share of `positions` at which each site observes an impossible value."""
+
+        def any_outside(position: Tensor) -> dict[str, Tensor]:
+            with self._running(position) as execution:
+                with execution:
+                    self._enumerating(self.data.x)
+                return {name: _outside(execution.messages[name]) for name in self.observations}
+
+        found = self.over_data(any_outside, positions) if self.observations else {}
+        return {name: float(each.float().mean()) for name, each in found.items() if each.any()}
 
     def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
         return near_prior_median(self, self._starts, chains, generator)
@@ -306,13 +336,12 @@ class JointProgram(Program):
     _describe = check = outputs = distribution = factors = prior_precision = _refuse
 
 
-def _impossible(node: Mapping[str, Any]) -> Tensor:
-    """Mark the unmasked values that are outside a support which has no parameters."""
-    fn, value = unwrapped(node["fn"]), node["value"]
-    support: Any = type(fn).support
-    if not isinstance(support, Constraint) or is_dependent(support):
-        support = independent(real, len(fn.event_shape))
-    return ~support.check(value) & (site_weights(node) != 0)
+def _outside(node: Mapping[str, Any]) -> Tensor:
+    """Say whether any unmasked value of a site lies outside its distribution's support."""
+    support = getattr(unwrapped(node["fn"]), "support", None) or real
+    if is_dependent(support):
+        return torch.tensor(False)
+    return (~support.check(node["value"]) & (site_weights(node) != 0)).any()
 
 
 def _batch_shape(distribution: Any, value: Tensor) -> torch.Size:
@@ -326,7 +355,12 @@ def _log_prob(node: Mapping[str, Any], apart: bool) -> Tensor:
     fn = node["fn"]
     while apart and isinstance(fn, Independent) and not node["fn"].batch_shape:
         fn = fn.base_dist
-    return scale_and_mask(unchecked(fn).log_prob(node["value"]), node["scale"], node["mask"])
+    found = scale_and_mask(unchecked(fn).log_prob(node["value"]), node["scale"], node["mask"])
+    if node["name"].endswith("_unobserved") and isinstance(node["mask"], Tensor):
+        # `obs_mask` makes a latent for the observed elements too. Unused, it needs a proper prior.
+        unused = sum_rightmost(-0.5 * node["value"] ** 2, len(fn.event_shape))
+        return found.where(node["mask"], unused)
+    return found
 
 
 def _total(terms: Mapping[str, Tensor]) -> Tensor:

@@ -34,7 +34,8 @@ class JointProblem:
         return Target(self.program, self.program.data, start=self.start)
 
     def state(self, found: Approximation, path: str) -> JointState:
-        return JointState(self.model, found, tuple(self.program.sites), self.program)
+        program = self.program
+        return JointState(self.model, found, tuple(program.sites), program, None, program.discrete)
 
     def diagnose(self, state: Any, method: Method) -> Diagnosis:
         return diagnose_parameters(state, method)

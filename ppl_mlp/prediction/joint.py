@@ -28,6 +28,7 @@ class JointState:
     """These are the sites that the method inferred."""
     program: JointProgram | None = None
     saved: Mapping[str, Tensor] | None = None
+    discrete: tuple[str, ...] = ()
 
     @property
     def draws(self) -> int:
@@ -71,5 +72,9 @@ class JointState:
                         "groups, sample their latent values at a site of another name."
                     )
             given = {k: v.to(nodes[k]["value"].dtype) for k, v in values.items() if k in nodes}
+            for name in (name for name in self.discrete if name in nodes):
+                drawn, like = self.named[name], nodes[name]["value"]
+                if drawn[0].numel() == like.numel():  # Other rows get values from the prior.
+                    given[name] = drawn.reshape(-1, *like.shape).to(like.dtype)
             sites = [name for name, node in nodes.items() if not isinstance(node["fn"], Unit)]
             return Predictive(function, given, num_samples=self.draws, return_sites=sites)(x, None)

@@ -38,7 +38,8 @@ def write_fit(path: Path, parts: Mapping[str, Any]) -> None:
         "approximation": state.approximation,
     }
     if isinstance(state, JointState):
-        tree |= {"model": _name(state.model), "continuous": state.continuous, "named": state.named}
+        tree |= {"model": _name(state.model), "named": state.named}
+        tree |= {"continuous": state.continuous, "discrete": state.discrete}
     else:
         tree |= _of_table(state, parts["model"])
     if "scores" in parts:
@@ -90,7 +91,14 @@ def read_fit(path: Path, function: Model | None) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged ({error!r}). Copy it again, or refit.") from error
     if "named" in parts:
         own = _absent(parts["model"]) if function is None else function
-        state = JointState(own, parts["approximation"], parts["continuous"], None, parts["named"])
+        state = JointState(
+            own,
+            parts["approximation"],
+            parts["continuous"],
+            None,
+            parts["named"],
+            parts["discrete"],
+        )
         parts |= {"state": state, "model": own}
     elif named:
         model, scaled = _networks(path, parts, function) if "network" in parts else [function] * 2
