@@ -32,7 +32,7 @@ Indices = NDArray[np.intp]
 
 _STEPS, _FEWEST_WALKS, _MOST_WALKS = 1200, 32, 200
 """A row's walks take about this many steps each way. These trade noise for time."""
-_DRAWS, _FIRST_STAGE_DRAWS, _MOST_BACKGROUND = 8, 2, 4000
+_DRAWS, _MOST_BACKGROUND = 8, 4000
 """The draws behind one walk, and the background rows that walks may start from."""
 
 
@@ -120,10 +120,6 @@ class _Game:
         """Return each column's step in one order and its reverse: ``(rows, columns, outputs)``."""
         count, state, inputs = len(self.columns), self._state, self._state.encoding.inputs
         draws = torch.from_numpy(random.permutation(state.draws)[:_DRAWS])
-        if stage := inputs.first_stage:
-            some = random.permutation(len(stage.layers[0][0]))[:_FIRST_STAGE_DRAWS]
-            layers = tuple((weights[some], biases[some]) for weights, biases in stage.layers)
-            inputs = replace(inputs, first_stage=replace(stage, layers=layers))
         rank = random.permutation(count)
         moved = rank < np.arange(count + 1)[:, None]
         moved = np.vstack([moved, ~moved])

@@ -61,7 +61,7 @@ RECORDS: dict[str, Layout] = {
         layout="adjacent",
         first_stage=None,
     ),
-    "first_stage": _layout(FirstStage, "linear free layers skip"),
+    "first_stage": _layout(FirstStage, "linear free directions biases coefficients"),
     "shaped_inputs": _layout(shaped.ShapedInputs, "shape"),
     "scaling": _layout(scaling.Scaling, "loc scale ordinary whitener", fences=None),
     "extent": _layout(Extent, "low high centre axes targets", margins=None),
