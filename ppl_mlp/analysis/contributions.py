@@ -30,9 +30,9 @@ from ppl_mlp.prediction.state import FitState
 
 Indices = NDArray[np.intp]
 
-_STEPS, _FEWEST_WALKS, _MOST_WALKS = 1200, 32, 200
+_STEPS, _FEWEST_WALKS, _MOST_WALKS = 800, 32, 100
 """A row's walks take about this many steps each way. These trade noise for time."""
-_DRAWS, _MOST_BACKGROUND = 8, 4000
+_DRAWS, _MOST_BACKGROUND = 4, 4000
 """The draws behind one walk, and the background rows that walks may start from."""
 
 
@@ -40,6 +40,7 @@ def contributions(
     state: FitState, X: Any, background: Any, seed: int, weights: Any, quantity: Quantity
 ) -> pd.DataFrame:
     table = state.encoding.inputs.table(X)
+    state.encoding.inputs.select(table)  # This refuses rows that have no columns.
     others, counts = weighted_rows(state, background, weights)
     ours, theirs = state.predict_or_rate(table), state.predict_or_rate(others)
     game, random = _Game(state, quantity, table, others), np.random.default_rng(seed)

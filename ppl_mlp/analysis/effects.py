@@ -31,6 +31,8 @@ _DRAWS, _PERMUTED_ROWS, _MOST_PERMUTATIONS = 200, 2000, 10
 """Importance permutes a column until it has scored this many rows. These trade noise for time."""
 _STEP = 5e-4
 """A slope's step, as a share of the column's range. Single precision leaves it four digits."""
+_HEAP, _FEWEST_HEAPED = 0.2, 10
+"""A column is heaped if one value has more than this share and number of rows: a heuristic."""
 _OVERWHELMING = 5.0
 """A learned scale shrinks an effect of z sds by about 1 / z sds: here, by a fifth of one."""
 
@@ -193,12 +195,27 @@ def slope(
     found = _against(draws, 0.0, level, f"{column}: slope")
     warn_of_tail(state, quantity, prediction, counts)
     _warn_if_shrunk(state, column, draws)
+    _warn_if_heaped(state, column, cells)
     return found
 
 
 def _against(draws: pd.DataFrame, null: float, level: float, name: str) -> pd.Series | pd.DataFrame:
     found = _summary(draws, level).assign(p_positive=(draws > null).mean())
     return found.iloc[0].rename(name) if len(found) == 1 else found.rename_axis("output")
+
+
+def _warn_if_heaped(state: FitState, column: Hashable, cells: Floats) -> None:
+    model, (values, counts) = state.program.model, np.unique(cells, return_counts=True)
+    can_bend = isinstance(model, MLP) and model.hidden and column not in model.linear
+    if can_bend and len(values) > 1 and counts.max() > max(_HEAP * len(cells), _FEWEST_HEAPED):
+        warnings.warn(
+            f"{counts.max() / len(cells):.0%} of the rows have {column!r} at "
+            f"{values[counts.argmax()]:g}. Such rows fix the network's value there, but not its "
+            "derivative, so this slope may differ from the change between two values. Use "
+            "`contrast` for that.",
+            FitWarning,
+            stacklevel=4,
+        )
 
 
 def _warn_if_shrunk(state: FitState, column: Hashable, changes: pd.DataFrame) -> None:
@@ -214,7 +231,7 @@ def _warn_if_shrunk(state: FitState, column: Hashable, changes: pd.DataFrame) ->
         warnings.warn(
             f"The prior learns how much {column!r} matters, so it may have shrunk this effect "
             "towards none, and its interval with it. That helps predictions, but biases an "
-            f"estimate. For an unshrunk one, fit MLP(linear=[{column!r}]){instead}.",
+            f"estimate. For an unshrunk one, fit with MLP(linear=[{column!r}]){instead}.",
             FitWarning,
             stacklevel=4,
         )
