@@ -29,6 +29,8 @@ class Scores:
     crps_se: float | None = _column(_ERROR, ".2g")
     coverage: float | None = _column(f"coverage of {LEVEL:.0%} intervals", ".0%")
     coverage_se: float | None = _column(_ERROR, ".1%")
+    concordance: float | None = _column("concordance", ".3f")
+    concordance_se: float | None = _column(_ERROR, ".3f")
     accuracy: float | None = _column("accuracy", ".1%")
     accuracy_se: float | None = _column(_ERROR, ".1%")
     brier: float | None = _column("Brier score", ".3f")

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from ppl_mlp.analysis import scores
+from ppl_mlp.analysis.concordance import concordance
 from ppl_mlp.analysis.finding import Verdict
 from ppl_mlp.analysis.joint import far_rows, joint_gain
 from ppl_mlp.analysis.loo import psis_loo
@@ -125,6 +126,7 @@ def _held_out(
     figures.measure = mixture.likelihood.measure(mixture.components(batch.take(slice(1))))
     for task, own, targets in scores.known_rows(prediction, y):
         figures.scores[task] = Scores(**scores.held_out_scores(own, targets))
+        figures.scores[task].concordance = concordance(own, targets)
     return log_probs, figures
 
 
