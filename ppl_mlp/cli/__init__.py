@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
@@ -25,8 +26,10 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    typer.echo(f"Warning: {as_flags(str(message))}", err=True)
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    if str(message) not in shown:
+        shown.add(str(message))
+        typer.echo(f"Warning: {as_flags(str(message))}", err=True)
 
 
 def _add_command(options: type[Reading]) -> None:
@@ -38,7 +41,7 @@ def _add_command(options: type[Reading]) -> None:
 
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = _show_warning
+                warnings.showwarning = partial(_show_warning, set())
                 for line in getattr(commands, name)(options(**given)):  # type: ignore[arg-type]
                     typer.echo(line)
         except (ValueError, OSError, RuntimeError) as error:

@@ -25,7 +25,7 @@ from ppl_mlp.fitting.fit import fit as fit_model
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MLP, MODELS
-from ppl_mlp.posterior import load
+from ppl_mlp.posterior import Posterior, load
 from ppl_mlp.storage.files import check_writable, replacing, write_csv
 from ppl_mlp.storage.recipes import load_recipe
 
@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 _AS_GIVEN = ("separator", "decimal", "day_first", "sheet", "encoding")
 """These options go to `read_table` unchanged."""
+_PRINTED_ROWS = 20
+"""Of contributions that go to a file, only so many rows are printed too."""
 
 
 def compare(given: Compare) -> Iterator[str]:
@@ -99,25 +101,57 @@ def predict(given: Predict) -> Iterator[str]:
 
 
 def explain(given: Explain) -> Iterator[str]:
-    if given.effect and given.contrast:
-        raise ValueError("Got both --effect and --contrast; give one of them.")
+    question = _question(given)
     posterior = load(given.fit)
-    table = _new_rows(given, encoding := posterior._of_table.encoding)
     if given.out:
-        _check_output(given.out, given.file, given.fit)
-    if given.effect:
-        found = posterior.effect(find([given.effect], table.columns)[0], table, level=given.level)
-    elif given.contrast:
-        column, a, b = given.contrast
-        found = posterior.contrast(find([column], table.columns)[0], a, b, table, level=given.level)
-        found = found.to_frame().T.rename_axis("contrast") if found.ndim == 1 else found
+        _check_output(given.out, given.file, given.fit, given.background)
+    if question == "coefficients":
+        found = posterior.coefficients(level=given.level)
     else:
+        found = _answer(given, question, posterior)
+    is_by_row = question == "contributions"
+    if given.out:
+        write_csv(given.out, found if is_by_row else found.reset_index())
+    most = _PRINTED_ROWS if is_by_row and given.out else None
+    yield found.to_string(float_format="{:.4g}".format, max_rows=most)
+
+
+def _question(given: Explain) -> str:
+    """Return what is asked, and refuse an option that the answer would ignore."""
+    of_predictions = ["effect", "contrast", "slope", "contributions"]
+    asked = [name for name in (*of_predictions, "coefficients") if getattr(given, name)]
+    if len(asked) > 1:
+        raise ValueError(f"Got both --{asked[0]} and --{asked[1]}; give one of them.")
+    question = asked[0] if asked else "importance"
+    users = {"above": of_predictions, "cap": of_predictions}
+    for option, own in (users | {"scale": ["contrast"], "background": ["contributions"]}).items():
+        if getattr(given, option) not in (None, "difference") and question not in own:
+            raise ValueError(f"--{option} needs --{' or --'.join(own)}; add that, or leave it out.")
+    if given.file is None and question != "coefficients":
+        raise ValueError("Got no table. Name one after the fit; only --coefficients needs none.")
+    return question
+
+
+def _answer(given: Explain, question: str, posterior: Posterior) -> pd.DataFrame:
+    table = _new_rows(given, encoding := posterior._of_table.encoding)
+    if question == "importance":
         y = table[find(list(map(str, encoding.targets.columns)), table.columns)]
         known = y.notna().all(axis="columns")
-        found = posterior.importance(table[known], y[known]).rename_axis("column")
-    if given.out:
-        write_csv(given.out, found.reset_index())
-    yield found.to_string(float_format="{:.4g}".format)
+        return posterior.importance(table[known], y[known]).rename_axis("column")
+    options: dict = {"above": given.above, "cap": given.cap}
+    if question == "contributions":
+        others = replace(given, file=given.background or given.file, contributions=False)
+        background = _new_rows(others, encoding, quiet=not given.background)
+        found = posterior.contributions(table, background, seed=given.seed, **options)
+        if isinstance(names := found.columns, pd.MultiIndex):
+            return found.set_axis([f"{output}_{column}" for output, column in names], axis=1)
+        return found
+    name, *pair = given.contrast or (given.effect or given.slope,)
+    options |= {"level": given.level} | ({"scale": given.scale} if pair else {})
+    found = getattr(posterior, question)(
+        find([str(name)], table.columns)[0], *pair, table, **options
+    )
+    return found.to_frame().T.rename_axis(question) if found.ndim == 1 else found
 
 
 def _row_options(given: Training, X: pd.DataFrame) -> dict:
@@ -125,7 +159,7 @@ def _row_options(given: Training, X: pd.DataFrame) -> dict:
     return {option: find([name], X.columns)[0] for option, name in names.items() if name}
 
 
-def _new_rows(given: Predict | Explain, encoding: Encoding) -> pd.DataFrame:
+def _new_rows(given: Predict | Explain, encoding: Encoding, quiet: bool = False) -> pd.DataFrame:
     """Read a table as the fit's own was read. Columns that it has no use for stay text."""
     inputs = encoding.inputs
     measured = {name for name, own in inputs.used.items() if not isinstance(own, Categories)}
@@ -133,7 +167,7 @@ def _new_rows(given: Predict | Explain, encoding: Encoding) -> pd.DataFrame:
     if isinstance(given, Explain):
         measured.update(encoding.targets.columns)
     by_name = is_named(inputs.columns)
-    table = _read(given, lambda name: by_name and name not in measured, inputs.parse_options)
+    table = _read(given, lambda name: by_name and name not in measured, inputs.parse_options, quiet)
     _check_width(table, inputs)
     return table
 
@@ -172,13 +206,19 @@ def _read(
         missing=given.missing or (),
         _before=before,
         # Predictions must line up with the file's rows, even with those that are empty.
-        _keep_bare_rows=isinstance(given, Predict) and given.suggest is None,
+        _keep_bare_rows=_is_by_row(given),
         text=lambda name: folded(name) in as_text or is_text(name),
         **{name: getattr(given, name) for name in _AS_GIVEN},
     )
     for note in table.attrs.pop("notes", ()):
         Progress(not quiet).say(note)
     return table.astype(dict.fromkeys(find(given.text, table.columns), "category"))
+
+
+def _is_by_row(given: Compare | Fit | Predict | Explain) -> bool:
+    if isinstance(given, Explain):
+        return given.contributions
+    return isinstance(given, Predict) and given.suggest is None
 
 
 def _examples(

@@ -112,16 +112,28 @@ class Predict(Reading):
 
 @dataclass(kw_only=True)
 class Explain(Reading):
-    """Rank a fit's columns by importance, or give one column's effect or contrast.
+    """Rank a fit's columns by importance, or answer one of the questions below.
 
-    Importance needs the target in the table too.
+    Importance needs the target in the table too, and --coefficients needs no table.
     """
 
     fit: Path = Argument(help="A saved fit.")
-    file: Path = Argument(help="The rows to average over.")
+    file: Path | None = Argument(None, help="The rows to average over, or to explain.")
     effect: str | None = _optional("Give the mean prediction at its values.", "COLUMN")
     contrast: tuple[str, str, str] | None = _optional(
         "Give the mean prediction at B less that at A.", "COLUMN A B"
     )
+    slope: str | None = _optional("Give the mean derivative of the prediction.", "COLUMN")
+    coefficients: bool = Option(
+        False, "--coefficients", help="Give the linear terms, group sds and noise."
+    )
+    contributions: bool = Option(False, "--contributions", help="Give each row's Shapley values.")
+    background: Path | None = _optional("The rows that those are against; else FILE.", "TABLE")
+    scale: Literal["difference", "ratio", "odds_ratio"] = Option(
+        "difference", help="How --contrast compares B with A."
+    )
+    above: float | None = _optional("In place of the mean, the probability of exceeding T.", "T")
+    cap: float | None = _optional("In place of the mean, that of the target capped at T.", "T")
+    seed: int = _SEED
     out: Path | None = _optional("A file to write the table to.", "CSV")
     level: float = _LEVEL

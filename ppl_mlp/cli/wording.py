@@ -5,6 +5,10 @@ import re
 _AS_FLAGS = {
     r"`(separator|decimal|header|skip|missing|text|sheet|encoding|test|folds)`": r"--\1",
     r"from 1, or False for none": "from 1, or 0 for none",
+    r"\b(above|cap)=(t\b|[-\d.]+)": r"--\1 \2",
+    r'scale="(\w+)"': r"--scale \1",
+    r"`(contrast|slope)`": r"--\1",
+    r"MLP\(linear=(\[.*?\])\)": r"linear = \1 in a --model file",
     r"check=True": "--check",
     r"run(\s)check\(\)": r"pass\1--check",
     r"shuffle=False": "--no-shuffle",
