@@ -84,7 +84,7 @@ def test_predictions_warn_of_reordered_rows(exposed):
     reordered("values", prediction.cdf, Y[::-1])
     reordered("y", exposed.importance, X, Y[::-1], exposure=1)
     reordered("weights", exposed.contrast, "a", 0, 1, X, weights=COPIES[::-1])
-    reordered("y", plots.bands, exposed, X, Y[::-1], along="a", ax=ax)
+    reordered("y", plots.bands, exposed, X, Y[::-1], along="a", exposure=1.0, ax=ax)
     backwards = Y.reset_index(drop=True)[::-1]
     exposed.predict(X.to_numpy(), exposure=1).log_prob(backwards)
     exposed.importance(X.to_numpy(), backwards, exposure=1)

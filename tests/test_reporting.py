@@ -11,8 +11,11 @@ import scipy.stats
 import statsmodels.api as sm
 import torch
 from cases import QUICK, quiet_fit
+from matplotlib.figure import Figure
+from typer.testing import CliRunner
 
-from ppl_mlp import MCLMC, MLP, FitWarning, likelihoods, load
+from ppl_mlp import MCLMC, MLP, DataWarning, FitWarning, compare, likelihoods, load, plots
+from ppl_mlp.cli import app
 from ppl_mlp.models.capped import capped_mean
 
 RNG = np.random.default_rng(0)
@@ -174,6 +177,8 @@ def test_a_slope_follows_the_weights_and_skips_missing_cells(survival):
     ends = (1 - survival.predict(X.assign(age=X["age"] + h)).cdf(5) for h in (0.01, -0.01))
     each, gaps = np.subtract(*ends) / 0.02, np.arange(240) % 2 == 0
     found = survival.slope("age", STUDY.assign(age=X["age"].mask(gaps)), above=5)["mean"]
+    heaped = STUDY.assign(age=X["age"].mask(gaps, 50))
+    assert "50% of the rows" in messages(lambda: survival.slope("age", heaped, above=5))
     assert found == pytest.approx(np.average(each[~gaps], weights=STUDY["w"][~gaps]), rel=1e-3)
 
 
@@ -227,3 +232,99 @@ def test_contributions_are_shapley_values(poisson, survival):
 def test_bad_questions_are_refused(poisson, ask, message):
     with pytest.raises(ValueError, match=message):
         ask(poisson)
+
+
+def blank():
+    return Figure().add_subplot()
+
+
+def test_survival_curves_are_the_fits_and_kaplan_meiers(survival):
+    ax = plots.survival(survival, STUDY, SEEN, by="arm", ax=blank())
+    own = STUDY[STUDY["arm"] == "drug"]
+    (times, curve), steps = ax.lines[0].get_data(), ax.lines[1].get_data()
+    expected = survival.effect("arm", own, values=["drug"], above=times[20])["mean"].item()
+    assert curve[20] == pytest.approx(expected)
+    exact = sm.SurvfuncRight(SEEN[own.index], 1 - own["alive"], freq_weights=own["w"])
+    np.testing.assert_allclose(steps[1][1:][: len(exact.surv_prob)], exact.surv_prob)
+    with pytest.raises(ValueError, match="Pass censored="):
+        plots.survival(survival, X, SEEN)
+
+
+def test_coefficients_and_contributions_are_drawn_as_tabulated(poisson):
+    ax = plots.coefficients(poisson, ax=blank())
+    np.testing.assert_allclose(ax.lines[0].get_xdata(), poisson.coefficients()["mean"])
+    row = X[:1].assign(site="$\\frac$")
+    with pytest.warns(DataWarning, match="did not"):
+        ax, found = (
+            plots.contributions(poisson, row, X[:9], ax=blank()),
+            poisson.contributions(row, X[:9]),
+        )
+    np.testing.assert_allclose(sorted(bar.get_width() for bar in ax.patches), sorted(found.iloc[0]))
+    ax.figure.draw_without_rendering()
+    ax = plots.contributions(poisson, X[:5], X[:9], ax=blank())
+    assert [len(points.get_offsets()) for points in ax.collections] == [10, 5]
+
+
+def test_bands_show_one_groups_rows_as_they_were_seen(survival, poisson):
+    group = (X[["arm", "site"]] == list(X[["arm", "site"]].value_counts().idxmax())).all(axis=1)
+    _, seen, censored = plots.bands(survival, STUDY, SEEN, ax=blank()).lines
+    assert sorted(seen.get_ydata()) == sorted(SEEN[group & (TIME <= 8)])
+    assert sorted(censored.get_xdata()) == sorted(X["age"][group & (TIME > 8)])
+    rates = plots.bands(poisson, EXPOSED, COUNTS, ax=blank()).lines[1].get_ydata()
+    np.testing.assert_allclose(sorted(rates), sorted((COUNTS / YEARS)[group]))
+    with pytest.warns(DataWarning, match="rows are not drawn"):
+        assert len(plots.bands(poisson, X, COUNTS, ax=blank()).lines) == 1
+
+
+def test_bands_keep_to_a_columns_possible_values():
+    table = pd.DataFrame({"nodes": COUNTS, "share": X["age"].rank(pct=True), "treated": TIME > 4})
+    fit = quiet_fit(MLP((), likelihood="gaussian"), table, LINK, BRIEF)
+    nodes, share, treated = (plots.bands(fit, table, LINK, along=c, ax=blank()) for c in table)
+    assert nodes.lines[0].get_xdata().tolist() == list(range(round(1.1 * COUNTS.max()) + 1))
+    assert share.get_xlim() == (1 / 240, 1)
+    assert treated.lines[0].get_linestyle() == "None" and len(treated.lines[0].get_xdata()) == 2
+
+
+def test_concordance_is_the_share_of_known_pairs_in_order():
+    test, y = STUDY[:60], SEEN.round(0).clip(lower=0.5)
+    model, options = MLP((), likelihood="weibull"), {"censored": "alive", "weights": "w"}
+    study = compare(
+        model, STUDY[60:], y[60:], test=(test, y[:60]), methods=[BRIEF], progress=False, **options
+    )
+    (fit,) = study.posteriors.values()
+    rows = test.assign(y=y, median=fit.predict(test).quantile(0.5)).itertuples()
+    pairs = [
+        (a.median < b.median, a.w * b.w)
+        for a, b in itertools.permutations(rows, 2)
+        if not a.alive and (a.y, a.alive) < (b.y, b.alive)
+    ]
+    right, weights = zip(*pairs, strict=True)
+    assert study.table["concordance"].item() == pytest.approx(np.average(right, weights=weights))
+
+
+@pytest.mark.filterwarnings("always:.*(unobserved tail|training rows did not)")
+def test_the_command_line_gives_the_same_answers(survival, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    survival.save("fit")
+    STUDY.to_csv("rows.csv", index=False)
+    STUDY[:3].assign(site="new").to_csv("new.csv", index=False)
+
+    def run(line):
+        return CliRunner().invoke(app, f"explain fit {line} --out out.csv".split())
+
+    for line, expected in {
+        "--coefficients": survival.coefficients(),
+        "rows.csv --effect arm --cap 5": survival.effect("arm", STUDY, cap=5),
+        "rows.csv --slope age --above 5": survival.slope("age", STUDY, above=5),
+        "rows.csv --contrast age 40 60 --above 5 --scale odds_ratio": survival.contrast(
+            "age", 40, 60, STUDY, above=5, scale="odds_ratio"
+        ),
+    }.items():
+        assert run(line).exit_code == 0
+        np.testing.assert_allclose(pd.read_csv("out.csv")["mean"], expected["mean"], rtol=1e-5)
+    for line in ("--effect age", "--contributions --background rows.csv"):
+        output = run(f"new.csv {line}").output
+        assert output.count("'new'") == 1 and output.count("--cap t") == 1
+    assert pd.read_csv("out.csv").shape == (3, 3)
+    assert "--scale needs --contrast" in run("rows.csv --slope age --scale ratio").output
+    assert "Got no table" in run("--slope age").output

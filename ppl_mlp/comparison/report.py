@@ -100,11 +100,14 @@ def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str 
             yield f"{mean}, with {column} set to each value.", draw, label
 
     along = [name for name in ranking.index if name in varying(encoding_of(best).inputs)]
+    marks: dict = {k: split.training.extras.get(k) for k in ("censored", "offset", "exposure")}
     pictured = list(fits.items())[:_MOST_FITS_PICTURED]
     for label, fit in pictured:
         shown = f"{label} and the training {rows}"
         caption = f"{shown}. The dark band is epistemic uncertainty; the light one adds the noise."
-        draw = partial(plots.bands, fit, *split.training[:2], along=next(iter(along), None))
+        draw = partial(
+            plots.bands, fit, *split.training[:2], along=next(iter(along), None), **marks
+        )
         yield caption, draw, label
         caption = f"{shown}, with any other inputs held. Dark is where its draws disagree."
         draw = partial(plots.surface, fit, *split.training[:2], along=tuple(along[:2]))

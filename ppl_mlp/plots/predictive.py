@@ -11,9 +11,13 @@ from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.checks import as_frame, is_named, select
+from ppl_mlp.data.checks import Floats, Mask, as_frame, is_named, select
 from ppl_mlp.data.columns import Categories, Number
-from ppl_mlp.data.encoding import Inputs
+from ppl_mlp.data.encoding import Encoding, Inputs
+from ppl_mlp.data.rows import SHIFTS, RowValues
+from ppl_mlp.data.tables.values import DataWarning
+from ppl_mlp.data.targets import Amounts, Counts, Positives
+from ppl_mlp.plots.rows import row_values
 from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction, TaskPrediction
@@ -21,6 +25,8 @@ from ppl_mlp.prediction.base import tails
 
 _ALONG, _ACROSS, _MOST_POINTS = 200, 60, 2000
 """The grid points of a band and of a surface's side, and the rows drawn: detail against time."""
+_MARGIN, _MOST_GRADES = 0.1, 12
+"""The usual margin of a band. Whole numbers within so narrow a range are grades, and get none."""
 
 
 def bands(
@@ -31,49 +37,117 @@ def bands(
     along: Hashable | None = None,
     output: Hashable | None = None,
     level: float = 0.9,
-    margin: float = 0.1,
+    margin: float | None = None,
+    censored: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot the mean, the function's credible band, and the wider predictive band.
 
     Args:
-        X, y: Rows to show. Inputs other than `along` are held at their median or commonest value,
-            so the rows may then scatter beyond the band.
-        along: The input to vary. It may be left out if there is only one.
+        X, y: Rows to show. Categories and two-valued inputs are held at their commonest
+            combination, and only its rows are drawn. Other numbers are held at their median there,
+            so the rows may still scatter beyond the band.
+        along: The input to vary. It may be left out if there is only one. A category, or a number
+            with two values, gets points and intervals.
         output: The target to show, if there are several.
-        margin: How far to go beyond the rows, as a share of their range.
+        margin: How far to go beyond the rows, as a share of their range. By default it is 0.1, as
+            far as such values seem possible: counts stay whole, and amounts do not pass 0.
+        censored, offset, exposure: As in `fit`; a column that it named is read again. Censored
+            rows are marked, and rows are adjusted to an offset of 0 or one unit of exposure.
     """
     encoding = posterior._of_table.encoding
-    table = _table(encoding.inputs, X, y)
-    (name,) = _along(encoding.inputs, None if along is None else [along], 1)
-    grid = _grid(table[name], margin, _ALONG)
+    table, inputs = _table(encoding.inputs, X, y), encoding.inputs
+    is_category = isinstance(inputs.used.get(along), Categories)
+    (name,) = [along] if is_category else _along(inputs, None if along is None else [along], 1)
+    as_points = is_category or (table[name].nunique() == 2 and table[name].dtype.kind != "M")
+    grid = _levels(table[name]) if as_points else _possible_grid(table[name], margin)
     columns = encoding.targets.columns
     if (output := columns[0] if output is None else output) not in columns:
         raise ValueError(unknown("output", output, columns))
-    prediction, index = _predict_grid(posterior, table, {name: grid}), columns.index(output)
+    group, which = _commonest_group(inputs, table, name)
+    prediction, index = _predict_grid(posterior, table[group], {name: grid}), columns.index(output)
     if isinstance(prediction, TaskPrediction):
         prediction, index = prediction[output], 0
     if not isinstance(prediction, RegressionPrediction):
         raise ValueError("Bands are for regression. For classes, use surface or calibration.")
     function = np.atleast_3d(prediction.function_draws)[..., index]
-    noisy = [bound.reshape(_ALONG, -1)[:, index] for bound in prediction.interval(level)]
+    noisy = [bound.reshape(len(grid), -1)[:, index] for bound in prediction.interval(level)]
     inner = np.quantile(function, tails(level), axis=0)
-    ax, colour = axes(ax), colour_of(posterior)
+    ax, colour, places = axes(ax), colour_of(posterior), np.arange(len(grid)) if as_points else grid
     for (low, high), alpha, what in ((noisy, 0.18, "with noise"), (inner, 0.42, "function")):
-        label = f"{what}, {level:.0%}"
-        ax.fill_between(grid, low, high, color=colour, alpha=alpha, lw=0, label=label)
-    ax.plot(grid, function.mean(0), color=colour)
+        style: Any = {"color": colour, "alpha": alpha, "label": f"{what}, {level:.0%}"}
+        if as_points:
+            ax.bar(places, high - low, 0.4, low, **style)
+        else:
+            ax.fill_between(grid, low, high, lw=0, **style)
+    ax.plot(places, function.mean(0), "o" if as_points else "-", color=colour, zorder=3)
+    at = table[name].to_numpy()
+    if as_points:
+        codes = pd.Index(grid).get_indexer(pd.Index(at))
+        at = np.where(codes < 0, np.nan, codes) + np.random.default_rng(0).uniform(
+            -0.15, 0.15, len(at)
+        )
+        ax.use_sticky_edges = False
+        ax.set_xticks(
+            places, [literal(f"{v:.4g}" if isinstance(v, float) else v, 14) for v in grid]
+        )
     if y is not None:
-        shown = _thinned(len(table))
-        observed = select(y, columns, "y").iloc[shown, columns.index(output)].astype(float)
-        ax.plot(table[name].iloc[shown], observed, "k.", markersize=3, alpha=0.6, rasterized=True)
+        rows = row_values(encoding, X, censored=censored, offset=offset, exposure=exposure)
+        observed = select(y, columns, "y").iloc[:, columns.index(output)].to_numpy(np.float64)
+        _draw_rows(ax, encoding, at[group], observed[group], rows.take(group), which)
+    if as_points:  # Make room for the legend.
+        ax.set_ylim(top=ax.get_ylim()[1] + 0.3 * np.ptp(ax.get_ylim()))
     if grid.dtype.kind == "M":
         ax.tick_params(axis="x", labelrotation=30)
-    held = ", other inputs held" if table.shape[1] > 1 else ""
+    held = ", other inputs held" if len(inputs.used) > 1 else ""
     held += ", offset 0 or exposure 1" if encoding.rows.is_shifted else ""
     ax.set(xlabel=_title(name, "input") + held, ylabel=_title(output, "target"))
-    ax.set(title=name_of(posterior), xlim=(grid[0], grid[-1]))
+    ax.set(title=name_of(posterior), xlim=(-0.5, len(grid) - 0.5) if as_points else grid[[0, -1]])
     return legend(ax)
+
+
+def _commonest_group(inputs: Inputs, table: pd.DataFrame, along: Hashable) -> tuple[Mask, str]:
+    """Mark the rows with the commonest combination of labels, and describe them if others exist."""
+    grouping = [
+        name
+        for name, encoder in inputs.used.items()
+        if name != along and (isinstance(encoder, Categories) or table[name].nunique() == 2)
+    ]
+    if not grouping:
+        return np.ones(len(table), bool), ""
+    codes = table.groupby(grouping, dropna=False, sort=False, observed=True).ngroup().to_numpy()
+    group = codes == np.bincount(codes).argmax()
+    values = ", ".join(f"{name} {table[name][group].iloc[0]}" for name in grouping)
+    return group, "" if group.all() else f"{group.sum():,} of {len(group):,} rows: {values}"
+
+
+def _draw_rows(
+    ax: Axes, encoding: Encoding, at: NDArray, observed: Floats, rows: RowValues, which: str
+) -> None:
+    if encoding.rows.is_shifted and rows.offset is None:
+        message = "The rows are not drawn, since the bands are for one unit. Pass their offset= or "
+        warnings.warn(f"{message}exposure=, as in the fit.", DataWarning, stacklevel=3)
+        return
+    if "censored" in encoding.rows.columns and rows.censored is None:
+        message = "Censored rows are drawn as if they were observed. To mark them, pass censored=."
+        warnings.warn(message, DataWarning, stacklevel=3)
+    if rows.offset is not None:
+        has_log_link = isinstance(encoding.targets, Counts | Positives | Amounts)
+        observed = observed * np.exp(-rows.offset) if has_log_link else observed - rows.offset
+    shown = _thinned(len(at))
+    sides = np.zeros(len(shown)) if rows.censored is None else rows.censored[shown]
+    marks = {
+        0: (".", literal(which, 48)),
+        1: ("^", "censored: higher"),
+        -1: ("v", "censored: lower"),
+    }
+    style: Any = {"color": "k", "markersize": 3, "alpha": 0.6, "rasterized": True}
+    for side, (marker, label) in marks.items():
+        if len(own := shown[sides == side]) or not side:
+            hollow: Any = {"fillstyle": "none", "markeredgewidth": 0.5} if side else {}
+            ax.plot(at[own], observed[own], marker, label=label, **style, **hollow)
 
 
 def surface(
@@ -159,6 +233,30 @@ def _grid(column: pd.Series, margin: float, points: int) -> NDArray:
     return pd.Series([low + (high - low) * share for share in shares]).to_numpy()
 
 
+def _possible_grid(column: pd.Series, margin: float | None) -> NDArray:
+    """Without a `margin`, keep to what the values suggest: amounts, shares, counts or grades."""
+    if margin is not None or column.dtype.kind == "M":
+        return _grid(column, _MARGIN if margin is None else margin, _ALONG)
+    values = column.dropna().astype(float)
+    low, high, is_whole = values.min(), values.max(), (values % 1 == 0).all()
+    reach = 0 if is_whole and high - low <= _MOST_GRADES else _MARGIN * (high - low)
+    first = max(low - reach, 0 if low >= 0 else -np.inf)
+    last = min(high + reach, 1 if low >= 0 and high <= 1 else np.inf)
+    if low > 0 and first == 0:  # Nothing shows that 0 itself is possible.
+        first = low
+    grid = np.linspace(first, last, _ALONG)
+    return np.unique(grid.round()) if is_whole else grid
+
+
+def _levels(column: pd.Series) -> NDArray:
+    """Return the commonest values of a column, in order."""
+    counts = column.value_counts()
+    found = counts[counts > 0].index[:_MOST_GRADES]
+    return np.array(
+        found.sort_values(key=(lambda v: v.astype(str)) if found.dtype == object else None)
+    )
+
+
 def _typical(column: pd.Series) -> object:
     """Return the median of a column of numbers or dates, and the commonest value of any other."""
     if column.dtype.kind not in "iufM":
@@ -171,6 +269,9 @@ def _predict_grid(
 ) -> Prediction:
     """Predict with the `varied` columns on their grid, and the others at typical values."""
     rows = pd.DataFrame({name: _typical(column) for name, column in table.items()} | varied)
+    for option, name in posterior._of_table.encoding.rows.named.items():
+        if option in SHIFTS and name in rows:  # It holds a place among unnamed columns.
+            rows[name] = float(option == "exposure")
     with warnings.catch_warnings():  # The grid goes beyond the training rows on purpose.
         warnings.filterwarnings("ignore", ".* lie far beyond the training rows")
         return posterior._of_table.predict_or_rate(rows)
