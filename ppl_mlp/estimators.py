@@ -26,7 +26,7 @@ from ppl_mlp.models.mlp import MLP
 __all__ = ["BayesianMLPClassifier", "BayesianMLPRegressor"]
 
 _OFFSET = {"offset": True}
-_SHIFTS = _OFFSET | {"exposure": True}
+_SHIFTS = _OFFSET | {"exposure": True, "trials": True}
 _ROW_OPTIONS = _SHIFTS | {"censored": True}
 """Under metadata routing the estimators ask for these, since ignoring one is never meant."""
 
@@ -148,16 +148,23 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
         offset: Any = None,
         exposure: Any = None,
         censored: Any = None,
+        trials: Any = None,
     ) -> Self:
         """Fit, with `sample_weight` as `ppl_mlp.fit`'s `weights`, and its other row options."""
-        rows = {"offset": offset, "exposure": exposure, "censored": censored}
+        rows = {"offset": offset, "exposure": exposure, "censored": censored, "trials": trials}
         return self._fit(X, self._targets(y).astype(float), y, sample_weight, **rows)
 
     def predict(
-        self, X: Any, return_std: bool = False, *, offset: Any = None, exposure: Any = None
+        self,
+        X: Any,
+        return_std: bool = False,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        trials: Any = None,
     ) -> Any:
         """Return the predictive mean and, with `return_std`, the sd of a new observation."""
-        prediction = self._predict(X, offset=offset, exposure=exposure)
+        prediction = self._predict(X, offset=offset, exposure=exposure, trials=trials)
         return (prediction.mean, prediction.std) if return_std else prediction.mean
 
     def score(
@@ -169,12 +176,13 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
         offset: Any = None,
         exposure: Any = None,
         censored: Any = None,
+        trials: Any = None,
     ) -> float:
         """Return R². The options are `fit`'s, and a column that the fit named is read again.
 
         A censored row's error is how far the prediction falls short of its bound.
         """
-        predicted = self.predict(X, offset=offset, exposure=exposure)
+        predicted = self.predict(X, offset=offset, exposure=exposure, trials=trials)
         warn_if_reordered(X, y=y, sample_weight=sample_weight, censored=censored)
         rows = self._row_values(X, weights=sample_weight, censored=censored)
         if rows.censored is None and "censored" in self.posterior_._of_table.encoding.rows.columns:

@@ -2,6 +2,8 @@
 
 from ppl_mlp.models.likelihoods import (
     Bernoulli,
+    Beta,
+    Binomial,
     Categorical,
     Gamma,
     Gaussian,
@@ -11,6 +13,7 @@ from ppl_mlp.models.likelihoods import (
     Laplace,
     Likelihood,
     LogNormal,
+    MultivariateGaussian,
     NegativeBinomial,
     Ordinal,
     Poisson,
@@ -21,6 +24,8 @@ from ppl_mlp.models.likelihoods import (
 
 __all__ = [
     "Bernoulli",
+    "Beta",
+    "Binomial",
     "Categorical",
     "Gamma",
     "Gaussian",
@@ -30,6 +35,7 @@ __all__ = [
     "Laplace",
     "Likelihood",
     "LogNormal",
+    "MultivariateGaussian",
     "NegativeBinomial",
     "Ordinal",
     "Poisson",

@@ -83,20 +83,30 @@ class Posterior:
         """Return the Monte Carlo error of `SMC`'s `log_evidence`, from its independent runs."""
         return self._state.approximation.evidence()[1]
 
-    def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Prediction:
+    def predict(
+        self,
+        X: Any,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        trials: Any = None,
+        weights: Any = None,
+    ) -> Prediction:
         """Return the posterior predictive distribution at `X`, in the training data's units.
 
         Args:
             X: A table, or one row as a dict or a Series.
             offset, exposure: For a fit that had one: an array, one number or a column's name. A
                 column that the fit named is read again.
+            trials, weights: Likewise, for a fit that had trials or precision weights.
 
         Warns:
             FitWarning: For rows later than the training rows, if the targets are
                 serially correlated.
         """
-        warn_if_reordered(X, offset=offset, exposure=exposure)
-        prediction = self._of_table.predict(X, offset=offset, exposure=exposure)
+        given = {"offset": offset, "exposure": exposure, "trials": trials}
+        warn_if_reordered(X, weights=weights, **given)
+        prediction = self._of_table.predict(X, precision=weights, **given)
         warn_if_forecast(self._of_table, self._diagnosis.time, X)
         return prediction
 
@@ -220,6 +230,7 @@ class Posterior:
         offset: Any = None,
         exposure: Any = None,
         censored: Any = None,
+        trials: Any = None,
     ) -> pd.DataFrame:
         """Rank the columns by the log density per row that is lost when each is permuted.
 
@@ -227,7 +238,7 @@ class Posterior:
         The options are `fit`'s, for these rows; a column that the fit named is read again.
         """
         given = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
-        return effects.importance(self._of_table, X, y, **given)
+        return effects.importance(self._of_table, X, y, trials=trials, **given)
 
     def suggest(
         self, candidates: Any, *, n: int = 1, goal: str = "max", seed: int = 0

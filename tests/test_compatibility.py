@@ -38,6 +38,7 @@ def test_each_cell(row):
     part, name, *cells, fused = row
     X = np.random.default_rng(0).normal(size=(30, 2))
     y = (X[:, 0] > 0).astype(int) + (name in ("gamma", "log_normal"))
+    y = {"beta": 0.3 + 0.4 * y, "multivariate_gaussian": X}.get(name, y)
     model = MLP((3,), **{"prior": "normal", "likelihood": "bernoulli", part: name})
     for methods, cell in zip(HEADER[2:-1], cells, strict=True):
         for method in methods.lower().split(", "):

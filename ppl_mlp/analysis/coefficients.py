@@ -21,6 +21,7 @@ from ppl_mlp.models.layers import INPUT, LINEAR, NOISE_HEAD, OUTPUT, WeightBlock
 from ppl_mlp.models.likelihoods import Categorical, Hurdle, Likelihood, Ordinal, Warped
 from ppl_mlp.models.likelihoods.continuous import EXCESS_DF, MIN_DF, NOISE
 from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
+from ppl_mlp.models.likelihoods.multivariate import CORRELATION, PARTIAL_ODDS
 from ppl_mlp.models.likelihoods.positive import LogLink
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
@@ -204,6 +205,9 @@ def _parameters(state: FitState, network: MLPWeights, taken: set[Hashable]) -> I
         for name in likelihood.priors():
             span = state.program.sites[prefix + name].span
             draws = torch.cat([some[:, span].exp() for some in state.some_positions()]).numpy()
+            if name == PARTIAL_ODDS:
+                yield from _correlations(likelihood, draws, targets.columns)
+                continue
             if name == NOISE and prefix + NOISE_HEAD in network.layers.heads:
                 draws = _noise_at_average_row(state, task)
             if name == NOISE or isinstance(base, LogLink):
@@ -215,6 +219,12 @@ def _parameters(state: FitState, network: MLPWeights, taken: set[Hashable]) -> I
             name = f"{name} of the likelihood" if name in taken else name
             for output, own in zip(targets.columns, draws.T, strict=True):
                 yield Term("likelihood", name, output, own)
+
+
+def _correlations(likelihood: Likelihood, odds: Floats, columns: Any) -> Iterator[Term]:
+    found = likelihood.derived({PARTIAL_ODDS: torch.from_numpy(odds)}, len(columns))[CORRELATION]
+    for i, j, draws in zip(*np.tril_indices(len(columns), -1), found.T.numpy(), strict=True):
+        yield Term("likelihood", f"correlation with {columns[j]}", columns[i], draws)
 
 
 def _noise_at_average_row(state: FitState, task: int) -> Floats:

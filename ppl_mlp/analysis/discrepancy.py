@@ -17,7 +17,6 @@ from ppl_mlp._internal.batching import chunks
 from ppl_mlp.analysis.probes import is_network
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.inference.results import Draws, Linearized
-from ppl_mlp.models.resolved import shifted
 from ppl_mlp.prediction.state import FitState
 
 _LEAVES, _DEPTH = 256, 4
@@ -72,7 +71,7 @@ class Perturbed(FitState):
     def components(
         self, batch: Batch, draws: Tensor | None = None, *, linearize: bool = True
     ) -> Distribution:
-        return self.program.distribution(shifted(self.outputs(batch), batch.offset))
+        return self.program.distribution_at(self.outputs(batch), batch)
 
     def outputs(self, batch: Batch) -> Tensor:
         with torch.no_grad():

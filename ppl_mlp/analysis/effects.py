@@ -49,6 +49,7 @@ def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, 
     warn_if_reordered(X, weights=weights)
     inputs, options = state.encoding.inputs, state.encoding.rows
     table, named = inputs.table(X), options.named.get("weights")
+    named = None if options.weight_type == "precision" else named  # Precisions count no rows.
     if weights is None and (named is None or named not in table.columns):
         if named is not None and len(table) > 1:
             warnings.warn(

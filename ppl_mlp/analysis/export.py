@@ -138,7 +138,7 @@ def _observations(state: FitState, rows: Tensor, most: int) -> _Observations:
     would score 2.5 targets at once, by a posterior that has seen none of them.
     """
     batch, given = state.weighted.take(rows), state.data.take(rows).weight
-    if batch.weight is None:
+    if batch.weight is None or state.encoding.rows.weight_type == "sampling":
         return _Observations(batch, rows, "row")
     weight = (torch.ones(len(rows)) if given is None else given).double()
     # The allowance keeps a whole weight's rounding error from becoming one more copy.
@@ -158,10 +158,12 @@ def _observations(state: FitState, rows: Tensor, most: int) -> _Observations:
 
 
 def _row_options(state: FitState, batch: Batch) -> dict[str, NDArray[Any]]:
-    """Return the rows' weights, offset or exposure, and censoring, in the user's units."""
+    """Return the rows' weights, trials, offset or exposure, and censoring, in the user's units."""
     options, found = state.encoding.rows, {}
-    if batch.weight is not None:
-        found["weights"] = batch.weight.double()
+    if (weight := batch.weight if batch.precision is None else batch.precision) is not None:
+        found["weights"] = weight.double() * options.weight_unit
+    if batch.trials is not None:
+        found["trials"] = batch.trials.long()
     if batch.offset is not None:
         offset = batch.offset.double() * options.unit
         found |= {"offset": offset} if "offset" in options.columns else {"exposure": offset.exp()}

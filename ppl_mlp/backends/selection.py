@@ -30,11 +30,12 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
     A model that no fast path supports gets only the note. A fault in a fast path also warns. With
     `required`, anything but the fused kernel is an error.
     """
-    fused = planner.supports(target.program, target.data)
+    fused = planner.supports(target.program, target.data) and target.data.precision is None
     if required and not fused:
         raise ValueError(
             "The fused kernel knows only MLP itself with the built-in priors and likelihoods, "
-            "and censoring only of Gaussian noise or of positive amounts. "
+            "and censoring only of Gaussian noise or of positive amounts. It lacks precision "
+            "weights, Binomial, Beta and MultivariateGaussian. "
             'Use gradient="auto" for this model.'
         )
     if limits.is_wide(target.dim) and not fused:  # Its time goes into products, as torch's does.

@@ -155,8 +155,9 @@ def _answer(given: Explain, question: str, posterior: Posterior) -> pd.DataFrame
 
 
 def _row_options(given: Training, X: pd.DataFrame) -> dict:
-    names = {k: getattr(given, k) for k in ("weights", "offset", "exposure", "censored")}
-    return {option: find([name], X.columns)[0] for option, name in names.items() if name}
+    names = {k: getattr(given, k) for k in ("weights", "offset", "exposure", "censored", "trials")}
+    found = {option: find([name], X.columns)[0] for option, name in names.items() if name}
+    return found | {"weight_type": given.weight_type}
 
 
 def _new_rows(given: Predict | Explain, encoding: Encoding, quiet: bool = False) -> pd.DataFrame:

@@ -53,6 +53,10 @@ class Training(Reading):
     offset: str | None = _row_option("Adds to the linear predictor.")
     exposure: str | None = _row_option("Multiplies the mean of a count or an amount.")
     censored: str | None = _row_option("1 if the true target is higher, -1 if lower, else 0.")
+    trials: str | None = _row_option("The number of trials whose successes the target counts.")
+    weight_type: Literal["frequency", "sampling", "precision"] = Option(
+        "frequency", help="Weights count repeated rows, come from a survey, or divide the variance."
+    )
     check: bool = Option(False, "--check", help="Test each method against known truths.")
     seed: int = _SEED
     device: str = Option("cpu", help="cpu or cuda.")

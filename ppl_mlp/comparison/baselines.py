@@ -23,6 +23,7 @@ from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.splits import Splitter
 from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
 from ppl_mlp.fitting.problem import Problem
+from ppl_mlp.models.dispersion import for_rows
 from ppl_mlp.models.distributions import Joint, SoftCategorical
 from ppl_mlp.models.likelihoods import Tasks
 from ppl_mlp.models.observation import ObservationModel
@@ -112,8 +113,10 @@ class _Column(NamedTuple):
 
 
 def _features(batch: Batch) -> Floats:
-    """An offset is one more input, whose coefficient a baseline has to learn."""
+    """An offset, or the log of the trials, is one more input, whose effect has to be learned."""
     columns = [batch.x] if batch.offset is None else [batch.x, batch.offset[:, None]]
+    if batch.trials is not None:
+        columns.append(batch.trials.log()[:, None])
     return torch.cat([each.double() for each in columns], dim=1).numpy()
 
 
@@ -121,6 +124,7 @@ def _fit_column(
     learn: Learn, batch: Batch, kind: Kind, classes: int, shuffle: bool, seed: int
 ) -> _Column:
     x, y, given = _features(batch), batch.y.numpy(), batch.weight
+    given = given if batch.precision is None else batch.precision
     weight = np.ones(len(y)) if given is None else (given / given.mean()).numpy()
     y = y.round().astype(int) if classes else y
     groups = None if batch.group is None else batch.group.numpy()
@@ -147,6 +151,8 @@ def _fit_column(
         fit = scipy.stats.nbinom.logpmf(y, counts, counts / (counts + mean)) @ weight
         return _Column(predict, dist.NegativeBinomial, {"total_count": counts[fit.argmax(), 0]})
     errors = y - guesses[best]
+    if batch.precision is not None:
+        errors, weight = errors * batch.precision.numpy()[held] ** 0.5, np.ones(len(y))
     scales = (np.sqrt(np.mean(errors**2)) + 1e-9) * np.geomspace(0.1, 1, 40)
     dfs = np.array([4.0, 8.0, 30.0])
     fit = scipy.stats.t.logpdf(errors, dfs[:, None, None], scale=scales[:, None]) @ weight
@@ -188,7 +194,8 @@ class Fitted:
         stacked = torch.stack(values, dim=-1)
         if isinstance(self._encoding, Labels) and len(self._encoding.columns) > 1:
             return SoftCategorical(stacked[..., 0])
-        return _distribution(self._columns, stacked)
+        found = _distribution(self._columns, stacked)
+        return for_rows(found, batch._replace(trials=None), int(len(self._columns) > 1))
 
 
 def _distribution(columns: Sequence[_Column], values: Tensor) -> Distribution:

@@ -96,7 +96,8 @@ def comparison_of(
     """Build a comparison from `entries`, which are ordered split by split."""
     each = len(entries) // len(splits)
     train_rows, test_rows = np.mean([split.sizes for split in splits], axis=0)
-    weights = [RowValues.of(split.testing.extras).weight for split in splits]
+    counts = asked.get("weight_type") != "precision"
+    weights = [RowValues.of(each.testing.extras).weight if counts else None for each in splits]
     design = Design(len(splits), test_rows / train_rows, one_split, weights)
     pool = Pool(entries, design)
     pooled = pool.ranked()

@@ -22,7 +22,7 @@ from ppl_mlp.comparison.store import Store
 from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.repeats import row_codes
-from ppl_mlp.data.rows import RowOptions, scalar
+from ppl_mlp.data.rows import RowOptions, WeightType, scalar
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.joint import refuse_no_table, refuse_table_options
@@ -49,6 +49,8 @@ def compare(
     offset: Any = None,
     exposure: Any = None,
     censored: Any = None,
+    trials: Any = None,
+    weight_type: WeightType = "frequency",
     test: float | tuple[Any, Any] = 0.2,
     folds: int | None = None,
     repeats: int = 1,
@@ -102,7 +104,7 @@ def compare(
         client: A Dask client, or the address of its scheduler, to fit on instead.
 
     The other options are `fit`'s; `until` applies to each sampler, and `tune` chooses one
-    model for all the methods. The scores are weighted by `weights`.
+    model for all the methods. The scores are weighted by `weights`, unless those are precisions.
     A method that fails gets a row that says why.
     """
     test, validation, n_jobs = scalar(test), scalar(validation), scalar(n_jobs)
@@ -115,11 +117,13 @@ def compare(
     if not models:
         raise ValueError("Got no models; give at least one.")
     rows = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
+    rows["trials"] = trials
     if data is not None:
         unused = {"X": X, "y": y, **rows, "test": test, "folds": folds, "repeats": repeats}
         unused |= {"groups": groups, "shuffle": shuffle, "check": check, "baselines": baselines}
         unused |= {"folder": folder, "standardize": standardize, "whiten": whiten, "squash": squash}
         unused |= {"validation": validation, "tune": tune, "device": device}
+        unused["weight_type"] = weight_type
         refuse_table_options(compare, unused)
         options = replace(options, progress=progress and workers.here)
         comparison = compare_joint(models, data, given, reference, options, workers)
@@ -133,6 +137,8 @@ def compare(
     }
     preparation: dict[str, Any] = {**scaling, "validation": validation, "shuffle": shuffle}
     preparation |= RowOptions.of(rows).named  # Arrays are left out: each split cuts its own.
+    if weight_type != "frequency":  # A folder of fits made without the option stays valid.
+        preparation["weight_type"] = weight_type
     warn_if_reordered(X, y=y, groups=groups, **rows)
     warn_if_pair_is_reordered(test, "test")
     warn_if_pair_is_reordered(validation, "validation")

@@ -1,10 +1,11 @@
 """A short description of how a user's table was encoded."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from ppl_mlp.data.columns import Categories, Dates, Indices
 from ppl_mlp.data.encoding import Encoding, Inputs
+from ppl_mlp.data.rows import RowOptions
 from ppl_mlp.data.shaped import ShapedInputs
 from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
 from ppl_mlp.data.wording import listed
@@ -47,11 +48,29 @@ def account(
     lacking = "a target or a weight" if "weights" in encoding.rows.columns else "a target"
     if without_target:
         lines.append(f"Left out for lack of {lacking}: {_counted(without_target, 'row')}")
+    lines += _row_options(encoding.rows)
     if own_code and inputs.scaling.rescales:
         lines.append("The model gets standardised inputs. To keep their units: standardize=False")
     if own_code and inputs.names != list(inputs.columns):
         lines.append(f"Positions in the model's x: {positions(inputs)}")
     return "\n- ".join([opening, *reasons, *lines])
+
+
+def _row_options(options: RowOptions) -> Iterator[str]:
+    if "trials" in options.columns:
+        yield "The target counts successes out of the trials, under a binomial likelihood"
+    if options.weight_type == "sampling":
+        yield "Sampling weights: their scale does not matter, and errors follow a sandwich estimate"
+    elif options.weight_type == "precision":
+        yield (
+            "Precision weights: they divide the noise variance, and the noise is stated for a "
+            f"weight of {options.weight_unit:.4g}"
+        )
+    elif "weights" in options.columns:
+        yield (
+            "Frequency weights: each counts as that many identical rows. To overrule that: "
+            'weight_type="sampling" or "precision"'
+        )
 
 
 def positions(inputs: Inputs) -> str:

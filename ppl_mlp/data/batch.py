@@ -21,6 +21,8 @@ class Batch(NamedTuple):
         censored: 1 where the true target is above `y`, -1 where it is below, and else 0.
         unseen: For rows to predict, ``(rows, categories)``: a hash of each level that the training
             rows lacked, and 0 for any other.
+        trials: The number of trials whose successes `y` counts.
+        precision: Divides the variance of the row's noise.
     """
 
     x: Tensor
@@ -31,6 +33,8 @@ class Batch(NamedTuple):
     offset: Tensor | None = None
     censored: Tensor | None = None
     unseen: Tensor | None = None
+    trials: Tensor | None = None
+    precision: Tensor | None = None
 
     @property
     def rows(self) -> int:
@@ -41,6 +45,11 @@ class Batch(NamedTuple):
         """Return how many densities each row counts as. A censored row gives a probability."""
         count = 1.0 if self.weight is None else self.weight.reshape(self.rows, -1).mean(1)
         return count if self.censored is None else count * (self.censored == 0)
+
+    @property
+    def conditions(self) -> list[Tensor]:
+        """Return whatever a row's distribution depends on, besides its inputs."""
+        return [each for each in (self.offset, self.trials, self.precision) if each is not None]
 
     def take(self, rows: Any) -> Self:
         """Return the rows that a slice or a tensor of indices selects, or all for None."""

@@ -14,7 +14,7 @@ from ppl_mlp.data.checks import Floats, Mask, as_frame, distinct_columns, is_nam
 from ppl_mlp.data.columns import Categories, Encoder, Indices, Number, as_groups, learn_encoders
 from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.outliers import WildCells, without_wild
-from ppl_mlp.data.rows import RowOptions, RowValues
+from ppl_mlp.data.rows import RowOptions
 from ppl_mlp.data.scaling import Scaling
 from ppl_mlp.data.tables.values import ParseOptions, parsed
 from ppl_mlp.data.targets import Targets
@@ -270,7 +270,7 @@ class Encoding:
 
     def per_row(self, extras: pd.DataFrame, dtype: torch.dtype = torch.float64) -> dict[str, Any]:
         """Return the fields of a `Batch` that the per-row options among `extras` give."""
-        values = RowValues.of(extras)
+        values = self.rows.values(extras)
         if values.offset is not None:
             values = values._replace(offset=values.offset / self.rows.unit)
         given = values._asdict().items()

@@ -1,9 +1,9 @@
-"""What a row may carry besides its inputs and target: a weight, an offset, and censoring."""
+"""What a row may carry besides its inputs and target: a weight, an offset, censoring, trials."""
 
 import warnings
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,14 @@ from ppl_mlp._internal.settings import unknown
 from ppl_mlp.data.tables.values import DataWarning, ParseOptions, parsed
 
 SHIFTS = ("offset", "exposure")
+WeightType = Literal["frequency", "sampling", "precision"]
 
 _EXPECTED: dict[str, tuple[str, Any]] = {
     "weights": ("a number from 0 up", lambda values: (values >= 0) & np.isfinite(values)),
     "offset": ("a finite number", np.isfinite),
     "exposure": ("a positive number", lambda values: (values > 0) & np.isfinite(values)),
     "censored": ("1 (above y), -1 (below y) or 0", lambda values: np.isin(values, (-1, 0, 1))),
+    "trials": ("a whole number from 1", lambda v: (v >= 1) & np.isfinite(v) & (v == v.round())),
 }
 
 
@@ -28,12 +30,15 @@ class RowValues(NamedTuple):
     weight: Any = None
     offset: Any = None
     censored: Any = None
+    trials: Any = None
+    precision: Any = None
 
     @classmethod
     def of(cls, extras: pd.DataFrame) -> Self:
         found = {str(name): np.array(extras[name], float) for name in extras if name in _EXPECTED}
         shifts = [np.log(v) if k == "exposure" else v for k, v in found.items() if k in SHIFTS]
-        return cls(found.get("weights"), sum(shifts) if shifts else None, found.get("censored"))
+        offset = sum(shifts) if shifts else None
+        return cls(found.get("weights"), offset, found.get("censored"), found.get("trials"))
 
     def take(self, rows: Any) -> Self:
         return type(self)(*(None if values is None else values[rows] for values in self))
@@ -47,11 +52,45 @@ class RowOptions:
     """This maps each option that was given to its column of X, or to None for an array."""
     unit: float = 1.0
     """An offset is divided by this, to bring it to the units of the network's output."""
+    weight_type: WeightType = "frequency"
+    weight_unit: float = 1.0
+    """Weights are divided by this."""
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
+    def of(cls, given: Mapping[str, Any], weight_type: WeightType = "frequency") -> Self:
+        if not isinstance(weight_type, str) or weight_type not in get_args(WeightType):
+            raise ValueError(unknown("weight_type", weight_type, get_args(WeightType)))
+        if weight_type != "frequency" and given.get("weights") is None:
+            raise ValueError(
+                f"Got weight_type={weight_type!r} without weights. Pass weights= too, or leave "
+                "weight_type out."
+            )
         options = (k for k, value in given.items() if k in _EXPECTED and value is not None)
-        return cls({k: scalar(given[k]) if is_name(given[k]) else None for k in options})
+        columns = {k: scalar(given[k]) if is_name(given[k]) else None for k in options}
+        return cls(columns, weight_type=weight_type)
+
+    def values(self, extras: pd.DataFrame) -> RowValues:
+        """Return the options among `extras`, with the weights taken as `weight_type` says."""
+        found = RowValues.of(extras)
+        if found.weight is None:
+            return found
+        weight = found.weight / self.weight_unit
+        if self.weight_type != "precision":
+            return found._replace(weight=weight)
+        if not weight.all():
+            raise ValueError(
+                f"weights holds 0 in row {extras.index[weight == 0][0]}; expected a positive "
+                "precision, since 0 would make the noise infinite. Correct it, or drop the row."
+            )
+        return found._replace(weight=None, precision=weight)
+
+    @property
+    def neutral(self) -> dict[str, float]:
+        """Map each option that a prediction needs to its value for a plain row."""
+        found = {"offset": 0.0, "exposure": 1.0, "trials": 1.0}
+        if self.weight_type == "precision":
+            found["weights"] = self.weight_unit
+        return {option: value for option, value in found.items() if option in self.columns}
 
     @property
     def named(self) -> dict[str, Hashable]:
@@ -82,7 +121,7 @@ class RowOptions:
                     continue
                 if value is None or value not in frame.columns:
                     where = "an array" if value is None else f"the column {value!r}, which X lacks"
-                    how = ", as an array or one number" if option in SHIFTS else ""
+                    how = ", as an array or one number" if option in self.neutral else ""
                     remedy = f"Pass {option}= for these rows{how}."
                     raise ValueError(f"The fit took its {option} from {where}. {remedy}")
             elif isinstance(value, int | float):

@@ -91,6 +91,12 @@ class Amounts(Numbers):
     accepts = staticmethod(lambda values: values >= 0)
 
 
+class Proportions(Numbers):
+    expected = "shares strictly between 0 and 1; for successes out of a total, pass `trials`"
+    # Fits run in single precision, where a share must not round to either end.
+    accepts = staticmethod(lambda values: (values > 1e-38) & (values < 1 - 3e-8))
+
+
 class Indicators(Numbers):
     """Encodes multi-label targets, with one column of 0, 1 or a probability for each label."""
 
@@ -232,8 +238,8 @@ Targets = Numbers | Labels | TaskColumns
 
 
 def impossible(encoding: Targets, values: Any) -> Mask:
-    """Mark the cells that a likelihood of counts or amounts cannot give, as ``(rows, columns)``."""
-    if isinstance(encoding, Counts | Positives | Amounts):
+    """Mark the cells that the likelihood's support leaves out, as ``(rows, columns)``."""
+    if isinstance(encoding, Counts | Positives | Amounts | Proportions):
         return ~encoding.accepts(encoding.scaled(values))
     if not isinstance(encoding, TaskColumns):
         return np.zeros((len(as_frame(values, "y")), 1), bool)

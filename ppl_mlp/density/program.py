@@ -19,6 +19,7 @@ from ppl_mlp.density.family import has_weights, site_weights
 from ppl_mlp.density.numerics import in_double
 from ppl_mlp.density.observing import Observing
 from ppl_mlp.density.weights import Weights
+from ppl_mlp.models.dispersion import for_rows
 from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.resolved import shifted
@@ -263,8 +264,12 @@ class Program(ABC):
             return torch.ones(batch.rows, 1)
         return batch.weight.reshape(batch.rows, -1)[:, :1]
 
+    def distribution_at(self, outputs: Tensor, batch: Batch) -> Distribution:
+        """Build y's distribution under the offsets, trials and precisions of `batch`."""
+        plain = self.distribution(shifted(outputs, batch.offset))
+        return for_rows(plain, batch, len(self.row_shape))
+
     def log_likelihoods(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Return each row's log likelihood under each draw's `outputs`, as ``(draws, rows)``."""
         with unvalidated():
-            distribution = self.distribution(shifted(outputs, batch.offset))
-            return self.likelihood.log_likelihood(distribution, batch)
+            return self.likelihood.log_likelihood(self.distribution_at(outputs, batch), batch)

@@ -50,6 +50,7 @@ def linear_fit(network: MLPWeights, data: Batch) -> Named:
     design = torch.cat([x, x.new_ones(len(x), int(network.layers.bias))], dim=1).double()
     for likelihood, columns, prefix in network.resolved.tasks:
         targets = y.reshape(len(y), -1)[:, columns].double()
+        targets = targets if data.trials is None else targets / data.trials[:, None]
         rows = ~targets.isnan().any(1)
         offset = 0 if data.offset is None else data.offset[rows, None]
         response = likelihood.response(targets[rows]) - offset

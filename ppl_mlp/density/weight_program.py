@@ -67,7 +67,8 @@ class WeightProgram(Program):
         return weights * (~batch.y.isnan()).repeat_interleave(units, dim=1)
 
     def named(self, positions: Tensor) -> Named:
-        return super().named(positions) | over_draws(self.network.weights, positions)
+        sites = super().named(positions) | over_draws(self.network.weights, positions)
+        return sites | self.likelihood.derived(sites, self._resolved.outputs)
 
     def outputs(
         self, positions: Tensor, x: Tensor, products: Callable[[slice], Product] | None = None

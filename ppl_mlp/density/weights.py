@@ -11,6 +11,7 @@ from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.outliers import without_wild
 from ppl_mlp.density.execution import Execution, Site
+from ppl_mlp.models.dispersion import for_rows
 from ppl_mlp.models.layers import Layers, Product, WeightBlock
 from ppl_mlp.models.likelihoods import NOISE, NOISE_HEAD, role
 from ppl_mlp.models.priors import scale_site
@@ -139,6 +140,7 @@ class Weights:
         outputs = torch.cat([heads, own.expand(*heads.shape[:-1], -1)], dim=-1)
         with unvalidated():
             distribution = self.distribution(shifted(outputs[None], batch.offset))
+            distribution = for_rows(distribution, batch, int(self.resolved.outputs > 1))
             by_row = self.resolved.likelihood.log_likelihood(distribution, batch)
         return by_row.sum(dtype=torch.float64)
 

@@ -8,6 +8,7 @@ from ppl_mlp._internal.progress import Progress
 from ppl_mlp.analysis.diagnosis import FitWarning, UnreliableFitWarning
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
+from ppl_mlp.data.rows import WeightType
 from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.joint import JointProblem, prepare_joint, refuse_no_table, refuse_table_options
 from ppl_mlp.fitting.problem import Problem, prepare, resume, warn_of_rescaling
@@ -31,6 +32,8 @@ def fit(
     offset: Any = None,
     exposure: Any = None,
     censored: Any = None,
+    trials: Any = None,
+    weight_type: WeightType = "frequency",
     seed: int = 0,
     standardize: bool | None = None,
     whiten: bool = False,
@@ -60,10 +63,14 @@ def fit(
             `SGHMC` on a large table, or `NUTS` with `data`;
             `Posterior.method` says which.
         weights: Multiply each row's log likelihood, so that 2 counts as the row twice. Like the
-            next three, it is an array, or the name of a column of `X`, which is then no input.
+            next four, it is an array, or the name of a column of `X`, which is then no input.
         offset: Adds to the linear predictor as it is: to the mean, its logarithm or the logit.
         exposure: The same as an offset of its logarithm.
         censored: 1 where the true target is above `y`, -1 where it is below, and else 0.
+        trials: The number of trials whose successes `y` counts. It chooses `Binomial`.
+        weight_type: ``"frequency"`` weights count repeated rows. ``"sampling"`` weights are a
+            survey's: their scale does not matter, and intervals follow a sandwich estimate.
+            ``"precision"`` weights divide the noise variance, as in weighted least squares.
         seed: The same seed gives the same fit. The global random state is left alone.
         standardize: Give the inputs, and an `MLP`'s real-valued targets, zero mean and unit sd.
             With False, the priors apply to raw units. The default, None, standardises too, and
@@ -93,11 +100,12 @@ def fit(
     if until is not None and not isinstance(given, Sampler | str):
         raise ValueError(f"`until` needs a sampler; {type(given).__name__} cannot go on.")
     rows: dict[str, Any] = {"weights": weights, "offset": offset, "exposure": exposure}
-    rows |= {"censored": censored, "groups": groups}
+    rows |= {"censored": censored, "trials": trials, "groups": groups}
     scaling: dict[str, Any] = {"standardize": standardize, "whiten": whiten, "squash": squash}
     problem: Problem | JointProblem
     if data is not None:
         rest = {"validation": validation, "shuffle": shuffle, "tune": tune, "device": device}
+        rest["weight_type"] = weight_type
         refuse_table_options(fit, {"X": X, "y": y, **rows, **scaling, **rest})
         problem = prepare_joint(model, data, start)
     else:
@@ -107,11 +115,18 @@ def fit(
         if start is None:
             scaling["standardize"] = standardize is None or standardize
             problem = prepare(
-                model, X, y, validation=validation, shuffle=shuffle, **rows, **scaling
+                model,
+                X,
+                y,
+                validation=validation,
+                shuffle=shuffle,
+                weight_type=weight_type,
+                **rows,
+                **scaling,
             )
             warn_of_rescaling([model], standardize)
         else:
-            problem = resume(start, model, X, y, validation, shuffle, **rows)
+            problem = resume(start, model, X, y, validation, shuffle, weight_type, **rows)
     Progress(progress).say(problem.account)
     chosen = method_for(given, problem.target())
     if isinstance(problem, Problem):

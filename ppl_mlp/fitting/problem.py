@@ -20,7 +20,7 @@ from ppl_mlp.data.checks import Examples, Floats, as_examples
 from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.outliers import WildCells, describe_wild, wild_cells
-from ppl_mlp.data.rows import RowOptions, RowValues, scalar
+from ppl_mlp.data.rows import RowOptions, WeightType, scalar
 from ppl_mlp.data.shaped import ShapedInputs, flattened, numbers_of, row_shape
 from ppl_mlp.data.splits import codes
 from ppl_mlp.data.tables.values import DataWarning, ParseOptions
@@ -42,6 +42,7 @@ from ppl_mlp.density.target import Start
 from ppl_mlp.density.validation import Validation
 from ppl_mlp.fitting import modules
 from ppl_mlp.fitting.positions import layout_for
+from ppl_mlp.fitting.row_options import check_row_options, check_trials, with_weight_unit
 from ppl_mlp.fitting.structure import describe_structure, with_structure
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Approximation
@@ -118,6 +119,7 @@ def prepare(
     shuffle: bool = True,
     left_out: Mapping[Hashable, str] | None = None,
     parse_options: ParseOptions = ParseOptions(),
+    weight_type: WeightType = "frequency",
     **extras: Any,
 ) -> Problem:
     if isinstance(model, type) or not callable(model):
@@ -130,7 +132,8 @@ def prepare(
             "likelihood with Network(module), or write forward(self, x, y=None) as a Pyro model."
         )
     examples, kept = examples_for(model, X, y, **extras)
-    options, rows = RowOptions.of(extras), RowValues.of(examples.extras)
+    options = with_weight_unit(RowOptions.of(extras, weight_type), examples.extras, model)
+    rows = options.values(examples.extras)
     examples = examples._replace(targets=with_merged_labels(examples.targets, rows.weight))
     inputs, targets, _ = examples
     reading, notes = FLAT, list[str]()
@@ -163,7 +166,7 @@ def prepare(
             input_code = replace(input_code, frozen=flat)
         if model.pretrained:
             model = modules.with_its_classes(model, flat, _tensor(scaled[:2], flat.dtype), targets)
-    guessed = isinstance(model, NeuralModel) and model.likelihood == "auto"
+    guessed = isinstance(model, NeuralModel) and model.likelihood == "auto" and rows.trials is None
     program: Program
     reasons: tuple[str, ...] = ()
     if isinstance(model, MLP | Network):
@@ -225,7 +228,7 @@ def _learn_columns(
     scaling: Mapping[str, Any],
 ) -> tuple[Inputs, Floats, WildCells]:
     """Learn the encoding of a table's columns, and return what `Inputs.learn` does."""
-    targets, weight = examples.targets, RowValues.of(examples.extras).weight
+    targets, weight = examples.targets, options.values(examples.extras).weight
     has_scales = isinstance(model, MLP) and isinstance(model.prior, LearnedScales)
     # A function may read its columns by position, and may want a constant or an index.
     code, unscaled, wild = Inputs.learn(
@@ -300,7 +303,7 @@ def _leaves_open(given: Any, earlier: Any) -> bool:
 
 
 def _extent(encoding: Encoding, examples: Examples, unscaled: Any, wild: WildCells) -> Extent:
-    weight = RowValues.of(examples.extras).weight
+    weight = encoding.rows.values(examples.extras).weight
     extent = Extent.of(unscaled, encoding.inputs.indicators, wild.inputs, weight)
     if not isinstance(encoding.targets, Numbers) or examples.targets.shape[1] > 1:
         return extent
@@ -314,13 +317,20 @@ def _takes_targets(module: torch.nn.Module) -> bool:
 
 
 def resume(
-    earlier: Posterior, model: Any, X: Any, y: Any, validation: Any, shuffle: bool, **extras: Any
+    earlier: Posterior,
+    model: Any,
+    X: Any,
+    y: Any,
+    validation: Any,
+    shuffle: bool,
+    weight_type: WeightType = "frequency",
+    **extras: Any,
 ) -> Problem:
     """Encode new rows with an `earlier` fit's model and units, to warm-start from that fit."""
     if not isinstance(earlier, Posterior):
         raise ValueError(f"Got start={earlier!r}; expected the Posterior of an earlier fit.")
     examples, kept = examples_for(earlier.model, X, y, **extras)
-    options = RowOptions.of(extras)
+    options = with_weight_unit(RowOptions.of(extras, weight_type), examples.extras, earlier.model)
     if not _leaves_open(model, earlier.model):
         raise ValueError("`start` is a fit of another model; pass start.model as the model.")
     state = earlier._of_table
@@ -341,7 +351,14 @@ def resume(
         )
         rescales = encoding.inputs.scaling.rescales
         return prepare(
-            model, X, y, standardize=rescales, validation=validation, shuffle=shuffle, **extras
+            model,
+            X,
+            y,
+            standardize=rescales,
+            validation=validation,
+            shuffle=shuffle,
+            weight_type=weight_type,
+            **extras,
         )
     if isinstance(scaled := program.model, MLP | Network):
         allowing = cast(likelihoods.Likelihood, scaled.likelihood).allowing(examples.targets)
@@ -360,7 +377,7 @@ def resume(
         own_code=not isinstance(earlier.model, MLP),
     )
     unscaled = encoding.inputs.unscaled(examples.inputs)
-    weight = RowValues.of(examples.extras).weight
+    weight = encoding.rows.values(examples.extras).weight
     wild = _wild(encoding.inputs, unscaled, examples.targets, weight)
     wild = _among_numbers(wild, encoding.targets, examples.targets, weight)
     _warn_of(wild, examples, unscaled, encoding, pulled_in=False)
@@ -430,7 +447,8 @@ def given_rows(problem: Problem, pair: Any, role: str) -> Examples:
     Rows are left out if the training rows chose a likelihood that cannot give their targets.
     """
     options, inputs = problem.encoding.rows, problem.encoding.inputs
-    for option in options.columns.keys() - options.named.keys() - {"weights"}:
+    optional = {"weights"} - options.neutral.keys()
+    for option in options.columns.keys() - options.named.keys() - optional:
         raise ValueError(
             f"The {role} rows need their own {option}. Make it a column of X, and name that."
         )
@@ -451,32 +469,14 @@ def given_rows(problem: Problem, pair: Any, role: str) -> Examples:
     return examples
 
 
-def _check_row_options(problem: Problem) -> None:
-    data, program, targets = problem.data, problem.program, problem.encoding.targets
-    if data.offset is not None:
-        heads = program.network.resolved.layers.heads if program.network else {}
-        if heads.get(likelihoods.OUTPUT) != 1:
-            raise ValueError(
-                "An offset adds to one linear predictor, so it needs an MLP or a Network with one "
-                "target, other than unordered classes. Your own model can read it from x."
-            )
-    if data.censored is not None:
-        if not isinstance(targets, Numbers) or program.row_shape:
-            raise ValueError("`censored` needs a single numeric target, as a vector.")
-        if isinstance(targets, Counts | Amounts) and ((data.censored < 0) & (data.y == 0)).any():
-            raise ValueError("A target of 0 is marked as censored below, but none is below 0.")
-        program.log_likelihoods(
-            program.outputs(data.x.new_zeros(1, program.dim), data.x[:2]), data.take(slice(2))
-        )
-
-
 def _checked(problem: Problem, given: Any, shuffle: bool) -> Problem:
     """Check the rows against the model, and add the validation rows or their fraction."""
-    _check_row_options(problem)
+    check_row_options(problem.program, problem.data, problem.encoding.targets)
     problem.program.check(problem.data)
     if isinstance(given, tuple | list) and len(given) == 2:
         examples = given_rows(problem, given, "validation")
         rows = _batch(problem.program, problem.encoding, examples)
+        check_trials(problem.program, rows)
         return replace(problem, validation=Validation(given=rows, shuffle=shuffle))
     if isinstance(given := scalar(given), float) and 0 < given < 1:
         return replace(problem, validation=Validation(given, shuffle=shuffle))

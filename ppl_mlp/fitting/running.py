@@ -18,6 +18,7 @@ from ppl_mlp.fitting.joint import JointProblem
 from ppl_mlp.fitting.precision import lost_precision
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.fitting.until import Until, sample_until
+from ppl_mlp.inference.curvature.sandwich import with_sandwich
 from ppl_mlp.inference.mcmc.runtime_estimate import warn_if_long
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.method import BuiltIn, Method, refuse_unsuited
@@ -120,6 +121,11 @@ def _run(problem: Problem | JointProblem, method: Method, options: RunOptions, l
     def noted(found: Approximation) -> Approximation:
         return replace(found, notes=(*target.notes, *found.notes))
 
+    def finished(found: Approximation) -> Approximation:
+        if isinstance(problem, Problem) and problem.encoding.rows.weight_type == "sampling":
+            found = with_sandwich(found, target if device == placement.CPU else plain)
+        return noted(found)
+
     def diagnosed(found: Draws) -> Diagnosis:
         return problem.diagnose(problem.state(noted(found), target.path), method)
 
@@ -129,11 +135,11 @@ def _run(problem: Problem | JointProblem, method: Method, options: RunOptions, l
                 method.segments(target, generator, progress), device
             )
         draws, diagnosis = sample_until(options.until, segments, diagnosed, clock)
-        return _Run(noted(draws), target, _as_run(method, draws), clock(), diagnosis)
+        return _Run(finished(draws), target, _as_run(method, draws), clock(), diagnosis)
     with placement.working_on(device):
         result = _checked(method.run(target, generator=generator, progress=progress), target)
     result = placement.moved(result, placement.CPU)
-    return _Run(noted(result), target, _as_run(method, result), clock(), None)
+    return _Run(finished(result), target, _as_run(method, result), clock(), None)
 
 
 def _as_run(method: Method, found: Approximation) -> Method:

@@ -66,7 +66,7 @@ def distinct_rows(
     x: Floats, targets: pd.DataFrame, rows: RowValues
 ) -> tuple[Floats, pd.DataFrame, RowValues]:
     """Merge equal rows into one with their total weight, so that weights and copies look alike."""
-    others = [each for each in (rows.offset, rows.censored) if each is not None]
+    others = [each for each in rows._replace(weight=None) if each is not None]
     codes = row_codes(np.column_stack([row_codes(x, targets), *others]).astype(float))
     first, weight = merged(codes, rows.weight)
     if len(first) < len(x):
@@ -92,7 +92,7 @@ def choose(
     usual = defaults.likelihood(suited, targets, rows.weight, chose_layers=chose_layers)
     if not chose_layers and suited is given:  # Named layers go with the plain Gaussian.
         return Choice(usual, usual)
-    may_warp = given in OPEN and rows.offset is None and rows.censored is None
+    may_warp = given in OPEN and all(each is None for each in rows._replace(weight=None))
     if may_warp and isinstance(usual, LocationScale) and targets.shape[1] == 1:
         usual = defaults.warped(pilot, targets, usual)
     if not isinstance(usual, Tasks):
@@ -158,6 +158,8 @@ def _scores(
     if support.negatives or above.sum() < _FEWEST_POSITIVE or (np.abs(logs) > _LARGEST_LOG).any():
         return {}
     if isinstance(usual, LocationScale) and rows.offset is not None:  # It adds to the mean.
+        return {}
+    if rows.precision is not None:  # Screening takes every row's noise to be alike.
         return {}
     weight = as_counts(rows.weight[above], above.sum())
     counts = not support.fractions and median(y[above, 0], weight) <= _LARGEST_COUNT

@@ -15,6 +15,7 @@ from ppl_mlp.models.likelihoods import OPEN, Gamma, Hurdle, Likelihood, Negative
 from ppl_mlp.models.likelihoods.classes import Bernoulli, Categorical, Ordinal, is_ordered
 from ppl_mlp.models.likelihoods.continuous import Gaussian, Heteroscedastic, LocationScale, StudentT
 from ppl_mlp.models.likelihoods.positive import Weibull
+from ppl_mlp.models.likelihoods.proportions import Binomial
 from ppl_mlp.models.likelihoods.support import SUPPORTS, Support
 from ppl_mlp.models.likelihoods.warped import Warped
 from ppl_mlp.models.pilot import Pilot
@@ -109,7 +110,9 @@ def likelihood(
 def for_row_options(
     given: Any, targets: pd.DataFrame, options: Collection[str], *, chose_layers: bool
 ) -> Any:
-    """Choose an open likelihood that suits an exposure or censoring. Leave any other as it is."""
+    """Choose an open likelihood that suits the per-row options. Leave any other as it is."""
+    if "trials" in options and given in OPEN:
+        return Binomial()
     if given not in OPEN or given == "classification" or targets.dtypes.iloc[0].kind not in "iuf":
         return given
     if "exposure" in options:

@@ -122,6 +122,39 @@ class PreciseGamma(dist.Gamma):
         return super().log_prob(value.double())
 
 
+class PreciseBinomial(dist.Binomial):
+    def log_prob(self, value: Tensor) -> Tensor:
+        successes, trials = value.double(), self.total_count
+        failures = trials - successes
+        ways = (trials + 1).lgamma() - (successes + 1).lgamma() - (failures + 1).lgamma()
+        return ways + successes * logsigmoid(self.logits) + failures * logsigmoid(-self.logits)
+
+
+class PreciseBeta(dist.Beta):
+    def log_prob(self, value: Tensor) -> Tensor:
+        a, b, value = self.concentration1, self.concentration0, value.double()
+        log_beta = a.lgamma() + b.lgamma() - (a + b).lgamma()
+        return (a - 1) * value.log() + (b - 1) * (-value).log1p() - log_beta
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """Stay strictly between 0 and 1, in single precision too."""
+        single = torch.finfo(torch.float32)
+        return super().sample(sample_shape).clamp(single.tiny, 1 - single.eps)
+
+
+class UnrolledMultivariateNormal(dist.MultivariateNormal):
+    """Solves its triangular system by forward substitution, which the compiled path can trace."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        root, rest, terms = self.scale_tril, value - self.loc, []
+        for i in range(size := self.event_shape[0]):
+            z = rest[..., 0] / root[..., i, i]
+            terms.append(-0.5 * z * z - root[..., i, i].log())
+            if i + 1 < size:
+                rest = rest[..., 1:] - z[..., None] * root[..., i + 1 :, i]
+        return sum(terms[1:], terms[0]) - size * math.log(2 * math.pi) / 2
+
+
 class PreciseWeibull(Unchecked):
     """This Weibull distribution works with logarithms throughout. Its shape is ``1 / noise``."""
 

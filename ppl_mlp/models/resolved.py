@@ -77,7 +77,10 @@ class ResolvedMLP:
         for prior, blocks in self.priors.items():
             weights |= prior.sample(blocks, like)
         parameters = {
-            prefix + site: latent(prefix + site, own.distribution(like).expand([len(columns)]))
+            prefix + site: latent(
+                prefix + site,
+                own.distribution(like).expand([likelihood.size_of(site, len(columns))]),
+            )
             for likelihood, columns, prefix in self.tasks
             for site, own in likelihood.priors().items()
         }

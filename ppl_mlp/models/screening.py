@@ -73,7 +73,8 @@ class Screening:
         code: Any = encoding
         y, scale = torch.tensor(code.encode(targets)[:, 0]), float(code.scale[0])
         zero, half = y.new_tensor(-code.loc[0] / scale), 0.5 / scale if self._counts else 0.0
-        offset, side = (None if each is None else torch.tensor(each) for each in self._rows[1:])
+        given = self._rows.offset, self._rows.censored
+        offset, side = (None if each is None else torch.tensor(each) for each in given)
         offset = None if offset is None else offset / likelihood.output_unit(encoding)
         batch = Batch(y, y, offset=offset, censored=side)
         with torch.no_grad(), unvalidated(), np.errstate(all="ignore"):

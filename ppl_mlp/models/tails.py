@@ -70,7 +70,7 @@ def _known_tail(distribution: Distribution, value: Tensor, side: Tensor) -> Tens
         case distributions.Poisson(rate=rate):
             return _gamma_tail((value + 1).to(rate), rate, -side)
         case distributions.NegativeBinomial(total_count=count, logits=logits):
-            return _beta_tail((value + 1).to(logits), count, logits, -side)
+            return beta_tail((value + 1).to(logits), count, logits, -side)
         case distributions.MixtureSameFamily(event_shape=()) as mixture:
             each = log_tail(mixture.component_distribution, value[..., None], side[..., None])
             return (each + mixture.mixture_distribution.logits).logsumexp(-1)
@@ -147,7 +147,7 @@ def _gamma_tail(shape: Tensor, x: Tensor, side: Tensor) -> Tensor:
     return _unimodal_tail(log_density, x.log(), x - shape, shape.rsqrt(), side)
 
 
-def _beta_tail(a: Tensor, b: Tensor, logit: Tensor, side: Tensor) -> Tensor:
+def beta_tail(a: Tensor, b: Tensor, logit: Tensor, side: Tensor) -> Tensor:
     """Integrate over the logit of a beta variable."""
 
     def log_density(v: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats, as_frame, is_named, select
 from ppl_mlp.data.rows import RowOptions, RowValues, scalar
 from ppl_mlp.data.tables.values import DataWarning, ParseOptions
-from ppl_mlp.data.targets import Numbers, Targets, describe_impossible, impossible
+from ppl_mlp.data.targets import Numbers, Proportions, Targets, describe_impossible, impossible
 from ppl_mlp.models.likelihoods import Tasks
 from ppl_mlp.models.observation import ObservationModel, log_mixture
 
@@ -108,11 +108,15 @@ class Prediction(ABC):
                 DataWarning,
                 stacklevel=2,
             )
-            possible = select(y, self._targets.columns, "y").mask(cells, 1)
+            possible = select(y, self._targets.columns, "y").astype(object)
+            possible = possible.mask(cells, _possible(self._targets, len(cells))).infer_objects()
             return np.where(cells.any(1), -np.inf, self.log_prob(possible, censored=censored))
         encoded = self._targets.encode(y)
         if len(encoded) != len(self):
             raise ValueError(f"y has {len(encoded)} rows, but {len(self)} were predicted.")
+        if (trials := self._batch.trials) is not None and (trials.numpy() < encoded.T).any():
+            message = "y holds more successes than trials. Such rows have a log density of -inf."
+            warnings.warn(message, DataWarning, stacklevel=2)
         scored = self._batch._replace(y=torch.from_numpy(encoded), weight=None)
         if censored is not None:
             if not isinstance(self._targets, Numbers) or encoded.shape[1] > 1:
@@ -221,6 +225,12 @@ class Prediction(ABC):
         array = joined.movedim(0, rows_axis).numpy()
         array.flags.writeable = False
         return array
+
+
+def _possible(targets: Targets, rows: int) -> Any:
+    """Return a value that each numeric column's likelihood can give."""
+    parts = getattr(targets, "parts", [targets] * len(targets.columns))
+    return np.tile([0.5 if isinstance(part, Proportions) else 1.0 for part in parts], (rows, 1))
 
 
 def _floored(values: Any, likelihood: ObservationModel) -> Any:

@@ -20,13 +20,11 @@ from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.data.extent import Extent
-from ppl_mlp.data.rows import SHIFTS
 from ppl_mlp.data.targets import Labels, is_pseudo
 from ppl_mlp.density import NetworkProgram, Program
 from ppl_mlp.density.new_levels import NewLevels, outputs_with
 from ppl_mlp.inference.results import Approximation, Linearized
 from ppl_mlp.models.observation import ObservationModel
-from ppl_mlp.models.resolved import shifted
 from ppl_mlp.prediction import Prediction, prediction_of
 from ppl_mlp.prediction.classification import class_probabilities
 from ppl_mlp.prediction.new_rows import encode_rows
@@ -116,16 +114,32 @@ class FitState:
 
     def log_evidence(self) -> float | None:
         found = self.approximation.evidence()[0]
-        if found is None or self.approximation.is_tempered:
+        is_survey = self.encoding.rows.weight_type == "sampling"  # It has a pseudo-likelihood.
+        if found is None or self.approximation.is_tempered or is_survey:
             return None
         return found + float(self._log_jacobian(self.data).sum())
 
     def predict(
-        self, X: Any, *, offset: Any = None, exposure: Any = None, **given: Any
+        self,
+        X: Any,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        precision: Any = None,
+        **given: Any,
     ) -> Prediction:
         """Predict a user's rows. `given` may hold their weights and censoring, for scores."""
         if (offset is not None or exposure is not None) and not self.encoding.rows.is_shifted:
             raise ValueError("The fit had no offset or exposure, so its predictions take none.")
+        needed = self.encoding.rows.neutral
+        if given.setdefault("trials", None) is not None and "trials" not in needed:
+            raise ValueError("The fit had no trials, so its predictions take none.")
+        if "weights" in needed:
+            given.setdefault("weights", precision)
+        elif precision is not None:
+            raise ValueError(
+                'Only a fit with weight_type="precision" predicts by weights; leave them out.'
+            )
         table = self.encoding.inputs.table(X)
         batch = encode_rows(
             self.encoding, self.extent, table, offset=offset, exposure=exposure, **given
@@ -133,10 +147,10 @@ class FitState:
         return self.predict_encoded(batch)._indexed(None if labels_of(X) is None else table.index)
 
     def predict_or_rate(self, X: Any) -> Prediction:
-        """Predict with the offsets that `X` holds, and for one unit of exposure without them."""
+        """Predict with the options that `X` holds, and else for one trial or unit of exposure."""
         table, rows = self.encoding.inputs.table(X), self.encoding.rows
-        lacking = [k for k in SHIFTS if k in rows.columns and rows.columns[k] not in table.columns]
-        return self.predict(table, **{k: float(k == "exposure") for k in lacking})
+        lacking = {k: v for k, v in rows.neutral.items() if rows.columns[k] not in table.columns}
+        return self.predict(table, **lacking)
 
     def best_row(self, X: Any, seed: int) -> int:
         targets, draw = self.encoding.targets, np.random.default_rng(seed).integers(self.draws)
@@ -173,7 +187,7 @@ class FitState:
                     outputs[:, rows] = self._plain_outputs(batch.take(rows), draws)
             else:
                 outputs = self._plain_outputs(batch, draws)
-            return self.program.distribution(shifted(outputs.double(), batch.offset))
+            return self.program.distribution_at(outputs.double(), batch)
 
     @torch.no_grad()
     def _plain_outputs(self, batch: Batch, draws: Tensor | None) -> Tensor:
@@ -231,6 +245,11 @@ class FitState:
     def weighted(self) -> Batch:
         """Return the training rows, with the weights that the model's scales and masks give."""
         return self.program.weighted(self.approximation.typical()[0], self.data)
+
+    @property
+    def one_observation(self) -> float:
+        """Return the largest weight of one observation. Only a frequency stands for several."""
+        return 1.0 if self.encoding.rows.weight_type == "frequency" else math.inf
 
     def counting(self) -> Tensor:
         """Mark the training rows whose targets all count, unless the model masks some of each."""

@@ -4,7 +4,16 @@ import numpy as np
 
 from ppl_mlp.analysis.checks.replicates import Column
 from ppl_mlp.analysis.checks.statistics import Cause
-from ppl_mlp.models.likelihoods import LIKELIHOODS, Gamma, Hurdle, Likelihood, LocationScale, Tasks
+from ppl_mlp.models.likelihoods import (
+    LIKELIHOODS,
+    Binomial,
+    Gamma,
+    Hurdle,
+    Likelihood,
+    LocationScale,
+    MultivariateGaussian,
+    Tasks,
+)
 from ppl_mlp.prediction.state import FitState
 
 
@@ -30,11 +39,17 @@ def explain(cause: Cause, column: Column, state: FitState) -> str:
                 "forecast. Add the previous row's target, or the group, as an input. If the rows "
                 "were merely sorted by something that involves the target, shuffle them."
             )
+        case "targets" if isinstance(state.likelihood, MultivariateGaussian):
+            return (
+                "Unless the method stopped short of their correlation, their noise is far from "
+                "Gaussian. Use a sampler, or transform the targets."
+            )
         case "targets":
             return (
                 "The model takes their noise as independent, so joint samples and sums of the "
-                "targets are wrong, though each one's own intervals may hold. Fit the sum that you "
-                "need as a target, or fit one target with the other as an input."
+                "targets are wrong, though each one's own intervals may hold. For Gaussian noise, "
+                'use likelihood="multivariate_gaussian". Otherwise fit the sum that you need as a '
+                "target, or fit one target with the other as an input."
             )
     network = state.program.network
     flexible = "add a hidden layer" if network and not network.depth else "make it more flexible"
@@ -43,16 +58,20 @@ def explain(cause: Cause, column: Column, state: FitState) -> str:
 
 
 def _repeats(column: Column, state: FitState) -> str:
-    if state.data.weight is None:
+    if state.data.weight is None or state.encoding.rows.weight_type != "frequency":
         return (
             "The table holds duplicate rows. Each counts as new evidence, so the bands are too "
             "narrow, and a network interpolates. Drop them, as by drop_duplicates()."
         )
     remedy = (
-        "Divide survey or precision weights by their mean. For rates, fit totals with `exposure`."
+        'For survey weights, pass weight_type="sampling", and for inverse variances "precision". '
+        "For rates, fit totals with `exposure`."
     )
     if column.kind == "number" and column.observed.min() >= 0 and column.observed.max() <= 1:
-        remedy = 'For proportions that are weighted by their trials, use likelihood="bernoulli".'
+        remedy = (
+            "For proportions that are weighted by their trials, fit the successes with `trials`, "
+            'or use likelihood="bernoulli". For survey weights, pass weight_type="sampling".'
+        )
     return (
         "A weight counts as that many identical rows, each of them new evidence. So the bands are "
         f"too narrow, and a network interpolates. {remedy}"
@@ -62,7 +81,15 @@ def _repeats(column: Column, state: FitState) -> str:
 def _other_likelihoods(column: Column, state: FitState) -> str:
     """Name the likelihoods that suit the observed values, apart from the one that failed."""
     y, own = column.observed, _own_likelihood(column, state)
-    if y.min() < 0 or (column.rows.censored < 0).any():
+    if isinstance(own, Binomial):
+        return (
+            "A row's trials may not be independent, or share one probability. Add the group that "
+            "they have in common as an input; or fit the share of successes with "
+            'likelihood="beta"; or, if they are rare, "negative_binomial" with the trials as '
+            "`exposure`."
+        )
+    has_precision = column.rows.batch.precision is not None
+    if y.min() < 0 or (column.rows.censored < 0).any() or has_precision:
         names = ["student_t", "heteroscedastic"]
     elif column.rows.censored.any() and y.min() > 0:
         names = ["weibull", "log_normal"]
@@ -74,6 +101,8 @@ def _other_likelihoods(column: Column, state: FitState) -> str:
         names = ["gamma", "log_normal"]
     else:
         names = ["student_t", "heteroscedastic"]
+    if y.min() > 0 and y.max() < 1 and not has_precision:
+        names = ["beta", *names]
     if own is None:
         names = [names[0], "beta-binomial"] if names[0] == "negative_binomial" else names
         kinds = " or ".join(name.replace("_", " ") for name in names)
@@ -89,6 +118,8 @@ def _other_likelihoods(column: Column, state: FitState) -> str:
         )
     if isinstance(own, LocationScale) and column.rows.batch.offset is not None and y.min() >= 0:
         options[-1] += ". If the offset is the log of an exposure, pass `exposure` instead"
+    if "negative_binomial" in names:
+        options[-1] += '. For successes out of a known number, pass `trials`, for "binomial"'
     return f"Try {' or '.join(f'likelihood={each}' for each in options)}."
 
 

@@ -21,7 +21,7 @@ _MOST_ROWS, _STRETCHES = 2000, 40
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Some training rows. One whose weight is 3 appears three times, as far as there is room.
+    """Some training rows. One whose frequency is 3 appears three times, as far as there is room.
 
     Attributes:
         batch: The rows as the model sees them.
@@ -49,7 +49,7 @@ class Rows:
     @classmethod
     def of(cls, state: FitState) -> Self:
         data = state.data
-        x = data.x if data.offset is None else torch.cat([data.x, data.offset[:, None]], dim=1)
+        x = torch.column_stack([data.x, *data.conditions])
         inputs = row_codes(x.numpy())
         weight = np.ones(data.rows) if data.weight is None else data.weight.double().numpy()
         time, dated, places = _time_order(state)
@@ -58,12 +58,13 @@ class Rows:
             length = _MOST_ROWS // _STRETCHES
             starts = np.linspace(0, len(places) - length, _STRETCHES).astype(int)
             places = places[(starts[:, None] + np.arange(length)).ravel()]
-        room = min(1.0, _MOST_ROWS / weight[places].sum())
-        counts = np.floor(room * weight[places] + 1e-6).clip(min=1).astype(int)
+        copies = weight if state.encoding.rows.weight_type == "frequency" else np.ones(data.rows)
+        room = min(1.0, _MOST_ROWS / copies[places].sum())
+        counts = np.floor(room * copies[places] + 1e-6).clip(min=1).astype(int)
         places, shares = places.repeat(counts), (weight[places] / counts).repeat(counts)
         batch = data.take(torch.from_numpy(places))
-        agreement = _agreement(inputs, data.y.numpy(), weight)[inputs[places]]
-        repetition = weight.sum() / (inputs.max() + 1)
+        agreement = _agreement(inputs, data.y.numpy(), copies)[inputs[places]]
+        repetition = copies.sum() / (inputs.max() + 1)
         is_sorted = any(_is_sorted(y, inputs) for y in data.y.numpy().reshape(data.rows, -1).T)
         ordering = time, dated, is_sorted
         return cls(batch, places, shares, inputs[places], agreement, repetition, *ordering)

@@ -62,7 +62,7 @@ def _row_cost(tape: Tape) -> int:
 def _fields(batch: Batch) -> list[Tensor]:
     """Return the tensors that a tape reads, with the rows' weights last."""
     weight = batch.x.new_ones(batch.rows) if batch.weight is None else batch.weight
-    fields = (batch.x, batch.y, batch.offset, batch.censored, weight)
+    fields = (batch.x, batch.y, *batch.conditions, batch.censored, weight)
     return [field for field in fields if field is not None]
 
 

@@ -15,22 +15,42 @@ of a diagonal entry is ``sqrt(2 / 256)``, or 9%.
 """
 
 
-def information(program: Program, outputs: Tensor, columns: int) -> Tensor:
+def row_information(program: Program, outputs: Tensor, batch: Batch, columns: int) -> Tensor:
+    """Return the unweighted `information` of each row of `batch`, whether censored or not."""
+    found = information(program, outputs, columns, batch)
+    if batch.censored is None:
+        return found
+    own = censored_information(program, outputs, batch, columns)
+    return torch.where((batch.censored == 0)[:, None, None], found, own)
+
+
+def row_scores(program: Program, outputs: Tensor, batch: Batch, columns: int) -> Tensor:
+    """Return the gradient of each row's unweighted log likelihood, as ``(rows, columns)``."""
+    with torch.enable_grad():
+        outputs = outputs.detach().requires_grad_()
+        total = program.log_likelihoods(outputs[None], batch._replace(weight=None)).sum()
+        return torch.autograd.grad(total, outputs)[0][:, :columns]
+
+
+def information(
+    program: Program, outputs: Tensor, columns: int, batch: Batch | None = None
+) -> Tensor:
     """Return the Fisher information in the first `columns` of `outputs`.
 
     It has shape ``(rows, columns, columns)``. It is the Hessian of the KL divergence from each
     row's distribution to a shifted copy of it, and is differentiable if that divergence has a
     closed form.
     """
+    batch = Batch(outputs) if batch is None else batch
     with torch.enable_grad(), unvalidated():
         shift = torch.zeros_like(outputs, requires_grad=True)
-        here = program.distribution(outputs)
+        here, there = (program.distribution_at(each, batch) for each in (outputs, outputs + shift))
         try:
-            divergence = program.likelihood.divergence(here, program.distribution(outputs + shift))
+            divergence = program.likelihood.divergence(here, there)
         except NotImplementedError:
-            return _sampled(program, outputs, columns)
+            return _sampled(program, outputs, columns, batch)
         if not divergence.requires_grad:  # Torch overlooks parameters that are in equal transforms.
-            return _sampled(program, outputs, columns)
+            return _sampled(program, outputs, columns, batch)
         (gradient,) = torch.autograd.grad(divergence.sum(), shift, create_graph=True)
         rows = [
             torch.autograd.grad(
@@ -58,10 +78,10 @@ def censored_information(program: Program, outputs: Tensor, batch: Batch, column
     return (-torch.stack(diagonal, dim=1)).clamp(min=0).diag_embed()
 
 
-def _sampled(program: Program, outputs: Tensor, columns: int) -> Tensor:
+def _sampled(program: Program, outputs: Tensor, columns: int, batch: Batch) -> Tensor:
     """Estimate the information as the mean outer product of scores, when the KL is unknown."""
     copies = (outputs + torch.zeros_like(outputs, requires_grad=True)).expand(_SAMPLES, -1, -1)
-    distribution = program.distribution(copies)
+    distribution = program.distribution_at(copies, batch)
     with isolated(0):
         simulated = distribution.sample()
     log_prob = distribution.log_prob(simulated).reshape(*copies.shape[:2], -1).sum(-1)

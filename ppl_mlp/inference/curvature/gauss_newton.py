@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks
+from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import Program, Target
 from ppl_mlp.density.program import JacobianFactor, dense
 from ppl_mlp.density.weights import of_mlp
 from ppl_mlp.inference import defaults
-from ppl_mlp.inference.curvature.fisher import censored_information, information
+from ppl_mlp.inference.curvature.fisher import row_information
 from ppl_mlp.inference.curvature.precisions import Dense, Eigenbasis, Factored, Precision, jacobians
 from ppl_mlp.inference.traits import Traits
-from ppl_mlp.models.resolved import shifted
 
 Structure = Literal["full", "kronecker", "diagonal", "last_layer"]
 
@@ -188,11 +188,11 @@ class Curvature:
         outputs, columns = program.outputs(self._position[None], batch.x)[0], deltas.shape[1]
         with torch.enable_grad():
             outputs = outputs.detach().double().requires_grad_(self._differentiable)
-            fisher = information(program, shifted(outputs, batch.offset), columns)
-            if batch.censored is not None:
-                own = censored_information(program, outputs, batch, columns)
-                fisher = torch.where((batch.censored == 0)[:, None, None], fisher, own)
+            fisher = self._information(outputs, batch, columns)
             return Part(factors, self._weight * fisher.to(deltas), outputs)
+
+    def _information(self, outputs: Tensor, batch: Batch, columns: int) -> Tensor:
+        return row_information(self._program, outputs, batch, columns)
 
     def _prior_diagonal(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         prior = self._program.prior_precision(self._position)

@@ -25,7 +25,9 @@ from ppl_mlp.models.likelihoods.continuous import (
 )
 from ppl_mlp.models.likelihoods.counts import CONCENTRATION, Counting, NegativeBinomial, Poisson
 from ppl_mlp.models.likelihoods.hurdle import Hurdle
+from ppl_mlp.models.likelihoods.multivariate import MultivariateGaussian
 from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
+from ppl_mlp.models.likelihoods.proportions import Beta, Binomial
 from ppl_mlp.models.likelihoods.support import SUPPORTS
 from ppl_mlp.models.likelihoods.tasks import Tasks
 from ppl_mlp.models.likelihoods.warped import Warped
@@ -68,6 +70,9 @@ LIKELIHOODS: Registry[Likelihood] = Registry(
         "hurdle": Hurdle,
         "ordinal": Ordinal,
         "warped": Warped,
+        "binomial": Binomial,
+        "beta": Beta,
+        "multivariate_gaussian": MultivariateGaussian,
     },
 )
 

@@ -58,8 +58,16 @@ class Likelihood(ObservationModel, ABC):
         return {}
 
     def priors(self) -> dict[str, ScalePrior]:
-        """Return those of its parameters that are learned. Each output has its own value."""
+        """Return those of its parameters that are learned."""
         return {site: p for site, p in self.parameters().items() if isinstance(p, ScalePrior)}
+
+    def size_of(self, site: str, outputs: int) -> int:
+        """Return how many values the learned parameter `site` has."""
+        return outputs
+
+    def derived(self, sites: Parameters, outputs: int) -> dict[str, Tensor]:
+        """Return any functions of its learned `sites` that `Posterior.draws` should hold too."""
+        return {}
 
     def given(self, heads: Tensor, learned: Parameters) -> dist.TorchDistribution:
         """Call `distribution` with the `learned` parameters and the fixed ones."""

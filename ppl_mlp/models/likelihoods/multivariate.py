@@ -1,0 +1,64 @@
+"""A likelihood of several real targets whose noise is correlated."""
+
+import pandas as pd
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ppl_mlp._internal.settings import settings
+from ppl_mlp.models.distributions import UnrolledMultivariateNormal
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.continuous import NOISE, LocationScale
+from ppl_mlp.models.scale_priors import LogNormal
+
+PARTIAL_ODDS, CORRELATION = "partial_odds", "correlation"
+
+_NEARLY_UNIFORM = LogNormal(0.0, 1.6)
+"""A uniform correlation has logistic log odds, which this Gaussian matches around its centre."""
+
+
+@settings
+class MultivariateGaussian(LocationScale):
+    """Several targets have Gaussian noise, whose correlations are inferred.
+
+    `noise` is each target's sd, as in `Gaussian`. The site ``partial_odds`` holds
+    ``(1 + r) / (1 - r)`` for each canonical partial correlation ``r`` (Lewandowski, Kurowicka and
+    Joe 2009). `Posterior.draws` also has each pair's ``correlation``, in the order (2, 1), (3, 1),
+    (3, 2) and so on.
+    """
+
+    def resolve(self, targets: pd.DataFrame) -> Likelihood:
+        if targets.shape[1] < 2:
+            raise ValueError(
+                "MultivariateGaussian takes two or more targets together, and got one. Give it "
+                'all the columns of y, or use likelihood="gaussian".'
+            )
+        return LocationScale.resolve(self, targets)
+
+    def parameters(self) -> dict[str, Parameter]:
+        return {NOISE: self.noise, PARTIAL_ODDS: _NEARLY_UNIFORM}
+
+    def size_of(self, site: str, outputs: int) -> int:
+        return outputs * (outputs - 1) // 2 if site == PARTIAL_ODDS else outputs
+
+    def derived(self, sites: Parameters, outputs: int) -> dict[str, Tensor]:
+        root = _cholesky(sites[PARTIAL_ODDS], outputs)
+        rows, columns = torch.tril_indices(outputs, outputs, -1)
+        return {CORRELATION: (root @ root.mT)[..., rows, columns]}
+
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
+        root = parameters[NOISE][..., None] * _cholesky(parameters[PARTIAL_ODDS], heads.shape[-1])
+        return UnrolledMultivariateNormal(heads, scale_tril=root, validate_args=False)
+
+
+def _cholesky(odds: Tensor, size: int) -> Tensor:
+    """Return the Cholesky factor of the correlation matrix, from its partial correlations' odds."""
+    partial, log_rest = (odds - 1) / (odds + 1), (4 * odds).log() / 2 - odds.log1p()
+    rows = [pad(torch.ones_like(odds[..., :1]), (0, size - 1))]
+    for i in range(1, size):
+        own = slice(i * (i - 1) // 2, i * (i + 1) // 2)
+        # Each entry takes its share of the row's unit length that the earlier ones have left.
+        left = pad(log_rest[..., own].cumsum(-1), (1, 0)).exp()
+        rows.append(pad(pad(partial[..., own], (0, 1), value=1.0) * left, (0, size - 1 - i)))
+    return torch.stack(rows, dim=-2)

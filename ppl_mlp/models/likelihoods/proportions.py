@@ -1,0 +1,140 @@
+"""Likelihoods of successes out of trials, and of shares between 0 and 1."""
+
+# mypy: disable-error-code="override"
+import math
+from dataclasses import field, replace
+from typing import ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+import scipy.special
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from ppl_mlp._internal.settings import settings
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.rows import RowValues, mean_and_sd
+from ppl_mlp.data.targets import Counts, Proportions, Targets
+from ppl_mlp.models.distributions import PreciseBeta, PreciseBinomial
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.counts import CONCENTRATION
+from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
+from ppl_mlp.models.scale_priors import LogNormal
+from ppl_mlp.models.tails import beta_tail
+
+
+@settings
+class LogitLink(Likelihood):
+    """Models a mean share whose odds are ``baseline * exp(f(x))``.
+
+    If `baseline` is None it is the training rows' odds, or 1 with ``standardize=False``.
+    """
+
+    baseline: PerOutput = None
+
+    _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
+
+    def _centred(self, odds: Floats, standardize: bool, rows: RowValues) -> Self:
+        if not standardize or self.baseline is not None:
+            return self
+        offset = 0.0 if rows.offset is None else mean_and_sd(rows.offset, rows.weight)[0]
+        return replace(self, baseline=tuple(odds / np.exp(offset)))
+
+    def _logits(self, heads: Tensor) -> Tensor:
+        heads = heads.double()
+        return (heads + heads.new_tensor(self.baseline or 1.0).log()).squeeze(-1)
+
+    def response(self, y: Tensor) -> Tensor:
+        return y.logit(eps=0.02) - y.new_tensor(self.baseline or 1.0).log()
+
+
+@settings
+class Binomial(LogitLink):
+    """The target counts successes out of `fit`'s `trials`, and the network gives their log odds.
+
+    If `baseline` is None it is the training rows' odds, or 1 with ``standardize=False``.
+    """
+
+    def encoding(
+        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+    ) -> tuple[Likelihood, Targets]:
+        encoding = Counts.learn(targets)
+        trials = 1.0 if rows.trials is None else mean_and_sd(rows.trials, rows.weight)[0]
+        successes, least = mean_and_sd(encoding.encode(targets), rows.weight)[0], 0.5 / len(targets)
+        odds = successes.clip(min=least) / (trials - successes).clip(min=least)
+        return self._centred(odds, standardize, rows), encoding
+
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
+        """Return the distribution of one trial, to which `for_rows` gives each row's number."""
+        logits = self._logits(heads)
+        return PreciseBinomial(logits.new_ones(()), logits=logits, validate_args=False)
+
+    def support(self, distribution: Distribution) -> constraints.Constraint:
+        return constraints.nonnegative_integer
+
+    def divergence(self, p: PreciseBinomial, q: PreciseBinomial) -> Tensor:
+        information = p.total_count * p.logits.sigmoid() * (-p.logits).sigmoid()
+        return 0.5 * information * (q.logits - p.logits) ** 2
+
+    def cdf(self, distribution: PreciseBinomial, value: Tensor) -> Tensor:
+        trials, count = distribution.total_count, value.floor()
+        failure = (-distribution.logits).sigmoid()
+        inside = _betainc((trials - count).clamp(min=1), count.clamp(min=0) + 1, failure)
+        return inside.masked_fill(count >= trials, 1.0).masked_fill(count < 0, 0.0)
+
+    def _log_tail(self, distribution: PreciseBinomial, value: Tensor, side: Tensor) -> Tensor:
+        trials, count = distribution.total_count, value.floor().double()
+        a, b = count.clamp(min=0) + 1, (trials - count).clamp(min=1)
+        found = beta_tail(a, b, distribution.logits, -side)
+        return _at_the_ends(found, count < 0, count >= trials, side)
+
+
+@settings
+class Beta(LogitLink):
+    """The target is a share strictly between 0 and 1, and the network gives the logit of its mean.
+
+    Its variance is ``mean * (1 - mean) / (1 + concentration)`` (Ferrari and Cribari-Neto 2004). A
+    number fixes `concentration`, and a prior infers it. `baseline` is as in `Binomial`.
+    """
+
+    concentration: FixedOrLearned = field(default=LogNormal(2.0, 2.0), kw_only=False)
+
+    def parameters(self) -> dict[str, Parameter]:
+        return {CONCENTRATION: self.concentration}
+
+    def encoding(
+        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+    ) -> tuple[Likelihood, Targets]:
+        encoding = Proportions.learn(targets)
+        mean = mean_and_sd(encoding.encode(targets), rows.weight)[0]
+        return self._centred(mean / (1 - mean), standardize, rows), encoding
+
+    def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
+        logits, total = self._logits(heads), parameters[CONCENTRATION].double().squeeze(-1)
+        shapes = total * logits.sigmoid(), total * (-logits).sigmoid()
+        return PreciseBeta(*shapes, validate_args=False)
+
+    def cdf(self, distribution: PreciseBeta, value: Tensor) -> Tensor:
+        return _betainc(distribution.concentration1, distribution.concentration0, value.clamp(0, 1))
+
+    def quantile(self, distribution: PreciseBeta, level: float) -> Tensor:
+        return LogitLink.quantile(self, distribution, level).clamp(0, 1)
+
+    def _log_tail(self, distribution: PreciseBeta, value: Tensor, side: Tensor) -> Tensor:
+        below, above = value <= 0, value >= 1
+        inner = value.double().where(~(below | above), 0.5)
+        shapes = distribution.concentration1, distribution.concentration0
+        found = beta_tail(*shapes, inner.log() - (-inner).log1p(), side)
+        return _at_the_ends(found, below, above, side)
+
+
+def _betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    return torch.as_tensor(scipy.special.betainc(*(each.numpy(force=True) for each in (a, b, x))))
+
+
+def _at_the_ends(log_tail: Tensor, below: Tensor, above: Tensor, side: Tensor) -> Tensor:
+    """Correct `log_tail` for values that are `below` or `above` all the mass."""
+    is_empty = torch.where(side > 0, above, below)
+    return log_tail.where(~(below | above), 0.0).where(~is_empty, -math.inf)
