@@ -147,7 +147,8 @@ def _of_the_bands(entry: Entry) -> Iterator[Fault]:
     for task, own in figures.distances.items():
         if own.shift is not None and own.shift > _LARGEST_SHIFT * (1 if least == ALIKE else 3):
             text = f"{own.shift:.2g} sds from the reference's"
-            yield Fault("rough", f"has a mean {text}", f"A parameter's mean is {text}.")
+            verdict = "unreliable" if own.shift > 1.5 else "rough"
+            yield Fault(verdict, f"has a mean {text}", f"A parameter's mean is {text}.", True)
         if own.spread < least or own.spread > 1 / least:
             yield _of_spread(own.spread, suffix(task))
     for task, own in figures.distances.items():
