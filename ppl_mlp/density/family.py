@@ -60,7 +60,11 @@ class Family:
     def _try_out(self, packed: Tensor, batch_shape: torch.Size) -> None:
         """Sample and score as predictions do: for several draws at once, in double precision."""
         rebuilt = self.build(packed.double().expand(2, -1, -1))
-        if rebuilt.log_prob(sample(rebuilt, 3)).shape != (3, 2, *batch_shape):
+        try:
+            values = sample(rebuilt, 3)
+        except NotImplementedError:  # It can still be fitted, and give densities and moments.
+            return
+        if rebuilt.log_prob(values).shape != (3, 2, *batch_shape):
             raise TypeError("its parameters do not broadcast")
 
     @property
