@@ -105,7 +105,8 @@ def test_version_2_files_still_predict_what_they_did(name, tmp_path):
 def test_every_attribute_of_a_record_has_a_key(kind):
     cls, attributes, _ = records.RECORDS[kind]
     names = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
-    assert sorted(attributes.values()) == sorted(names)
+    rebuilt = {"frozen"}  # Frozen layers are the user's code, and come from the module on loading.
+    assert sorted(attributes.values()) == sorted(set(names) - rebuilt)
 
 
 def test_a_new_attribute_takes_its_default_from_the_format(monkeypatch):
