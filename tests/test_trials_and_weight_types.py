@@ -11,7 +11,7 @@ import scipy.stats
 from cases import quiet_fit
 from typer.testing import CliRunner
 
-from ppl_mlp import MCLMC, MLP, DataWarning, Laplace, compare, likelihoods, load, priors
+from ppl_mlp import MCLMC, MLP, DataWarning, Laplace, compare, likelihoods, load, plots, priors
 from ppl_mlp.cli import app
 from ppl_mlp.estimators import BayesianMLPRegressor
 
@@ -228,3 +228,13 @@ def test_the_command_line_takes_trials_and_a_weight_type(tmp_path):
     CliRunner().invoke(app, ["predict", saved, table, "--out", out])
     error = pd.read_csv(out)["mean"] / TRIALS - scipy.special.expit(MEAN)
     assert error.abs().mean() < 0.03
+
+
+def test_contributions_and_bands_follow_each_rows_trials():
+    table = X.assign(n=TRIALS)
+    posterior = quiet_fit(MLP(()), table, SUCCESSES, replace(SAMPLER, draws=20), trials="n")
+    rows = pd.DataFrame({"a": 0.5, "b": 1.0, "n": [2, 12]})
+    found, means = posterior.contributions(rows[1:], rows[:1]), posterior.predict(rows).mean
+    np.testing.assert_allclose(found[["a", "b", "n"]], [[0, 0, means[1] - means[0]]], atol=1e-5)
+    drawn = plots.bands(posterior, table, SUCCESSES, along="a").lines[-1].get_ydata()
+    np.testing.assert_allclose(np.sort(drawn), np.sort(SUCCESSES / TRIALS))

@@ -22,7 +22,6 @@ from ppl_mlp.analysis.quantities import Quantity, warn_of_tail
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
-from ppl_mlp.data.rows import SHIFTS
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.inference.results import Draws, Linearized
 from ppl_mlp.prediction import Prediction
@@ -92,12 +91,12 @@ class _Game:
     ) -> None:
         inputs, options = state.encoding.inputs, state.encoding.rows
         both = table, background
-        shifts = {k: name for k, name in options.named.items() if k in SHIFTS}
+        shifts = {k: name for k, name in options.named.items() if k in options.neutral}
         for name in shifts.values():
             if (name in table.columns) != (name in background.columns):
                 raise ValueError(
                     f"Only one of X and background has the column {name!r}. Give it to both, or "
-                    "to neither for one unit of exposure."
+                    "to neither for one trial or unit of exposure."
                 )
         shifts = {option: name for option, name in shifts.items() if name in table.columns}
         self.columns = [c for c in inputs.columns if c in inputs.used or c in shifts.values()]

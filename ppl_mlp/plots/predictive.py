@@ -41,6 +41,7 @@ def bands(
     censored: Any = None,
     offset: Any = None,
     exposure: Any = None,
+    trials: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot the mean, the function's credible band, and the wider predictive band.
@@ -54,8 +55,9 @@ def bands(
         output: The target to show, if there are several.
         margin: How far to go beyond the rows, as a share of their range. By default it is 0.1, as
             far as such values seem possible: counts stay whole, and amounts do not pass 0.
-        censored, offset, exposure: As in `fit`; a column that it named is read again. Censored
-            rows are marked, and rows are adjusted to an offset of 0 or one unit of exposure.
+        censored, offset, exposure, trials: As in `fit`; a column that it named is read again.
+            Censored rows are marked, and rows are adjusted to an offset of 0, one unit of exposure
+            or one trial.
     """
     encoding = posterior._of_table.encoding
     table, inputs = _table(encoding.inputs, X, y), encoding.inputs
@@ -76,7 +78,10 @@ def bands(
     noisy = [bound.reshape(len(grid), -1)[:, index] for bound in prediction.interval(level)]
     inner = np.quantile(function, tails(level), axis=0)
     ax, colour, places = axes(ax), colour_of(posterior), np.arange(len(grid)) if as_points else grid
-    for (low, high), alpha, what in ((noisy, 0.18, "with noise"), (inner, 0.42, "function")):
+    shown: Any = [(noisy, 0.18, "with noise"), (inner, 0.42, "function")]
+    if "trials" in encoding.rows.columns:  # One trial gives 0 or 1, which is no band.
+        del shown[0]
+    for (low, high), alpha, what in shown:
         style: Any = {"color": colour, "alpha": alpha, "label": f"{what}, {level:.0%}"}
         if as_points:
             ax.bar(places, high - low, 0.4, low, **style)
@@ -94,7 +99,9 @@ def bands(
             places, [literal(f"{v:.4g}" if isinstance(v, float) else v, 14) for v in grid]
         )
     if y is not None:
-        rows = row_values(encoding, X, censored=censored, offset=offset, exposure=exposure)
+        rows = row_values(
+            encoding, X, censored=censored, offset=offset, exposure=exposure, trials=trials
+        )
         observed = select(y, columns, "y").iloc[:, columns.index(output)].to_numpy(np.float64)
         _draw_rows(ax, encoding, at[group], observed[group], rows.take(group), which)
     if as_points:  # Make room for the legend.
@@ -126,14 +133,17 @@ def _commonest_group(inputs: Inputs, table: pd.DataFrame, along: Hashable) -> tu
 def _draw_rows(
     ax: Axes, encoding: Encoding, at: NDArray, observed: Floats, rows: RowValues, which: str
 ) -> None:
-    if encoding.rows.is_shifted and rows.offset is None:
-        message = "The rows are not drawn, since the bands are for one unit. Pass their offset= or "
-        warnings.warn(f"{message}exposure=, as in the fit.", DataWarning, stacklevel=3)
+    has_trials = "trials" in encoding.rows.columns
+    if (encoding.rows.is_shifted and rows.offset is None) or (has_trials and rows.trials is None):
+        message = "The rows are not drawn, since the bands are for one unit. Pass their offset=, "
+        warnings.warn(f"{message}exposure= or trials=, as in the fit.", DataWarning, stacklevel=3)
         return
     if "censored" in encoding.rows.columns and rows.censored is None:
         message = "Censored rows are drawn as if they were observed. To mark them, pass censored=."
         warnings.warn(message, DataWarning, stacklevel=3)
-    if rows.offset is not None:
+    if rows.trials is not None:  # A share cannot be moved along the logit, since it may be 0 or 1.
+        observed = observed / rows.trials
+    elif rows.offset is not None:
         has_log_link = isinstance(encoding.targets, Counts | Positives | Amounts)
         observed = observed * np.exp(-rows.offset) if has_log_link else observed - rows.offset
     shown = _thinned(len(at))

@@ -87,7 +87,7 @@ def _weights(posterior: Posterior, X: Any) -> Floats:
     """Return the column of weights that the fit named, or ones if `X` has none."""
     encoding = encoding_of(posterior)
     table, name = encoding.inputs.table(X), encoding.rows.named.get("weights")
-    if name is None or name not in table.columns:
+    if name is None or name not in table.columns or encoding.rows.weight_type == "precision":
         return np.ones(len(table))
     given = encoding.rows.read(table, {"weights": None}, encoding.inputs.parse_options)
     return given["weights"].to_numpy(float)

@@ -55,7 +55,9 @@ def survival(
         if values is None and option in state.encoding.rows.columns:
             raise ValueError(f"The fit had `{option}`, which X lacks. Pass {option}= for its rows.")
     side = np.zeros(len(times)) if rows.censored is None else rows.censored
-    weight = np.ones(len(times)) if rows.weight is None else rows.weight
+    weight = np.ones(len(times))
+    if rows.weight is not None and state.encoding.rows.weight_type != "precision":
+        weight = rows.weight
     if (side < 0).any():
         raise ValueError("Some rows are censored from below (-1); Kaplan-Meier takes only 0 and 1.")
     groups, ax = _groups(state.encoding.inputs.table(X), by, weight > 0), axes(ax)
