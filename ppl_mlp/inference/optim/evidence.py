@@ -52,9 +52,9 @@ class EvidenceSearch:
     def __init__(self, optimizer: Optimizer, config: OptimizerConfig, network: Weights) -> None:
         self._target, self._network, traits = config.target, network, Traits.of(config.target)
         self._optimizer, self._config = optimizer, replace(config, progress=_SILENT)
-        self._rows = torch.arange(rows := config.target.rows)
-        if rows > _MOST_ROWS:
-            self._rows = torch.randperm(rows, generator=config.generator)[:_MOST_ROWS]
+        self._rows = torch.arange(count := config.target.rows)
+        if count > _MOST_ROWS:
+            self._rows = torch.randperm(count, generator=config.generator)[:_MOST_ROWS]
         rows = None if defaults.fits_scales_on_all_rows(traits) else self._rows
         self._update = ScaleUpdate(config.target, network, rows)
         self._structure = defaults.evidence_curvature(traits, len(self._rows) * network.heads)
