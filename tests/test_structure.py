@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from cases import ROUGH, quiet_fit, with_ones
 
-from ppl_mlp import MCLMC, MLP, load
+from ppl_mlp import MCLMC, MLP, DataWarning, load
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(RNG.normal(size=(200, 3)), columns=["a", "b", "c"])
@@ -49,6 +49,29 @@ def test_a_treatment_of_whole_groups_is_estimated_from_the_groups_means():
     found = quiet_fit(MLP((), linear="treated"), table, y, "mclmc").contrast("treated", 0, 1, table)
     assert found["mean"] == pytest.approx(means.mean().diff()[1], abs=0.15 * error)
     assert (found["upper"] - found["lower"]) / 3.29 == pytest.approx(error, rel=0.15)
+
+
+@pytest.mark.parametrize("levels", [["low", "high"], [5, 10]])
+def test_a_categoricals_order_gives_the_direction(levels):
+    table = X[["c"]].assign(dose=pd.Categorical.from_codes((X["a"] > 0) * 1, levels))
+    y = 3 * (X["a"] > 0) + X["b"]
+    linear = quiet_fit(MLP((), linear="dose"), table, y, BRIEF)
+    assert linear.coefficients()["mean"]["dose"] == pytest.approx(3, abs=0.4)
+    assert f"dose (against {levels[0]})" in linear.account
+    rising = quiet_fit(MLP((), monotone={"dose": 1}), table, y, BRIEF)
+    assert rising.contrast("dose", *levels, table)["mean"] == pytest.approx(3, abs=0.4)
+
+
+def test_a_fit_that_goes_on_from_few_rows_controls_for_confounders_on_all():
+    model, table = MLP((), linear="dose"), X.drop(columns="group")
+    start = quiet_fit(model, table[:7], Y[:7], BRIEF)
+    x = quiet_fit(model, table, Y, BRIEF, start=start)._state.data.x
+    np.testing.assert_allclose(np.corrcoef(x.T)[3, :3], 0, atol=1e-5)
+
+
+def test_collinear_linear_columns_are_warned_of():
+    with pytest.warns(DataWarning, match="predict a.*months almost exactly"):
+        quiet_fit(MLP((), linear=["a", "months"]), X.assign(months=12 * X["a"]), Y, BRIEF)
 
 
 TARGETS = {

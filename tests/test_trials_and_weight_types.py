@@ -238,3 +238,21 @@ def test_contributions_and_bands_follow_each_rows_trials():
     np.testing.assert_allclose(found[["a", "b", "n"]], [[0, 0, means[1] - means[0]]], atol=1e-5)
     drawn = plots.bands(posterior, table, SUCCESSES, along="a").lines[-1].get_ydata()
     np.testing.assert_allclose(np.sort(drawn), np.sort(SUCCESSES / TRIALS))
+
+
+def test_an_odds_ratio_is_of_the_share_of_successes_and_never_of_a_count():
+    table, brief = X.assign(n=TRIALS), replace(SAMPLER, draws=20)
+    posterior = quiet_fit(MLP((), linear="a"), table, SUCCESSES, brief, trials="n")
+    found = posterior.contrast("a", 0, 1, table[:1].assign(n=9), scale="odds_ratio")["mean"]
+    assert np.log(found) == pytest.approx(posterior.coefficients()["mean"]["a"], abs=0.01)
+    with pytest.raises(ValueError, match="predicts a count"):
+        counts = quiet_fit(MLP((), likelihood="poisson"), X, SUCCESSES // 12, brief)
+        counts.contrast("a", 0, 1, X, scale="odds_ratio")
+
+
+def test_a_threshold_without_the_rows_precisions_is_warned_of():
+    posterior = quiet_fit(
+        MLP(()), X, MEAN + NOISE[:, 0], QUICK, weights=WEIGHTS, weight_type="precision"
+    )
+    with pytest.warns(DataWarning, match="no precision weights"):
+        posterior.contrast("a", 0, 1, X, above=0)

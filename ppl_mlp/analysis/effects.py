@@ -20,6 +20,7 @@ from ppl_mlp.data.rows import SHIFTS, RowValues, scalar
 from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.data.weighted import as_counts, ranked
+from ppl_mlp.models.likelihoods import Counting, Hurdle
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.prediction.base import tails
@@ -125,10 +126,48 @@ def means_at(
 ) -> list[pd.DataFrame]:
     """Average the `quantity` over the rows at each of `values`, into draws by outputs."""
     found, has_warned = [], False
+    warn_of_usual_precision(state, quantity, table)
     for value in values:
         prediction = _predict_at(state, column, value, table)
         found.append(quantity.averaged(prediction, counts))
         has_warned = has_warned or warn_of_tail(state, quantity, prediction, counts, stacklevel=5)
+    return found
+
+
+def warn_of_usual_precision(state: FitState, quantity: Quantity, table: pd.DataFrame) -> None:
+    options = state.encoding.rows
+    is_known = options.weight_type != "precision" or options.named.get("weights") in table.columns
+    if quantity.threshold is not None and not is_known:
+        warnings.warn(
+            f"`{quantity.option}` depends on each row's noise, and X has no precision weights, so "
+            f"every row gets a weight of {options.weight_unit:.3g}. To use their own, fit with "
+            "weights= as the name of a column, and keep that column in X.",
+            DataWarning,
+            stacklevel=5,
+        )
+
+
+def pair_of_means(
+    state: FitState,
+    column: Hashable,
+    pair: tuple[object, object],
+    X: Any,
+    weights: Any,
+    quantity: Quantity,
+    scale: str,
+) -> list[pd.DataFrame]:
+    """Return what a contrast compares. For an odds ratio, successes become shares of the trials."""
+    table, counts = weighted_rows(state, X, weights)
+    found = means_at(state, column, pair, table, counts, quantity)
+    if scale != "odds_ratio" or quantity.threshold is not None:
+        return found
+    if (trials := state.predict_or_rate(table)._batch.trials) is not None:
+        return [each / np.average(trials.numpy(), weights=counts) for each in found]
+    if isinstance(state.likelihood, Counting | Hurdle):
+        raise ValueError(
+            'scale="odds_ratio" needs probabilities, and this fit predicts a count or an amount. '
+            'Use scale="ratio", or above=0 for the odds of any at all.'
+        )
     return found
 
 
@@ -164,7 +203,7 @@ def contrast(
     scale: str,
 ) -> pd.Series | pd.DataFrame:
     null, column, (a, b) = no_change(scale), scalar(column), map(scalar, pair)
-    first, second = means_at(state, column, pair, *weighted_rows(state, X, weights), quantity)
+    first, second = pair_of_means(state, column, pair, X, weights, quantity, scale)
     name = f"{column}: {SCALES[scale].format(a=a, b=b)}"
     found = _against(compared(first, second, scale), null, level, name)
     _warn_if_shrunk(state, column, second - first)
@@ -183,6 +222,7 @@ def slope(
             "to compare two of its values."
         )
     table, counts = weighted_rows(state, X, weights)
+    warn_of_usual_precision(state, quantity, table)
     if not (known := inputs.read(table)[column].notna().to_numpy()).any():
         raise ValueError(f"{column!r} is missing in every row of X; give rows that have a value.")
     table, counts, i = table[known], counts[known], inputs.spans[column][0]

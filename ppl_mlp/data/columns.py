@@ -8,7 +8,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -111,6 +111,19 @@ class Categories:
         counts = pd.Series(label_counts(labels.replace(merged), weight), dtype=float).sort_index()
         shares = np.array(counts / counts.sum())
         return cls(tuple(counts.index), shares, bool(column.hasnans), folding=folding)
+
+    def in_order_of(self, column: pd.Series) -> Self:
+        """Put the levels in a categorical's own order or, if they are all numbers, in theirs."""
+        ranks = pd.to_numeric(pd.Series(self.levels), errors="coerce").to_numpy(float)
+        if isinstance(column.dtype, pd.CategoricalDtype) and (
+            column.cat.ordered or np.isnan(ranks).any()
+        ):
+            declared = self._spelled(pd.Series(column.cat.categories)).tolist()
+            ranks = np.array([declared.index(v) if v in declared else np.nan for v in self.levels])
+        if np.isnan(ranks).any():
+            return self
+        order = ranks.argsort(kind="stable")
+        return replace(self, levels=tuple(self.levels[i] for i in order), shares=self.shares[order])
 
     def _spelled(self, column: pd.Series) -> pd.Series:
         """Return the labels, with each level's own spelling in place of any other."""

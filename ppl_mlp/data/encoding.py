@@ -62,6 +62,7 @@ class Inputs:
         keep_numbers: bool = False,
         groups: bool = False,
         linear: Collection[Hashable] = (),
+        monotone: Collection[Hashable] = (),
         reserved: Mapping[Hashable, str] | None = None,
         left_out: Mapping[Hashable, str] | None = None,
         parse_options: ParseOptions = ParseOptions(),
@@ -87,6 +88,12 @@ class Inputs:
             read = [parsed(column, parse_options) for _, column in frame.items()]
             parse_options = ParseOptions.of(parse_options, *read)
             encoders = learn_encoders(read, keep_numbers, left_out or {}, weight)
+        encoders = tuple(  # The sign of a coefficient or a constraint follows the levels' order.
+            own.in_order_of(frame[name])
+            if isinstance(own, Categories) and name in (*linear, *monotone)
+            else own
+            for name, own in zip(columns, encoders, strict=True)
+        )
         encoders = tuple(
             (reserved or {}).get(name, as_groups(own) if groups and name not in linear else own)
             for name, own in zip(columns, encoders, strict=True)

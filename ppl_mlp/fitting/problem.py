@@ -43,7 +43,7 @@ from ppl_mlp.density.validation import Validation
 from ppl_mlp.fitting import modules
 from ppl_mlp.fitting.positions import layout_for
 from ppl_mlp.fitting.row_options import check_row_options, check_trials, with_weight_unit
-from ppl_mlp.fitting.structure import describe_structure, with_structure
+from ppl_mlp.fitting.structure import describe_structure, with_first_stage, with_structure
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Approximation
 from ppl_mlp.models import defaults, likelihoods
@@ -206,7 +206,7 @@ def prepare(
         len(x),
         int((~kept).sum()),
         hint=hint,
-        reasons=(*reasons, *describe_structure(model), *notes),
+        reasons=(*reasons, *describe_structure(model, input_code), *notes),
         own_code=not isinstance(model, MLP),
     )
     extent = _extent(encoding, examples, unscaled, wild)
@@ -238,6 +238,7 @@ def _learn_columns(
         keep_numbers=not isinstance(model, MLP),
         groups=has_scales and not scaling["whiten"],
         linear=model.linear if isinstance(model, MLP) else (),
+        monotone=dict(model.monotone) if isinstance(model, MLP) else (),
         reserved={name: f"the {option}" for option, name in options.named.items()},
         left_out=left_out,
         parse_options=parse_options,
@@ -365,6 +366,11 @@ def resume(
         if allowing is not scaled.likelihood:
             program = program_of(replace(scaled, likelihood=allowing), program.example)
     encoding = replace(encoding, rows=replace(options, unit=encoding.rows.unit))
+    unscaled = encoding.inputs.unscaled(examples.inputs)
+    weight = encoding.rows.values(examples.extras).weight
+    if isinstance(program.model, MLP) and encoding.inputs.first_stage:  # It must suit these rows.
+        inputs = with_first_stage(program.model, encoding.inputs, unscaled, weight)
+        encoding = replace(encoding, inputs=inputs)
     data = _batch(program, encoding, examples)
     positions = found.typical()
     if found.kind == "chains" and state.data.rows:
@@ -374,10 +380,9 @@ def resume(
         encoding,
         data.rows,
         int((~kept).sum()),
+        reasons=tuple(describe_structure(earlier.model, encoding.inputs)),
         own_code=not isinstance(earlier.model, MLP),
     )
-    unscaled = encoding.inputs.unscaled(examples.inputs)
-    weight = encoding.rows.values(examples.extras).weight
     wild = _wild(encoding.inputs, unscaled, examples.targets, weight)
     wild = _among_numbers(wild, encoding.targets, examples.targets, weight)
     _warn_of(wild, examples, unscaled, encoding, pulled_in=False)

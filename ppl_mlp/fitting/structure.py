@@ -1,13 +1,14 @@
 """Preparing the inputs of an `MLP` that has linear or monotone columns."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.encoding import Inputs
 from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.repeats import row_codes
@@ -16,38 +17,60 @@ from ppl_mlp.data.wording import listed
 from ppl_mlp.models.mlp import MLP, WIDE_SCALE
 from ppl_mlp.models.roles import Roles, roles_of
 
-_LEAST_UNEXPLAINED = 0.01
+_MOST_INFLATION = 100
 
 
 def with_structure(
     model: MLP, inputs: Inputs, unscaled: Floats, targets: pd.DataFrame, weight: Floats | None
 ) -> tuple[MLP, Inputs]:
-    roles, scale = roles_of(inputs, model.linear, dict(model.monotone)), WIDE_SCALE
-    if linear := tuple(i for i, role in enumerate(roles) if role == "linear"):
-        x = inputs.scaled(unscaled)
-        spreads = x[:, linear].std(0)
-        if not inputs.scaling.rescales:  # The prior must be wide in the user's units too.
-            largest = np.nanmax([1.0, *targets.select_dtypes("number").std(ddof=0)])
-            scale *= largest / min([1.0, *spreads[spreads > 0]])
-        if free := _predictors(inputs, roles, x, linear):
-            stage = FirstStage.learn(x, linear, free, weight, curved=model.hidden != ())
-            is_decided = stage.split(x)[:, linear].var(0) < _LEAST_UNEXPLAINED * spreads**2
-            _warn_if_decided([inputs.names[i] for i in np.array(linear)[is_decided]])
-            inputs, roles = (
-                replace(inputs, first_stage=stage),
-                (*roles, *(roles[i] for i in linear)),
-            )
+    model = replace(model, roles=roles_of(inputs, model.linear, dict(model.monotone)))
+    if not (linear := [i for i, role in enumerate(model.roles) if role == "linear"]):
+        return model, inputs
+    scale, spreads = WIDE_SCALE, unscaled[:, linear].std(0)
+    if not inputs.scaling.rescales:  # The prior must be wide in the user's units too.
+        largest = np.nanmax([1.0, *targets.select_dtypes("number").std(ddof=0)])
+        scale *= largest / min([1.0, *spreads[spreads > 0]])
+    inputs = with_first_stage(model, inputs, unscaled, weight)
+    roles = model.roles + tuple(model.roles[i] for i in linear if inputs.first_stage)
     return replace(model, roles=roles, linear_scale=float(scale)), inputs
 
 
-def describe_structure(model: object) -> Iterator[str]:
+def with_first_stage(model: MLP, inputs: Inputs, unscaled: Floats, weight: Floats | None) -> Inputs:
+    """Return `inputs` with the first stage of these rows, if any input is free to predict from."""
+    whole = x = replace(inputs, first_stage=None).scaled(unscaled)
+    roles = model.roles[: x.shape[1]]
+    linear = tuple(i for i, role in enumerate(roles) if role == "linear")
+    if free := _predictors(inputs, roles, x, linear):
+        stage = FirstStage.learn(x, linear, free, weight, curved=model.hidden != ())
+        inputs, x = replace(inputs, first_stage=stage), stage.split(x)
+    # The inverse's diagonal is each input's variance inflation factor.
+    rest = (x[:, linear] - x[:, linear].mean(0)) / (whole[:, linear].std(0) + 1e-300)
+    inflation = np.linalg.inv(rest.T @ rest / len(rest) + 1e-9 * np.eye(len(linear))).diagonal()
+    _warn_if_decided([inputs.names[i] for i in np.array(linear)[inflation > _MOST_INFLATION]])
+    return inputs
+
+
+def describe_structure(model: object, inputs: Inputs) -> Iterator[str]:
+    def named(columns: Iterable[Hashable], direction: str) -> str:
+        found = [(name, inputs.used[name]) for name in columns]
+        return listed(
+            [
+                f"{name} ({direction.format(own.levels[0])})"
+                if isinstance(own, Categories)
+                else name
+                for name, own in found
+            ],
+            8,
+        )
+
     if not isinstance(model, MLP):
         return
     if model.linear:
-        yield f"Linear terms, on the scale of the likelihood's link: {listed(model.linear, 8)}"
+        terms = named(model.linear, "against {}")
+        yield f"Linear terms, on the scale of the likelihood's link: {terms}"
     for sign, verb in ((1, "falls"), (-1, "rises")):
         if columns := [column for column, own in dict(model.monotone).items() if own == sign]:
-            yield f"The prediction never {verb} along: {listed(columns, 8)}"
+            yield f"The prediction never {verb} along: {named(columns, 'from {}')}"
 
 
 def _predictors(

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ppl_mlp.analysis.effects import compared, means_at, no_change, weighted_rows
+from ppl_mlp.analysis.effects import compared, no_change, pair_of_means
 from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.targets import Labels
@@ -70,7 +70,7 @@ def contrast(
 ) -> Axes:
     """Plot the posterior of `Posterior.contrast`, against 0 or, for a ratio, 1."""
     state, quantity, null = posterior._of_table, Quantity(above, cap), no_change(scale)
-    first, second = means_at(state, column, (a, b), *weighted_rows(state, X, weights), quantity)
+    first, second = pair_of_means(state, column, (a, b), X, weights, quantity, scale)
     draws, ax = compared(first, second, scale), axes(ax)
     several = draws.shape[1] > 1
     palette = colours() if several else [colour_of(posterior)]

@@ -110,6 +110,9 @@ def bands(
         ax.tick_params(axis="x", labelrotation=30)
     held = ", other inputs held" if len(inputs.used) > 1 else ""
     held += ", offset 0 or exposure 1" if encoding.rows.is_shifted else ""
+    held += ", one trial" if "trials" in encoding.rows.columns else ""
+    if encoding.rows.weight_type == "precision":
+        held += f", weight {encoding.rows.weight_unit:.3g}"
     ax.set(xlabel=_title(name, "input") + held, ylabel=_title(output, "target"))
     ax.set(title=name_of(posterior), xlim=(-0.5, len(grid) - 0.5) if as_points else grid[[0, -1]])
     return legend(ax)
@@ -251,7 +254,8 @@ def _possible_grid(column: pd.Series, margin: float | None) -> NDArray:
     low, high, is_whole = values.min(), values.max(), (values % 1 == 0).all()
     reach = 0 if is_whole and high - low <= _MOST_GRADES else _MARGIN * (high - low)
     first = max(low - reach, 0 if low >= 0 else -np.inf)
-    last = min(high + reach, 1 if low >= 0 and high <= 1 else np.inf)
+    whole = 1 if high <= 1 else 100 if high <= 100 else np.inf  # A share, or a percentage.
+    last = min(high + reach, whole if low >= 0 else np.inf)
     if low > 0 and first == 0:  # Nothing shows that 0 itself is possible.
         first = low
     grid = np.linspace(first, last, _ALONG)

@@ -44,7 +44,8 @@ def survival(
     """
     state, ends = posterior._of_table, tails(level)
     warn_if_reordered(X, y=y, offset=offset, exposure=exposure)
-    prediction = state.predict(X, offset=offset, exposure=exposure)
+    precision = weights if state.encoding.rows.weight_type == "precision" else None
+    prediction = state.predict(X, offset=offset, exposure=exposure, precision=precision)
     if not isinstance(prediction, RegressionPrediction) or len(prediction._targets.columns) > 1:
         raise ValueError("A survival curve needs a fit of one numeric target, such as a time.")
     times = as_numbers(select(y, prediction._targets.columns, "y"), "y")[:, 0]
