@@ -1,10 +1,5 @@
-"""Users' own Pyro models, beside the first release and NumPyro. Needs an idle machine."""
+"""Users' own Pyro models, beside NumPyro. Needs an idle machine."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from functools import partial
 from typing import Any
@@ -19,20 +14,6 @@ from speed import Timing, alternate
 from ppl_mlp import HMC, MLP, NUTS, fit
 from ppl_mlp.fitting.problem import prepare
 
-RELEASE = "30161b1"
-_IN_RELEASE = """
-import json, warnings, pyro
-pyro.enable_validation(False)  # With it, a diverging step stops the release on a PyroModule.
-from plain_models import MODELS, table
-from ppl_mlp import HMC, fit
-warnings.simplefilter("ignore")
-method, found = HMC(warmup=12, draws=12, warm_start=0), {}
-for name, model in MODELS.items():
-    p = fit(model, *table(name), method=method, standardize=False, progress=False)
-    found[name] = 1e6 * p.seconds / p.gradient_evaluations
-print(json.dumps(found))
-"""
-
 
 def _numpyro() -> Any:
     return peer("numpyro", ROOT / ".venv-jax" / "bin" / "python")
@@ -42,16 +23,6 @@ def _ours(model: Any, name: str, method: Any) -> Timing:
     posterior = fit(model, *table(name), method=method, standardize=False, progress=False)
     assert posterior.gradient_path != "pyro"
     return {"seconds": posterior.seconds, "gradients": posterior.gradient_evaluations}
-
-
-def _release() -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", RELEASE, "ppl_mlp"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        settings = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT / 'benchmarks'}"}
-        return json.loads(
-            subprocess.check_output([sys.executable, "-c", _IN_RELEASE], env=settings, cwd=folder)
-        )
 
 
 def _check_same_model(numpyro: Peer, name: str) -> None:
@@ -65,7 +36,7 @@ def _check_same_model(numpyro: Peer, name: str) -> None:
 
 def gradients() -> None:
     """Whole fits of four chains, so warm-up and bookkeeping count."""
-    rows, release = {}, _release()
+    rows = {}
     with _numpyro() as numpyro:
         for name, model in MODELS.items():
             _check_same_model(numpyro, name)
@@ -84,8 +55,7 @@ def gradients() -> None:
             times = alternate(contenders, rounds=3)
             rows[name] = {
                 "HMC, µs": times["HMC"],
-                "Times faster: than 0.1.0": release[name] / times["HMC"],
-                "than NumPyro": times["NumPyro HMC"] / times["HMC"],
+                "Times faster": times["NumPyro HMC"] / times["HMC"],
                 "NUTS, µs": times["NUTS"],
                 "Times faster than NumPyro": times["NumPyro NUTS"] / times["NUTS"],
             }
