@@ -315,6 +315,7 @@ def _counts(term: Record, scratch: Scratch, starts: range, present: int, deltas:
             successes = _log_near_one(mean * inverse * ((some + r) / some), (0.0 - by_mean) / some)
             log_prob = failures * r + y * successes
             by_r = (failures - surprise) * r + if_less(0.0, y, slope * r - slope_of_r, 0.0)
+            by_r += (free - kept) * by_mean * (mean * inverse)
         log_prob -= if_less(0.0, y, rest, 0.0)
         if term.hurdle != ABSENT:  # The count is truncated at zero.
             hazard = pull = mean  # These are minus the log probability of 0, and its slope.
