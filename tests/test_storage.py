@@ -106,6 +106,8 @@ def test_every_attribute_of_a_record_has_a_key(kind):
     cls, attributes, _ = records.RECORDS[kind]
     names = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
     rebuilt = {"frozen"}  # Frozen layers are the user's code, and come from the module on loading.
+    if kind == "shaped_inputs":  # It has no columns, so what it inherits is always empty.
+        rebuilt |= {field.name for field in dataclasses.fields(cls.__base__)}
     assert sorted(attributes.values()) == sorted(set(names) - rebuilt)
 
 

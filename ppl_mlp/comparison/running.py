@@ -129,7 +129,7 @@ def compare(
         comparison = compare_joint(models, data, given, reference, options, workers)
         _warn_of_distrust(comparison)
         return comparison
-    refuse_no_table(X, y)
+    refuse_no_table(X)
     scaling = {
         "standardize": standardize is None or standardize,
         "whiten": whiten,

@@ -109,7 +109,7 @@ def fit(
         refuse_table_options(fit, {"X": X, "y": y, **rows, **scaling, **rest})
         problem = prepare_joint(model, data, start)
     else:
-        refuse_no_table(X, y)
+        refuse_no_table(X)
         warn_if_reordered(X, y=y, **rows)
         warn_if_pair_is_reordered(validation, "validation")
         if start is None:

@@ -56,11 +56,11 @@ def _listed(names: tuple[str, ...]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + more or "no site"
 
 
-def refuse_no_table(X: Any, y: Any) -> None:
-    if X is None or y is None:
+def refuse_no_table(X: Any) -> None:
+    if X is None:
         raise ValueError(
-            f"Got no {'X' if X is None else 'y'}; give both X and y, or else the model's own "
-            "arguments as data={...}, which may be empty."
+            "Got no X; give both X and y, or else the model's own arguments as data={...}, which "
+            "may be empty."
         )
 
 
