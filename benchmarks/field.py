@@ -3,10 +3,8 @@
 Usage: field.py [peers] [tables] [times] [functions] [suggestions] [waiting]
 """
 
-import os
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from typing import Any
@@ -17,7 +15,7 @@ import scipy.stats
 import table_peers
 import torch
 from harness import ROOT, main, publish, stored
-from ordinary_tables import REGRESSION, TABLES, load_table
+from ordinary_tables import FRESH, NUMERIC, TABLES, load_table
 from standard_functions import FUNCTIONS, matern_process, sample
 from table_peers import LEVELS
 
@@ -25,7 +23,7 @@ from ppl_mlp import MLP, fit
 
 warnings.simplefilter("ignore")
 
-SPLITS, RELEASE = range(3), "30161b1"
+SPLITS = range(3)
 PEERS = {"linear": "linear", "forest": "forest", "CatBoost": "boosted", "BART": "bart"}
 
 
@@ -50,7 +48,7 @@ def _ours(name: str, split: int) -> dict[str, Any]:
     started = time.process_time()
     posterior = fit(MLP(), X, y, progress=False)
     prediction, diagnosis = posterior.predict(X_test), posterior.diagnose()
-    forecast = prediction.quantile(LEVELS).T if name in REGRESSION else prediction.probs
+    forecast = prediction.quantile(LEVELS).T if name in NUMERIC else prediction.probs
     found = {"score": _score(forecast, y, y_test), "cpu": time.process_time() - started}
     return found | {"verdict": diagnosis.verdict, "findings": diagnosis.findings}
 
@@ -60,9 +58,9 @@ def peers() -> dict[tuple[str, str], pd.DataFrame]:
         (name, peer): pd.DataFrame(
             stored(f"field/{peer}/{name}-{split}", _peer, peer, name, split) for split in SPLITS
         )
-        for name in TABLES
+        for name in FRESH
         for peer in PEERS
-        if peer != "BART" or name in REGRESSION
+        if peer != "BART" or name in NUMERIC
     }
 
 
@@ -83,19 +81,20 @@ def times() -> None:
 
 def tables() -> None:
     theirs, rows = peers(), {}
-    for name in TABLES:
+    for name in FRESH:
         ours = pd.DataFrame(stored(f"field/ours/{name}-{s}", _ours, name, s) for s in SPLITS)
         scores = pd.Series({p: f["score"].mean() for (n, p), f in theirs.items() if n == name})
         rows[name] = {
             "Best peer": scores.idxmin(),
-            "Our score over its": ours["score"].mean() / scores.min(),
+            "Over the best peer's": ours["score"].mean() / scores.min(),
+            "Over CatBoost's": ours["score"].mean() / scores["CatBoost"],
             "Warned of": f"{(ours['verdict'] != 'good').sum()} of {len(ours)}",
         }
     table = pd.DataFrame(rows).T
-    ratios, numeric = table["Our score over its"].astype(float), table.index.isin(REGRESSION)
-    for task, own in (("Regression", numeric), ("Classification", ~numeric)):
-        table.loc[f"{task}, geometric mean", "Our score over its"] = scipy.stats.gmean(ratios[own])
-    table.loc["Median"] = table[: len(TABLES)].iloc[:, 1:2].astype(float).median()
+    ratios, numeric = table.filter(like="Over").astype(float), table.index.isin(NUMERIC)
+    for task, own in (("CRPS", numeric), ("Log loss", ~numeric)):
+        table.loc[f"{task}: geometric mean"] = ratios[own].apply(scipy.stats.gmean)
+        table.loc[f"{task}: median"] = ratios[own].median()
     publish(
         "field", table.map(lambda v: f"{v:.2f}" if isinstance(v, float) else v).replace("nan", "")
     )
@@ -155,22 +154,13 @@ def suggestions() -> None:
     publish("field-suggestions", table.map("{:.3f}".format))
 
 
-def _waits(source: Any) -> Any:
+def waiting() -> None:
     """Take the median over fresh processes, after one that fills the cache."""
     command = [sys.executable, str(ROOT / "benchmarks" / "first_prediction.py")]
-    options = {"env": os.environ | {"PYTHONPATH": str(source)}, "text": True}
-    runs = [subprocess.check_output(command, **options).split() for _ in range(4)]
-    return np.median(np.array(runs[1:], float), axis=0)
-
-
-def waiting() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        packed = subprocess.check_output(["git", "archive", RELEASE, "ppl_mlp"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=packed, check=True)
-        table = pd.DataFrame({"0.1.0, s": _waits(folder), "Now, s": _waits(ROOT)})
-    table["Times less"] = table.iloc[:, 0] / table.iloc[:, 1]
+    runs = [subprocess.check_output(command, text=True).split() for _ in range(4)]
     names = ["`import`", "From `import` to the first prediction", "2,000 rows", "One row"]
-    publish("field-waiting", table.set_axis(names).map("{:.3g}".format))
+    seconds = pd.DataFrame({"Seconds": np.median(np.array(runs[1:], float), axis=0)}, names)
+    publish("field-waiting", seconds.map("{:.3g}".format))
 
 
 if __name__ == "__main__":
