@@ -13,6 +13,7 @@ from scipy.special import ndtri
 
 from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.repeats import row_codes
+from ppl_mlp.data.sketch import Sketch
 from ppl_mlp.data.weighted import as_counts
 
 _CHANCE = 0.005
@@ -50,6 +51,7 @@ class Extent:
     """A single numeric target's lowest and highest value, which a suggestion must improve on."""
     margins: Floats | None = None
     """How far below `low` and above `high` an ordinary new value may lie, as ``(2, columns)``."""
+    sketch: Sketch | None = None
 
     @classmethod
     def of(cls, values: Floats, indicators: Mask, wild: Mask, weight: Floats | None = None) -> Self:

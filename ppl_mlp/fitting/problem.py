@@ -22,6 +22,7 @@ from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.outliers import WildCells, describe_wild, wild_cells
 from ppl_mlp.data.rows import RowOptions, WeightType, scalar
 from ppl_mlp.data.shaped import ShapedInputs, flattened, numbers_of, row_shape
+from ppl_mlp.data.sketch import Sketch
 from ppl_mlp.data.splits import codes
 from ppl_mlp.data.tables.values import DataWarning, ParseOptions
 from ppl_mlp.data.targets import (
@@ -54,6 +55,9 @@ from ppl_mlp.models.priors import LearnedScales
 from ppl_mlp.models.resolved import NeuralModel
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction.state import FitState
+
+_FEWEST_KEPT = 0.6
+"""A warm start warns under this share of the earlier rows. A sliding window keeps more."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,7 +213,7 @@ def prepare(
         reasons=(*reasons, *describe_structure(model, input_code), *notes),
         own_code=not isinstance(model, MLP),
     )
-    extent = _extent(encoding, examples, unscaled, wild)
+    extent = _extent(encoding, examples, unscaled, wild, data)
     problem = _checked(
         Problem(model, program, encoding, data, extent, told, inputs, targets, reasons),
         validation,
@@ -303,13 +307,34 @@ def _leaves_open(given: Any, earlier: Any) -> bool:
     )
 
 
-def _extent(encoding: Encoding, examples: Examples, unscaled: Any, wild: WildCells) -> Extent:
+def _extent(
+    encoding: Encoding, examples: Examples, unscaled: Any, wild: WildCells, data: Batch
+) -> Extent:
     weight = encoding.rows.values(examples.extras).weight
     extent = Extent.of(unscaled, encoding.inputs.indicators, wild.inputs, weight)
+    extent = replace(extent, sketch=Sketch.of(*_sketched(encoding, unscaled, data)))
     if not isinstance(encoding.targets, Numbers) or examples.targets.shape[1] > 1:
         return extent
     y = examples.targets.to_numpy(float)[~wild.targets]
     return replace(extent, targets=(float(y.min()), float(y.max())))
+
+
+def _sketched(encoding: Encoding, unscaled: Floats, data: Batch) -> tuple[Floats, Floats]:
+    """Leave out a frozen module's features, whose rounding depends on the neighbouring rows."""
+    return unscaled[:, :0] if isinstance(
+        encoding.inputs, ShapedInputs
+    ) else unscaled, data.y.numpy()
+
+
+def _warn_if_forgetting(earlier: Extent | None, x: Floats, y: Floats) -> None:
+    if earlier and earlier.sketch and (share := earlier.sketch.share_in(x, y)) < _FEWEST_KEPT:
+        warnings.warn(
+            f"These rows hold only about {share:.0%} of the {earlier.sketch.rows:,} that `start` "
+            "was fitted to. It sets the starting point, not the prior, so the new fit forgets the "
+            "rest. Pass the old rows together with the new ones.",
+            DataWarning,
+            stacklevel=4,
+        )
 
 
 def _takes_targets(module: torch.nn.Module) -> bool:
@@ -372,6 +397,7 @@ def resume(
         inputs = with_first_stage(program.model, encoding.inputs, unscaled, weight)
         encoding = replace(encoding, inputs=inputs)
     data = _batch(program, encoding, examples)
+    _warn_if_forgetting(state.extent, *_sketched(encoding, unscaled, data))
     positions = found.typical()
     if found.kind == "chains" and state.data.rows:
         positions = positions[~stuck_chains(probe(state))]
@@ -386,7 +412,7 @@ def resume(
     wild = _wild(encoding.inputs, unscaled, examples.targets, weight)
     wild = _among_numbers(wild, encoding.targets, examples.targets, weight)
     _warn_of(wild, examples, unscaled, encoding, pulled_in=False)
-    extent = _extent(encoding, examples, unscaled, wild)
+    extent = _extent(encoding, examples, unscaled, wild, data)
     problem = Problem(
         earlier.model, program, encoding, data, extent, told, *examples[:2], start=start
     )

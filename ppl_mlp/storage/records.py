@@ -15,6 +15,7 @@ from ppl_mlp.data import columns, encoding, scaling, shaped, targets
 from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.rows import RowOptions
+from ppl_mlp.data.sketch import Sketch
 from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.inference import results
 from ppl_mlp.inference.curvature import precisions
@@ -64,7 +65,8 @@ RECORDS: dict[str, Layout] = {
     "first_stage": _layout(FirstStage, "linear free directions biases coefficients"),
     "shaped_inputs": _layout(shaped.ShapedInputs, "shape"),
     "scaling": _layout(scaling.Scaling, "loc scale ordinary whitener", fences=None),
-    "extent": _layout(Extent, "low high centre axes targets", margins=None),
+    "extent": _layout(Extent, "low high centre axes targets", margins=None, sketch=None),
+    "sketch": _layout(Sketch, "rows hashes"),
     "rows": _layout(RowOptions, "columns unit", weight_type="frequency", weight_unit=1.0),
     "habits": _layout(ParseOptions, "decimal day_first missing units width"),
     "number": _layout(columns.Number, "fill flagged"),
