@@ -1,5 +1,6 @@
 """The result of a fit."""
 
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -21,7 +22,8 @@ from ppl_mlp.analysis import (
     suggestions,
     weights,
 )
-from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
+from ppl_mlp.analysis.diagnosis import Diagnosis, FitWarning, diagnose
+from ppl_mlp.analysis.finding import Finding
 from ppl_mlp.analysis.forecasts import warn_if_forecast
 from ppl_mlp.analysis.known_truth import Check
 from ppl_mlp.analysis.quantities import Quantity
@@ -29,9 +31,10 @@ from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.density.joint_program import NO_PREDICTIONS
 from ppl_mlp.density.program import Model
 from ppl_mlp.inference.method import Method
-from ppl_mlp.prediction import Prediction
+from ppl_mlp.onnx import write_onnx
+from ppl_mlp.prediction import Prediction, thinning
 from ppl_mlp.prediction.joint import JointState
-from ppl_mlp.prediction.state import FitState
+from ppl_mlp.prediction.state import DRAWS_FOR_NEW_LEVELS, FitState
 from ppl_mlp.storage.fits import read_fit, write_fit
 
 
@@ -296,6 +299,37 @@ class Posterior:
     def save(self, path: str | Path) -> None:
         """Write this fit, without its training rows, to one file that `load` reads."""
         write_fit(Path(path), self._parts())
+
+    def thinned(self, draws: int) -> Self:
+        """Return this fit with so many `draws` in all, which is smaller and predicts sooner.
+
+        They are spread evenly over the chains, and form one sequence unless each chain gets as
+        many. The diagnosis remains that of all the draws.
+
+        Warns:
+            FitWarning: If they are too few to show the function's uncertainty.
+        """
+        if (state := thinning.thinned(self._state, draws)) is self._state:
+            return self
+        diagnosis = self._diagnosis
+        if draws < DRAWS_FOR_NEW_LEVELS and state.approximation.kind != "points":
+            text = (
+                f"So few draws ({draws}) understate the function's uncertainty, and give an unseen "
+                "level none. Keep 100 or more."
+            )
+            warnings.warn(text, FitWarning, stacklevel=2)
+            diagnosis = diagnosis.adding(Finding("rough", text))
+        notes = (*diagnosis.notes, thinning.note_on(draws, self._state.draws))
+        return replace(self, _state=state, _diagnosis=replace(diagnosis, notes=notes))
+
+    def to_onnx(self, path: str | Path, *, level: float = 0.9) -> None:
+        """Write a fit of an `MLP` as one ONNX file, which onnxruntime alone can run.
+
+        It has an input of shape ``(rows,)`` for each column in use, by its name: float64 for
+        numbers, with NaN for missing, and strings for labels. Its outputs are the columns of
+        ``predict(X).to_frame(level)``, with which it is compared before it is written.
+        """
+        write_onnx(self._of_table, Path(path), level)
 
     def _parts(self) -> dict[str, Any]:
         return {each.name.lstrip("_"): getattr(self, each.name) for each in fields(self)}

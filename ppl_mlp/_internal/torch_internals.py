@@ -1,10 +1,10 @@
 """The private and experimental parts of torch that the library uses. No other file may use them.
 
 Each is imported only when it is called for, and raises ImportError or AttributeError if torch has
-dropped it. Only optimisations call for them, so a fit then goes on with Pyro's own gradient.
+dropped it. Only optimisations and `to_onnx` call for them, so a fit goes on with Pyro's gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -48,3 +48,17 @@ def record_graph(function: Callable[..., object], *arguments: object) -> torch.f
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(lambda *given: function(*given))(*arguments)
+
+
+def record_branch(
+    function: Callable[..., object],
+    arguments: Sequence[object],
+    decompositions: Mapping[Operator, Callable[..., Any]],
+) -> torch.fx.GraphModule:
+    """As `record_graph`, but `function` may read tensors' values to choose a branch."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    record = make_fx(
+        lambda *given: function(*given), decompositions, _error_on_data_dependent_ops=False
+    )
+    return record(*arguments)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ppl_mlp.cli.options import Compare, Explain, Fit, Predict, Reading
+from ppl_mlp.cli.options import Compare, Explain, Export, Fit, Predict
 from ppl_mlp.cli.wording import as_flags
 
 app = typer.Typer(
@@ -32,7 +32,7 @@ def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: obj
         typer.echo(f"Warning: {as_flags(str(message))}", err=True)
 
 
-def _add_command(options: type[Reading]) -> None:
+def _add_command(options: type) -> None:
     """Declare the command that takes `options`. The function of its name in `commands` runs it."""
     name = options.__name__.lower()
 
@@ -42,7 +42,7 @@ def _add_command(options: type[Reading]) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = partial(_show_warning, set())
-                for line in getattr(commands, name)(options(**given)):  # type: ignore[arg-type]
+                for line in getattr(commands, name)(options(**given)):
                     typer.echo(line)
         except (ValueError, OSError, RuntimeError) as error:
             typer.echo(f"Error: {as_flags(str(error))}", err=True)
@@ -64,5 +64,5 @@ def main(
     """Bayesian neural networks on your own table, and which inference method to trust."""
 
 
-for _options in (Compare, Fit, Predict, Explain):
+for _options in (Compare, Fit, Predict, Explain, Export):
     _add_command(_options)

@@ -14,7 +14,7 @@ from ppl_mlp import comparison
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.analysis.diagnosis import FitWarning
 from ppl_mlp.cli.columns import find, folded, spelled
-from ppl_mlp.cli.options import Compare, Explain, Fit, Predict, Training
+from ppl_mlp.cli.options import Compare, Explain, Export, Fit, Predict, Training
 from ppl_mlp.cli.wording import as_flags
 from ppl_mlp.data.checks import is_named
 from ppl_mlp.data.columns import Categories
@@ -114,6 +114,14 @@ def explain(given: Explain) -> Iterator[str]:
         write_csv(given.out, found if is_by_row else found.reset_index())
     most = _PRINTED_ROWS if is_by_row and given.out else None
     yield found.to_string(float_format="{:.4g}".format, max_rows=most)
+
+
+def export(given: Export) -> Iterator[str]:
+    posterior = load(given.fit)
+    _check_output(given.out, given.fit)
+    posterior = posterior if given.draws is None else posterior.thinned(given.draws)
+    posterior.to_onnx(given.out, level=given.level)
+    yield f"Wrote {given.out}, of {given.out.stat().st_size / 1e6:.1f} MB"
 
 
 def _question(given: Explain) -> str:

@@ -21,7 +21,7 @@ def _row_option(meaning: str) -> Any:
 
 @dataclass(kw_only=True)
 class Reading:
-    """The options of every command, which are passed to `read_table`."""
+    """The options of every command that reads a table, which are passed to `read_table`."""
 
     separator: str | None = _optional("Between cells: a character, tab or space.")
     decimal: Literal[".", ","] | None = _optional("The decimal mark.")
@@ -140,4 +140,14 @@ class Explain(Reading):
     cap: float | None = _optional("In place of the mean, that of the target capped at T.", "T")
     seed: int = _SEED
     out: Path | None = _optional("A file to write the table to.", "CSV")
+    level: float = _LEVEL
+
+
+@dataclass(kw_only=True)
+class Export:
+    """Write a saved fit as one ONNX file, which predicts with onnxruntime alone."""
+
+    fit: Path = Argument(help="A saved fit.")
+    out: Path = Option(metavar="FILE", help="The file to write.")
+    draws: int | None = _optional("First thin the fit to so many draws.", "N")
     level: float = _LEVEL

@@ -15,7 +15,7 @@ from ppl_mlp.data.tables.values import DataWarning, ParseOptions, parsed
 SHIFTS = ("offset", "exposure")
 WeightType = Literal["frequency", "sampling", "precision"]
 
-_EXPECTED: dict[str, tuple[str, Any]] = {
+EXPECTED: dict[str, tuple[str, Any]] = {
     "weights": ("a number from 0 up", lambda values: (values >= 0) & np.isfinite(values)),
     "offset": ("a finite number", np.isfinite),
     "exposure": ("a positive number", lambda values: (values > 0) & np.isfinite(values)),
@@ -35,7 +35,7 @@ class RowValues(NamedTuple):
 
     @classmethod
     def of(cls, extras: pd.DataFrame) -> Self:
-        found = {str(name): np.array(extras[name], float) for name in extras if name in _EXPECTED}
+        found = {str(name): np.array(extras[name], float) for name in extras if name in EXPECTED}
         shifts = [np.log(v) if k == "exposure" else v for k, v in found.items() if k in SHIFTS]
         offset = sum(shifts) if shifts else None
         return cls(found.get("weights"), offset, found.get("censored"), found.get("trials"))
@@ -65,7 +65,7 @@ class RowOptions:
                 f"Got weight_type={weight_type!r} without weights. Pass weights= too, or leave "
                 "weight_type out."
             )
-        options = (k for k, value in given.items() if k in _EXPECTED and value is not None)
+        options = (k for k, value in given.items() if k in EXPECTED and value is not None)
         columns = {k: scalar(given[k]) if is_name(given[k]) else None for k in options}
         return cls(columns, weight_type=weight_type)
 
@@ -166,7 +166,7 @@ def values_of(
     value = scalar(value)
     if isinstance(value, torch.Tensor):
         value = value.numpy(force=True)
-    if option in _EXPECTED and is_name(value):
+    if option in EXPECTED and is_name(value):
         if value not in frame.columns:
             raise ValueError(f"{option}: {unknown('column', value, frame.columns)}")
         value = parsed(frame[value], parse_options)
@@ -187,8 +187,8 @@ def unmasked(values: Any) -> Any:
 
 
 def check_values(extras: pd.DataFrame) -> None:
-    for option in _EXPECTED.keys() & set(extras):
-        (expected, is_valid), column = _EXPECTED[option], extras[option]
+    for option in EXPECTED.keys() & set(extras):
+        (expected, is_valid), column = EXPECTED[option], extras[option]
         wrong = ~is_valid(pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan))
         if wrong.any():
             raise ValueError(

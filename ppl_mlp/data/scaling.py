@@ -10,7 +10,7 @@ from ppl_mlp.data.outliers import pulled_in
 from ppl_mlp.data.rows import mean_and_sd
 from ppl_mlp.data.weighted import as_counts, median, nanstd
 
-_ORDINARY = 3.0
+ORDINARY = 3.0
 """Squashing is linear within this many robust sds of the median.
 
 It is a heuristic: a lower value tames outliers more, and distorts more ordinary values.
@@ -101,7 +101,7 @@ def _squashed(values: Floats, ordinary: Floats | None) -> Floats:
     if ordinary is None:
         return values
     z = (values - ordinary[0]) / ordinary[1]
-    near = z.clip(-_ORDINARY, _ORDINARY)
+    near = z.clip(-ORDINARY, ORDINARY)
     return near + np.sign(z) * np.log1p(np.abs(z - near))
 
 

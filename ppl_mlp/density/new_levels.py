@@ -22,7 +22,9 @@ class NewLevels(NamedTuple):
     category: int
     """This is the category's place in the model's `categories`."""
     hashes: Tensor
-    """This holds a hash of each row's level, or 0 if the level is known."""
+    """This holds a hash of each distinct new level, and 0 for the known levels."""
+    places: Tensor
+    """This holds each row's place among the `hashes`."""
     height: float
     """This is the value of a level's own input, in the rows that have that level."""
 
@@ -34,15 +36,14 @@ def outputs_with(
     network = program.network
     multipliers = over_draws(network.block_multipliers, positions)
     effects: dict[str, list[tuple[Tensor, Tensor]]] = {}
-    for category, hashes, height in new:
+    for category, hashes, places, height in new:
         first, _, is_index = network.layers.categories[category]
-        levels, places = hashes.unique(return_inverse=True)
         for number, block in enumerate(network.layers.blocks):
             own = block.is_lookup and network.layers.lookups[block.source or ""][0] == first
             if own or (block.source == INPUT and not is_index):
                 precision = network.resolved.prior_of(block).precision(block, x.new_zeros(()))
                 sd = multipliers[block.name][:, 0, 0 if own else first] * precision.rsqrt()
-                noise = _normals(levels, (category, number), draws, block.units).to(x)
+                noise = _normals(hashes, (category, number), draws, block.units).to(x)
                 table = noise * (sd if own else sd * height)[:, None, None]
                 effects.setdefault(block.name, []).append((table, places))
 

@@ -126,8 +126,11 @@ class Weights:
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """Build y's distribution from the heads and the logs of the likelihood's parameters."""
-        heads, *logs = outputs.split([self.heads, *self._own_sizes.values()], dim=-1)
-        parameters = {site: log.exp() for site, log in zip(self._own_sizes, logs, strict=True)}
+        return self.given(*outputs.split([self.heads, len(self.likelihood_coordinates)], dim=-1))
+
+    def given(self, heads: Tensor, logs: Tensor) -> Distribution:
+        each = logs.exp().split(list(self._own_sizes.values()), dim=-1) if self._own_sizes else ()
+        parameters = dict(zip(self._own_sizes, each, strict=True))
         with unvalidated():
             return self.resolved.likelihood.given(heads, parameters)
 

@@ -15,6 +15,9 @@ from torch.distributions import Distribution
 
 Cdf = Callable[[Distribution, Tensor], Tensor]
 
+overridable = torch.overrides.wrap_torch_function(lambda *arguments: arguments)
+"""Marks a function that is no fixed sequence of tensor operations, for `to_onnx` to replace."""
+
 _LARGEST_SUMMED = 120
 """Up to this count, adding up the probabilities takes less time than SciPy's function."""
 
@@ -42,9 +45,9 @@ def cdf(distribution: Distribution, value: Tensor) -> Tensor:
         case distributions.StudentT(df=df, loc=loc, scale=scale):
             return _student_t(df, (value - loc) / scale)
         case distributions.Poisson(rate=rate):
-            return _scipy(scipy.special.pdtr, value.clamp(min=0), rate) * (value >= 0)
+            return by_scipy(scipy.special.pdtr, value.clamp(min=0), rate) * (value >= 0)
         case distributions.NegativeBinomial(total_count=count, logits=logits):
-            return _negative_binomial(count, logits, value)
+            return negative_binomial(count, logits, value)
         case distributions.MixtureSameFamily(event_shape=()) as mixture:
             each = cdf(mixture.component_distribution, value[..., None])
             return (each * mixture.mixture_distribution.probs).sum(-1)
@@ -61,7 +64,7 @@ def cdf(distribution: Distribution, value: Tensor) -> Tensor:
     return found.where(~(below | above), above.to(found))
 
 
-def is_users(method: Callable[..., Tensor]) -> bool:
+def is_users(method: Callable[..., object]) -> bool:
     """Return whether a user wrote `method`, so that its base class's formula may not hold."""
     return method.__module__.partition(".")[0] not in ("torch", "pyro", "ppl_mlp")
 
@@ -102,15 +105,16 @@ def _transformed(distribution: distributions.TransformedDistribution, value: Ten
     return torch.where(sign > 0, found, 1 - found)
 
 
-def _scipy(function: Callable[..., object], *arguments: Tensor) -> Tensor:
-    return torch.as_tensor(function(*(argument.numpy() for argument in arguments)))
+@overridable
+def by_scipy(function: Callable[..., object], *arguments: Tensor) -> Tensor:
+    return torch.as_tensor(function(*(argument.numpy(force=True) for argument in arguments)))
 
 
 def _student_t(df: Tensor, z: Tensor) -> Tensor:
     """For one even `df` the CDF is a finite series, many times faster than SciPy's function."""
     only = float(df.max()) if df.numel() else 2.0
     if only not in range(2, 31, 2) or (df != only).any():
-        return _scipy(scipy.special.stdtr, df, z)
+        return by_scipy(scipy.special.stdtr, df, z)
     cos_squared = only / (only + z * z)
     series: Tensor | float = 1.0
     for k in range(int(only) // 2 - 1, 0, -1):
@@ -118,12 +122,13 @@ def _student_t(df: Tensor, z: Tensor) -> Tensor:
     return (0.5 + 0.5 * z * (cos_squared / only).sqrt() * series).clamp(0, 1)
 
 
-def _negative_binomial(count: Tensor, logits: Tensor, value: Tensor) -> Tensor:
+@overridable
+def negative_binomial(count: Tensor, logits: Tensor, value: Tensor) -> Tensor:
     """`count` and `logits` are ``(draws, ...)``, and `value` is the same for every draw."""
     value = value.floor().expand(logits.shape[1:])
     found, large = torch.zeros_like(logits), value > _LARGEST_SUMMED
     failure = (-logits[:, large]).sigmoid()
-    found[:, large] = _scipy(scipy.special.betainc, count[:, large], value[large] + 1, failure)
+    found[:, large] = by_scipy(scipy.special.betainc, count[:, large], value[large] + 1, failure)
     small = (value >= 0) & ~large
     found[:, small] = _summed(count[:, small].T, logits[:, small].T, value[small]).T
     return found

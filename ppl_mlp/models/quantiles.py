@@ -1,12 +1,13 @@
 """Quantiles of an equally weighted mixture, by inverting its distribution function."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ppl_mlp.models.cdfs import is_discrete
+from ppl_mlp.models.cdfs import is_discrete, overridable
 
 Tail = Callable[[Tensor], Tensor]
 
@@ -14,6 +15,28 @@ _MOST_STEPS = 300
 """This heuristic cap is generous: even with every other step bisecting, it allows 140 halvings."""
 _SECANT_STEPS = 8
 """A smooth mixture converges in about five. Later, every other step bisects, which cannot fail."""
+
+
+class Search(NamedTuple):
+    """The state of a search. All but `steps` have one value for each element."""
+
+    value: Tensor
+    low: Tensor
+    high: Tensor
+    last: Tensor
+    last_miss: Tensor
+    mass: Tensor
+    reach: Tensor
+    found: Tensor
+    steps: Tensor
+
+
+@overridable
+def iterate(step: Callable[[Search], Search], search: Search, most: int) -> Search:
+    for _ in range(most):
+        if (search := step(search)).found.all():
+            break
+    return search
 
 
 def mixture_quantile(tail: Tail, side: int, mixture: Distribution, level: float) -> Tensor:
@@ -33,17 +56,16 @@ def mixture_quantile(tail: Tail, side: int, mixture: Distribution, level: float)
 
 def _solve(tail: Tail, side: int, mean: Tensor, sd: Tensor, level: float, discrete: bool) -> Tensor:
     goal, wanted = torch.special.ndtri(mean.new_tensor(level)), 1 - level if side > 0 else level
-    value, slope, reach = mean + goal * sd, 1 / sd, 4 * sd + discrete
+    value = mean + goal * sd
     if discrete:  # A count is skewed, much as a gamma variable of the same moments is.
         ratio = (sd / mean.clamp(min=1e-9)).clamp(max=2) / 3
         skewed = mean * (1 - ratio**2 + goal * ratio).clamp(min=0) ** 3  # Wilson and Hilferty 1931.
         value = skewed.where(mean > 0, value).round()
-    low, high = torch.full_like(mean, -torch.inf), torch.full_like(mean, torch.inf)
-    last = last_miss = torch.full_like(mean, torch.nan)
-    mass, found = last, torch.zeros_like(mean, dtype=torch.bool)
-    for step in range(_MOST_STEPS):
+
+    def step(search: Search) -> Search:
+        value, low, high, last, last_miss, mass, reach, found, steps = search
         # SciPy's functions return at once on a NaN, so elements that are solved cost little.
-        mass = mass.where(found, tail(value.where(~found, torch.nan) if step else value))
+        mass = mass.where(found, tail(value.where(~found, torch.nan)))
         excess = side * (wanted - mass)
         low, high = value.where(excess < 0, low), value.where(excess >= 0, high)
         if discrete:
@@ -52,23 +74,26 @@ def _solve(tail: Tail, side: int, mean: Tensor, sd: Tensor, level: float, discre
             close = excess.abs() < 1e-8 * min(level, 1 - level)
             high = value.where(close, high)
             found = close | (high - low <= 1e-10 * value.abs() + 1e-20 * sd)
-        if (found := found | mass.isnan()).all():
-            break
+        found = found | mass.isnan()
         miss = -side * torch.special.ndtri(mass) - goal
-        if step:
-            slope = (miss - last_miss) / (value - last)
+        slope = ((miss - last_miss) / (value - last)).where(steps > 0, 1 / sd)
         proposal = value - miss / slope
         floor, ceiling = low.maximum(value - reach), high.minimum(value + reach)
         inside = (floor <= proposal) & (proposal <= ceiling) & slope.isfinite()
-        inside &= step < _SECANT_STEPS or step % 2 == 0
+        inside = inside & ((steps < _SECANT_STEPS) | (steps % 2 == 0))
         outwards = torch.where(low.isinf(), floor, ceiling)
         bisected = ((low + high) / 2).where((high - low).isfinite(), outwards)
         proposal = proposal.where(inside, bisected)
         if discrete:
-            proposal = proposal.ceil().clamp(low + 1, high - 1)
-        last, last_miss, reach = value, miss, 4 * reach
-        value = value.where(found, proposal)
-    return high.where(~mass.isnan(), torch.nan)
+            proposal = proposal.ceil().maximum(low + 1).minimum(high - 1)
+        moved = value.where(found, proposal)
+        return Search(moved, low, high, value, miss, mass, 4 * reach, found, steps + 1)
+
+    far, unknown = torch.full_like(mean, torch.inf), torch.full_like(mean, torch.nan)
+    found, steps = torch.zeros_like(mean, dtype=torch.bool), torch.tensor(0)
+    start = Search(value, -far, far, unknown, unknown, unknown, 4 * sd + discrete, found, steps)
+    end = iterate(step, start, _MOST_STEPS)
+    return end.high.where(~end.mass.isnan(), torch.nan)
 
 
 def _moments(mixture: Distribution) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Numbers
 from ppl_mlp.models.cdfs import NoCdfError
 from ppl_mlp.models.moments import sample, variance
+from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.prediction.base import Columns, Prediction, tails
 
 _SAMPLES = 20_000
@@ -132,12 +133,11 @@ class RegressionPrediction(Prediction):
     def _moments(self) -> Floats:
         if (found := self._fused([], moments=True)) is not None:
             return found[:3]
+        return self._gather(partial(mixture_moments, self._mixture.likelihood), rows_axis=1)
 
-        def moments(components: Distribution) -> Tensor:
-            means = self._mixture.likelihood.function(components)
-            mean = means.mean(0)
-            return torch.stack(
-                [mean, (means - mean).square().mean(0), variance(components).mean(0)]
-            )
 
-        return self._gather(moments, rows_axis=1)
+def mixture_moments(likelihood: ObservationModel, components: Distribution) -> Tensor:
+    """Stack the mean, the epistemic variance and the aleatoric variance."""
+    means = likelihood.function(components)
+    mean = means.mean(0)
+    return torch.stack([mean, (means - mean).square().mean(0), variance(components).mean(0)])

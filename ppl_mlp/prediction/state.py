@@ -1,7 +1,7 @@
 """What a fit found, and how to predict from it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property, reduce
 from typing import Any
@@ -34,7 +34,7 @@ _STREAMED_BUDGET = 2**25
 
 It is a heuristic that trades memory (256 MiB in float64) against that repeated work.
 """
-_DRAWS_FOR_NEW_LEVELS = 20
+DRAWS_FOR_NEW_LEVELS = 20
 _DRAWS_TO_FUSE = 500
 
 
@@ -83,7 +83,7 @@ class FitState:
         parts = [new[part] for part in chunks(len(new), self.draws * self.columns, self.budget)]
         for rows in filter(len, [known, *parts]):
             some = batch.take(rows)
-            given = None if rows is known else self._plain_outputs(some, None)
+            given = None if rows is known else self._in_torch(some, None)
             if (own := fused.summaries(some.x, levels, moments, given=given)) is None:
                 return None
             found[:, rows.numpy()] = own
@@ -169,49 +169,65 @@ class FitState:
         self, batch: Batch, draws: Tensor | None = None, *, linearize: bool = True
     ) -> Distribution:
         """Return y's distribution under each draw, with batch shape ``(draws, rows, ...)``."""
-        x, found = batch.x.to(self.program.output_dtype), self.approximation
-        listed, new = torch.arange(self.draws) if draws is None else draws, self._new_levels(batch)
+        is_linearized = linearize and isinstance(self.approximation, Linearized)
+        predictor = None if is_linearized else self._predictor_for(batch)
+        if predictor is None:
+            outputs = self._in_torch(batch, draws, linearize)
+        else:
+            listed = torch.arange(self.draws) if draws is None else draws
+            outputs = predictor.outputs(listed, batch.x.to(self.program.output_dtype))
+            if len(rows := self._has_new_level(batch).nonzero()[:, 0]):
+                outputs[:, rows] = self._in_torch(batch.take(rows), draws, linearize)
         with torch.no_grad():
-            if linearize and isinstance(found, Linearized):
-                floats = self.program.factor_width + self.draws * self.columns
-                parts = chunks(len(x), floats, _STREAMED_BUDGET)
-                chosen = slice(None) if draws is None else draws
-                outputs = torch.cat([self._linearized(found, x[p])[chosen] for p in parts], dim=1)
-                if new:
-                    modes = found.mean.to(x).expand(len(listed), -1)
-                    plain = self.program.outputs(modes[:1], x)
-                    outputs += self._outputs(modes, listed, x, new) - plain
-            elif predictor := self._predictor_for(batch):
-                outputs = predictor.outputs(listed, x)
-                if len(rows := self._has_new_level(batch).nonzero()[:, 0]):
-                    outputs[:, rows] = self._plain_outputs(batch.take(rows), draws)
-            else:
-                outputs = self._plain_outputs(batch, draws)
             return self.program.distribution_at(outputs.double(), batch)
 
+    def _in_torch(self, batch: Batch, draws: Tensor | None, linearize: bool = True) -> Tensor:
+        x = batch.x.to(self.program.output_dtype)
+        return self.outputs_in_torch(x, self._new_levels(batch), draws, linearize).double()
+
     @torch.no_grad()
-    def _plain_outputs(self, batch: Batch, draws: Tensor | None) -> Tensor:
-        """Run the network in torch, which alone can give new levels their effects."""
-        x, new, pieces = batch.x.to(self.program.output_dtype), self._new_levels(batch), []
-        listed = torch.arange(self.draws) if draws is None else draws
-        for some in self.some_positions(draws):
-            pieces.append(self._outputs(some, listed[: len(some)], x, new))
-            listed = listed[len(some) :]
-        return torch.cat(pieces).double()
+    def outputs_in_torch(
+        self, x: Tensor, new: list[NewLevels], draws: Tensor | None = None, linearize: bool = True
+    ) -> Tensor:
+        """Run the network in torch, which alone can give `new` levels their effects."""
+        listed, found = torch.arange(self.draws) if draws is None else draws, self.approximation
+        if not (linearize and isinstance(found, Linearized)):
+            pieces = []
+            for some in self.some_positions(draws):
+                pieces.append(self._outputs(some, listed[: len(some)], x, new))
+                listed = listed[len(some) :]
+            return torch.cat(pieces)
+        floats = self.program.factor_width + self.draws * self.columns
+        parts = chunks(len(x), floats, _STREAMED_BUDGET)
+        chosen = slice(None) if draws is None else draws
+        outputs = torch.cat([self._linearized(found, x[p])[chosen] for p in parts], dim=1)
+        if new:
+            modes = found.mean.to(x).expand(len(listed), -1)
+            outputs += self._outputs(modes, listed, x, new) - self.program.outputs(modes[:1], x)
+        return outputs
 
     def _has_new_level(self, batch: Batch) -> Tensor:
-        marks = (each.hashes != 0 for each in self._new_levels(batch))
+        marks = (each.hashes[each.places] != 0 for each in self._new_levels(batch))
         return reduce(torch.logical_or, marks, torch.zeros(batch.rows, dtype=torch.bool))
 
     def _new_levels(self, batch: Batch) -> list[NewLevels]:
-        """Too few draws cannot show a random effect's spread, and would only shift the mean."""
-        if batch.unseen is None or self.draws < _DRAWS_FOR_NEW_LEVELS:
-            return []
+        columns = enumerate(() if batch.unseen is None else batch.unseen.T)
+        return self.new_levels(
+            {i: own.unique(return_inverse=True) for i, own in columns if own.any()}
+        )
+
+    def new_levels(self, found: Mapping[int, tuple[Tensor, Tensor]]) -> list[NewLevels]:
+        """Complete each category's hashes and places, if the model draws effects for it.
+
+        Too few draws cannot show a random effect's spread, and would only shift the mean.
+        """
         inputs = self.encoding.inputs
+        if not found or self.draws < DRAWS_FOR_NEW_LEVELS:
+            return []
         return [
-            NewLevels(i, batch.unseen[:, i], 1 / inputs.scaling.scale[first])
+            NewLevels(i, *found[i], 1 / inputs.scaling.scale[first])
             for i, (first, _, _) in enumerate(inputs.categories)
-            if batch.unseen[:, i].any()
+            if i in found
         ]
 
     def _outputs(self, positions: Tensor, draws: Tensor, x: Tensor, new: list[NewLevels]) -> Tensor:

@@ -47,10 +47,14 @@ class ParseOptions:
     def note_on(self, table: pd.DataFrame | pd.Series) -> None:
         table.attrs[_PARSE_OPTIONS] = asdict(self) | {"missing": list(self.missing)}
 
+    def markers(self) -> list[float]:
+        """Return the numbers that mark missing cells, such as -999."""
+        numbers = pd.to_numeric(pd.Series(self.missing, dtype=object), errors="coerce")
+        return numbers.dropna().tolist()
+
     def masked(self, values: Any) -> Any:
-        """Return `values` with the numbers that mark missing cells, such as -999, made missing."""
-        markers = pd.to_numeric(pd.Series(self.missing, dtype=object), errors="coerce").dropna()
-        return values.mask(values.isin(markers.tolist())) if len(markers) else values
+        """Return `values` with the `markers` made missing."""
+        return values.mask(values.isin(markers)) if (markers := self.markers()) else values
 
 
 @dataclass(frozen=True)

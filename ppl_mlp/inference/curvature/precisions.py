@@ -136,7 +136,8 @@ class Factored(Precision):
 
     def shifts(self, factors: Sequence[JacobianFactor], offsets: Tensor) -> Tensor:
         rows, columns = factors[0].deltas.shape[:2]
-        shifts, pieces = offsets.new_zeros(rows, columns, len(offsets)), self._like(factors)._split
+        shifts = factors[0].deltas.new_zeros(rows, columns, len(offsets))
+        pieces = self._like(factors)._split
         for (deltas, sources), matrices in zip(factors, pieces(offsets), strict=True):
             for draws in chunks(len(offsets), rows * deltas.shape[2], budget=2**24):
                 sums = sources @ matrices[draws].flatten(0, 1).T
@@ -147,8 +148,10 @@ class Factored(Precision):
         terms, blocks = [], self._like(factors).blocks
         for (deltas, sources), (values, left, right) in zip(factors, blocks, strict=True):
             if left is not None and right is not None:
-                deltas, sources = deltas @ left, sources @ right
-            terms.append((deltas * (sources.square() @ (1 / values).T)[:, None]) @ deltas.mT)
+                deltas, sources = deltas @ left.to(deltas), sources @ right.to(sources)
+            terms.append(
+                (deltas * (sources.square() @ (1 / values).T.to(sources))[:, None]) @ deltas.mT
+            )
         return torch.stack(terms).sum(0)
 
     def _like(self, factors: Sequence[JacobianFactor]) -> "Factored":

@@ -17,6 +17,7 @@ from ppl_mlp._internal.settings import settings
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 from ppl_mlp.data.targets import Counts, Proportions, Targets
+from ppl_mlp.models.cdfs import by_scipy
 from ppl_mlp.models.distributions import PreciseBeta, PreciseBinomial
 from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
 from ppl_mlp.models.likelihoods.counts import CONCENTRATION
@@ -131,7 +132,7 @@ class Beta(LogitLink):
 
 
 def _betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    return torch.as_tensor(scipy.special.betainc(*(each.numpy(force=True) for each in (a, b, x))))
+    return by_scipy(scipy.special.betainc, a, b, x)
 
 
 def _at_the_ends(log_tail: Tensor, below: Tensor, above: Tensor, side: Tensor) -> Tensor:

@@ -1,0 +1,73 @@
+"""The columns of `Prediction.to_frame`, in its order, from distributions without a row axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppl_mlp.data.targets import Indicators, Labels, Numbers, ScoredLabels, Targets, TaskColumns
+from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.prediction.classification import class_probabilities
+from ppl_mlp.prediction.regression import mixture_moments
+
+Summary = tuple[Tensor, NDArray[Any] | None]
+"""A scalar and, if that is the position of a label, the labels."""
+
+
+def summaries(
+    likelihood: ObservationModel,
+    targets: Targets,
+    components: Distribution,
+    levels: Sequence[float],
+) -> list[Summary]:
+    match targets:
+        case TaskColumns():
+            parts = zip(likelihood.parts(components), targets.parts, strict=True)
+            return [each for (own, part), of in parts for each in summaries(own, of, part, levels)]
+        case ScoredLabels():
+            scores = likelihood.function(components).mean(0)
+            return [(scores.argmax(), targets.classes), *_numbers(scores)]
+        case Labels():
+            by_draw = class_probabilities(components)
+            probs = by_draw.mean(0)
+            entropy = torch.special.entr(probs).sum()
+            information = (entropy - torch.special.entr(by_draw).sum(-1).mean()).clamp(min=0)
+            bounds = (_quantile(by_draw, level) for level in levels)
+            rest = _numbers(probs, entropy, information, *bounds)
+            return [(probs.argmax(), targets.classes), *rest]
+        case Indicators():
+            by_draw = likelihood.function(components)
+            return _numbers(by_draw.mean(0), *(_quantile(by_draw, level) for level in levels))
+    return _of_regression(likelihood, targets, components, levels)
+
+
+def _of_regression(
+    likelihood: ObservationModel,
+    targets: Numbers,
+    components: Distribution,
+    levels: Sequence[float],
+) -> list[Summary]:
+    mean, epistemic, aleatoric = mixture_moments(likelihood, components).reshape(3, -1)
+    loc, scale = mean.new_tensor(targets.loc), mean.new_tensor(targets.scale)
+    floor = mean.new_tensor(np.where(likelihood.floored, 0.0, -np.inf))
+    bounds = [likelihood.quantile(components, level).flatten() for level in levels]
+    mean, *bounds = ((each * scale + loc).maximum(floor) for each in (mean, *bounds))
+    sds = (epistemic + aleatoric).sqrt() * scale, epistemic.sqrt() * scale
+    return _numbers(torch.stack([mean, *sds, *bounds], dim=1))
+
+
+def _numbers(*tensors: Tensor) -> list[Summary]:
+    return [(value, None) for each in tensors for value in each.flatten().unbind()]
+
+
+def _quantile(by_draw: Tensor, level: float) -> Tensor:
+    """Interpolate between the order statistics, as NumPy does."""
+    below, share = divmod(level * (len(by_draw) - 1), 1)
+    if level > 0.5:  # A partial sort is quicker from the nearer end.
+        return -_quantile(-by_draw, 1 - level)
+    lowest = by_draw.topk(min(int(below) + 2, len(by_draw)), dim=0, largest=False).values
+    return lowest[int(below)] * (1 - share) + lowest[-1] * share
