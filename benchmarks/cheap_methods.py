@@ -1,16 +1,11 @@
-"""The CPU time and score of each approximate method, beside MCLMC's and release 0.2.0's. Resumable.
+"""The CPU time and score of each approximate method, beside MCLMC's. Resumable.
 
-Usage: cheap_methods.py [tables] [release] [many_rows]
+Usage: cheap_methods.py [tables] [many_rows]
 """
 
 import itertools
-import os
-import subprocess
-import sys
-import tempfile
 import time
 import warnings
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -18,25 +13,23 @@ import numpy as np
 import pandas as pd
 import scipy.stats
 import torch
-from harness import ROOT, data_file, main, publish, stored
+from harness import data_file, main, publish, stored
 from sklearn.datasets import make_friedman1
 
 from ppl_mlp import MLP, DataWarning, fit
 
 warnings.simplefilter("ignore", DataWarning)
 
-RELEASE = "9960f71"
 METHODS = ("map", "laplace", "svi", "swag", "ivon", "ensemble", "dropout")
 TABLES = {
     100: ("cpu_act", "houses", "wind", "puma8NH", "phoneme"),
     1000: ("cpu_act", "houses", "wind", "phoneme"),
     10_000: ("houses", "sleep"),
 }
-SIZES_IN_RELEASE = (100, 1000)
 CLASSIFICATION = ("phoneme", "sleep")
 HELD_OUT = 2000
 REGRESSION = MLP(likelihood="heteroscedastic")
-"""A given likelihood keeps its choice out of the times, and is the same in the release."""
+"""A given likelihood keeps its choice out of the times."""
 
 
 @cache
@@ -71,20 +64,20 @@ def _warm_measure(name: str, rows: int, method: str) -> dict[str, float]:
     return measure(name, rows, method)
 
 
-def _runs(version: str, methods: tuple[str, ...], sizes: Iterable[int]) -> pd.DataFrame:
+def _runs() -> pd.DataFrame:
     found = {
         (rows, name, method): stored(
-            f"cheap/{version}/{rows}-{name}-{method}", _warm_measure, name, rows, method
+            f"cheap/{rows}-{name}-{method}", _warm_measure, name, rows, method
         )
-        for rows in sizes
+        for rows in TABLES
         for name in TABLES[rows]
-        for method in methods
+        for method in ("mclmc", *METHODS)
     }
     return pd.DataFrame(found).T.rename_axis(["rows", "table", "method"])
 
 
 def tables() -> None:
-    seconds = _runs("now", ("mclmc", *METHODS), TABLES)["cpu"].unstack()
+    seconds = _runs()["cpu"].unstack()
     columns = {}
     for rows, own in seconds.groupby("rows"):
         ratios = {name: own[name] / own["mclmc"] for name in METHODS}
@@ -93,25 +86,6 @@ def tables() -> None:
             for name, ratio in ratios.items()
         } | {"MCLMC, s": f"{own['mclmc'].min():.0f} to {own['mclmc'].max():.0f}"}
     publish("cheap-times", pd.DataFrame(columns))
-
-
-def release() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        packed = subprocess.check_output(["git", "archive", RELEASE, "ppl_mlp"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=packed, check=True)
-        code = "import cheap_methods as c; c._runs('release', c.METHODS, c.SIZES_IN_RELEASE)"
-        path = {"PYTHONPATH": os.pathsep.join([folder, str(ROOT / "benchmarks")])}
-        subprocess.run([sys.executable, "-c", code], env=os.environ | path, cwd=folder, check=True)
-    now, before = (_runs(version, METHODS, SIZES_IN_RELEASE) for version in ("now", "release"))
-    gains, speedups = (now - before)["test"].unstack(), (before / now)["cpu"].unstack()
-    columns = {
-        f"Gain at {rows:,} rows": {
-            name: f"{own[name].median():+.2f} ({own[name].min():+.2f})" for name in METHODS
-        }
-        for rows, own in gains.groupby("rows")
-    }
-    columns["Times faster"] = {name: f"{scipy.stats.gmean(speedups[name]):.1f}" for name in METHODS}
-    publish("cheap-release", pd.DataFrame(columns))
 
 
 def _known_function(rows: int, method: str) -> dict[str, float]:
@@ -128,10 +102,10 @@ def _known_function(rows: int, method: str) -> dict[str, float]:
 def many_rows() -> None:
     table: dict[str, dict[str, str]] = {name: {} for name in ("map", "svi", "ivon", "dropout")}
     for rows, method in itertools.product((100_000, 1_000_000), table):
-        run = stored(f"cheap/now/{rows}-friedman-{method}", _known_function, rows, method)
+        run = stored(f"cheap/{rows}-friedman-{method}", _known_function, rows, method)
         table[method][f"{rows:,} rows"] = f"{run['cpu']:.0f} s, {run['rmse']:.3f}"
     publish("cheap-many-rows", pd.DataFrame(table).T)
 
 
 if __name__ == "__main__":
-    main(tables, release, many_rows)
+    main(tables, many_rows)

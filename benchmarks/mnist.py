@@ -1,15 +1,13 @@
 """The cheap methods on MNIST, scored on all 10,000 test images. Resumable.
 
-Usage: mnist.py [defaults] [few] [mixture] [paper] [methods] [epoch] [laplace]
+Usage: mnist.py [defaults] [paper] [methods] [epoch] [laplace]
 """
 
 import math
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
@@ -37,8 +35,8 @@ def train(model: MLP, method: Method, rows: int | None = None, **options: Any) -
     return fit(model, X[:rows], Y[:rows], method=method, standardize=False, **options)
 
 
-def error(posterior: Posterior) -> float:
-    return (posterior.predict(X_TEST).labels != Y_TEST).mean()
+def error(posterior: Posterior, white: float = 1.0) -> float:
+    return (posterior.predict(white * X_TEST).labels != Y_TEST).mean()
 
 
 def score(model: MLP, method: Method, rows: int | None = None, device: str = "cpu") -> dict:
@@ -48,11 +46,6 @@ def score(model: MLP, method: Method, rows: int | None = None, device: str = "cp
     found = {"error": error(posterior), "seconds": time.perf_counter() - started}
     found["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     return found | {"pruned": [error(posterior.pruned(share)) for share in PRUNED if not rows]}
-
-
-def alone(*arguments: Any) -> dict:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(score, *arguments).result()
 
 
 def on_defaults(method: str) -> dict[str, str]:
@@ -75,32 +68,6 @@ def defaults() -> None:
     publish("mnist-defaults", pd.DataFrame(rows).T)
 
 
-def few() -> None:
-    rows, chosen = {}, method_recipe("mnist_few")
-    for kl_weight in dict.fromkeys([chosen.kl_weight, 1.0]):
-        for epochs in (chosen.epochs, 10):
-            method = replace(chosen, kl_weight=kl_weight, epochs=epochs)
-            found = stored(f"mnist/few-{kl_weight}-{epochs}", score, recipe("mnist"), method, 5000)
-            rows[f"KL weight {kl_weight:g}, {epochs} epochs"] = {
-                "Accuracy": f"{1 - found['error']:.2%}",
-                "Seconds": f"{found['seconds']:.0f}",
-            }
-    publish("mnist-few", pd.DataFrame(rows).T)
-
-
-def mixture() -> None:
-    rows = {}
-    for name in ("mnist_tempered", "mnist_untempered"):
-        method = method_recipe(name)
-        found = stored(f"mnist/{name}", alone, recipe("mnist_mixture"), method)
-        rows[f"KL weight {method.kl_weight:g}, {method.epochs} epochs"] = {
-            "Error": f"{found['error']:.2%}",
-            "Minutes": f"{found['seconds'] / 60:.1f}",
-            "Peak GB": f"{found['memory']:.1f}",
-        } | {f"{s:.0%} pruned": f"{e:.2%}" for s, e in zip(PRUNED, found["pruned"], strict=True)}
-    publish("mnist-mixture", pd.DataFrame(rows).T)
-
-
 def paper() -> None:
     """The paper's pixel scale, under the best prior and schedule of mnist_tuning.py untempered."""
     prior, white = ScaleMixture(0.75, 1.0, math.exp(-8)), 255 / 126
@@ -113,8 +80,7 @@ def paper() -> None:
         return {
             "Error": f"{(prediction.labels != Y_TEST).mean():.2%}",
             "Log density": f"{prediction.log_prob(Y_TEST).mean():.3f}",
-            "Minutes": f"{posterior.seconds / 60:.0f}",
-        }
+        } | {f"{s:.0%} pruned": f"{error(posterior.pruned(s), white):.2%}" for s in PRUNED}
 
     rows = {f"KL weight 1, {method.epochs} epochs": stored("mnist/paper", run)}
     publish("mnist-paper", pd.DataFrame(rows).T)
@@ -227,4 +193,4 @@ def laplace() -> None:
 
 
 if __name__ == "__main__":
-    main(defaults, few, mixture, paper, methods, epoch, laplace)
+    main(defaults, paper, methods, epoch, laplace)

@@ -117,15 +117,6 @@ def numpyro_speed(sampler: str, draws: int) -> dict[str, float]:
     return timing | {"gradients": int(np.sum(steps))}
 
 
-def numpyro_nuts(warmup: int, draws: int, seed: int) -> dict[str, Any]:
-    chain = _numpyro_chain(NUTS(potential_fn=_potential), warmup, draws)
-    (positions, steps), timing = _timed("whole", chain, seed)
-    return timing | {
-        "gradients": int(np.sum(steps)),
-        "positions": np.asarray(positions)[:, warmup:],
-    }
-
-
 def blackjax_speed(steps: int) -> dict[str, float]:
     """Its default integrator takes two gradients a step."""
     algorithm = blackjax.mclmc(loaded["log_density"], L=1.0, step_size=0.005)
@@ -155,4 +146,4 @@ def blackjax_vectorised(steps: int) -> float:
 
 
 if __name__ == "__main__":
-    serve(load, numpyro_speed, numpyro_nuts, blackjax_speed, blackjax_vectorised)
+    serve(load, numpyro_speed, blackjax_speed, blackjax_vectorised)
