@@ -11,7 +11,7 @@ from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.effects import add_effect_gradients, add_effects
 from ppl_mlp.backends.fused.embedding import add_embedding_gradients, embed, prepare_embeddings
 from ppl_mlp.backends.fused.gather import add_table_gradients, fill_table, gather, scatter
-from ppl_mlp.backends.fused.likelihoods import log_likelihood
+from ppl_mlp.backends.fused.likelihoods import log_likelihood, with_addresses
 from ppl_mlp.backends.fused.plan import Plan, Scratch, make_scratch
 from ppl_mlp.backends.fused.planner import make_plan
 from ppl_mlp.backends.fused.priors import log_prior
@@ -83,7 +83,9 @@ class FusedKernel:
         self.row_cost += len(self._plan.gathered) * len(self._plan.fed)
 
     def context(self) -> Any:
-        return self._plan, make_scratch(self._plan, self._dim)
+        scratch = make_scratch(self._plan, self._dim)
+        is_wide = limits.is_wide(self._dim)  # Its likelihood is torch's.
+        return self._plan if is_wide else with_addresses(self._plan, scratch), scratch
 
     def can_pack(self, batch: Batch) -> bool:
         return self._columns.can_pack(batch)

@@ -8,15 +8,18 @@ its parameters to the scratch's. Heads and parameters come in the order of `Like
 import math
 from typing import Any
 
+import numba
 import numpy as np
+from numba import types
 
 from ppl_mlp.backends.fused import gamma, links
 from ppl_mlp.backends.fused.links import one_less_exp, target
 from ppl_mlp.backends.fused.plan import ABSENT, Plan, Scratch
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.arrays import Floats, Record
+from ppl_mlp.backends.native.calls import call_at
 from ppl_mlp.backends.native.elementary import absolute, exp, log, maximum, sigmoid, softplus
-from ppl_mlp.backends.native.jit import inline, kernel
+from ppl_mlp.backends.native.jit import address_of, inline, kernel
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, load, store, total
 from ppl_mlp.backends.native.special import digamma, log_t_centre
 from ppl_mlp.backends.native.table import KernelTable
@@ -40,7 +43,6 @@ def _if_class(y: Tile, index: int, then: Tile, otherwise: Tile) -> Tile:
 
 
 @LIKELIHOODS.fuses(likelihoods.Bernoulli)
-@kernel
 def _bernoulli(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value = scratch.stack, 0.0
     for tile in starts:
@@ -54,7 +56,6 @@ def _bernoulli(term: Record, scratch: Scratch, starts: range, present: int, delt
 
 @LIKELIHOODS.fuses(likelihoods.Categorical, constants=lambda _: (False,))
 @LIKELIHOODS.fuses(likelihoods.Shares, constants=lambda _: (True,))
-@kernel
 def _categorical(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value = scratch.stack, 0.0
     for tile in starts:
@@ -86,7 +87,6 @@ def _share(term: Record, stack: Floats, tile: int, y: Tile, index: int) -> Tile:
 
 
 @LIKELIHOODS.fuses(likelihoods.Hinge, constants=lambda hinge: (hinge.penalty,))
-@kernel
 def _hinge(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, value, penalty = scratch.stack, 0.0, term.first
     for tile in starts:
@@ -101,7 +101,6 @@ def _hinge(term: Record, scratch: Scratch, starts: range, present: int, deltas: 
 
 
 @LIKELIHOODS.fuses(likelihoods.Laplace)
-@kernel
 def _laplace(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, log_noise = scratch.stack, float(scratch.weights[term.parameter])
     misfit, count, rate = 0.0, 0.0, math.exp(-log_noise)
@@ -167,7 +166,6 @@ def _log_link(likelihood: Any) -> tuple[Any, ...]:
 @LIKELIHOODS.fuses(
     likelihoods.LogNormal, likelihoods.Gamma, likelihoods.Weibull, constants=_log_link
 )
-@kernel
 def _positive(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     stack, spread, is_weibull, is_gamma = scratch.stack, term.spread, term.second, term.third
     noise = spread * math.exp(np.float64(scratch.weights[term.parameter]))
@@ -201,7 +199,6 @@ def _positive(term: Record, scratch: Scratch, starts: range, present: int, delta
 
 
 @LIKELIHOODS.fuses(likelihoods.Ordinal, constants=lambda ordinal: (ordinal.count,))
-@kernel
 def _ordinal(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     """Class k lies between cuts k - 1 and k. The parameters are the log gaps between cuts."""
     stack, last, value = scratch.stack, int(term.first) - 1, 0.0
@@ -236,7 +233,6 @@ def _varying(likelihood: Any) -> tuple[Any, ...]:
 @LIKELIHOODS.fuses(likelihoods.Gaussian, constants=lambda g: (np.square(g.rounding) / 12,))
 @LIKELIHOODS.fuses(likelihoods.StudentT, constants=lambda t: (0.0, t.min_df))
 @LIKELIHOODS.fuses(likelihoods.Heteroscedastic, constants=_varying)
-@kernel
 def _location_scale(
     term: Record, scratch: Scratch, starts: range, present: int, deltas: int
 ) -> float:
@@ -287,7 +283,6 @@ def _location_scale(
 
 
 @LIKELIHOODS.fuses(likelihoods.Poisson, likelihoods.NegativeBinomial, constants=_log_baseline)
-@kernel
 def _counts(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
     """Score Poisson or negative binomial counts by their deviance, as Loader 2000 does.
 
@@ -334,7 +329,13 @@ def _counts(term: Record, scratch: Scratch, starts: range, present: int, deltas:
     return value
 
 
-_log_term = LIKELIHOODS.switch()
+def with_addresses(plan: Plan, scratch: Scratch) -> Plan:
+    """Compile the functions that the plan's terms use, and no others, for `log_likelihood`."""
+    terms, whole = plan.terms.copy(), types.int64
+    given = numba.typeof(terms).dtype, numba.typeof(scratch), types.range_state64_type, whole, whole
+    functions = (LIKELIHOODS.functions[kind] for kind in terms["kind"])
+    terms["address"] = [address_of(function, types.float64(*given)) for function in functions]
+    return plan._replace(terms=terms)
 
 
 @kernel
@@ -358,7 +359,7 @@ def log_likelihood(plan: Plan, scratch: Scratch, tiles: int) -> float:
             value += links.events(term, stack, starts, present, deltas)
         if term.high < math.inf:
             links.limit(term, stack, starts)
-        value += _log_term(term.kind, term, scratch, starts, present, deltas)
+        value += call_at(term.address, (term, scratch, starts, present, deltas))
         if term.high < math.inf:
             links.limit_backward(term, stack, starts, deltas)
         if has_events:

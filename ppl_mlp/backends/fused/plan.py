@@ -42,13 +42,14 @@ FED = record("unit offset")
 LEVEL = np.dtype([("input", "i8"), ("low", "f4"), ("height", "f4")])
 # `kind` selects a function of `priors`, and the rest are that function's constants.
 PRIOR = record("kind start stop", "first second third")
-# One target column. `kind` selects a function of `likelihoods`, with its constants. The heads are
-# places in the stack, and the parameters are the places of their logarithms in the weights.
+# One target column. `kind` selects a function of `likelihoods`, whose code is at `address`. Heads
+# are places in the stack, and the parameters are those of their logarithms in the weights.
 # `offset` and `censored` are places in the stack too, and `hurdle` is the head of exact zeros.
 # Under a Poisson link, `events` is the head of their number instead, and `head` that of their size.
 # A log link is ``first + spread * head``, and is exact from `low` to `high`: see `links`.
 TERM = record(
-    "kind target units head second_head parameter second_parameter offset censored hurdle events",
+    "kind address target units head second_head parameter second_parameter offset censored hurdle "
+    "events",
     "first second third fourth log_rate spread low high",
 )
 

@@ -62,15 +62,31 @@ def log_density(
         pointers = [builder.inttoptr(each, cgutils.voidptr_t) for each in leading[:2]]
         vectors = [builder.bitcast(each.data, cgutils.voidptr_t) for each in arrays]
         values = [*pointers, leading[2], *vectors, args[3], builder.fmul(own, args[4])]
-        pointer, real, convention = types.voidptr, types.float64, context.call_conv
+        pointer, real = types.voidptr, types.float64
         kinds = (pointer, pointer, types.int64, pointer, pointer, real, real)
-        callee = builder.inttoptr(function, convention.get_function_type(real, kinds).as_pointer())
-        status, value = convention.call_function(builder, callee, real, kinds, values)
-        with cgutils.if_unlikely(builder, status.is_error):
-            convention.return_status_propagate(builder, status)
-        return value
+        return _emit_call(context, builder, function, kinds, values)
 
     return types.float64(problem, position, gradient, types.float64, types.float64), emit
+
+
+@intrinsic
+def call_at(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a function that returns a float, and was compiled for just these types of arguments."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, args[1])
+        return _emit_call(context, builder, args[0], tuple(signature.args[1]), values)
+
+    return types.float64(types.int64, arguments), emit
+
+
+def _emit_call(context: Any, builder: Any, address: Any, kinds: Any, values: Any) -> Any:
+    real, convention = types.float64, context.call_conv
+    callee = builder.inttoptr(address, convention.get_function_type(real, kinds).as_pointer())
+    status, value = convention.call_function(builder, callee, real, kinds, values)
+    with cgutils.if_unlikely(builder, status.is_error):
+        convention.return_status_propagate(builder, status)
+    return value
 
 
 @intrinsic

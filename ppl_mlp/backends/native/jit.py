@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba import types
 from numba.extending import overload
 
 from ppl_mlp.backends.native.cache import CheckedCache
@@ -46,19 +47,27 @@ def _cached_if_possible(function: Any, options: dict[str, Any]) -> Any:
     return dispatcher
 
 
+def _inner(function: Any, **options: Any) -> Any:
+    """Numba would compile it again for each literal argument, which LLVM folds in any case."""
+    dispatcher: Any = numba.njit(function, **options, **_INNER)
+    typed = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: typed(tuple(map(types.unliteral, args)), kws)
+    return dispatcher
+
+
 def inline(function: F) -> F:
     """Compile a piece that is merged into its callers."""
-    return numba.njit(function, forceinline=True, **_INNER)
+    return _inner(function, forceinline=True)
 
 
 def kernel(function: F) -> F:
     """Compile a function that only other compiled functions call."""
-    return numba.njit(function, **_INNER)
+    return _inner(function)
 
 
 def vectorised(function: F) -> F:
     """Compile plain loops, whose sums may be reordered. NaN and infinity keep their meaning."""
-    return numba.njit(function, fastmath={"contract", "reassoc"}, **_INNER)
+    return _inner(function, fastmath={"contract", "reassoc"})
 
 
 def entry(function: F) -> F:

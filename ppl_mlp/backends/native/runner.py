@@ -61,7 +61,7 @@ class KernelRunner:
 
     @cached_property
     def _address(self) -> int:
-        with self._compiling(f"the {self.kernel.path} kernel"):
+        with self._compiling():
             self._local.pinned = Pinned(self.kernel.context())
             return compile_density(self.kernel, self._local.pinned.context, self._dtype)
 
@@ -73,28 +73,33 @@ class KernelRunner:
 
     def _compile(self, function: Any, arguments: Sequence[object]) -> None:
         if function not in self._ready:
-            with self._compiling(function.__name__):
+            with self._compiling():
                 function.compile(tuple(map(numba.typeof, arguments)))
             self._ready.add(function)
 
     @contextmanager
-    def _compiling(self, name: str) -> Iterator[None]:
+    def _compiling(self) -> Iterator[None]:
         started = time.perf_counter()
-        with event.install_listener("numba:compile", _Notice(self._progress, name)):
+        with event.install_listener("numba:compile", _Notice(self._progress)):
             yield
         self.compile_seconds += time.perf_counter() - started
 
 
 class _Notice(event.Listener):
-    """Tells the user, once, that Numba is compiling because its cache lacks the function."""
+    """Tells the user, once in a process, that Numba is compiling what its cache lacks."""
 
-    def __init__(self, progress: Progress, name: str) -> None:
-        self._progress, self._name, self._said = progress, name, False
+    is_said = False
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
 
     def on_start(self, started: event.Event) -> None:
-        if not self._said:
-            self._progress.say(f"Compiling {self._name} for this machine; later runs reuse it.")
-        self._said = True
+        if self._progress.enabled and not _Notice.is_said:
+            _Notice.is_said = True
+            self._progress.say(
+                "Compiling the numerical kernels for this processor, which makes fits many times "
+                "faster. It takes up to half a minute, and later runs reuse them."
+            )
 
     def on_end(self, ended: event.Event) -> None:
         pass

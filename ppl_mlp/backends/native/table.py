@@ -19,7 +19,7 @@ class KernelTable:
     def __init__(self, name: str) -> None:
         self.rows: dict[Any, Row] = {}
         self._name = name
-        self._functions: list[Any] = []
+        self.functions: list[Any] = []
 
     def fuses(
         self, *keys: Hashable, constants: Callable[..., Any] = lambda *_: ()
@@ -27,9 +27,9 @@ class KernelTable:
         """Register the decorated function for `keys`."""
 
         def register(function: F) -> F:
-            if function not in self._functions:
-                self._functions.append(function)
-            self.rows |= dict.fromkeys(keys, Row(self._functions.index(function), constants))
+            if function not in self.functions:
+                self.functions.append(function)
+            self.rows |= dict.fromkeys(keys, Row(self.functions.index(function), constants))
             return function
 
         return register
@@ -37,12 +37,12 @@ class KernelTable:
     def switch(self) -> Callable[..., Any]:
         """Return a compiled ``call(index, *arguments)`` over the functions registered so far."""
         call = self._branch(0, None)
-        for index in range(1, len(self._functions)):
+        for index in range(1, len(self.functions)):
             call = self._branch(index, call)
         return call
 
     def _branch(self, own: int, otherwise: Any) -> Any:
-        function = self._functions[own]
+        function = self.functions[own]
 
         def first(index: int, *arguments: Any) -> Any:
             return function(*arguments)
