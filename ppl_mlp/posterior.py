@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal.pages import fragment
+from ppl_mlp._internal.warning import distinct_warnings
 from ppl_mlp.analysis import (
     coefficients,
     contributions,
@@ -150,7 +151,8 @@ class Posterior:
             FitWarning: If the fit is censored, and the result rests on the unobserved tail.
         """
         quantity = Quantity(above, cap)
-        return effects.effect(self._of_table, column, X, values, level, weights, quantity)
+        with distinct_warnings():
+            return effects.effect(self._of_table, column, X, values, level, weights, quantity)
 
     def contrast(
         self,
@@ -175,7 +177,8 @@ class Posterior:
             FitWarning: If the prior may have shrunk the effect, which ``MLP(linear=...)`` avoids.
         """
         state, quantity = self._of_table, Quantity(above, cap)
-        return effects.contrast(state, column, (a, b), X, level, weights, quantity, scale)
+        with distinct_warnings():
+            return effects.contrast(state, column, (a, b), X, level, weights, quantity, scale)
 
     def slope(
         self,
@@ -192,7 +195,8 @@ class Posterior:
         This is the average marginal effect. Rows that lack a value of `column` are left out. The
         result, the options and the warnings are those of `contrast`.
         """
-        return effects.slope(self._of_table, column, X, level, weights, Quantity(above, cap))
+        with distinct_warnings():
+            return effects.slope(self._of_table, column, X, level, weights, Quantity(above, cap))
 
     def coefficients(self, *, level: float = 0.9) -> pd.DataFrame:
         """Tabulate an `MLP`'s linear terms, its categories' sds, and its likelihood's parameters.
@@ -222,7 +226,8 @@ class Posterior:
         background's rows; they, `above` and `cap` are as in `effect`.
         """
         state, quantity = self._of_table, Quantity(above, cap)
-        return contributions.contributions(state, X, background, seed, weights, quantity)
+        with distinct_warnings():
+            return contributions.contributions(state, X, background, seed, weights, quantity)
 
     def importance(
         self,

@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from cases import QUICK, exact_linear_posterior, quiet_fit, sine, with_ones
+from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, sine, with_ones
 from test_row_options import CONJUGATE
 
-from ppl_mlp import MLP, load, plots
+from ppl_mlp import MLP, DataWarning, load, plots
 
 matplotlib.use("agg")
 
@@ -146,3 +146,17 @@ def test_each_probability_has_an_interval():
     )
     expected = np.quantile(prediction.function_draws[..., 1], [0.1, 0.9], axis=0)
     np.testing.assert_allclose(prediction.to_frame(0.8)[["lower_up", "upper_up"]].T, expected)
+
+
+def test_no_warning_is_given_twice():
+    X, y = linear()
+    posterior, X[0, 0] = quiet_fit(MLP(()), X, y, ROUGH["laplace"]), np.nan
+    for call in (
+        lambda: posterior.effect(1, X),
+        lambda: posterior.contrast(1, 0, 1, X),
+        lambda: posterior.slope(1, X),
+        lambda: posterior.contributions(X[:3], X),
+    ):
+        with pytest.warns(DataWarning) as caught:
+            call()
+        assert sum("missing cells" in str(each.message) for each in caught) == 1

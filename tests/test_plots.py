@@ -113,6 +113,26 @@ def test_traces_and_ranks_need_chains(study):
         plots.training(chains)
 
 
+def test_traces_are_in_the_users_units_and_words():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=200)
+    y = pd.DataFrame({"sold": np.where(x > 0, "yes", "no"), "price": rng.normal(5000, 100, 200)})
+    model = MLP((), likelihood={"sold": "auto", "price": "gaussian"})
+    tasks, price, sold = (
+        quiet_fit(own, x, targets, QUICK["mclmc"])
+        for own, targets in ((model, y), (MLP(()), y["price"]), (MLP(()), y["sold"]))
+    )
+
+    def shown(posterior, **options):
+        ax = plots.traces(posterior, ax=blank(), **options)
+        return ax.get_ylabel().partition("\n")[0], np.mean(ax.lines[0].get_ydata())
+
+    assert shown(price) == ("mean of price", pytest.approx(5000, abs=50))
+    assert shown(tasks, quantity="noise") == ("noise sd of price", pytest.approx(100, rel=0.2))
+    assert shown(price, quantity="log likelihood")[1] == pytest.approx(-6.02, abs=0.5)
+    assert shown(sold)[0] == "probability of yes"
+
+
 def test_the_surface_draws_the_boundary_where_it_is():
     X = np.random.default_rng(0).normal(size=(200, 2))
     y = np.where(X[:, 0] > X[:, 1], NASTY, "_other")

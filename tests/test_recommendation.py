@@ -14,6 +14,7 @@ from test_verdicts import CONJUGATE, Shrunk
 from ppl_mlp import MLP, NUTS, Laplace, compare
 from ppl_mlp.analysis.finding import Finding
 from ppl_mlp.analysis.joint import far_rows, joint_gain
+from ppl_mlp.comparison import report
 from ppl_mlp.comparison.figures import Distances, Figures
 from ppl_mlp.comparison.losses import row_losses
 from ppl_mlp.comparison.pooling import Design, Pool
@@ -41,6 +42,19 @@ def test_a_sound_method_is_recommended_first(study, tmp_path):
     assert re.search("Sound: (nuts, exact|exact, nuts)", page)
     assert "Usable predictions, with bands that are too narrow" in page
     assert "predictive checks of nuts" in page
+    assert re.search(r"<strong>Use \w+ \([\d.]+ s\)\.</strong>", page)
+    leading, _, folded = page.partition("<details>")
+    assert leading.index(">verdict<") < leading.index(">held-out log density<")
+    assert "CRPS</th>" in folded and "CRPS</th>" not in leading
+
+
+def test_the_report_gives_all_bands_one_scale(study, monkeypatch, tmp_path):
+    pictures = []
+    monkeypatch.setattr(report, "_svg", lambda ax: pictures.append(ax) or "")
+    study.report(tmp_path / "report.html")
+    bands = [ax for ax in pictures if "other inputs held" in ax.get_xlabel()]
+    assert len(bands) == 4
+    assert len({ax.get_ylim() for ax in bands}) == 1
 
 
 NOISE = np.tile([1.0, -1.0], 50)
@@ -66,7 +80,7 @@ def advice(first, *others):
     for entry in others:
         entry.reference = first if entry.figures.distances else None
     pool = Pool([first, *others], Design(1, 0.25, True, [None]))
-    return recommend(pool.ranked(), pool)
+    return " ".join(recommend(pool.ranked(), pool))
 
 
 @pytest.mark.parametrize(
@@ -201,3 +215,10 @@ def test_baselines_take_every_kind_of_target(kind, monkeypatch):
     assert table.index[0] == "boosted_trees"
     assert table.loc["boosted_trees", "lpd"] > table.loc["linear", "lpd"] + 0.3
     assert table["measure"].nunique() == 1
+
+
+def test_without_a_sound_fit_a_lead_within_noise_does_not_beat_the_reference(study):
+    rough = Finding("rough", "Too few chains.")
+    nuts = made_up(study, "nuts", loss=0.005, spread=1.0, finding=rough)
+    told = advice(nuts, made_up(study, "quick", spread=1.0, finding=rough))
+    assert told.startswith("For predictions of new rows, use nuts.")

@@ -106,6 +106,16 @@ class Diagnosis:
         """The state of an `MLP`'s layers and curvature. It is measured when first asked for."""
         return training_health(self._health) if isinstance(self._health, FitState) else self._health
 
+    @property
+    def _opening(self) -> str:
+        return f"Verdict: {self.verdict}. {self.headline}"
+
+    @property
+    def _poor_health(self) -> Health | None:
+        """Return `health` if it has a finding, unless the fit is good in spite of that."""
+        health = None if self.verdict == "good" else self.health
+        return health if health and health.findings else None
+
     def adding(self, *more: Finding) -> Self:
         """Return this diagnosis with `more` findings, and the gravest of the verdicts."""
         doubts, faults = dict(self._doubts or {}), [each for each in more if each.verdict != "good"]
@@ -153,18 +163,18 @@ class Diagnosis:
         return [*lines, *self.notes]
 
     def __repr__(self) -> str:
-        lines = [self.headline, *(bullet(text) for text in self.findings), ""]
+        lines = [self._opening, *(bullet(text) for text in self.findings), ""]
         lines += [*self._standing(), ""] if self._doubts is not None else []
         if (cells := self._mixing_cells()) is not None:
             lines.append(cells.to_string())
         lines += [textwrap.fill(remark, 96) for remark in self._remarks()]
-        if self.health is not None:
-            lines += ["", repr(self.health)]
+        if self._poor_health is not None:
+            lines += ["", "Training health:", repr(self._poor_health)]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        parts = self.findings, self._mixing_cells(), self._standing() + self._remarks(), self.health
-        return fragment("diagnosis", self.headline, *parts, self.checks)
+        parts = self.findings, self._mixing_cells(), self._standing() + self._remarks()
+        return fragment("diagnosis", self._opening, *parts, self._poor_health, self.checks)
 
 
 def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.stats
+import scipy  # It imports each subpackage when that is first used.
 from numpy.typing import ArrayLike
 
 from ppl_mlp.data.checks import Floats, select

@@ -4,8 +4,7 @@ import numbers
 from typing import Any
 
 import numpy as np
-import scipy.special
-import scipy.stats
+import scipy  # It imports each subpackage when that is first used.
 from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown

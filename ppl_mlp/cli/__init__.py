@@ -2,13 +2,13 @@
 
 import inspect
 import warnings
-from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from ppl_mlp._internal.warning import distinct_warnings
 from ppl_mlp.cli.options import Compare, Explain, Export, Fit, Predict
 from ppl_mlp.cli.wording import as_flags
 
@@ -26,10 +26,8 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
-    if str(message) not in shown:
-        shown.add(str(message))
-        typer.echo(f"Warning: {as_flags(str(message))}", err=True)
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    typer.echo(f"Warning: {as_flags(str(message))}", err=True)
 
 
 def _add_command(options: type) -> None:
@@ -41,9 +39,10 @@ def _add_command(options: type) -> None:
 
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = partial(_show_warning, set())
-                for line in getattr(commands, name)(options(**given)):
-                    typer.echo(line)
+                warnings.showwarning = _show_warning
+                with distinct_warnings():
+                    for line in getattr(commands, name)(options(**given)):
+                        typer.echo(line)
         except (ValueError, OSError, RuntimeError) as error:
             typer.echo(f"Error: {as_flags(str(error))}", err=True)
             raise typer.Exit(1 if isinstance(error, RuntimeError) else 2) from None

@@ -14,24 +14,27 @@ from ppl_mlp.analysis.scores import LEVEL, Task
 _ERROR = "  standard error"
 
 
-def _column(title: str, spec: str = "", default: float | str | None = None) -> Any:
-    """Declare a figure with its printed title and format. An indented title continues the last."""
-    return field(default=default, metadata={"title": title, "spec": spec})
+def _column(title: str, spec: str = "", default: float | str | None = None, lead: str = "") -> Any:
+    """Declare a figure with its printed title and format. An indented title continues the last.
+
+    A figure that decides between fits also has the title under which it leads the report.
+    """
+    return field(default=default, metadata={"title": title, "spec": spec, "lead": lead})
 
 
 @dataclass
 class Scores:
     """One task's scores on the test rows. Their standard errors need several splits."""
 
-    rmse: float | None = _column("RMSE", ".4g")
+    rmse: float | None = _column("RMSE", ".4g", lead="RMSE")
     rmse_se: float | None = _column(_ERROR, ".2g")
     crps: float | None = _column("CRPS", ".4g")
     crps_se: float | None = _column(_ERROR, ".2g")
     coverage: float | None = _column(f"coverage of {LEVEL:.0%} intervals", ".0%")
     coverage_se: float | None = _column(_ERROR, ".1%")
-    concordance: float | None = _column("concordance", ".3f")
+    concordance: float | None = _column("concordance", ".3f", lead="concordance")
     concordance_se: float | None = _column(_ERROR, ".3f")
-    accuracy: float | None = _column("accuracy", ".1%")
+    accuracy: float | None = _column("accuracy", ".1%", lead="accuracy")
     accuracy_se: float | None = _column(_ERROR, ".1%")
     brier: float | None = _column("Brier score", ".3f")
     brier_se: float | None = _column(_ERROR, ".3f")
@@ -46,9 +49,15 @@ class Distances:
 
     distance: float | None = _column("distance to the reference", ".3g")
     agreement: float | None = _column("  labels that agree", ".1%")
-    shift: float | None = _column("  shift of the mean", ".2f")
-    spread: float = _column("  ratio of epistemic sd", ".2f", nan)
-    spread_far: float = _column("  the same, away from the data", ".2f", nan)
+    shift: float | None = _column(
+        "  shift of the mean", ".2f", lead="shift from the reference's mean, in sds"
+    )
+    spread: float = _column(
+        "  ratio of epistemic sd", ".2f", nan, lead="epistemic sd over the reference's"
+    )
+    spread_far: float = _column(
+        "  the same, away from the data", ".2f", nan, lead="  away from the data"
+    )
 
 
 @dataclass
@@ -57,19 +66,23 @@ class Figures:
         extra="forbid"
     )  # Stored figures of another layout are refused.
 
-    lpd: float = _column("held-out log density", ".3f", nan)
+    lpd: float = _column("held-out log density", ".3f", nan, lead="held-out log density")
     lpd_se: float = _column(_ERROR, ".3f", nan)
-    lpd_diff: float | None = _column("  difference from the best", ".3f")
-    lpd_diff_se: float | None = _column("  its paired standard error", ".3f")
+    lpd_diff: float | None = _column("  difference from the best", ".3f", lead="  less the best")
+    lpd_diff_se: float | None = _column("  its paired standard error", ".3f", lead=_ERROR)
     measure: str = _column("  scored as", default="")
     joint_lpd: float = _column("joint log density of nearby rows", ".3f", nan)
     scores: dict[Task, Scores] = field(default_factory=dict, metadata={"by_task": Scores})
-    truth_coverage: float | None = _column(f"known truth within {LEVEL:.0%} bands", ".0%")
+    truth_coverage: float | None = _column(
+        f"known truth within {LEVEL:.0%} bands", ".0%", lead=f"known truth within {LEVEL:.0%} bands"
+    )
     truth_coverage_se: float | None = _column(_ERROR, ".0%")
     loo: float | None = _column("PSIS-LOO log density", ".3f")
     loo_se: float | None = _column(_ERROR, ".3f")
-    loo_diff: float | None = _column("  difference from the best", ".3f")
-    loo_diff_se: float | None = _column("  its paired standard error", ".3f")
+    loo_diff: float | None = _column(
+        "  difference from the best", ".3f", lead="PSIS-LOO less the best"
+    )
+    loo_diff_se: float | None = _column("  its paired standard error", ".3f", lead=_ERROR)
     pareto_k: float | None = _column("  largest Pareto k", ".2f")
     high_k: float | None = _column("  rows with too high a k", ".0%")
     log_evidence: float | None = _column("log evidence", ".2f")
@@ -79,7 +92,7 @@ class Figures:
     ess: float | None = _column("ESS, median", ".0f")
     ess_worst: float | None = _column("  worst 5%", ".0f")
     distances: dict[Task, Distances] = field(default_factory=dict, metadata={"by_task": Distances})
-    seconds: float = _column("seconds", ".1f", nan)
+    seconds: float = _column("seconds", ".1f", nan, lead="seconds")
     gradient: str | None = _column("gradient")
     scales: str | None = _column("learned scales")
     kl_weight: float | None = _column("KL weight", "g")

@@ -17,6 +17,7 @@ from ppl_mlp.comparison import scoring, verdict
 from ppl_mlp.comparison.figures import Distances, Figures
 from ppl_mlp.comparison.jobs import Workers
 from ppl_mlp.comparison.methods import Parsed, choose_reference, label_methods
+from ppl_mlp.comparison.recommendation import use
 from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import distrusted, grouped, standing
@@ -70,6 +71,7 @@ def compare_joint(
         distrusted=distrusted(ranked),
         remarks=list(verdict.remarks(ranked)),
         cells=printed(ranked),
+        leading=printed(ranked, leading=True),
         split=None,
         account=account,
         asked={"reference": reference, "seed": options.seed, "until": options.until},
@@ -159,14 +161,13 @@ def _ranking(ranked: Sequence[Entry]) -> Iterator[str]:
     yield "Distances are those of the worst parameter, in the reference's posterior sds."
 
 
-def _recommendation(ranked: Sequence[Entry]) -> str:
+def _recommendation(ranked: Sequence[Entry]) -> list[str]:
     sound = [entry for entry in ranked if standing(entry).verdict == "good"]
     if not sound:
-        return "No method holds up here; the remarks below say what to try."
+        return ["No method holds up here; the remarks below say what to try."]
     leaders = [entry for entry in sound if entry.figures.within_noise] or sound
     best = min(leaders, key=lambda entry: (entry.is_tempered, not entry.is_reference))
-    evidence = verdict.listed(standing(best).evidence)
-    told = f"Use {best.label} ({best.figures.seconds:.1f} s): {evidence}."
+    told = use(best, standing(best).evidence)
     if others := [entry.label for entry in leaders if entry is not best]:
-        told += f" Also sound: {verdict.listed(others)}."
+        told.append(f"Also sound: {verdict.listed(others)}.")
     return told

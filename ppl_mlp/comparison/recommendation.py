@@ -19,20 +19,20 @@ _LEAST_SECONDS, _LEAST_SHARE = 5.0, 1 / 3
 """A saving matters from so many seconds and this share of the time. Both are heuristics."""
 
 
-def recommend(ranked: Sequence[Entry], pool: Pool) -> str:
-    """Advise on the entries, best first, whose scores are of the same kind as the first fit's."""
+def recommend(ranked: Sequence[Entry], pool: Pool) -> list[str]:
+    """Say what to do, and then why, among the entries that are scored as the first fit is."""
     fits = [entry for entry in ranked if entry.posterior is not None and not entry.error]
     if not fits:
-        return "No method finished, so none can be recommended."
+        return ["No method finished, so none can be recommended."]
     alike = [e for e in ranked if not e.error and e.figures.measure == fits[0].figures.measure]
     baselines = [entry for entry in alike if entry.posterior is None]
     if all(map(failed_checks, fits)):
-        return " ".join([_change_the_model(fits), *_against(baselines, fits[0], pool)])
+        return [*_change_the_model(fits), *_against(baselines, fits[0], pool)]
     fits = [entry for entry in alike if entry.posterior is not None]
     if sound := [entry for entry in fits if standing(entry).verdict == "good"]:
         best, opening = _choose(sound, pool)
     else:
-        best, opening = _without_a_sound_fit(fits, ranked)
+        best, opening = _without_a_sound_fit(fits, ranked, pool)
     faults = [
         f"{entry.label} {found[0].brief}{_although_better(entry, best, pool)}"
         for entry in fits
@@ -42,10 +42,18 @@ def recommend(ranked: Sequence[Entry], pool: Pool) -> str:
         opening.append(
             f"Of the {'others' if len(faults) < len(fits) else 'fits'}, {'; '.join(faults)}."
         )
-    return " ".join([*opening, *_against(baselines, best, pool)])
+    return [*opening, *_against(baselines, best, pool)]
 
 
-def _change_the_model(fits: Sequence[Entry]) -> str:
+def use(best: Entry, evidence: Sequence[str]) -> list[str]:
+    reasons = listed(evidence)
+    return [
+        f"Use {best.label} ({best.figures.seconds:.1f} s).",
+        f"{reasons[0].upper()}{reasons[1:]}.",
+    ]
+
+
+def _change_the_model(fits: Sequence[Entry]) -> list[str]:
     shared = shared_failures(fits)
     if len(fits) == 1:
         why = f"{fits[0].label} fails a predictive check"
@@ -57,21 +65,20 @@ def _change_the_model(fits: Sequence[Entry]) -> str:
     witnesses = sorted(fits, key=lambda entry: not _is_sampler(entry))
     found = (findings_on(entry, shared or failed_checks(entry)) for entry in witnesses)
     how = next(filter(None, found), ["The remarks below say how."])
-    return " ".join([f"Change the model: {why}.", *how])
+    return [f"Change the model: {why}.", *how]
 
 
 def _choose(sound: Sequence[Entry], pool: Pool) -> tuple[Entry, list[str]]:
     """Choose on predictions and on fidelity to the posterior. Time decides only among equals."""
     leaders = [entry for entry in sound if pool.gap(entry, sound[0]).sign >= 0]
-    first = min(leaders, key=lambda e: (e.is_tempered, not e.is_reference, e.diagnosed != "good"))
+    first = min(leaders, key=_infidelity)
     drawbacks = {e.label: _drawback(e, [sound[0], first], pool) for e in sound if e is not first}
     equals = [entry for entry in sound if not drawbacks.get(entry.label)]
     best = min(equals, key=lambda entry: entry.figures.seconds)
     saving = first.figures.seconds - best.figures.seconds
     if saving < max(_LEAST_SECONDS, _LEAST_SHARE * first.figures.seconds):
         best = first
-    evidence = listed([*standing(best).evidence, "no sound method predicts better"])
-    told = [f"Use {best.label} ({best.figures.seconds:.1f} s): {evidence}."]
+    told = use(best, [*standing(best).evidence, "no sound method predicts better"])
     if best is not first:
         told.append(f"It is as good as {first.label}, and saves {saving:.0f} s.")
     if best.is_tempered:
@@ -80,6 +87,10 @@ def _choose(sound: Sequence[Entry], pool: Pool) -> tuple[Entry, list[str]]:
         told.append(f"Equally good: {listed(rest)}.")
     told += [f"{label} is sound too, but {text}." for label, text in drawbacks.items() if text]
     return best, told
+
+
+def _infidelity(entry: Entry) -> tuple[bool, ...]:
+    return entry.is_tempered, not entry.is_reference, entry.diagnosed != "good"
 
 
 def _drawback(entry: Entry, betters: Sequence[Entry], pool: Pool) -> str | None:
@@ -99,18 +110,23 @@ def _drawback(entry: Entry, betters: Sequence[Entry], pool: Pool) -> str | None:
     return None
 
 
-def _without_a_sound_fit(fits: Sequence[Entry], ranked: Sequence[Entry]) -> tuple[Entry, list[str]]:
+def _without_a_sound_fit(
+    fits: Sequence[Entry], ranked: Sequence[Entry], pool: Pool
+) -> tuple[Entry, list[str]]:
     usable = [entry for entry in fits if standing(entry).predictions_hold]
+    # A lead within noise is no reason to prefer an approximation to the reference.
+    leaders = [entry for entry in usable if pool.gap(entry, usable[0]).sign >= 0]
+    usable = sorted(leaders, key=_infidelity)
     if unchecked := [entry for entry in fits if standing(entry).verdict == "unchecked"]:
         names = listed([entry.label for entry in unchecked])
-        opening = f"No fault was found in {names}, but nothing here vouches for the uncertainty."
+        opening = [f"No fault was found in {names}, but nothing here vouches for the uncertainty."]
     elif usable:
-        opening = (
-            f"For predictions of new rows, use {usable[0].label}. No method's bands for the "
-            "function hold up here."
-        )
+        opening = [
+            f"For predictions of new rows, use {usable[0].label}.",
+            "No method's bands for the function hold up here.",
+        ]
     else:
-        opening = "No method holds up here."
+        opening = ["No method holds up here."]
     steps = []
     samplers = [entry for entry in ranked if _is_sampler(entry)]
     if untempered := [entry.label for entry in samplers if not entry.is_tempered]:
@@ -122,7 +138,7 @@ def _without_a_sound_fit(fits: Sequence[Entry], ranked: Sequence[Entry]) -> tupl
     elif unchecked and not unchecked[0].figures.check_error:
         steps.append("run a longer known-truth check, as by check(trials=10)")
     advice = ", or ".join(steps)
-    return (unchecked or usable or fits)[0], [opening, f"{advice[0].upper()}{advice[1:]}."]
+    return (unchecked or usable or fits)[0], [*opening, f"{advice[0].upper()}{advice[1:]}."]
 
 
 def _is_sampler(entry: Entry) -> bool:

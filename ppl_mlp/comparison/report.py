@@ -4,10 +4,11 @@ import base64
 import io
 import platform
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -43,15 +44,16 @@ def report(study: Comparison, write_up: WriteUp) -> str:
     else:
         names = (name for name in split.examples.targets.columns if isinstance(name, str))
         subject, pictures = ", ".join(names) or "held-out rows", _pictures(study, split)
-    figures = []
+    drawn = []
     for caption, draw, title in pictures if study.posteriors else ():
         with suppress(ValueError):  # Each plot refuses the fits that it does not apply to.
-            figures.append((caption, _svg(draw, title)))
+            drawn.append((caption, _drawn(draw, title), getattr(draw, "func", None)))
+    _share_axes([ax for _, ax, plot in drawn if plot is plots.bands])
     return page(
         "report",
         **vars(write_up),
         title=f"Inference methods compared on {subject}",
-        figures=figures,
+        figures=[(caption, _svg(ax)) for caption, ax, _ in drawn],
         settings=_settings(study, write_up),
     )
 
@@ -123,19 +125,35 @@ def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str 
         yield caption, partial(plots.traces, fit), None
 
 
-def _svg(draw: Draw, title: str | None) -> str:
-    """Render a base64 SVG. Its text is left to the browser, which has fonts for more scripts."""
-    file, style = io.BytesIO(), {"svg.fonttype": "none", "text.usetex": False}
-    with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
-        figure = Figure((5.2, 3.5), layout="constrained")
-        ax = draw(ax=figure.add_subplot())
-        # A picture with many rows, such as that of the checks, gets more height.
-        figure.set_figheight(
-            max(3.5, height_for(len(ax.get_yticks())) if ax.yaxis_inverted() else 0)
-        )
-        if title is not None:
-            ax.set_title(literal(title))
-        figure.savefig(file, format="svg", dpi=150, metadata={"Date": None})
+@contextmanager
+def _plain_text() -> Iterator[None]:
+    """Leave the text to the browser, which has fonts for more scripts."""
+    style: Any = {"svg.fonttype": "none", "text.usetex": False}
+    with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+@_plain_text()
+def _drawn(draw: Draw, title: str | None) -> Axes:
+    figure = Figure((5.2, 3.5), layout="constrained")
+    ax = draw(ax=figure.add_subplot())
+    # A picture with many rows, such as that of the checks, gets more height.
+    figure.set_figheight(max(3.5, height_for(len(ax.get_yticks())) if ax.yaxis_inverted() else 0))
+    if title is not None:
+        ax.set_title(literal(title))
+    return ax
+
+
+def _share_axes(pictures: Sequence[Axes]) -> None:
+    """Give the fits' bands one scale, so that their widths compare. They have the same rows."""
+    limits = [limit for ax in pictures for limit in ax.get_ylim()]
+    for ax in pictures:
+        ax.set_ylim(min(limits), max(limits))
+
+
+@_plain_text()
+def _svg(ax: Any) -> str:
+    ax.figure.savefig(file := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
     return base64.b64encode(file.getvalue()).decode()
 
 

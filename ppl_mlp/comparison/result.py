@@ -25,7 +25,8 @@ from ppl_mlp.storage.files import check_writable, replacing, write_csv
 class WriteUp:
     """Holds what the summary and the report show, apart from the fits."""
 
-    recommendation: str
+    recommendation: Sequence[str]
+    """What to do, and then the reasons."""
     opening: str
     standing: Sequence[str]
     """A line for each verdict, with the labels that have it."""
@@ -34,6 +35,8 @@ class WriteUp:
     remarks: Sequence[str]
     cells: pd.DataFrame
     """The table, as text."""
+    leading: pd.DataFrame
+    """The few rows of it that decide."""
     split: Split | None
     """The first split, which the posteriors were fitted on. Fits with `data` have none."""
     account: str
@@ -73,7 +76,8 @@ class Comparison:
     def summary(self) -> str:
         """Return the verdict, in plain sentences."""
         told = self._write_up
-        return "\n- ".join([f"{told.recommendation}\n{told.opening}", *told.remarks])
+        advice = " ".join(told.recommendation)
+        return "\n- ".join([f"{advice}\n{told.opening}", *told.remarks])
 
     def _repr_html_(self) -> str:
         return fragment("comparison", self._write_up)
@@ -118,6 +122,7 @@ def comparison_of(
         distrusted=distrusted(pooled),
         remarks=remarks,
         cells=printed(pooled),
+        leading=printed(pooled, leading=True),
         split=splits[0],
         account=account,
         asked=asked,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.warning import distinct_warnings
 from ppl_mlp.analysis.diagnosis import UnreliableFitWarning
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.comparison import scoring
@@ -143,16 +144,17 @@ def compare(
     warn_if_pair_is_reordered(test, "test")
     warn_if_pair_is_reordered(validation, "validation")
     known = {}
-    for position, (name, each) in enumerate(models.items()):
-        whole = prepare(each, X, y, **preparation | rows)
-        models[name], inputs = for_every_split(each, whole), whole.encoding.inputs
-        known[name] = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
-        if position == 0:
-            splits, account = splitting.splits(whole, X, y, seed, **rows), whole.account
-            labelled = label_methods(given, whole.target())
-        if splitting.given_test:
-            whole.encoding.inputs.encode(splits[0].testing.inputs)
-            whole.encoding.targets.encode(splits[0].testing.targets)
+    with distinct_warnings():
+        for position, (name, each) in enumerate(models.items()):
+            whole = prepare(each, X, y, **preparation | rows)
+            models[name], inputs = for_every_split(each, whole), whole.encoding.inputs
+            known[name] = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
+            if position == 0:
+                splits, account = splitting.splits(whole, X, y, seed, **rows), whole.account
+                labelled = label_methods(given, whole.target())
+            if splitting.given_test:
+                whole.encoding.inputs.encode(splits[0].testing.inputs)
+                whole.encoding.targets.encode(splits[0].testing.targets)
     reference = choose_reference(reference, labelled)
     if baselines and (taken := BASELINES.keys() & labelled.keys()):
         raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")

@@ -21,6 +21,7 @@ class _Column(NamedTuple):
     title: str
     spec: str
     values: pd.Series
+    lead: str
 
 
 def tabulate(entries: Sequence[Entry]) -> pd.DataFrame:
@@ -28,10 +29,16 @@ def tabulate(entries: Sequence[Entry]) -> pd.DataFrame:
     return table.set_axis(pd.Index([entry.label for entry in entries], name="label"))
 
 
-def printed(entries: Sequence[Entry]) -> pd.DataFrame:
-    """Format the table as text, with one column for each label, and without its empty rows."""
-    titles, cells = [], []
-    for name, title, spec, values in _columns(entries):
+def printed(entries: Sequence[Entry], *, leading: bool = False) -> pd.DataFrame:
+    """Format the table as text, with one column for each label, and without its empty rows.
+
+    With `leading`, keep the verdict and then the few figures that decide between fits.
+    """
+    titles, cells, columns = [], [], list(_columns(entries))
+    if leading:
+        columns = [each._replace(title=each.lead) for each in columns if each.lead]
+        columns.insert(0, columns.pop())
+    for name, title, spec, values, _ in columns:
         if values.dropna().ne("").any() and (name != "temperature" or values.dropna().ne(1).any()):
             titles.append(title)
             cells.append(["-" if pd.isna(value) else format(value, spec) for value in values])
@@ -45,8 +52,11 @@ def _columns(entries: Sequence[Entry]) -> Iterator[_Column]:
         found = {row: getattr(holder, figure.name) for row, holder in holders.items()}
         if about and (name in _ALWAYS or any(value is not None for value in found.values())):
             values = pd.Series(found, range(len(entries)), float if about["spec"] else None)
-            yield _Column(name, f"{about['title']} {suffix(task)}".rstrip(), about["spec"], values)
-    yield _Column("verdict", "verdict", "", pd.Series([standing(e).verdict for e in entries]))
+            title, lead = (f"{about[k]} {suffix(task)}".rstrip() for k in ("title", "lead"))
+            yield _Column(name, title, about["spec"], values, about["lead"] and lead)
+    yield _Column(
+        "verdict", "verdict", "", pd.Series([standing(e).verdict for e in entries]), "verdict"
+    )
 
 
 def _figures(rows: Mapping[int, Figures]) -> Iterator[tuple[Field, Task, Mapping[int, object]]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.warning import distinct_warnings
 from ppl_mlp.analysis.diagnosis import FitWarning, UnreliableFitWarning
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
@@ -126,7 +127,8 @@ def fit(
             )
             warn_of_rescaling([model], standardize)
         else:
-            problem = resume(start, model, X, y, validation, shuffle, weight_type, **rows)
+            with distinct_warnings():
+                problem = resume(start, model, X, y, validation, shuffle, weight_type, **rows)
     Progress(progress).say(problem.account)
     chosen = method_for(given, problem.target())
     if isinstance(problem, Problem):

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy.optimize
-import scipy.special
+import scipy  # It imports each subpackage when that is first used.
 import torch
 from torch import Tensor
 from torch.distributions import Distribution

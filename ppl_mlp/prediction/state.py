@@ -117,7 +117,7 @@ class FitState:
         is_survey = self.encoding.rows.weight_type == "sampling"  # It has a pseudo-likelihood.
         if found is None or self.approximation.is_tempered or is_survey:
             return None
-        return found + float(self._log_jacobian(self.data).sum())
+        return found + float(self.log_jacobian(self.data).sum())
 
     def predict(
         self,
@@ -251,9 +251,9 @@ class FitState:
             components = self.components(rows, linearize=linearize)
             with unvalidated():
                 parts.append(self.likelihood.log_likelihood(components, rows.to(torch.float64)))
-        return torch.cat(parts, dim=1) + self._log_jacobian(batch)
+        return torch.cat(parts, dim=1) + self.log_jacobian(batch)
 
-    def _log_jacobian(self, batch: Batch) -> Tensor:
+    def log_jacobian(self, batch: Batch) -> Tensor:
         by_density = self.encoding.targets.log_jacobian(batch.y.numpy())
         return torch.from_numpy(by_density) * batch.densities
 

@@ -1,7 +1,7 @@
 """The largest eigenvalue of the Hessian, by Lanczos iteration on Hessian-vector products."""
 
 import numpy as np
-import scipy.sparse.linalg
+import scipy  # It imports each subpackage when that is first used.
 import torch
 from torch import Tensor
 

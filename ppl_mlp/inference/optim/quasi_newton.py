@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.optimize
+import scipy  # It imports each subpackage when that is first used.
 import torch
 from torch import Tensor
 
