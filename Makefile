@@ -32,7 +32,7 @@ lint: .venv/.installed
 
 # The other libraries that the benchmarks run, each in an environment of its own.
 peers: .venv/.installed
-	$(BIN)/pip install statsmodels catboost quantile-forest stochtree huggingface_hub
+	$(BIN)/pip install catboost quantile-forest stochtree huggingface_hub
 	$(PYTHON) -m venv .venv-jax
 	.venv-jax/bin/pip install jax==0.10.2 numpyro==0.22.0 blackjax==1.7.1
 	$(PYTHON) -m venv .venv-laplace
