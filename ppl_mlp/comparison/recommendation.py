@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from ppl_mlp.analysis.known_truth import GOOD_COVERAGE
+from ppl_mlp.analysis.probes import is_network
 from ppl_mlp.comparison.pooling import Pool
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import (
@@ -34,15 +36,11 @@ def recommend(ranked: Sequence[Entry], pool: Pool) -> list[str]:
     else:
         best, opening = _without_a_sound_fit(fits, ranked, pool)
     faults = [
-        f"{entry.label} {found[0].brief}{_although_better(entry, best, pool)}"
+        f"{entry.label} {found[0].brief}{_although_better(entry, best, pool)}."
         for entry in fits
         if (found := standing(entry).faults)
     ]
-    if faults:
-        opening.append(
-            f"Of the {'others' if len(faults) < len(fits) else 'fits'}, {'; '.join(faults)}."
-        )
-    return [*opening, *_against(baselines, best, pool)]
+    return [*opening, *faults, *_against(baselines, best, pool)]
 
 
 def use(best: Entry, evidence: Sequence[str]) -> list[str]:
@@ -127,6 +125,13 @@ def _without_a_sound_fit(
         ]
     else:
         opening = ["No method holds up here."]
+    if any(map(_shows_a_stiff_model, fits)):
+        opening.append(
+            "The reference mixed well and still missed the known truths, so the model is too stiff "
+            "for a function as rough as the rows allow. Unless you know yours to be smooth, try "
+            "more units or `frequencies`."
+        )
+        return (usable or fits)[0], opening
     steps = []
     samplers = [entry for entry in ranked if _is_sampler(entry)]
     if untempered := [entry.label for entry in samplers if not entry.is_tempered]:
@@ -139,6 +144,13 @@ def _without_a_sound_fit(
         steps.append("run a longer known-truth check, as by check(trials=10)")
     advice = ", or ".join(steps)
     return (unchecked or usable or fits)[0], [*opening, f"{advice[0].upper()}{advice[1:]}."]
+
+
+def _shows_a_stiff_model(entry: Entry) -> bool:
+    is_exact = entry.is_reference and entry.diagnosed == "good" and not entry.is_tempered
+    is_short = (entry.figures.truth_coverage or 1.0) < GOOD_COVERAGE
+    has_units = entry.posterior is not None and is_network(entry.posterior._of_table)
+    return is_exact and is_short and has_units and standing(entry).verdict == "too narrow"
 
 
 def _is_sampler(entry: Entry) -> bool:
