@@ -76,7 +76,7 @@ def health_at_the_start(model, X, y):
 def test_a_well_trained_network_is_healthy():
     diagnosis = quiet_fit(MLP((4,), prior="normal"), *sine(200), QUICK["map"]).diagnose()
     assert diagnosis.health.findings == ()
-    assert "hidden1" in str(diagnosis)
+    assert "hidden1" in str(diagnosis.health) and "hidden1" not in str(diagnosis)
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,15 @@ def test_a_rough_sampler_vouches_for_nothing_and_no_other_is_asked_for(study):
     assert grouped([stuck]) == ["Not to be trusted: nuts."]
 
 
+def test_a_reference_that_misses_known_truths_blames_a_network_and_not_the_sampler(study):
+    network = quiet_fit(MLP((2,)), *linear(), QUICK["nuts"])
+    for posterior, is_blamed in [(study.posteriors["nuts"], False), (network, True)]:
+        nuts = made_up(study, "nuts", spread=1)
+        nuts.posterior = replace(nuts.posterior, _state=posterior._state)
+        nuts.figures.truth_coverage, nuts.figures.truth_coverage_se = 0.5, 0.02
+        assert ("the model is too stiff" in advice(nuts)) == is_blamed
+
+
 def test_wins_and_losses_against_each_baseline_are_paired(study):
     nuts = made_up(study, "nuts")
     nuts.losses = {"RMSE": 5 + NOISE, "CRPS": 5 + NOISE}
