@@ -333,6 +333,9 @@ class Posterior:
         It has an input of shape ``(rows,)`` for each column in use, by its name: float64 for
         numbers, with NaN for missing, and strings for labels. Its outputs are the columns of
         ``predict(X).to_frame(level)``, with which it is compared before it is written.
+
+        Its metadata lists each category's levels, as JSON. Any other label is an unseen level. All
+        of a column's share one random effect, so they match `predict` only to Monte Carlo error.
         """
         write_onnx(self._of_table, Path(path), level)
 

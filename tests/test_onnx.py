@@ -1,5 +1,6 @@
 """An exported file, run by onnxruntime, against `predict` on rows that the export never saw."""
 
+import json
 import subprocess
 import sys
 
@@ -164,6 +165,15 @@ def test_labels_and_missing_cells_are_read_as_predict_reads_them(exported):
     pd.testing.assert_frame_equal(run(path, rows), expected, rtol=2e-4)
 
 
+def test_whole_codes_may_be_written_as_floats_and_the_levels_are_listed(exported):
+    posterior, path, rows = exported
+    expected = posterior.predict(rows.assign(town=7.0)).to_frame().reset_index(drop=True)
+    pd.testing.assert_frame_equal(run(path, rows.assign(town="7.0")), expected, rtol=2e-4)
+    levels = onnxruntime.InferenceSession(str(path)).get_modelmeta().custom_metadata_map
+    assert json.loads(levels["paid"]) == ["no", "yes"]
+    assert levels.keys() == {"town", "paid", "shop"}
+
+
 def test_every_unseen_level_is_predicted_as_one_of_them(exported):
     posterior, path, rows = exported
     expected = posterior.predict(rows.assign(shop=UNSEEN, town=UNSEEN)).to_frame()
@@ -207,7 +217,7 @@ REFUSED = {
     "Network": (Network(torch.nn.Linear(2, 1)), PLAIN),
     "likelihood Own": (MLP((), likelihood=Own()), PLAIN),
     "'when' holds dates": (MLP(()), PLAIN.assign(when=pd.date_range("2020", periods=len(X)))),
-    r"\['mean'\] would be": (MLP(()), PLAIN.rename(columns={"days": "mean"})),
+    r"\['mean'\] have no name, or": (MLP(()), PLAIN.rename(columns={"days": "mean"})),
 }
 
 

@@ -150,7 +150,10 @@ def test_the_report_is_whole_and_keeps_text_as_text(study, tmp_path):
     given, ran = re.findall(r"<dt>Methods as.*?<dd>(.*?)</dd>", html.unescape(page), re.S)
     assert "'auto'" in given and "'auto'" not in ran
     assert f"=_svi$^$: {study.posteriors['=_svi$^$'].resolved_method!r}" in ran
-    places = [page.index(part) for part in ("<strong", "<table", "did best", "<img", "remedies", "Versions")]
+    places = [
+        page.index(part)
+        for part in ("<strong", "<table", "did best", "<img", "remedies", "Versions")
+    ]
     assert places == sorted(places)
     assert not re.search(r'<[bi]>|<script|(src|href)="(?!data:)', page)
     pictures = [base64.b64decode(each) for each in re.findall(r'base64,([^"]+)"', page)]

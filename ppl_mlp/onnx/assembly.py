@@ -1,5 +1,6 @@
 """What torch's exporter cannot write: the loops, the labels, and the checks of the inputs."""
 
+import json
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
@@ -64,7 +65,7 @@ def assembled(
         )
         for each in columns
     ]
-    return helper.make_model(
+    model = helper.make_model(
         helper.make_graph(nodes, "ppl_mlp", given, results, constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
@@ -72,6 +73,9 @@ def assembled(
         producer_version=version("ppl-mlp"),
         doc_string=f"A posterior predictive distribution. Intervals have probability {level:g}.",
     )
+    levels = {each.name: json.dumps(each.labels[1:-1]) for each in columns if each.labels}
+    helper.set_model_props(model, levels)
+    return model
 
 
 def _as_tensor(labels: NDArray[Any]) -> NDArray[Any]:

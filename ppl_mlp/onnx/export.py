@@ -46,8 +46,8 @@ def export(state: FitState, path: Path, level: float) -> None:
     names = [column.name for column in columns] + list(expected.columns)
     if clashes := sorted({name for name in names if not name or names.count(name) > 1}):
         raise ValueError(
-            f"The file's inputs and outputs need distinct names, and {clashes} would be empty or "
-            "occur twice. Rename those columns, and refit."
+            f"The columns {clashes} have no name, or that of an output or another input of the "
+            "file. Rename them, and refit."
         )
     single = _in_single_precision(state)
 

@@ -52,6 +52,8 @@ class Column:
             forms = [] if folding == "none" else ["NFC", "NFD"]
             spellings = {level, *(unicodedata.normalize(form, level) for form in forms)}  # type: ignore[arg-type]
             either = ("0*" if level.isdecimal() else "") + _either(spellings)
+            if level.removeprefix("-").isdecimal() and f"{level}.0" not in self.encoder.levels:
+                either += r"(?:\.0)?"  # A missing cell makes pandas hold whole numbers as floats.
             found.append(f"(?i:{either})" if folding == "case" else either)
         return found, f"(?i:{_either(MISSING)})"
 
