@@ -35,7 +35,7 @@ from ppl_mlp.inference.method import Method
 from ppl_mlp.onnx import write_onnx
 from ppl_mlp.prediction import Prediction, thinning
 from ppl_mlp.prediction.joint import JointState
-from ppl_mlp.prediction.state import DRAWS_FOR_NEW_LEVELS, FitState
+from ppl_mlp.prediction.state import FitState
 from ppl_mlp.storage.fits import read_fit, write_fit
 
 
@@ -306,25 +306,22 @@ class Posterior:
         write_fit(Path(path), self._parts())
 
     def thinned(self, draws: int) -> Self:
-        """Return this fit with so many `draws` in all, which is smaller and predicts sooner.
+        """Return this fit with so many `draws` in all, which predicts sooner and exports smaller.
 
         They are spread evenly over the chains, and form one sequence unless each chain gets as
         many. The diagnosis remains that of all the draws.
 
         Warns:
-            FitWarning: If they are too few to show the function's uncertainty.
+            FitWarning: Under 100, which leave the function's uncertainty rough.
         """
         if (state := thinning.thinned(self._state, draws)) is self._state:
             return self
         diagnosis = self._diagnosis
-        if draws < DRAWS_FOR_NEW_LEVELS and state.approximation.kind != "points":
-            text = (
-                f"So few draws ({draws}) understate the function's uncertainty, and give an unseen "
-                "level none. Keep 100 or more."
-            )
-            warnings.warn(text, FitWarning, stacklevel=2)
-            diagnosis = diagnosis.adding(Finding("rough", text))
-        notes = (*diagnosis.notes, thinning.note_on(draws, self._state.draws))
+        if draws < thinning.ENOUGH:
+            warnings.warn(thinning.TOO_FEW, FitWarning, stacklevel=2)
+            if thinning.TOO_FEW not in diagnosis.findings:
+                diagnosis = diagnosis.adding(Finding("rough", thinning.TOO_FEW))
+        notes = thinning.with_note(diagnosis.notes, draws)
         return replace(self, _state=state, _diagnosis=replace(diagnosis, notes=notes))
 
     def to_onnx(self, path: str | Path, *, level: float = 0.9) -> None:

@@ -10,7 +10,9 @@ import pytest
 import torch
 from cases import QUICK, ROUGH, linear, quiet_fit
 
-from ppl_mlp import MCLMC, MLP, DataWarning, FitWarning, fit, load
+from ppl_mlp import MCLMC, MLP, DataWarning, Ensemble, FitWarning, fit, load, plots
+
+pytestmark = pytest.mark.filterwarnings("ignore:Fewer than 100 draws")
 
 X, Y = linear(200)
 
@@ -30,7 +32,7 @@ def test_thinning_keeps_evenly_spaced_draws_of_every_chain(sampled, tmp_path):
     assert (tmp_path / "thin").stat().st_size < 0.4 * (tmp_path / "whole").stat().st_size
     np.testing.assert_allclose(load(tmp_path / "thin").predict(X).mean, found.mean)
     assert thin.diagnose().r_hat == sampled.diagnose().r_hat
-    assert "Thinned from 400 draws to 100" in thin.diagnose().notes[-1]
+    assert "Thinned to 100 draws" in thin.diagnose().notes[-1]
     assert thin.to_arviz().posterior.sizes["draw"] == 25
 
 
@@ -73,8 +75,14 @@ def test_an_impossible_number_of_draws_is_refused(sampled, draws):
 
 
 def test_too_few_draws_are_never_good(sampled):
-    with pytest.warns(FitWarning, match="understate"):
-        assert sampled.thinned(4).diagnose().verdict != "good"
+    ensemble = quiet_fit(MLP((2,)), X, Y, Ensemble(members=3, steps=20, rounds=1))
+    for posterior, draws in [(sampled, 99), (ensemble, 2)]:
+        with pytest.warns(FitWarning, match="understate"):
+            diagnosis = posterior.thinned(draws).thinned(1).diagnose()
+        assert diagnosis.verdict in ("rough", "unreliable")
+        assert str(diagnosis).count("Fewer than") == str(diagnosis).count("Thinned to") == 1
+    with pytest.raises(ValueError, match="too few draws"):
+        plots.traces(sampled.thinned(1))
 
 
 @pytest.mark.parametrize("is_saved", [False, True])

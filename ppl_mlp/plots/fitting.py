@@ -62,6 +62,8 @@ def _worst(posterior: Posterior, quantity: str) -> tuple[Floats, str, str]:
     state = posterior._state
     if state.approximation.kind != "chains":
         raise ValueError(f"{name_of(posterior)} has no chains. Plot its `training` instead.")
+    if state.approximation.shape[1] < 4:
+        raise ValueError(f"{name_of(posterior)} has too few draws in a chain to compare them.")
     if isinstance(state, JointState):
         r_hats = by_parameter(state).get("r_hat", pd.Series())
         if quantity != AT_DATA and quantity not in state.continuous:

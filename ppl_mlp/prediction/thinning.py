@@ -9,7 +9,15 @@ from torch import Tensor
 
 from ppl_mlp.inference.results import Draws, Seeded
 from ppl_mlp.prediction.joint import JointState
-from ppl_mlp.prediction.state import FitState
+from ppl_mlp.prediction.state import DRAWS_FOR_NEW_LEVELS, FitState
+
+ENOUGH = 100
+"""So many independent draws give an sd to within about 7%."""
+TOO_FEW = (
+    f"Fewer than {ENOUGH} draws may well understate the function's uncertainty, and fewer than "
+    f"{DRAWS_FOR_NEW_LEVELS} leave out that of an unseen level. Keep more."
+)
+_THINNED = "Thinned to "
 
 
 def thinned(state: FitState | JointState, draws: int) -> FitState | JointState:
@@ -43,8 +51,9 @@ def thinned(state: FitState | JointState, draws: int) -> FitState | JointState:
     return replace(state, approximation=found)
 
 
-def note_on(draws: int, total: int) -> str:
-    return (
-        f"Thinned from {total:,} draws to {draws:,}, which adds an error of up to about "
-        f"{1 / math.sqrt(draws):.2f} epistemic sds to a mean. The figures are of all the draws."
+def with_note(notes: tuple[str, ...], draws: int) -> tuple[str, ...]:
+    note = (
+        f"{_THINNED}{draws:,} draws, which adds an error of about {1 / math.sqrt(draws):.2f} "
+        "epistemic sds to a mean, and as much to that sd. The figures are of all the draws."
     )
+    return *(each for each in notes if not each.startswith(_THINNED)), note
