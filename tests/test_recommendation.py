@@ -42,6 +42,7 @@ def test_a_sound_method_is_recommended_first(study, tmp_path):
     assert re.search("Sound: (nuts, exact|exact, nuts)", page)
     assert "Usable predictions, with bands that are too narrow" in page
     assert "predictive checks of nuts" in page
+    assert f"The columns that {study.summary.split()[1]} relies on" in page
     assert re.search(r"<strong>Use \w+ \([\d.]+ s\)\.</strong>", page)
     leading, _, folded = page.partition("<details>")
     assert leading.index(">verdict<") < leading.index(">held-out log density<")
@@ -80,14 +81,14 @@ def advice(first, *others):
     for entry in others:
         entry.reference = first if entry.figures.distances else None
     pool = Pool([first, *others], Design(1, 0.25, True, [None]))
-    return " ".join(recommend(pool.ranked(), pool))
+    return " ".join(recommend(pool.ranked(), pool)[1])
 
 
 @pytest.mark.parametrize(
     ("seconds", "quick", "chosen", "why"),
     [
         (60, {}, "quick", "It is as good as nuts, and saves 59 s"),
-        (1.2, {}, "nuts", "Equally good: quick"),
+        (1.2, {}, "nuts", "You could equally use quick"),
         (60, {"loss": 0.03}, "nuts", "predicts worse than nuts, by 0.03"),
         (60, {"temperature": 0.3}, "nuts", "its posterior is tempered"),
         (60, {"temperature": 0.3, "loss": -0.01}, "nuts", "its posterior is tempered"),

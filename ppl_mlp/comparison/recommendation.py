@@ -21,15 +21,18 @@ _LEAST_SECONDS, _LEAST_SHARE = 5.0, 1 / 3
 """A saving matters from so many seconds and this share of the time. Both are heuristics."""
 
 
-def recommend(ranked: Sequence[Entry], pool: Pool) -> list[str]:
-    """Say what to do, and then why, among the entries that are scored as the first fit is."""
+def recommend(ranked: Sequence[Entry], pool: Pool) -> tuple[str | None, list[str]]:
+    """Choose among the entries that are scored as the first fit is. Say what to do, and why."""
     fits = [entry for entry in ranked if entry.posterior is not None and not entry.error]
     if not fits:
-        return ["No method finished, so none can be recommended."]
+        return None, ["No method finished, so none can be recommended."]
     alike = [e for e in ranked if not e.error and e.figures.measure == fits[0].figures.measure]
     baselines = [entry for entry in alike if entry.posterior is None]
     if all(map(failed_checks, fits)):
-        return [*_change_the_model(fits), *_against(baselines, fits[0], pool)]
+        return min(fits, key=_infidelity).label, [
+            *_change_the_model(fits),
+            *_against(baselines, fits[0], pool),
+        ]
     fits = [entry for entry in alike if entry.posterior is not None]
     if sound := [entry for entry in fits if standing(entry).verdict == "good"]:
         best, opening = _choose(sound, pool)
@@ -40,7 +43,7 @@ def recommend(ranked: Sequence[Entry], pool: Pool) -> list[str]:
         for entry in fits
         if (found := standing(entry).faults)
     ]
-    return [*opening, *faults, *_against(baselines, best, pool)]
+    return best.label, [*opening, *faults, *_against(baselines, best, pool)]
 
 
 def use(best: Entry, evidence: Sequence[str]) -> list[str]:
@@ -82,7 +85,7 @@ def _choose(sound: Sequence[Entry], pool: Pool) -> tuple[Entry, list[str]]:
     if best.is_tempered:
         told.append("Its posterior is tempered.")
     if rest := [entry.label for entry in equals if entry is not best and entry is not first]:
-        told.append(f"Equally good: {listed(rest)}.")
+        told.append(f"You could equally use {listed(rest)}.")
     told += [f"{label} is sound too, but {text}." for label, text in drawbacks.items() if text]
     return best, told
 

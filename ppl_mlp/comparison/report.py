@@ -43,7 +43,10 @@ def report(study: Comparison, write_up: WriteUp) -> str:
         subject, pictures = "one model's data", _pictures_of_parameters(study)
     else:
         names = (name for name in split.examples.targets.columns if isinstance(name, str))
-        subject, pictures = ", ".join(names) or "held-out rows", _pictures(study, split)
+        subject, pictures = (
+            ", ".join(names) or "held-out rows",
+            _pictures(study, split, write_up.chosen),
+        )
     drawn = []
     for caption, draw, title in pictures if study.posteriors else ():
         with suppress(ValueError):  # Each plot refuses the fits that it does not apply to.
@@ -73,7 +76,9 @@ def _pictures_of_parameters(study: Comparison) -> Iterator[tuple[str, Draw, str 
         yield caption, partial(plots.traces, fit), None
 
 
-def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str | None]]:
+def _pictures(
+    study: Comparison, split: Split, chosen: str | None
+) -> Iterator[tuple[str, Draw, str | None]]:
     """Yield each picture's caption, how to draw it, and any title to replace the plot's own."""
     fits = {k: study.posteriors[k] for k in study.table.index if k in study.posteriors}
     rows = "rows of the first split" if study.runs["split"].max() else "rows"
@@ -85,7 +90,7 @@ def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str 
     caption = f"Calibration on the test {rows}. Below the line, a fit is too sure of itself."
     yield caption, partial(plots.calibration, fits, *split.testing[:2]), None
 
-    label, best = next(iter(fits.items()))
+    best = fits[label := chosen if chosen and chosen in fits else next(iter(fits))]
     if not encoding_of(best).inputs.used:  # Images and sequences have no columns to picture.
         return
     test, some = thinned(split.testing, _IMPORTANCE_ROWS), thinned(split.training, _EFFECT_ROWS)
@@ -107,6 +112,8 @@ def _pictures(study: Comparison, split: Split) -> Iterator[tuple[str, Draw, str 
     for label, fit in pictured:
         shown = f"{label} and the training {rows}"
         caption = f"{shown}. The dark band is epistemic uncertainty; the light one adds the noise."
+        if fit._state.draws == 1:
+            caption = f"{shown}. A single point has no epistemic uncertainty, so the band is noise."
         draw = partial(
             plots.bands, fit, *split.training[:2], along=next(iter(along), None), **marks
         )

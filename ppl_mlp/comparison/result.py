@@ -42,6 +42,8 @@ class WriteUp:
     account: str
     asked: Mapping[str, object]
     """The options that `compare` was given."""
+    chosen: str | None = None
+    """The label of the fit to trust most, by which the report explains the table."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +117,10 @@ def comparison_of(
     )
     runs = about.join(tabulate(entries).reset_index(drop=True))
     posteriors = {e.label: e.posterior for e in entries[:each] if e.posterior is not None}
+    chosen, recommendation = recommend(pooled, pool)
     told = WriteUp(
-        recommendation=recommend(pooled, pool),
+        recommendation=recommendation,
+        chosen=chosen,
         opening=opening,
         standing=grouped(pooled),
         distrusted=distrusted(pooled),
