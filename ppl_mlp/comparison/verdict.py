@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from ppl_mlp.analysis.loo import MOST_HIGH
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import findings_on, shared_failures, standing
+from ppl_mlp.inference.mcmc.sampler import Sampler
 
 _AS_ABOVE = "It fails a predictive check, as the recommendation says."
 _FULL_REFERENCE = {"chains": 4, "warmup": 500, "draws": 500, "max_depth": 10}
-"""A shorter reference gets a remark. These are Stan's defaults, with half of its lengths."""
+"""A shorter reference gets a remark. These are Stan's defaults, with half of its lengths. A
+sampler's own defaults are enough too, since its iterations may be longer than Stan's."""
 
 
 def sentences(ranked: Sequence[Entry], scope: str) -> Iterator[str]:
@@ -69,8 +71,11 @@ def _as_reference(entry: Entry) -> Iterator[str]:
     yield "It is the reference; its own distance, between its two halves, is the noise floor."
     if entry.diagnosed != "good":
         yield "It did not pass its own diagnostics, so read the distances with care."
-    if any(getattr(entry.method, name, least) < least for name, least in _FULL_REFERENCE.items()):
-        yield "It ran for less than the 4 chains of 500 + 500 draws that a reference needs."
+    if isinstance(entry.method, Sampler) and any(
+        getattr(entry.method, name, least) < min(least, getattr(type(entry.method), name, least))
+        for name, least in _FULL_REFERENCE.items()
+    ):
+        yield "It ran with fewer chains or iterations than a reference needs."
 
 
 def listed(labels: Sequence[str]) -> str:
