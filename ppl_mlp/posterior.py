@@ -406,9 +406,9 @@ class Posterior:
         return export.to_arviz(self._state, attrs, most_draws)
 
     def _summary(self) -> str:
-        dim = self._state.approximation.typical().shape[1]
+        dim, draws = self._state.approximation.typical().shape[1], self._state.draws
         return (
-            f"Posterior by {type(self.method).__name__}: {self._state.draws} draws of "
+            f"Posterior by {type(self.method).__name__}: {draws} draw{'s' * (draws > 1)} of "
             f"{dim} parameters, {self.seconds:.1f} s on the "
             f"{self.gradient_path} path"
         )

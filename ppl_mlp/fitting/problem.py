@@ -331,7 +331,7 @@ def _warn_if_forgetting(earlier: Extent | None, x: Floats, y: Floats) -> None:
         warnings.warn(
             f"These rows hold only about {share:.0%} of the {earlier.sketch.rows:,} that `start` "
             "was fitted to. It sets the starting point, not the prior, so the new fit forgets the "
-            "rest. Pass the old rows together with the new ones.",
+            "rest. Unless they are here, rounded or grouped, pass them together with the new ones.",
             DataWarning,
             stacklevel=4,
         )

@@ -160,7 +160,7 @@ class MLP(NeuralModel):
         The target is taken as classes if it is text, boolean or categorical, if it has just
         two values, or if it has an integer dtype and its values are exactly 0 to K - 1 or 1 to K
         for some K up to 20. Anything else is regression. Set `likelihood` to overrule that.
-        The docs on models give the remaining rules.
+        The docs on models outline the remaining rules.
         """
         (inputs, targets, _), _ = as_examples(X, y, gaps=isinstance(self.likelihood, Tasks))
         encoder, unscaled, _ = Inputs.learn(

@@ -147,7 +147,7 @@ class ScaleMixture(Elementwise):
 class Flat(Elementwise):
     """Sets no prior: maximum likelihood or, as `bias_prior`, weight decay on the weights alone.
 
-    The posterior may then be improper, so only `MAP` and `Ensemble` take it.
+    The posterior may then be improper, so the methods that need a proper one refuse it.
     """
 
     unmet: ClassVar[Unmet] = {
