@@ -35,6 +35,8 @@ peers: .venv/.installed
 	$(BIN)/pip install catboost quantile-forest stochtree huggingface_hub
 	$(PYTHON) -m venv .venv-jax
 	.venv-jax/bin/pip install jax==0.10.2 numpyro==0.22.0 blackjax==1.7.1
+	$(PYTHON) -m venv .venv-onnx
+	.venv-onnx/bin/pip install onnxruntime
 	$(PYTHON) -m venv .venv-laplace
 	.venv-laplace/bin/pip install torch==2.13.0 numpy scipy einops opt_einsum torchmetrics tqdm unfoldNd einconv linear_operator
 	.venv-laplace/bin/pip install --no-deps laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 backpack-for-pytorch asdfghjkl==0.1a4
