@@ -109,7 +109,7 @@ def test_classification_scores():
     )
     assert row["agreement"] > 0.9
     assert "rmse" not in study.table
-    assert "less than the 4 chains" in study.summary
+    assert "fewer chains or iterations than a reference" in study.summary
 
 
 def test_standardisation_sees_training_rows_only():
