@@ -26,7 +26,9 @@ def key_of(label: Any, folding: Folding) -> Any:
 
 def folding_for(labels: pd.Series, weight: Any = None) -> Folding:
     """Ignore case, unless it is plainly a code: as in genotypes, or one-letter codes a and A."""
-    counts = label_counts(labels.map(lambda label: key_of(label, "accents")), weight)
+    spelled = label_counts(labels, weight)
+    keys = pd.Series([key_of(label, "accents") for label in spelled], dtype=object)
+    counts = label_counts(keys, [*spelled.values()])
     words = [label for label in counts if isinstance(label, str)]
     mixed = [w for w in words if w.isalnum() and w not in (w.lower(), w.upper(), w.capitalize())]
     clashes = [group for group in _groups(counts, "case") if len(group) > 1]

@@ -24,7 +24,7 @@ def wild_cells(values: Floats, weight: Floats | None = None) -> Mask:
     wild = np.zeros(values.shape, dtype=bool)
     counts = as_counts(weight, len(values))
     for column in range(values.shape[1]):
-        wild[:, column] = _wild(values[:, column], counts)
+        wild[:, column] = _wild(np.ascontiguousarray(values[:, column]), counts)
     return wild
 
 
