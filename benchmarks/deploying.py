@@ -69,12 +69,13 @@ def _simulated() -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
 
 def export() -> None:
     X, targets = _simulated()
-    rows, some = {}, X.dropna()[:50]
+    rows, some = {}, X.dropna()[:500]
     with peer("onnx") as runtime, tempfile.TemporaryDirectory() as folder:
         file, row = Path(folder, "fit.onnx"), Path(folder, "row.json")
         X[:1].to_json(row)
         for name, y in targets.items():
             if not (saved := RUNS / "export" / f"{name}.fit").exists():
+                saved.parent.mkdir(parents=True, exist_ok=True)
                 fit(MLP(), X, y, progress=False).save(saved)
             command = [sys.executable, "-c", LOAD_AND_PREDICT, saved, row]
             wait = min(float(subprocess.check_output(command, cwd=ROOT)) for _ in range(2))

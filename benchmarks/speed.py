@@ -137,7 +137,7 @@ def mclmc(jax: Peer) -> None:
     rows = {}
     for name, hidden in MCLMC_CASES:
         model = dataclasses.replace(recipe("classic"), hidden=hidden)
-        steps = 5_000_000 // len(share(jax, model, name).x)
+        steps = 5_000_000 // share(jax, model, name).data.rows
         # An iteration holds as many gradients as one of the default's 8 chains of 80 steps.
         method = MCLMC(chains=4, warmup=steps // 160, draws=steps // 80, steps=160, warm_start=0)
         contenders = {
