@@ -37,7 +37,7 @@ def test_the_table_is_complete():
 def test_each_cell(row):
     part, name, *cells, fused = row
     X = np.random.default_rng(0).normal(size=(30, 2))
-    y = (X[:, 0] > 0).astype(int) + (name in ("gamma", "log_normal"))
+    y = (X[:, 0] > 0).astype(int) + (name in ("gamma", "log_normal", "weibull"))
     y = {"beta": 0.3 + 0.4 * y, "multivariate_gaussian": X}.get(name, y)
     model = MLP((3,), **{"prior": "normal", "likelihood": "bernoulli", part: name})
     for methods, cell in zip(HEADER[2:-1], cells, strict=True):
