@@ -188,6 +188,7 @@ def test_sghmc_undoes_a_cycle_that_blows_up_and_cools_again():
     ],
     ids=["sghmc", "svi"],
 )
+@pytest.mark.slow
 def test_the_noise_that_wide_networks_reuse_leaves_the_answer_right(method, monkeypatch):
     """Every step's noise overlaps every other's, and each row sums a long run of the weights."""
     monkeypatch.setattr(limits, "WIDE", 0)

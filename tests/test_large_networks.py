@@ -77,6 +77,7 @@ def test_streamed_draws_are_those_that_the_posterior_lists(method, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's units")
+@pytest.mark.slow
 def test_a_million_weights_predict_in_bounded_memory():
     code = """
 import resource, numpy as np, ppl_mlp

@@ -67,6 +67,7 @@ def test_every_hurdle_is_fused_alone_and_as_a_task(name):
         assert_same_density(fast(target, "fused"), target)
 
 
+@pytest.mark.slow
 def test_a_fixed_noise_is_relative_whatever_the_spread():
     y = 1000 * np.exp(0.01 * X[:, 0] + 0.002 * np.random.default_rng(1).normal(size=len(X)))
     for likelihood in (likelihoods.Gamma(0.002), likelihoods.Gamma(), likelihoods.LogNormal()):

@@ -150,6 +150,7 @@ def test_functions_that_differ_only_in_what_they_close_over_are_kept_apart(tmp_p
     assert [each["reused"].item() for each in runs] == [False, False, True]
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_number_of_processes(plain):
     pd.testing.assert_frame_equal(figures(study(n_jobs=2)), figures(plain), check_exact=True)
 
