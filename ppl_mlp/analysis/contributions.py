@@ -29,7 +29,7 @@ from ppl_mlp.prediction.state import FitState
 
 Indices = NDArray[np.intp]
 
-_STEPS, _FEWEST_WALKS, _MOST_WALKS = 800, 32, 100
+_STEPS, _FEWEST_WALKS, _MOST_WALKS = 800, 32, 300
 """A row's walks take about this many steps each way. These trade noise for time."""
 _DRAWS, _MOST_BACKGROUND = 4, 4000
 """The draws behind one walk, and the background rows that walks may start from."""
