@@ -1,20 +1,49 @@
-"""Compiling each kernel once before the tests start, when several workers share them."""
+"""Running the suite under other seeds, and compiling each kernel once for several workers.
 
+``PPL_MLP_TEST_SEED=n`` adds n to the seed of every fit, and of the helpers in `cases`. A saved fit
+keeps its own seed, so tests against stored numbers are unaffected. So are subprocesses.
+"""
+
+import functools
 import gc
+import inspect
 import os
 from contextlib import suppress
 
+import cases
 import numpy as np
 import pytest
 import torch
-from cases import linear, quiet_fit, regression_function
+from cases import quiet_fit, regression_function
 from filelock import FileLock, Timeout
 
 from ppl_mlp import HMC, MCLMC, MLP, NUTS, SVI, Network
+from ppl_mlp.backends.cuda import placement
+
+SEED_SHIFT = int(os.environ.get("PPL_MLP_TEST_SEED", "0"))
+
+
+def with_shifted_seed(function):
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def shifted(*arguments, **options):
+        bound = signature.bind(*arguments, **options)
+        bound.apply_defaults()
+        bound.arguments["seed"] += SEED_SHIFT
+        return function(*bound.args, **bound.kwargs)
+
+    return shifted
+
+
+if SEED_SHIFT:  # This runs before any test file imports these names.
+    placement.generator_on = with_shifted_seed(placement.generator_on)
+    for name in ("seeded", "sine", "linear"):
+        setattr(cases, name, with_shifted_seed(getattr(cases, name)))
 
 BRIEF = {"chains": 2, "warmup": 20, "draws": 4, "warm_start": 2}
 SAMPLERS = [HMC(**BRIEF, steps=1), NUTS(**BRIEF, max_depth=1), MCLMC(**BRIEF, steps=1)]
-X, Y = linear()
+X, Y = cases.linear()
 
 
 def fused():
