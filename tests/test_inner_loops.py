@@ -17,7 +17,7 @@ from loop_cases import assert_twins_agree, fused, state, target
 from scipy import stats
 
 from ppl_mlp import MLP, priors
-from ppl_mlp.backends.native import jit, optimizer_twins
+from ppl_mlp.backends.native import cache, jit, optimizer_loops, optimizer_twins
 from ppl_mlp.backends.native import target as native
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.inference import noise as random
@@ -161,6 +161,30 @@ def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
 
     doubled.__module__ = jit.__name__
     assert jit.entry(doubled)(21) == 42
+
+
+FACTOR = 2
+
+
+def test_machine_code_is_renewed_when_a_constant_changes(monkeypatch, tmp_path):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def multiplied(x):
+        return FACTOR * x
+
+    multiplied.__module__ = jit.__name__
+    for factor, hits in ((2, 0), (2, 1), (3, 0)):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        compiled = jit.entry(multiplied)
+        assert (compiled(7), len(compiled.stats.cache_hits)) == (7 * factor, hits)
+
+
+@pytest.mark.parametrize("name", ["optimizer_loops.MOMENTUM", "noise.STRIDE", "noise.MULTIPLIERS"])
+def test_an_imported_constant_renews_only_the_loops_that_reach_it(monkeypatch, name):
+    loops = optimizer_loops.ivon_steps.py_func, optimizer_loops.adam_steps.py_func
+    before = [cache.digest(loop) for loop in loops]
+    monkeypatch.setattr(f"ppl_mlp.backends.native.{name}", 0.5)
+    assert [cache.digest(loop) in before for loop in loops] == [False, True]
 
 
 DAMAGE = {

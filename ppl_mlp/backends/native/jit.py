@@ -5,9 +5,7 @@ never ``x**-2``, which Numba compiles under Python's rules, whatever the caller'
 """
 
 import functools
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
@@ -23,21 +21,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "nogil": True, "no_cfunc_wrapper": True}
 _INNER = _OPTIONS | {"no_cpython_wrapper": True}
 
-_PACKAGES = ("native", "fused", "compiled")
-"""Each package may call the ones before it, so an edit to those renews its cache too."""
-
-
-@functools.cache
-def _digest(package: str) -> str:
-    folders = (Path(__file__).parents[1] / p for p in _PACKAGES[: _PACKAGES.index(package) + 1])
-    sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
-
 
 def _cached_if_possible(function: Any, options: dict[str, Any]) -> Any:
     """Where no folder is writable, as in a read-only container, each process compiles anew."""
-    # Numba's cache watches only a function's own file. A digest in the name covers what it calls.
-    function.__qualname__ = f"{function.__name__}_{_digest(function.__module__.split('.')[-2])}"
     dispatcher = numba.njit(function, **options)
     try:
         dispatcher._cache = CheckedCache(function)
@@ -94,7 +80,7 @@ def by_precision(single: Any, double: Any) -> Callable[..., Any]:
     """Return a function that is `single` if its first argument holds float32, and else `double`."""
 
     def either(memory: Any, *arguments: Any) -> Any:
-        raise NotImplementedError("Only compiled code can call this.")
+        raise NotImplementedError(f"Only compiled code can choose {single} or {double}.")
 
     def choose(memory: Any, *arguments: Any) -> Any:
         function = single if memory.dtype == numba.float32 else double
