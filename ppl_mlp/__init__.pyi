@@ -4,14 +4,14 @@ from . import inference as inference
 from . import likelihoods as likelihoods
 from . import plots as plots
 from . import priors as priors
+from ._internal.warning import DataWarning as DataWarning
+from ._internal.warning import FitWarning as FitWarning
+from ._internal.warning import UnreliableFitWarning as UnreliableFitWarning
 from .analysis.diagnosis import Diagnosis as Diagnosis
-from .analysis.diagnosis import FitWarning as FitWarning
-from .analysis.diagnosis import UnreliableFitWarning as UnreliableFitWarning
 from .analysis.known_truth import Check as Check
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .data.tables.reading import read_table as read_table
-from .data.tables.values import DataWarning as DataWarning
 from .fitting.fit import fit as fit
 from .fitting.tuning import Grow as Grow
 from .fitting.tuning import Search as Search

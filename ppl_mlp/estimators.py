@@ -1,6 +1,5 @@
 """scikit-learn estimators, for pipelines, searches and cross-validation."""
 
-import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
@@ -14,10 +13,10 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state, col
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import unwrapped
 from ppl_mlp.data.rows import RowValues
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.fitting.fit import fit
 from ppl_mlp.inference.method import Method
@@ -186,11 +185,10 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
         warn_if_reordered(X, y=y, sample_weight=sample_weight, censored=censored)
         rows = self._row_values(X, weights=sample_weight, censored=censored)
         if rows.censored is None and "censored" in self.posterior_._of_table.encoding.rows.columns:
-            warnings.warn(
+            warn(
                 "The fit had censored rows, but `score` was not told which of these are, so it "
                 "takes every y as observed. Pass censored=, or name a column of X in the fit.",
                 DataWarning,
-                stacklevel=2,
             )
         if rows.censored is None or not rows.censored.any():
             return float(r2_score(y, predicted, sample_weight=rows.weight))

@@ -1,6 +1,5 @@
 """The result of a fit."""
 
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal.pages import fragment
-from ppl_mlp._internal.warning import distinct_warnings
+from ppl_mlp._internal.warning import FitWarning, public, warn
 from ppl_mlp.analysis import (
     coefficients,
     contributions,
@@ -23,7 +22,7 @@ from ppl_mlp.analysis import (
     suggestions,
     weights,
 )
-from ppl_mlp.analysis.diagnosis import Diagnosis, FitWarning, diagnose
+from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.analysis.finding import Finding
 from ppl_mlp.analysis.forecasts import warn_if_forecast
 from ppl_mlp.analysis.known_truth import Check
@@ -87,6 +86,7 @@ class Posterior:
         """Return the Monte Carlo error of `SMC`'s `log_evidence`, from its independent runs."""
         return self._state.approximation.evidence()[1]
 
+    @public
     def predict(
         self,
         X: Any,
@@ -122,6 +122,7 @@ class Posterior:
         """
         return self._of_data.predictive(data, seed)
 
+    @public
     def effect(
         self,
         column: Hashable,
@@ -151,9 +152,9 @@ class Posterior:
             FitWarning: If the fit is censored, and the result rests on the unobserved tail.
         """
         quantity = Quantity(above, cap)
-        with distinct_warnings():
-            return effects.effect(self._of_table, column, X, values, level, weights, quantity)
+        return effects.effect(self._of_table, column, X, values, level, weights, quantity)
 
+    @public
     def contrast(
         self,
         column: Hashable,
@@ -177,9 +178,9 @@ class Posterior:
             FitWarning: If the prior may have shrunk the effect, which ``MLP(linear=...)`` avoids.
         """
         state, quantity = self._of_table, Quantity(above, cap)
-        with distinct_warnings():
-            return effects.contrast(state, column, (a, b), X, level, weights, quantity, scale)
+        return effects.contrast(state, column, (a, b), X, level, weights, quantity, scale)
 
+    @public
     def slope(
         self,
         column: Hashable,
@@ -195,8 +196,7 @@ class Posterior:
         This is the average marginal effect. Rows that lack a value of `column` are left out. The
         result, the options and the warnings are those of `contrast`.
         """
-        with distinct_warnings():
-            return effects.slope(self._of_table, column, X, level, weights, Quantity(above, cap))
+        return effects.slope(self._of_table, column, X, level, weights, Quantity(above, cap))
 
     def coefficients(self, *, level: float = 0.9) -> pd.DataFrame:
         """Tabulate an `MLP`'s linear terms, its categories' sds, and its likelihood's parameters.
@@ -209,6 +209,7 @@ class Posterior:
         """
         return coefficients.coefficients(self._of_table, level)
 
+    @public
     def contributions(
         self,
         X: Any,
@@ -226,9 +227,9 @@ class Posterior:
         background's rows; they, `above` and `cap` are as in `effect`.
         """
         state, quantity = self._of_table, Quantity(above, cap)
-        with distinct_warnings():
-            return contributions.contributions(state, X, background, seed, weights, quantity)
+        return contributions.contributions(state, X, background, seed, weights, quantity)
 
+    @public
     def importance(
         self,
         X: Any,
@@ -248,6 +249,7 @@ class Posterior:
         given = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
         return effects.importance(self._of_table, X, y, trials=trials, **given)
 
+    @public
     def suggest(
         self, candidates: Any, *, n: int = 1, goal: str = "max", seed: int = 0
     ) -> NDArray[Any]:
@@ -263,6 +265,7 @@ class Posterior:
         """Return the diagnosis, which says whether to trust this fit, and why. Print it."""
         return self._diagnosis
 
+    @public
     def check(self, *, trials: int = 3, truth: "Posterior | None" = None, seed: int = 0) -> Check:
         """Test this fit's method where the true function is known. Print the result.
 
@@ -318,7 +321,7 @@ class Posterior:
             return self
         diagnosis = self._diagnosis
         if draws < thinning.ENOUGH:
-            warnings.warn(thinning.TOO_FEW, FitWarning, stacklevel=2)
+            warn(thinning.TOO_FEW, FitWarning)
             if thinning.TOO_FEW not in diagnosis.findings:
                 diagnosis = diagnosis.adding(Finding("rough", thinning.TOO_FEW))
         notes = thinning.with_note(diagnosis.notes, draws)

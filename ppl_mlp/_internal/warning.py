@@ -1,23 +1,68 @@
-"""Showing each warning once, in work that reads the same rows many times."""
+"""The library's warnings. Each is raised once in a public call, and points at the caller's line."""
 
+import functools
+import inspect
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class DataWarning(UserWarning):
+    """Something in the data was guessed at, or may not be what it seems."""
+
+
+class FitWarning(UserWarning):
+    """A fit's predictions are usable, but its uncertainty is rough."""
+
+
+class UnreliableFitWarning(FitWarning):
+    """A fit should not be trusted."""
+
+
+# Python's own filters are shared by all threads, and its rule against repeats is by source line.
+_RAISED: ContextVar[set[str] | None] = ContextVar("raised", default=None)
+_SILENCED: ContextVar[tuple[type[Warning], ...]] = ContextVar("silenced", default=())
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called the library, unless this public call has said so already."""
+    raised = _RAISED.get()
+    if issubclass(category, _SILENCED.get()) or message in (raised or ()):
+        return
+    if raised is not None:
+        raised.add(message)
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    outermost = len(packages) - packages[::-1].index("ppl_mlp")
+    warnings.warn(message, category, stacklevel=outermost + 1)
+
+
+def public(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a call that users make, within which each warning is raised once."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> R:
+        raised = _RAISED.get()
+        token = _RAISED.set(set() if raised is None else raised)
+        try:
+            return function(*args, **options)
+        finally:
+            _RAISED.reset(token)
+
+    return call
 
 
 @contextmanager
-def distinct_warnings() -> Iterator[None]:
-    """Python's own rule is by source line, and is reset whenever any code changes the filters."""
-    show, shown = warnings.showwarning, set[str]()
-
-    def show_if_new(message: Warning | str, *rest: Any, **named: Any) -> None:
-        if str(message) not in shown:
-            shown.add(str(message))
-            show(message, *rest, **named)
-
-    warnings.showwarning = show_if_new
+def silenced(category: type[Warning] = DataWarning) -> Iterator[None]:
+    """Drop the library's warnings of a `category`, as for rows that it made up or has warned of."""
+    token = _SILENCED.set((*_SILENCED.get(), category))
     try:
         yield
     finally:
-        warnings.showwarning = show
+        _SILENCED.reset(token)

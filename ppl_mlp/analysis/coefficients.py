@@ -1,6 +1,5 @@
 """A fit's interpretable parameters, in the user's units."""
 
-import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks, over_draws
-from ppl_mlp.analysis.diagnosis import FitWarning
+from ppl_mlp._internal.warning import FitWarning, warn
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
@@ -52,12 +51,11 @@ def terms(state: FitState) -> list[Term]:
         )
     is_warped = any(isinstance(task.likelihood, Warped) for task in network.resolved.tasks)
     if is_warped and found[0].kind != "likelihood":
-        warnings.warn(
+        warn(
             "The likelihood is Warped, so these coefficients are of log(y - low + width), and not "
             "of y. For the target's own units, use `slope` or `contrast`, or fit with "
             'likelihood="gaussian".',
             FitWarning,
-            stacklevel=4,
         )
     return found
 

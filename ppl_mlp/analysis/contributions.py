@@ -6,7 +6,6 @@ for interactions of two columns. Each walk takes a few of the draws, so that tog
 """
 
 import math
-import warnings
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -17,12 +16,12 @@ import torch
 from numpy.typing import NDArray
 
 from ppl_mlp._internal.batching import chunks
+from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis.effects import warn_of_usual_precision, weighted_rows
 from ppl_mlp.analysis.quantities import Quantity, warn_of_tail
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.inference.results import Draws, Linearized
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.prediction.state import FitState
@@ -101,7 +100,7 @@ class _Game:
                 )
         shifts = {option: name for option, name in shifts.items() if name in table.columns}
         self.columns = [c for c in inputs.columns if c in inputs.used or c in shifts.values()]
-        with warnings.catch_warnings(action="ignore", category=DataWarning):  # They were given.
+        with silenced():  # They were given.
             self._values = np.vstack([inputs.unscaled(each) for each in both])
             self._unseen = np.vstack([inputs.unseen(each) for each in both])
             self._row = state.predict_or_rate(table[:1])._batch

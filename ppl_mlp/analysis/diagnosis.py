@@ -45,14 +45,6 @@ _SCOPES: dict[Scope, str] = {
 _FEWEST_DRAWS, _FAR_APART = 8, 2.0
 
 
-class FitWarning(UserWarning):
-    """A fit's predictions are usable, but its uncertainty is rough."""
-
-
-class UnreliableFitWarning(FitWarning):
-    """A fit should not be trusted."""
-
-
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
     """A verdict and its reasons. Figures that do not apply to the method are None.

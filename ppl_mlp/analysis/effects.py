@@ -1,7 +1,6 @@
 """What a fit says of a column: its effect on the mean prediction, and how much it matters."""
 
 import math
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,14 +9,13 @@ import pandas as pd
 import torch
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.analysis.diagnosis import FitWarning
+from ppl_mlp._internal.warning import DataWarning, FitWarning, silenced, warn
 from ppl_mlp.analysis.quantities import Quantity, warn_of_tail
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.data.labels import label_counts
 from ppl_mlp.data.rows import SHIFTS, RowValues, scalar
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.data.weighted import as_counts, ranked
 from ppl_mlp.models.likelihoods import Counting, Hurdle
@@ -53,11 +51,10 @@ def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, 
     named = None if options.weight_type == "precision" else named  # Precisions count no rows.
     if weights is None and (named is None or named not in table.columns):
         if named is not None and len(table) > 1:
-            warnings.warn(
+            warn(
                 f"The fit took its weights from the column {named!r}, which X lacks, so these rows "
                 "count equally. Pass weights= for them, or weights=1.0 to confirm this.",
                 DataWarning,
-                stacklevel=4,
             )
         return table, np.ones(len(table))
     given = options.read(table, {"weights": weights}, inputs.parse_options, inputs.used)
@@ -130,7 +127,7 @@ def means_at(
     for value in values:
         prediction = _predict_at(state, column, value, table)
         found.append(quantity.averaged(prediction, counts))
-        has_warned = has_warned or warn_of_tail(state, quantity, prediction, counts, stacklevel=5)
+        has_warned = has_warned or warn_of_tail(state, quantity, prediction, counts)
     return found
 
 
@@ -138,12 +135,11 @@ def warn_of_usual_precision(state: FitState, quantity: Quantity, table: pd.DataF
     options = state.encoding.rows
     is_known = options.weight_type != "precision" or options.named.get("weights") in table.columns
     if quantity.threshold is not None and not is_known:
-        warnings.warn(
+        warn(
             f"`{quantity.option}` depends on each row's noise, and X has no precision weights, so "
             f"every row gets a weight of {options.weight_unit:.3g}. To use their own, fit with "
             "weights= as the name of a column, and keep that column in X.",
             DataWarning,
-            stacklevel=5,
         )
 
 
@@ -249,13 +245,12 @@ def _warn_if_heaped(state: FitState, column: Hashable, cells: Floats) -> None:
     model, (values, counts) = state.program.model, np.unique(cells, return_counts=True)
     can_bend = isinstance(model, MLP) and model.hidden and column not in model.linear
     if can_bend and len(values) > 1 and counts.max() > max(_HEAP * len(cells), _FEWEST_HEAPED):
-        warnings.warn(
+        warn(
             f"{counts.max() / len(cells):.0%} of the rows have {column!r} at "
             f"{values[counts.argmax()]:g}. Such rows fix the network's value there, but not its "
             "derivative, so this slope may differ from the change between two values. Use "
             "`contrast` for that.",
             FitWarning,
-            stacklevel=4,
         )
 
 
@@ -269,12 +264,11 @@ def _warn_if_shrunk(state: FitState, column: Hashable, changes: pd.DataFrame) ->
     # Classes share one effect, which may leave some of them as they were.
     if not (is_clear.any() if isinstance(state.encoding.targets, Labels) else is_clear.all()):
         instead = ", in place of `monotone`" if column in dict(model.monotone) else ""
-        warnings.warn(
+        warn(
             f"The prior learns how much {column!r} matters, so it may have shrunk this effect "
             "towards none, and its interval with it. That helps predictions, but biases an "
             f"estimate. For an unshrunk one, fit with MLP(linear=[{column!r}]){instead}.",
             FitWarning,
-            stacklevel=4,
         )
 
 
@@ -309,7 +303,7 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
     if "weights" not in state.encoding.rows.named and given["weights"] is None:
         del given["weights"]  # Without weights of their own, the rows count equally.
     batch = state.predict(table, **given)._batch
-    with warnings.catch_warnings(action="ignore", category=DataWarning):
+    with silenced():
         values = inputs.unscaled(table)
     draws = torch.linspace(0, state.draws - 1, min(state.draws, _DRAWS)).long()
     weight = 1.0 if batch.weight is None else (batch.weight / batch.weight.mean()).numpy()

@@ -1,7 +1,6 @@
 """A fit as ArviZ's groups."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch import Tensor
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp._internal.warning import warn
 from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Labels, Numbers, SoftLabels, Targets, TaskColumns
@@ -211,7 +211,7 @@ def _groups(
         with isolated(0), unvalidated():
             simulated = _in_units(targets, state.components(observations.batch).sample().numpy())
     except RuntimeError as error:  # A vague prior's rates and probabilities may overflow.
-        warnings.warn(f"The {name} predictive is left out of the export: {error}", stacklevel=4)
+        warn(f"The {name} predictive is left out of the export: {error}")
         return {name: found}
     return {name: found, f"{name}_predictive": {"y": _by_chain(state, simulated)}}
 

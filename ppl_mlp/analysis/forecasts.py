@@ -1,10 +1,8 @@
 """A warning for predictions of later times, from a fit whose errors persist over time."""
 
-import warnings
 from typing import Any
 
-from ppl_mlp.analysis.diagnosis import FitWarning
-from ppl_mlp.data.tables.values import DataWarning
+from ppl_mlp._internal.warning import FitWarning, silenced, warn
 from ppl_mlp.prediction.state import FitState
 
 
@@ -13,15 +11,14 @@ def warn_if_forecast(state: FitState, time: int | None, X: Any) -> None:
     if time is None or state.extent is None:
         return
     inputs = state.encoding.inputs
-    with warnings.catch_warnings(action="ignore", category=DataWarning):  # Predicting gave them.
+    with silenced():  # Predicting gave them.
         later = inputs.unscaled(inputs.table(X))[:, time] > state.extent.high[time]
     if later.any():
-        warnings.warn(
+        warn(
             f"{later.sum():,} of the {len(later):,} rows to predict come after the training rows "
             f"in {inputs.names[time]!r}, and this forecast's intervals are probably too narrow. "
             "The targets are serially correlated, so errors persist, but the model takes them as "
             "independent. Fit the change from one row to the next and add up samples of it, or "
             "use a time-series model. To measure the real error, compare with shuffle=False.",
             FitWarning,
-            stacklevel=3,
         )

@@ -1,7 +1,6 @@
 """What a conclusion is about: the mean prediction, a probability of exceeding, or a capped mean."""
 
 import math
-import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.analysis.diagnosis import FitWarning
+from ppl_mlp._internal.warning import FitWarning, warn
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import scalar
 from ppl_mlp.data.targets import Labels
@@ -154,7 +153,7 @@ def spaced(count: int, most: int) -> Tensor:
 
 
 def warn_of_tail(
-    state: FitState, quantity: Quantity, prediction: Prediction, counts: Floats, stacklevel: int = 4
+    state: FitState, quantity: Quantity, prediction: Prediction, counts: Floats
 ) -> bool:
     """Warn if censoring hid a part of the distribution that matters, and say whether it did."""
     if "censored" not in state.encoding.rows.columns or not (state.extent and state.extent.targets):
@@ -177,12 +176,11 @@ def warn_of_tail(
         return False
     side, end = ("above", high) if upper > lower else ("below", low)
     restricted = ", or cap=t for the restricted mean" if upper > lower else ""
-    warnings.warn(
+    warn(
         "This result rests on the unobserved tail. The censored rows say little of targets "
         f"{side} {end:.4g}, so the likelihood's shape decides it, and another likelihood may "
         f"disagree. Use above=t for the probability of exceeding t{restricted}, with t between "
         f"{low:.4g} and {high:.4g}.",
         FitWarning,
-        stacklevel=stacklevel,
     )
     return True

@@ -1,12 +1,12 @@
 """Choosing the fastest path that agrees with Pyro. The Pyro model is the definition."""
 
-import warnings
 from typing import cast
 
 import torch
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.warning import warn
 from ppl_mlp.backends.agreement import mismatch
 from ppl_mlp.backends.fused import planner
 from ppl_mlp.backends.fused.kernel import FusedKernel
@@ -63,7 +63,7 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
     if required:
         raise RuntimeError(fault)
     target.notes += (f"{fault} Using Pyro's gradient, which is slower.",)
-    warnings.warn(target.notes[-1], stacklevel=2)
+    warn(target.notes[-1])
     return target
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ppl_mlp._internal.warning import distinct_warnings
+from ppl_mlp._internal.warning import public
 from ppl_mlp.cli.options import Compare, Explain, Export, Fit, Predict
 from ppl_mlp.cli.wording import as_flags
 
@@ -34,15 +34,15 @@ def _add_command(options: type) -> None:
     """Declare the command that takes `options`. The function of its name in `commands` runs it."""
     name = options.__name__.lower()
 
+    @public
     def run(**given: object) -> None:
         from ppl_mlp.cli import commands
 
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = _show_warning
-                with distinct_warnings():
-                    for line in getattr(commands, name)(options(**given)):
-                        typer.echo(line)
+                for line in getattr(commands, name)(options(**given)):
+                    typer.echo(line)
         except (ValueError, OSError, RuntimeError) as error:
             typer.echo(f"Error: {as_flags(str(error))}", err=True)
             raise typer.Exit(1 if isinstance(error, RuntimeError) else 2) from None

@@ -12,7 +12,7 @@ import pandas as pd
 
 from ppl_mlp import comparison
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp.analysis.diagnosis import FitWarning
+from ppl_mlp._internal.warning import FitWarning
 from ppl_mlp.cli.columns import find, folded, spelled
 from ppl_mlp.cli.options import Compare, Explain, Export, Fit, Predict, Training
 from ppl_mlp.cli.wording import as_flags

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,13 +13,13 @@ import pandas as pd
 import threadpoolctl
 import torch
 
+from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis.known_truth import Truth
 from ppl_mlp.analysis.scores import standard_error
 from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
 from ppl_mlp.fitting.problem import Problem, prepare
@@ -58,7 +57,7 @@ class Setup:
     def problem(self) -> Problem:
         inputs, targets, extras = self.split.training
         # `compare` has already given these warnings, for the whole table.
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
+        with silenced():
             problem = prepare(self.model, inputs, targets, **{**extras, **self.preparation})
         if self.chosen is None:
             return problem

@@ -16,11 +16,11 @@ from matplotlib.figure import Figure
 
 from ppl_mlp import plots
 from ppl_mlp._internal.pages import page
+from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis.parameters import scalars
 from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import row_options, thinned
 from ppl_mlp.comparison.splitting import Split
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.plots.effects import bars
 from ppl_mlp.plots.model_checks import height_for
 from ppl_mlp.plots.parameters import marginals
@@ -94,7 +94,7 @@ def _pictures(
     if not encoding_of(best).inputs.used:  # Images and sequences have no columns to picture.
         return
     test, some = thinned(split.testing, _IMPORTANCE_ROWS), thinned(split.training, _EFFECT_ROWS)
-    with warnings.catch_warnings(action="ignore", category=DataWarning):
+    with silenced():
         ranking = best.importance(test.inputs, test.targets, **row_options(test))
     if len(ranking) > 1:
         caption = f"The columns that {label} relies on, by the test {rows}."

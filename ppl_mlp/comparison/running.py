@@ -1,15 +1,13 @@
 """Running a comparison."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.warning import distinct_warnings
-from ppl_mlp.analysis.diagnosis import UnreliableFitWarning
+from ppl_mlp._internal.warning import DataWarning, UnreliableFitWarning, public, warn
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import BASELINES, Baseline
@@ -24,7 +22,6 @@ from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.repeats import row_codes
 from ppl_mlp.data.rows import RowOptions, WeightType, scalar
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.density.program import Model
 from ppl_mlp.fitting.joint import refuse_no_table, refuse_table_options
 from ppl_mlp.fitting.problem import prepare, warn_of_rescaling
@@ -39,6 +36,7 @@ _WHOLE_CELLS = (
 )
 
 
+@public
 def compare(
     model: Model | Mapping[str, Model],
     X: Any = None,
@@ -144,23 +142,22 @@ def compare(
     warn_if_pair_is_reordered(test, "test")
     warn_if_pair_is_reordered(validation, "validation")
     known = {}
-    with distinct_warnings():
-        for position, (name, each) in enumerate(models.items()):
-            whole = prepare(each, X, y, **preparation | rows)
-            models[name], inputs = for_every_split(each, whole), whole.encoding.inputs
-            known[name] = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
-            if position == 0:
-                splits, account = splitting.splits(whole, X, y, seed, **rows), whole.account
-                labelled = label_methods(given, whole.target())
-            if splitting.given_test:
-                whole.encoding.inputs.encode(splits[0].testing.inputs)
-                whole.encoding.targets.encode(splits[0].testing.targets)
+    for position, (name, each) in enumerate(models.items()):
+        whole = prepare(each, X, y, **preparation | rows)
+        models[name], inputs = for_every_split(each, whole), whole.encoding.inputs
+        known[name] = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
+        if position == 0:
+            splits, account = splitting.splits(whole, X, y, seed, **rows), whole.account
+            labelled = label_methods(given, whole.target())
+        if splitting.given_test:
+            whole.encoding.inputs.encode(splits[0].testing.inputs)
+            whole.encoding.targets.encode(splits[0].testing.targets)
     reference = choose_reference(reference, labelled)
     if baselines and (taken := BASELINES.keys() & labelled.keys()):
         raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")
     warn_of_rescaling(models.values(), standardize)
     if groups is None and not splitting.given_test and _is_frequency_table(whole.data):
-        warnings.warn(_WHOLE_CELLS, DataWarning, stacklevel=2)
+        warn(_WHOLE_CELLS, DataWarning)
     Progress(progress).say(account)
 
     jobs, first = [], next(iter(labelled.values()))
@@ -205,7 +202,7 @@ def _warn_of_distrust(comparison: Comparison) -> None:
     doubts = {"these fits": wholly, "the function's bands from these fits": partly}
     if told := [f"Do not trust {what}: {', '.join(own)}." for what, own in doubts.items() if own]:
         message = " ".join([*told, "The comparison says why."])
-        warnings.warn(message, UnreliableFitWarning, stacklevel=3)
+        warn(message, UnreliableFitWarning)
 
 
 def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progress) -> list[Entry]:

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis import scores
 from ppl_mlp.analysis.concordance import concordance
 from ppl_mlp.analysis.finding import Verdict
@@ -21,7 +21,6 @@ from ppl_mlp.comparison.figures import Distances, Figures, Scores
 from ppl_mlp.comparison.losses import row_losses
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Examples, Floats
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import with_probabilities
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.inference.method import Method
@@ -98,7 +97,7 @@ def score_baseline(
     started = time.perf_counter()
     fitted = baseline.fit(problem, seed)
     seconds = time.perf_counter() - started
-    with warnings.catch_warnings(action="ignore", category=DataWarning):
+    with silenced():
         x = torch.from_numpy(problem.encoding.inputs.encode(test.inputs))
     batch = Batch(x, **problem.encoding.per_row(test.extras))
     prediction = prediction_of(fitted, batch, with_probabilities(problem.encoding.targets))
@@ -132,7 +131,7 @@ def _held_out(
 
 def _predict(state: FitState, test: Examples) -> Prediction:
     """Predict without warnings: a split may leave a rare category to the test rows alone."""
-    with warnings.catch_warnings(action="ignore", category=DataWarning):
+    with silenced():
         return state.predict(test.inputs, **row_options(test))
 
 

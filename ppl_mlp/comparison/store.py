@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import metadata
@@ -16,6 +15,7 @@ import pydantic
 import torch
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.warning import warn
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.figures import Figures
 from ppl_mlp.comparison.jobs import Job, Setup
@@ -81,7 +81,7 @@ class Store:
                 write_fit(path, entry.posterior._parts() | {"scores": scores})
                 entry.file = path
             except ValueError as error:  # The result is still in hand.
-                warnings.warn(f"{entry.label} was not stored. {error}", stacklevel=2)
+                warn(f"{entry.label} was not stored. {error}")
 
 
 def _of_setup(setup: Setup) -> "_Digest":

@@ -1,13 +1,12 @@
 """Rows are paired by position. This warns where pandas' labels would have paired them otherwise."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ppl_mlp.data.tables.values import DataWarning
+from ppl_mlp._internal.warning import DataWarning, warn
 
 
 def labels_of(rows: Any) -> pd.Index | None:
@@ -33,12 +32,11 @@ def warn_if_reordered(X: Any, /, **paired: Any) -> None:
             remedy = f"pass {name}.loc[{first}.index]"
             if index.has_duplicates or set(index) != set(reference):
                 remedy = "take both from one table"
-            warnings.warn(
+            warn(
                 f"The index of {name} holds the labels of {first} in another order, but rows are "
                 f"paired by position. To align them by label, {remedy}. If the positions are "
                 f"right, pass {name}.to_numpy().",
                 DataWarning,
-                stacklevel=3,
             )
 
 

@@ -5,7 +5,6 @@ training mean and, if the training rows had some, a last unit that flags it.
 """
 
 import re
-import warnings
 import zlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -15,11 +14,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.labels import Folding, describe, folding_for, key_of, label_counts, merges
 from ppl_mlp.data.outliers import without_wild
 from ppl_mlp.data.tables.spellings import MISSING
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.weighted import as_counts, nanmean
 from ppl_mlp.data.wording import listed
 
@@ -107,7 +106,7 @@ class Categories:
         labels = _labels(column)
         folding = folding_for(labels, weight)
         if merged := merges(labels, folding, weight):
-            warnings.warn(describe(column.name, merged), DataWarning, stacklevel=7)
+            warn(describe(column.name, merged), DataWarning)
         counts = pd.Series(label_counts(labels.replace(merged), weight), dtype=float).sort_index()
         shares = np.array(counts / counts.sum())
         return cls(tuple(counts.index), shares, bool(column.hasnans), folding=folding)
@@ -166,7 +165,7 @@ class Categories:
                 f"Column {column.name!r} holds {listed([*map(repr, unseen)], 5, ' and more')}, "
                 f"which the training rows did not. Those rows are predicted as if of {how}."
             )
-            warnings.warn(message, DataWarning, stacklevel=3)
+            warn(message, DataWarning)
         return codes, (codes < 0) & ~labels.isin(unseen).to_numpy()
 
 
@@ -260,11 +259,10 @@ def _filled(values: Floats, absent: Mask, fill: ArrayLike, flagged: bool, name: 
     if absent.any():
         values = np.where(absent[:, None], fill, values)
         if not flagged:
-            warnings.warn(
+            warn(
                 f"Column {name!r} has missing cells, which its training rows did not. They are "
                 "filled with the training mean.",
                 DataWarning,
-                stacklevel=2,
             )
     return np.column_stack([values, absent]) if flagged else values
 

@@ -1,6 +1,5 @@
 """What a row may carry besides its inputs and target: a weight, an offset, censoring, trials."""
 
-import warnings
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -10,7 +9,8 @@ import pandas as pd
 import torch
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.data.tables.values import DataWarning, ParseOptions, parsed
+from ppl_mlp._internal.warning import DataWarning, warn
+from ppl_mlp.data.tables.values import ParseOptions, parsed
 
 SHIFTS = ("offset", "exposure")
 WeightType = Literal["frequency", "sampling", "precision"]
@@ -136,11 +136,10 @@ class RowOptions:
 
 
 def _warn_of_number(option: str, value: float) -> None:
-    warnings.warn(
+    warn(
         f"{option}={value} is taken as the value of every row, though X also has a column {value}. "
         f"Pass {float(value)} for the number, or that column's values for the column.",
         DataWarning,
-        stacklevel=6,
     )
 
 

@@ -3,7 +3,6 @@
 Each encodes to ``(rows, columns)``, and decodes from ``(anything, rows, ...)``.
 """
 
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -13,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_mlp._internal import limits
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.checks import (
     Floats,
     Mask,
@@ -24,7 +24,6 @@ from ppl_mlp.data.checks import (
 )
 from ppl_mlp.data.labels import describe, folding_for, key_of, merges
 from ppl_mlp.data.rows import RowValues, mean_and_sd
-from ppl_mlp.data.tables.values import DataWarning
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,7 +263,7 @@ def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> p
     for i, (name, column) in enumerate(targets.items()):
         is_text = column.dtype.kind == "O"
         if is_text and (merged := merges(column, folding_for(column, weight), weight)):
-            warnings.warn(describe(name, merged), DataWarning, stacklevel=4)
+            warn(describe(name, merged), DataWarning)
             mended: Any = column.astype(object).replace(merged)
             if isinstance(kind := column.dtype, pd.CategoricalDtype):
                 kept = kind.categories.drop(list(merged))

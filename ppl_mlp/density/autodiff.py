@@ -1,6 +1,5 @@
 """Values and gradients of a Pyro model, for a batch of chains."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.torch_internals import record_graph
+from ppl_mlp._internal.warning import warn
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density.recording import RecordingError, has_dynamic_shapes, recordable
 
@@ -77,7 +77,7 @@ class BatchedGradient:
             if isinstance(error, RecordingError) or _READS_A_VALUE in str(error):
                 return self._eager
             fault = repr(error)
-        warnings.warn(f"Pyro's gradient is not recorded, so is slower: {fault}.", stacklevel=2)
+        warn(f"Pyro's gradient is not recorded, so is slower: {fault}.")
         return self._eager
 
     def _agrees(

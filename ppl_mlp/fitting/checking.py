@@ -1,13 +1,13 @@
 """Refitting a method to targets simulated from known functions."""
 
 import numbers
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis.discrepancy import can_perturb
 from ppl_mlp.analysis.known_truth import (
     OWN_DRAWS,
@@ -18,7 +18,6 @@ from ppl_mlp.analysis.known_truth import (
     draw_truths,
 )
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import default_sampler
@@ -103,7 +102,7 @@ class Checker:
         problem = self.problem
         if source.encoding is problem.encoding:
             return problem.data
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
+        with silenced():
             own = torch.from_numpy(problem.encoding.inputs.encode(problem.inputs))
             if not torch.equal(own.to(problem.data.x), problem.data.x):
                 raise ValueError("X has been changed in place since the fit; fit it again.")

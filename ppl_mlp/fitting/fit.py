@@ -1,12 +1,10 @@
 """Fitting one model to a user's data."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.warning import distinct_warnings
-from ppl_mlp.analysis.diagnosis import FitWarning, UnreliableFitWarning
+from ppl_mlp._internal.warning import FitWarning, UnreliableFitWarning, public, warn
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
 from ppl_mlp.data.rows import WeightType
@@ -22,6 +20,7 @@ from ppl_mlp.inference.names import METHODS, method_for, parse_method
 from ppl_mlp.posterior import Posterior
 
 
+@public
 def fit(
     model: Model,
     X: Any = None,
@@ -127,8 +126,7 @@ def fit(
             )
             warn_of_rescaling([model], standardize)
         else:
-            with distinct_warnings():
-                problem = resume(start, model, X, y, validation, shuffle, weight_type, **rows)
+            problem = resume(start, model, X, y, validation, shuffle, weight_type, **rows)
     Progress(progress).say(problem.account)
     chosen = method_for(given, problem.target())
     if isinstance(problem, Problem):
@@ -138,5 +136,5 @@ def fit(
     if diagnosis.findings:
         category = UnreliableFitWarning if diagnosis.verdict == "unreliable" else FitWarning
         message = " ".join([diagnosis.headline, *diagnosis.findings])
-        warnings.warn(message, category, stacklevel=2)
+        warn(message, category)
     return posterior

@@ -4,7 +4,6 @@ Each column keeps its position, and what the encoding adds comes after them all.
 left out holds zeros, unless the model was evidently written for an `x` without it.
 """
 
-import warnings
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,11 +13,11 @@ import numpy as np
 import torch
 from pyro.poutine import Trace
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.account import positions
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories, Encoder, Number
 from ppl_mlp.data.encoding import Inputs, Layout
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.density.column_use import ColumnUse, column_use
 from ppl_mlp.density.ordinary_parameters import first_trace
 from ppl_mlp.density.program import TRACED_ROWS
@@ -249,4 +248,4 @@ def _is_one_hot(encoder: Encoder) -> bool:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=6)
+    warn(message, DataWarning)

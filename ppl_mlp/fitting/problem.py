@@ -1,7 +1,6 @@
 """A user's model and data, checked and encoded, ready for any method."""
 
 import inspect
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Self, cast
@@ -11,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
 from ppl_mlp.analysis.mixing import stuck_chains
 from ppl_mlp.analysis.probes import probe
@@ -24,7 +24,7 @@ from ppl_mlp.data.rows import RowOptions, WeightType, scalar
 from ppl_mlp.data.shaped import ShapedInputs, flattened, numbers_of, row_shape
 from ppl_mlp.data.sketch import Sketch
 from ppl_mlp.data.splits import codes
-from ppl_mlp.data.tables.values import DataWarning, ParseOptions
+from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.data.targets import (
     Amounts,
     Counts,
@@ -269,19 +269,17 @@ def warn_of_rescaling(models: Iterable[Model], standardize: bool | None) -> None
     """
     models = list(models)
     if standardize and any(map(is_pretrained, models)):
-        warnings.warn(
+        warn(
             "standardize=True does not apply to a pretrained module, which gets X and y as they "
             "are. Rescale them as they were for its training.",
             DataWarning,
-            stacklevel=3,
         )
     if standardize is None and not all(isinstance(model, NeuralModel) for model in models):
-        warnings.warn(
+        warn(
             "Your function gets standardised inputs, so its coefficients and priors are per sd of "
             "each column, around its mean. Pass standardize=False to keep the units of X, or "
             "standardize=True to confirm this.",
             DataWarning,
-            stacklevel=3,
         )
 
 
@@ -328,12 +326,11 @@ def _sketched(encoding: Encoding, unscaled: Floats, data: Batch) -> tuple[Floats
 
 def _warn_if_forgetting(earlier: Extent | None, x: Floats, y: Floats) -> None:
     if earlier and earlier.sketch and (share := earlier.sketch.share_in(x, y)) < _FEWEST_KEPT:
-        warnings.warn(
+        warn(
             f"These rows hold only about {share:.0%} of the {earlier.sketch.rows:,} that `start` "
             "was fitted to. It sets the starting point, not the prior, so the new fit forgets the "
             "rest. Unless they are here, rounded or grouped, pass them together with the new ones.",
             DataWarning,
-            stacklevel=4,
         )
 
 
@@ -369,11 +366,10 @@ def resume(
         )
     cells = impossible(encoding.targets, examples.targets)
     if cells.any() and isinstance(model, NeuralModel) and _is_open(model.likelihood):
-        warnings.warn(
+        warn(
             f"{describe_impossible(encoding.targets, examples.targets, cells)}, as `start` chose "
             "from its own rows. So this fit starts afresh. Name a likelihood to keep it fixed.",
             DataWarning,
-            stacklevel=3,
         )
         rescales = encoding.inputs.scaling.rescales
         return prepare(
@@ -469,7 +465,7 @@ def _warn_of(
 
 def _warn(message: str) -> None:
     remedy = "If they are mistakes, correct them or make them NaN."
-    warnings.warn(f"{message} {remedy}", DataWarning, stacklevel=5)
+    warn(f"{message} {remedy}", DataWarning)
 
 
 def given_rows(problem: Problem, pair: Any, role: str) -> Examples:
@@ -490,11 +486,10 @@ def given_rows(problem: Problem, pair: Any, role: str) -> Examples:
         remedy = 'To allow any number, set likelihood="heteroscedastic".'
         if cells.any(1).all():
             raise ValueError(f"No {role} row can be scored: {fault}. {remedy}")
-        warnings.warn(
+        warn(
             f"In the {role} rows, {fault}, as the training rows suggested. Such rows are left out: "
             f"{cells.any(1).sum()} of {len(cells)}. {remedy}",
             DataWarning,
-            stacklevel=4,
         )
         return examples.take(np.flatnonzero(~cells.any(1)))
     return examples

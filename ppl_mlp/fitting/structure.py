@@ -1,18 +1,17 @@
 """Preparing the inputs of an `MLP` that has linear or monotone columns."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.encoding import Inputs
 from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.repeats import row_codes
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.wording import listed
 from ppl_mlp.models.mlp import MLP, WIDE_SCALE
 from ppl_mlp.models.roles import Roles, roles_of
@@ -96,9 +95,8 @@ def _decides(category: Floats, linear: Floats) -> bool:
 
 def _warn_if_decided(names: list[object]) -> None:
     if names:
-        warnings.warn(
+        warn(
             f"The other columns predict {listed(names, 8)} almost exactly, so the rows say little "
             "of its own effect. Drop the columns that it is computed from, or that follow from it.",
             DataWarning,
-            stacklevel=5,
         )

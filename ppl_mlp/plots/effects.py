@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ppl_mlp._internal.warning import public
 from ppl_mlp.analysis.effects import compared, no_change, pair_of_means
 from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.data.columns import Categories
@@ -15,6 +16,7 @@ from ppl_mlp.plots.style import axes, colour_of, colours, encoding_of, legend, l
 from ppl_mlp.posterior import Posterior
 
 
+@public
 def effect(
     posterior: Posterior,
     column: Hashable,
@@ -55,6 +57,7 @@ def effect(
     return legend(ax) if several else ax
 
 
+@public
 def contrast(
     posterior: Posterior,
     column: Hashable,
@@ -86,6 +89,7 @@ def contrast(
     return legend(ax)
 
 
+@public
 def importance(
     posterior: Posterior, X: Any, y: Any, *, most: int = 15, ax: Axes | None = None, **rows: Any
 ) -> Axes:

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
+from ppl_mlp._internal.warning import public
 from ppl_mlp.analysis.coefficients import tabulated, terms
 from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.plots.effects import describe
@@ -37,6 +38,7 @@ def coefficients(posterior: Posterior, *, level: float = 0.9, ax: Axes | None = 
     return ax
 
 
+@public
 def contributions(
     posterior: Posterior,
     X: Any,

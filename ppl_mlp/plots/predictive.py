@@ -10,12 +10,12 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown
+from ppl_mlp._internal.warning import DataWarning, public, warn
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats, Mask, as_frame, is_named, select
 from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.rows import SHIFTS, RowValues
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.data.targets import Amounts, Counts, Positives
 from ppl_mlp.plots.rows import row_values
 from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, literal, name_of
@@ -29,6 +29,7 @@ _MARGIN, _MOST_GRADES = 0.1, 12
 """The usual margin of a band. Whole numbers within so narrow a range are grades, and get none."""
 
 
+@public
 def bands(
     posterior: Posterior,
     X: Any,
@@ -139,11 +140,11 @@ def _draw_rows(
     has_trials = "trials" in encoding.rows.columns
     if (encoding.rows.is_shifted and rows.offset is None) or (has_trials and rows.trials is None):
         message = "The rows are not drawn, since the bands are for one unit. Pass their offset=, "
-        warnings.warn(f"{message}exposure= or trials=, as in the fit.", DataWarning, stacklevel=3)
+        warn(f"{message}exposure= or trials=, as in the fit.", DataWarning)
         return
     if "censored" in encoding.rows.columns and rows.censored is None:
         message = "Censored rows are drawn as if they were observed. To mark them, pass censored=."
-        warnings.warn(message, DataWarning, stacklevel=3)
+        warn(message, DataWarning)
     if rows.trials is not None:  # A share cannot be moved along the logit, since it may be 0 or 1.
         observed = observed / rows.trials
     elif rows.offset is not None:
@@ -163,6 +164,7 @@ def _draw_rows(
             ax.plot(at[own], observed[own], marker, label=label, **style, **hollow)
 
 
+@public
 def surface(
     posterior: Posterior,
     X: Any,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ppl_mlp._internal.warning import distinct_warnings
+from ppl_mlp._internal.warning import public
 from ppl_mlp.analysis.scores import choices
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats, select
@@ -18,6 +18,7 @@ _SAMPLES, _MOST_ROWS = 400, 5000
 """These heuristic counts, of samples a row and of rows, trade a curve's noise for time."""
 
 
+@public
 def calibration(
     fits: Fits, X: Any, y: Any, *, output: Hashable | None = None, ax: Axes | None = None
 ) -> Axes:
@@ -33,8 +34,7 @@ def calibration(
         output: The task to show, if there are several.
     """
     warn_if_reordered(X, y=y)
-    with distinct_warnings():
-        curves = [(each, *_curve(each.posterior, X, y, output)) for each in styled(fits)]
+    curves = [(each, *_curve(each.posterior, X, y, output)) for each in styled(fits)]
     ax = axes(ax)
     for each, promised, found, (xlabel, ylabel) in curves:
         ax.plot(promised, found, ".", color=each.color, linestyle=each.linestyle, label=each.label)

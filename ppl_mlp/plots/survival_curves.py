@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
+from ppl_mlp._internal.warning import public
 from ppl_mlp.analysis.checks.censoring import kaplan_meier
 from ppl_mlp.analysis.quantities import Quantity, spaced
 from ppl_mlp.data.alignment import warn_if_reordered
@@ -22,6 +23,7 @@ _TIMES, _DRAWS, _MOST_GROUPS = 50, 200, 8
 """The points and the draws of a curve trade detail for time. Each group needs its own colour."""
 
 
+@public
 def survival(
     posterior: Posterior,
     X: Any,

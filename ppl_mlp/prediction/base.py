@@ -1,6 +1,5 @@
 """What every prediction offers."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -15,11 +14,12 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats, as_frame, is_named, select
 from ppl_mlp.data.rows import RowOptions, RowValues, scalar
-from ppl_mlp.data.tables.values import DataWarning, ParseOptions
+from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.data.targets import Numbers, Proportions, Targets, describe_impossible, impossible
 from ppl_mlp.models.likelihoods import Tasks
 from ppl_mlp.models.observation import ObservationModel, log_mixture
@@ -102,11 +102,10 @@ class Prediction(ABC):
         """
         warn_if_reordered(self._index, y=y, censored=censored)
         if (cells := impossible(self._targets, y)).any():
-            warnings.warn(
+            warn(
                 f"{describe_impossible(self._targets, y, cells)}. Such rows have a log density of "
                 '-inf. To allow any number, fit with likelihood="heteroscedastic".',
                 DataWarning,
-                stacklevel=2,
             )
             possible = select(y, self._targets.columns, "y").astype(object)
             possible = possible.mask(cells, _possible(self._targets, len(cells))).infer_objects()
@@ -116,7 +115,7 @@ class Prediction(ABC):
             raise ValueError(f"y has {len(encoded)} rows, but {len(self)} were predicted.")
         if (trials := self._batch.trials) is not None and (trials.numpy() < encoded.T).any():
             message = "y holds more successes than trials. Such rows have a log density of -inf."
-            warnings.warn(message, DataWarning, stacklevel=2)
+            warn(message, DataWarning)
         scored = self._batch._replace(y=torch.from_numpy(encoded), weight=None)
         if censored is not None:
             if not isinstance(self._targets, Numbers) or encoded.shape[1] > 1:

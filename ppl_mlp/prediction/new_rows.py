@@ -1,15 +1,13 @@
 """A user's new rows, checked against the training rows and encoded for a fit."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import torch
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.data.extent import Extent
-from ppl_mlp.data.tables.values import DataWarning
 
 
 def encode_rows(
@@ -28,13 +26,12 @@ def encode_rows(
         return batch
     if (far := extent.far(values)).any():
         row, column = np.argwhere(far)[0]
-        warnings.warn(
+        warn(
             f"{far.any(1).sum():,} of the {len(far):,} rows to predict lie far beyond the training "
             f"rows. In row {table.index[row]}, column {inputs.names[column]!r} is "
             f"{values[row, column]:g}, where training ran from {extent.low[column]:g} to "
             f"{extent.high[column]:g}. Such predictions rest on the prior, not the data; "
             "`prediction.outside` marks them.",
             DataWarning,
-            stacklevel=4,
         )
     return batch._replace(outside=torch.from_numpy(extent.outside(values) | unseen.any(1)))

@@ -1,7 +1,6 @@
 """The fused kernel's forward pass under many draws, for prediction."""
 
 import math
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp._internal.warning import warn
 from ppl_mlp.backends.fused import amounts, counts
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.effects import add_effects
@@ -96,7 +96,7 @@ class FusedPredictor:
         except Exception as error:
             fault = f"they failed with {error!r}"
         message = f"Fused predictions are not used, since {fault}. Using Pyro's, which are slower."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
         return False
 
     def _around(self, x: Tensor) -> Tensor:

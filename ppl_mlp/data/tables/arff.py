@@ -5,14 +5,14 @@ SciPy's reader lacks strings, sparse rows and mixed quoting, and liac-arff lacks
 
 import io
 import re
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import pandas as pd
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.tables.files import check_size, decoded
-from ppl_mlp.data.tables.values import Conventions, DataWarning
+from ppl_mlp.data.tables.values import Conventions
 
 _WEIGHT = "instance_weight"
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -66,7 +66,7 @@ def read_arff(data: bytes, encoding: str | None, given: Conventions) -> pd.DataF
     if weights:
         frame[_WEIGHT] = pd.Series(weights).reindex(frame.index, fill_value=1.0)
         message = f"The rows' weights are in the column {_WEIGHT!r}; fit with weights={_WEIGHT!r}."
-        warnings.warn(message, DataWarning, stacklevel=3)
+        warn(message, DataWarning)
     return frame
 
 

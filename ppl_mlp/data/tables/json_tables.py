@@ -3,14 +3,14 @@
 import io
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pandas as pd
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.tables.files import check_size, decoded
-from ppl_mlp.data.tables.values import Conventions, DataWarning
+from ppl_mlp.data.tables.values import Conventions
 
 _SPACE = re.compile(r"\s*")
 _ROW_LABEL = re.compile(r"-?\d+(\.\d+)?|\d{4}-\d\d-\d\d.*|\(.*,.*\)")
@@ -77,12 +77,11 @@ def _from_objects(outer: dict[str, dict[str, Any]]) -> pd.DataFrame:
     if by_type + by_label > 0:
         return pd.DataFrame(cells, columns=inner)
     if by_type + by_label == 0 and inner:
-        warnings.warn(
+        warn(
             f"The JSON's outer keys, such as {next(iter(outer))!r}, are read as columns, and the "
             f"inner ones, such as {inner[0]!r}, as rows. If it is the other way round, as under "
             'orient="index", save it with orient="records", or read it with pandas.read_json.',
             DataWarning,
-            stacklevel=4,
         )
     return pd.DataFrame(dict(zip(outer, cells, strict=True)))
 

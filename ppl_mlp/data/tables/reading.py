@@ -3,7 +3,6 @@
 import csv
 import lzma
 import struct
-import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable
@@ -15,10 +14,11 @@ import pandas as pd
 from python_calamine import CalamineError
 
 from ppl_mlp._internal.settings import unknown
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.tables import files, formats
 from ppl_mlp.data.tables.layout import Header, Table, find_table
 from ppl_mlp.data.tables.spellings import TEXT
-from ppl_mlp.data.tables.values import Conventions, DataWarning, ParseOptions, typed
+from ppl_mlp.data.tables.values import Conventions, ParseOptions, typed
 from ppl_mlp.data.wording import listed
 
 _UNREADABLE = (
@@ -150,10 +150,9 @@ def _warn_of_markers(frame: pd.DataFrame) -> None:
     for name, column in numbers.loc[:, suspect].items():
         negative = column[column.lt(0).fillna(False)]
         if len(negative) >= 3 and negative.nunique() == 1 and negative.iloc[0] <= -9:
-            warnings.warn(
+            warn(
                 f"{negative.iloc[0]:g} is the only negative value in column {name!r}, and occurs "
                 f"{len(negative):,} times. If it marks missing cells, list it under `missing`.",
                 DataWarning,
-                stacklevel=3,
             )
             return

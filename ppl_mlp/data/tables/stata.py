@@ -1,13 +1,13 @@
 """Reading a Stata file, whose variables are numbers that may have labels."""
 
 import io
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from ppl_mlp.data.tables.values import Conventions, DataWarning, ParseOptions
+from ppl_mlp._internal.warning import DataWarning, warn
+from ppl_mlp.data.tables.values import Conventions, ParseOptions
 from ppl_mlp.data.wording import listed
 
 
@@ -40,11 +40,10 @@ def _labelled(codes: pd.Series, labels: Mapping[int, str], given: Conventions) -
             if is_category
             else f"is read as numbers, its labelled codes included: {listed(named, 5, ', ...')}"
         )
-        warnings.warn(
+        warn(
             f"Column {codes.name!r} {reading}. If a code marks a missing answer, list it or its "
             f"label in `missing=`. To take every value as a category, pass text=[{codes.name!r}].",
             DataWarning,
-            stacklevel=4,
         )
     if not is_category:
         return codes

@@ -14,10 +14,6 @@ _PARSE_OPTIONS = "habits"
 _TRUTHS = {"true": True, "false": False}
 
 
-class DataWarning(UserWarning):
-    """Something in the data was guessed at, or may not be what it seems."""
-
-
 @dataclass(frozen=True)
 class ParseOptions:
     """Records how a table was parsed. A fit keeps them, to parse new rows in the same way."""

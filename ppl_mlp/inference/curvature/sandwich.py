@@ -6,7 +6,6 @@ posterior has ``H^-1``. So the posterior is stretched around its centre (William
 2021). The prior's precision adds to both matrices, which leaves alone what the rows say nothing of.
 """
 
-import warnings
 from dataclasses import replace
 from typing import cast
 
@@ -15,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ppl_mlp._internal.batching import chunks, over_draws
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.tables.values import DataWarning
 from ppl_mlp.density import Program, Target
 from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.inference.curvature.fisher import row_information, row_scores
@@ -48,7 +47,7 @@ def with_sandwich(found: Approximation, target: Target) -> Approximation:
             if is_sampled and isinstance(found, Draws) and (last := _LastLayer(target)).blocks:
                 positions = last.stretched(found.positions)
                 return replace(found, positions=positions, log_evidence=None, log_evidence_se=None)
-    warnings.warn(_KISH_ALONE, DataWarning, stacklevel=5)
+    warn(_KISH_ALONE, DataWarning)
     return replace(found, notes=(*found.notes, _KISH_ALONE))
 
 

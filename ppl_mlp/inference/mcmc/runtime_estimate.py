@@ -1,8 +1,8 @@
 """A warning, before sampling, that a run will take long."""
 
 import time
-import warnings
 
+from ppl_mlp._internal.warning import warn
 from ppl_mlp.density import Target
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.traits import Traits
@@ -28,9 +28,8 @@ def warn_if_long(sampler: Sampler, target: Target) -> None:
     target.gradient_evaluations = counted
     if (seconds := steps * min(times)) > LONG_SECONDS:
         length = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
-        warnings.warn(
+        warn(
             f"{type(sampler).__name__} reads all {target.rows:,} rows in every step, and may take "
             f'about {length}. The methods "sghmc", "svi", "laplace", "dropout" and "map" take '
             "minibatches.",
-            stacklevel=4,
         )
