@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 from cases import QUICK, ROUGH, linear, quiet_fit, regression_function, sine
-from saved import make_more, make_v2
+from saved import make_more, make_v2, make_v3
 from saved.make import FITS, FOLDER, X, line
 
 from ppl_mlp import MLP, load
@@ -99,6 +99,21 @@ def test_version_2_files_still_predict_what_they_did(name, tmp_path):
     pd.testing.assert_frame_equal(found, expected, atol=1e-5, rtol=1e-5, check_dtype=False)
     assert posterior.method == make_v2.FITS[name][3]
     assert posterior.diagnose().verdict in repr(posterior)
+
+
+@pytest.mark.parametrize("name", make_v3.MODELS)
+def test_version_3_files_open_whole_and_predict_what_they_did(name, tmp_path):
+    make_v3.loaded(FOLDER / f"{name}.v3.fit", name).save(tmp_path / "migrated")
+    posterior = make_v3.loaded(tmp_path / "migrated", name)
+    found = make_v3.contents(posterior, name)
+    for key, expected in json.loads((FOLDER / f"{name}.v3.json").read_text()).items():
+        if np.asarray(expected).dtype.kind == "f":
+            np.testing.assert_allclose(found[key], expected, 1e-5, 1e-5, err_msg=key)
+        else:
+            assert found[key] == expected, key
+    assert all(finding[:40] in repr(posterior.diagnose()) for finding in found["findings"])
+    assert type(posterior.resolved_method) is type(posterior.method)
+    assert name not in make_v3.TABLES or posterior.method == make_v3.TABLES[name][3]
 
 
 @pytest.mark.parametrize("kind", records.RECORDS)
