@@ -19,6 +19,7 @@ from cases import (
     with_ones,
 )
 from pyro.infer.autoguide import AutoNormal
+from pyro.nn import PyroModule, PyroParam, PyroSample
 from second_device import DEVICE, Graph, second_device, stand_in_for_graphs
 
 from ppl_mlp import (
@@ -137,6 +138,31 @@ def test_a_device_keeps_what_was_found_out_about_the_model(second_cpu):
                 target.value_and_grad(there, rows=torch.arange(5))
     torch.testing.assert_close(found, (plain.log_prior(position), plain.log_likelihood(position)))
     assert flags(target) == flags(plain)
+
+
+class WithOrdinaryParameters(PyroModule):
+    def __init__(self):
+        super().__init__()
+        self.hidden = torch.nn.Linear(1, 2)
+        self.output = PyroModule[torch.nn.Linear](2, 1)
+        self.output.weight = PyroSample(dist.Normal(torch.zeros(1, 2), 2.0).to_event(2))
+        self.frozen = torch.nn.Parameter(torch.tensor([1.0, 2.0]), requires_grad=False)
+        self.register_buffer("shift", torch.tensor([0.5, -0.5]))
+        self.noise = PyroParam(torch.tensor([0.5]), constraint=dist.constraints.positive)
+
+    def forward(self, x, y=None):
+        mean = self.output(self.frozen * (self.hidden(x) + self.shift).tanh()).squeeze(-1)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(mean, self.noise), obs=y)
+
+
+def test_a_module_with_ordinary_parameters_is_copied_to_the_device(graphs):
+    model, method, (x, y) = WithOrdinaryParameters(), HMC(**BRIEF, steps=2), sine(30)
+    with second_device():
+        there = quiet_fit(model, x, y, method, device="cpu:1").predict(x)
+    here = quiet_fit(model, x, y, method, gradient="pyro").predict(x)
+    np.testing.assert_allclose(there.mean, here.mean, atol=1e-3)
+    assert all(each.is_cpu for each in model.state_dict().values())
 
 
 def test_sampling_on_to_a_goal_works_on_a_device(stand_in):

@@ -1,10 +1,12 @@
 """Moving a fit's work to a device, and its result back."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ppl_mlp._internal.nested import map_tensors
 from ppl_mlp.backends.cuda.target import DeviceTarget
@@ -64,9 +66,25 @@ def generator_on(device: torch.device, seed: int) -> torch.Generator:
 def target_on(device: torch.device, target: Target) -> Target:
     data, holdout, start = moved((target.data, target.holdout, target.start), device)
     model: Any = target.program.model
+    if isinstance(model, torch.nn.Module):
+        with _CopyingTo(device):
+            model = copy.deepcopy(model).to(device)
     with working_on(device):
         program = type(target.program)(model, data.x).checked_as(target.program)
         return DeviceTarget(program, data, holdout, start)
+
+
+class _CopyingTo(TorchFunctionMode):
+    """Makes `deepcopy` move the tensors that `Module.to` misses, such as those of a prior."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].detach().to(self._device)
+        return func(*args, **kwargs or {})
 
 
 def results_on_cpu(results: Iterator[Any], device: torch.device) -> Iterator[Any]:
