@@ -3,8 +3,9 @@
 Each encodes to ``(rows, columns)``, and decodes from ``(anything, rows, ...)``.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -26,16 +27,67 @@ from ppl_mlp.data.labels import describe, folding_for, key_of, merges
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 
 
+class Targets(ABC):
+    """An encoding of the target columns. Its flags say what kind of thing they hold."""
+
+    columns: tuple[Hashable, ...]
+    classes: NDArray[Any] = np.empty(0)
+    loc: Floats = np.zeros(1)
+    scale: Floats = np.ones(1)
+
+    task: ClassVar[str]
+    is_numeric: ClassVar[bool] = False
+    """Whether they are measurements or counts. Multi-label columns of 0 and 1 are not."""
+    is_amount: ClassVar[bool] = False
+    """Whether they are counts or amounts, which are never negative and suit a log scale."""
+    is_labels: ClassVar[bool] = False
+    """Whether each row belongs to one of `classes`."""
+    is_soft: ClassVar[bool] = False
+    """Whether the classes are given by their probabilities."""
+    has_tasks: ClassVar[bool] = False
+    """Whether each column has an encoding of its own. The other flags are then on the `parts`."""
+
+    @property
+    def parts(self) -> tuple["Targets", ...]:
+        """Return each task's encoding."""
+        return (self,)
+
+    @property
+    def by_column(self) -> list[tuple["Targets", int]]:
+        """Return each column's encoding, and its position among that encoding's columns."""
+        return [(part, i) for part in self.parts for i in range(len(part.columns))]
+
+    @property
+    def is_pseudo(self) -> bool:
+        """Say whether any of the targets is modelled by a pseudo-likelihood."""
+        return any(isinstance(part, ScoredLabels) for part in self.parts)
+
+    @abstractmethod
+    def encode(self, values: Any) -> Floats: ...
+
+    @abstractmethod
+    def decode(self, values: NDArray[Any]) -> Any: ...
+
+    def in_units(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Decode numbers, but leave classes as their positions, so that the result is numeric."""
+        return self.decode(values)
+
+    def log_jacobian(self, encoded: Floats) -> Floats:
+        """Return the term that converts each row's log density to the user's units."""
+        return np.full(len(encoded), -np.log(self.scale).sum())
+
+
 @dataclass(frozen=True, eq=False)
-class Numbers:
+class Numbers(Targets):
     """Encodes numeric columns as ``(value - loc) / scale``. Subclasses limit the values."""
 
+    task, is_numeric = "regression", True
     expected: ClassVar[str] = "numbers"
     accepts: ClassVar[Any] = staticmethod(lambda values: np.full(values.shape, True))
 
     columns: tuple[Hashable, ...]
-    loc: Floats
-    scale: Floats
+    loc: Floats = field()
+    scale: Floats = field()
 
     @classmethod
     def learn(
@@ -61,10 +113,6 @@ class Numbers:
             raise ValueError(f"y holds {wrong[0]:g}, but its likelihood is for {cls.expected}.")
         return values
 
-    def log_jacobian(self, encoded: Floats) -> Floats:
-        """Return the term that converts each row's log density to the user's units."""
-        return np.full(len(encoded), -np.log(self.scale).sum())
-
     def decode(self, values: NDArray[Any]) -> Floats:
         """Map values back to the user's units. A single column loses its axis."""
         return self.rescale(values) + self.loc
@@ -76,17 +124,17 @@ class Numbers:
 
 
 class Counts(Numbers):
-    expected = "counts: 0, 1, 2 and so on"
+    expected, is_amount = "counts: 0, 1, 2 and so on", True
     accepts = staticmethod(lambda values: (values >= 0) & (values == values.round()))
 
 
 class Positives(Numbers):
-    expected = "positive numbers; Hurdle takes zeros too"
+    expected, is_amount = "positive numbers; Hurdle takes zeros too", True
     accepts = staticmethod(lambda values: values > 0)
 
 
 class Amounts(Numbers):
-    expected = "numbers from 0 up"
+    expected, is_amount = "numbers from 0 up", True
     accepts = staticmethod(lambda values: values >= 0)
 
 
@@ -99,16 +147,19 @@ class Proportions(Numbers):
 class Indicators(Numbers):
     """Encodes multi-label targets, with one column of 0, 1 or a probability for each label."""
 
+    task, is_numeric = "multi-label classification", False
     expected = "0, 1 or probabilities between them"
     accepts = staticmethod(lambda values: (values >= 0) & (values <= 1))
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
+class Labels(Targets):
     """Encodes one column of labels as their positions in `classes`."""
 
+    task, is_labels = "classification", True
+
     columns: tuple[Hashable, ...]
-    classes: NDArray[Any]
+    classes: NDArray[Any] = field()
 
     @classmethod
     def learn(cls, frame: pd.DataFrame, classes: int | Sequence[Any] | None = None) -> Self:
@@ -158,10 +209,10 @@ class Labels:
         return codes.astype(np.float64)[:, None]
 
     def decode(self, values: NDArray[Any]) -> NDArray[Any]:
-        return self.classes[values.reshape(values.shape[:2]).astype(int)]
+        return self.classes[Labels.in_units(self, values)]
 
-    def log_jacobian(self, encoded: Floats) -> Floats:
-        return np.zeros(len(encoded))
+    def in_units(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(values.shape[:2]).astype(int)
 
     def shares(self, values: Any) -> Floats:
         """Return the targets as class probabilities (one-hot for labels): ``(rows, classes)``."""
@@ -174,6 +225,8 @@ class ScoredLabels(Labels):
 
 class SoftLabels(Labels):
     """Encodes soft labels: one column of P(class 1), or a column for each class's probability."""
+
+    is_soft = True
 
     @classmethod
     def learn(cls, frame: pd.DataFrame, classes: int | Sequence[Any] | None = None) -> Self:
@@ -205,17 +258,22 @@ class SoftLabels(Labels):
     def decode(self, values: NDArray[Any]) -> NDArray[Any]:
         return super().decode(values.argmax(-1) if len(self.columns) > 1 else values)
 
+    def in_units(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values
+
     def shares(self, values: Any) -> Floats:
         shares = self.encode(values)
         return shares if len(self.columns) > 1 else np.hstack([1 - shares, shares])
 
 
 @dataclass(frozen=True, eq=False)
-class TaskColumns:
+class TaskColumns(Targets):
     """Gives each task's column an encoding of its own. A missing target stays NaN."""
 
+    has_tasks = True
+
     columns: tuple[Hashable, ...]
-    parts: tuple[Numbers | Labels, ...]
+    parts: tuple[Targets, ...] = ()
 
     def encode(self, values: Any) -> Floats:
         frame = select(values, self.columns, "y")
@@ -232,8 +290,9 @@ class TaskColumns:
     def decode(self, values: NDArray[Any]) -> dict[Hashable, Any]:
         return {name: self.parts[i].decode(values[..., i]) for i, name in enumerate(self.columns)}
 
-
-Targets = Numbers | Labels | TaskColumns
+    def in_units(self, values: NDArray[Any]) -> NDArray[Any]:
+        each = [part.in_units(values[..., i]) for i, part in enumerate(self.parts)]
+        return np.stack(each, axis=-1, dtype=float)
 
 
 def impossible(encoding: Targets, values: Any) -> Mask:
@@ -275,7 +334,7 @@ def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> p
 
 def is_pseudo(targets: Targets) -> bool:
     """Return whether any of the targets is modelled by a pseudo-likelihood."""
-    return any(isinstance(part, ScoredLabels) for part in getattr(targets, "parts", [targets]))
+    return targets.is_pseudo
 
 
 def with_probabilities(targets: Any) -> Any:

@@ -1,6 +1,7 @@
 """The mean of a target that is capped, ``E min(Y, cap)``. Of a time, it is the restricted mean."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from torch.special import gammainc, gammaincc, ndtr
 from ppl_mlp.models.cdfs import is_discrete, is_users
 from ppl_mlp.models.distributions import PreciseWeibull
 from ppl_mlp.models.moments import variance
-from ppl_mlp.models.observation import ObservationModel
 
 _NODES, _REACH = 32, 1e4
 """The quadrature has so many nodes on each side of the centre, and reaches so many sds from it."""
@@ -19,7 +19,7 @@ _NEGLIGIBLE = 1e-10
 """A sum over counts stops where no survival probability is larger."""
 
 
-def capped_mean(likelihood: ObservationModel, distribution: Distribution, cap: Tensor) -> Tensor:
+def capped_mean(likelihood: Any, distribution: Distribution, cap: Tensor) -> Tensor:
     """Use a formula for the usual distributions of times, and else integrate the CDF."""
     if not is_users(likelihood.cdf) and (found := _exact(distribution, cap)) is not None:
         return found
@@ -29,7 +29,7 @@ def capped_mean(likelihood: ObservationModel, distribution: Distribution, cap: T
     return _integrated(likelihood, distribution, cap, low)
 
 
-def _lower_bound(likelihood: ObservationModel, distribution: Distribution) -> Tensor | float:
+def _lower_bound(likelihood: Any, distribution: Distribution) -> Tensor | float:
     return getattr(likelihood.support(distribution), "lower_bound", -math.inf)
 
 
@@ -53,7 +53,7 @@ def _exact(of: Distribution, cap: Tensor) -> Tensor | None:
     return None
 
 
-def _summed(likelihood: ObservationModel, of: Distribution, cap: Tensor, low: float) -> Tensor:
+def _summed(likelihood: Any, of: Distribution, cap: Tensor, low: float) -> Tensor:
     """Add up the survival function, which is constant between whole numbers."""
     total = cap.clamp(max=low) + torch.zeros_like(likelihood.function(of))
     for count in range(int(low), math.ceil(cap.max())):
@@ -64,7 +64,7 @@ def _summed(likelihood: ObservationModel, of: Distribution, cap: Tensor, low: fl
     return total
 
 
-def _integrated(likelihood: ObservationModel, of: Distribution, cap: Tensor, low: float) -> Tensor:
+def _integrated(likelihood: Any, of: Distribution, cap: Tensor, low: float) -> Tensor:
     """Return ``centre + (survival's integral up to cap) - (the CDF's integral up to centre)``.
 
     The Gauss-Legendre nodes are spaced geometrically from each distribution's own centre, so a

@@ -121,6 +121,9 @@ class PreciseGamma(dist.Gamma):
     def log_prob(self, value: Tensor) -> Tensor:
         return super().log_prob(value.double())
 
+    def with_precision(self, precision: Tensor) -> "PreciseGamma":
+        return PreciseGamma(self.concentration * precision, self.rate * precision, False)
+
 
 class PreciseBinomial(dist.Binomial):
     def log_prob(self, value: Tensor) -> Tensor:
@@ -153,6 +156,10 @@ class UnrolledMultivariateNormal(dist.MultivariateNormal):
             if i + 1 < size:
                 rest = rest[..., 1:] - z[..., None] * root[..., i + 1 :, i]
         return sum(terms[1:], terms[0]) - size * math.log(2 * math.pi) / 2
+
+    def with_precision(self, precision: Tensor) -> "UnrolledMultivariateNormal":
+        root = self.scale_tril * precision.to(self.loc).rsqrt()[:, None, None]
+        return UnrolledMultivariateNormal(self.loc, scale_tril=root, validate_args=False)
 
 
 class PreciseWeibull(Unchecked):

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ppl_mlp.models.activations import ACTIVATIONS
 from ppl_mlp.models.embedding import Embedding
+from ppl_mlp.models.likelihoods.base import NOISE_HEAD, OUTPUT
 from ppl_mlp.models.roles import SIGNS, Roles
 
-INPUT, OUTPUT, NOISE_HEAD = "input", "output", "log_noise"
+INPUT = "input"
 LINEAR = "linear"
 """This names the inputs that have one coefficient each."""
 EMBEDDING, PERIODIC = "embedding", "periodic"

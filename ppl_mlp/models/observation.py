@@ -2,21 +2,31 @@
 
 import contextlib
 import math
-from typing import final
+from typing import Any, ClassVar, final
 
 import pandas as pd
+import pyro.distributions as dist
 import torch
 from torch import Tensor, distributions
 from torch.distributions import Bernoulli, Categorical, Distribution, Laplace, StudentT, constraints
 
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Labels, Numbers, Targets
-from ppl_mlp.models import cdfs, moments, tails
+from ppl_mlp.models import capped, cdfs, moments, tails
 from ppl_mlp.models.censoring import Censored
 from ppl_mlp.models.quantiles import mixture_quantile
 
 Mask = Tensor | bool
 Symmetric = tuple["ObservationModel", Distribution, Tensor]
+
+NO_OFFSET = (
+    "An offset adds to one linear predictor, so it needs an MLP or a Network with one target, "
+    "other than unordered classes. Your own model can read it from x."
+)
+NO_TRIALS = (
+    'Got trials with {}; expected an MLP or a Network whose likelihood is "binomial" or "auto". '
+    "A count without a limit takes `exposure`."
+)
 
 _FAR_TAIL = 1e-7
 """A smaller probability has lost digits in `cdf`, and is taken from `log_tail` instead."""
@@ -31,18 +41,75 @@ class ObservationModel:
 
     is_generative = True
     """False for a pseudo-likelihood, from which no targets can be simulated."""
+    link_name: ClassVar[str | None] = None
+    """The scale of the first head: ``"identity"``, ``"log"``, ``"logit"`` or ``"warped"``."""
+    is_ordered: ClassVar[bool] = False
+    """Whether the targets are classes with an order."""
+    has_odds: ClassVar[bool] = True
+    """False if the mean is never a probability, even where it lies between 0 and 1."""
+    takes_trials: ClassVar[bool] = False
+    """Whether the targets count successes out of each row's trials."""
+    correlates_targets: ClassVar[bool] = False
+    """Whether the noise of several targets has inferred correlations."""
 
     @property
     def floored(self) -> bool | tuple[bool, ...]:
         """Say whether predictions below 0 are raised to it: for all outputs, or for each."""
         return False
 
+    def of_column(self, column: int) -> "ObservationModel":
+        """Return the observation model of the target column at this position."""
+        return self
+
+    def check_rows(self, rows: Batch, targets: Targets) -> None:
+        """Refuse the row options that this model cannot take, or that contradict the targets."""
+        if rows.offset is not None:
+            raise ValueError(NO_OFFSET)
+        if rows.trials is not None:
+            raise ValueError(NO_TRIALS.format("your own model"))
+        if rows.precision is not None:
+            raise ValueError(
+                'weight_type="precision" needs an MLP or a Network. Your own model can read the '
+                "weights from x, and divide its noise variance by them."
+            )
+        self._check_censored(rows, targets)
+
+    def _check_censored(self, rows: Batch, targets: Targets) -> None:
+        if rows.censored is None:
+            return
+        if not targets.is_numeric or rows.y.dim() > 1:
+            raise ValueError("`censored` needs a single numeric target, as a vector.")
+        if targets.is_amount and ((rows.censored < 0) & (rows.y == 0)).any():
+            raise ValueError("A target of 0 is marked as censored below, but none is below 0.")
+
+    def for_rows(self, distribution: Any, rows: Batch, row_dims: int) -> Any:
+        """Apply the trials or precisions of `rows`. One row's target has `row_dims` dimensions."""
+        if rows.precision is None:
+            return distribution
+        own, kind = distribution, type(distribution)
+        precision = rows.precision[(..., *[None] * (row_dims - len(own.event_shape)))]
+        if "with_precision" in vars(kind):  # Types must match, since a subclass may differ.
+            return own.with_precision(precision)
+        if kind is dist.Gamma:
+            return kind(own.concentration * precision, own.rate * precision, validate_args=False)
+        if kind in (dist.Normal, dist.Laplace, dist.LogNormal, dist.StudentT):
+            df = [own.df] if kind is dist.StudentT else []
+            scale = own.scale * precision.to(own.loc).rsqrt()
+            return kind(*df, own.loc, scale, validate_args=False)
+        raise ValueError(
+            f"Precision weights divide the noise variance, and {type(self).__name__} has no such "
+            'parameter. Use a likelihood such as "gaussian", "student_t" or "gamma", or another '
+            "weight_type. For successes pass `trials`, and for counts `exposure`."
+        )
+
+    def censored(self, distribution: Any, side: Tensor | None) -> Any:
+        """Return a distribution that scores each row by its tail on `side`, where that is not 0."""
+        return distribution if side is None else Censored(distribution, side, self.log_tail)
+
     def log_likelihood(self, distribution: Distribution, batch: Batch) -> Tensor:
         """Return the weighted log density of each row's whole target, as ``(draws, rows)``."""
         shape = distribution.batch_shape + distribution.event_shape
-        if batch.censored is not None:
-            distribution = Censored(distribution, batch.censored, self.log_tail)
-        log_prob = distribution.log_prob(batch.y.reshape(shape[1:]))
+        log_prob = self.censored(distribution, batch.censored).log_prob(batch.y.reshape(shape[1:]))
         if (weight := batch.weight) is not None:
             weight = weight[(..., *[None] * (log_prob.dim() - 1 - weight.dim()))]
             log_prob = torch.where(weight == 0, 0.0, weight * log_prob)
@@ -148,6 +215,10 @@ class ObservationModel:
 
     def _log_tail(self, distribution: Distribution, value: Tensor, side: Tensor) -> Tensor:
         return tails.log_tail(distribution, value, side)
+
+    def capped_mean(self, distribution: Distribution, cap: Tensor) -> Tensor:
+        """Return ``E min(Y, cap)``. Of a time, this is the restricted mean."""
+        return capped.capped_mean(self, distribution, cap)
 
     def mixture_cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
         """Return the CDF of the equally weighted mixture over draws, as ``(rows, ...)``."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_mlp.data.targets import Indicators, Labels, Numbers, ScoredLabels, Targets, TaskColumns
+from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, Targets, TaskColumns
 from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.prediction.classification import class_probabilities
 from ppl_mlp.prediction.regression import mixture_moments
@@ -47,7 +47,7 @@ def summaries(
 
 def _of_regression(
     likelihood: ObservationModel,
-    targets: Numbers,
+    targets: Targets,
     components: Distribution,
     levels: Sequence[float],
 ) -> list[Summary]:

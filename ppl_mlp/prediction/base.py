@@ -228,7 +228,7 @@ class Prediction(ABC):
 
 def _possible(targets: Targets, rows: int) -> Any:
     """Return a value that each numeric column's likelihood can give."""
-    parts = getattr(targets, "parts", [targets] * len(targets.columns))
+    parts = [part for part, _ in targets.by_column]
     return np.tile([0.5 if isinstance(part, Proportions) else 1.0 for part in parts], (rows, 1))
 
 

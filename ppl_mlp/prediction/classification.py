@@ -13,7 +13,6 @@ from torch.distributions import Bernoulli, Categorical, Distribution
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Indicators, Labels
-from ppl_mlp.models.likelihoods import Ordinal
 from ppl_mlp.prediction.base import Columns, Prediction, tails
 
 
@@ -108,7 +107,7 @@ class ClassPrediction(_Probabilities):
 
         If the classes are rising numbers, a value may be any number.
         """
-        if not isinstance(self._mixture.likelihood, Ordinal):
+        if not self._mixture.likelihood.is_ordered:
             return super().cdf(values)
         frame, classes = self._by_row(values), pd.Index(self.classes.tolist())
         are_numbers = classes.dtype.kind in "iuf" and frame.dtypes.iloc[0].kind in "iuf"

@@ -29,7 +29,7 @@ from ppl_mlp.models.likelihoods.multivariate import MultivariateGaussian
 from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
 from ppl_mlp.models.likelihoods.proportions import Beta, Binomial
 from ppl_mlp.models.likelihoods.support import SUPPORTS
-from ppl_mlp.models.likelihoods.tasks import Tasks
+from ppl_mlp.models.likelihoods.tasks import Tasks, by_task
 from ppl_mlp.models.likelihoods.warped import Warped
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "LogLink",
     "Shares",
     "Task",
+    "by_task",
     "role",
 ]
 

@@ -1,22 +1,30 @@
 """What every likelihood is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Targets
-from ppl_mlp.models.layers import OUTPUT
-from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.models.observation import NO_OFFSET, NO_TRIALS, ObservationModel
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.scale_priors import ScalePrior
 
+OUTPUT, NOISE_HEAD = "output", "log_noise"
+"""These name the first head of every likelihood, and a head that scales the noise."""
+NOISE = "noise"
+
+Reported = Iterator[tuple[str, Hashable, Floats]]
+"""Each item is a parameter's name, the target column that it belongs to, and its draws."""
 Parameters = Mapping[str, Tensor]
 Parameter = ScalePrior | float | Sequence[float]
 
@@ -40,6 +48,8 @@ class Likelihood(ObservationModel, ABC):
 
     unmet: ClassVar[Unmet] = {}
     """These are the requirements of inference methods that this likelihood does not meet."""
+    is_binary: ClassVar[bool] = False
+    """Whether one head is the logit of two classes, for which a module may give two scores."""
 
     @abstractmethod
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
@@ -78,6 +88,37 @@ class Likelihood(ObservationModel, ABC):
         found = self.distribution(heads, parameters)
         # Torch cannot sample a mixture whose weights are shared by the rows until it is expanded.
         return found.expand(found.batch_shape) if type(found) is dist.MixtureSameFamily else found
+
+    @property
+    def inner(self) -> "Likelihood":
+        """Return the likelihood that this one wraps, as a hurdle or a warp does, or else itself."""
+        return self
+
+    def of_column(self, column: int) -> "Likelihood":
+        return self
+
+    def with_classes(self, labels: tuple[Any, ...]) -> "Likelihood":
+        """Fix the class labels, if they are among its options."""
+        return self
+
+    def check_rows(self, rows: Batch, targets: Targets) -> None:
+        if rows.offset is not None and self.heads(len(targets.columns)).get(OUTPUT) != 1:
+            raise ValueError(NO_OFFSET)
+        if rows.trials is not None and not self.takes_trials:
+            raise ValueError(NO_TRIALS.format(type(self).__name__))
+        self._check_censored(rows, targets)
+
+    def head_signs(self, outputs: int) -> dict[str, int | None]:
+        """Say how each head must follow an input for the mean to rise with that input.
+
+        A head with 1 must rise, one with -1 fall, and one with 0 ignore it. None leaves it free.
+        """
+        if (heads := self.heads(outputs))[OUTPUT] != outputs:
+            raise ValueError(
+                f"monotone needs one number to predict for each target, and {type(self).__name__} "
+                'has one for each class. For ordered classes, use likelihood="ordinal".'
+            )
+        return {head: int(head == OUTPUT) for head in heads}
 
     def tasks(self, outputs: int) -> list[Task]:
         return [Task(self, range(outputs), "")]
@@ -127,7 +168,27 @@ class Likelihood(ObservationModel, ABC):
 
     def output_unit(self, encoding: Targets) -> float:
         """Return the size of one unit of the head `OUTPUT`, in the units of an offset."""
-        return float(getattr(encoding, "scale", [1.0])[0])
+        return float(self.link_units(encoding)[0])
+
+    def link_units(self, encoding: Targets) -> Floats:
+        """Return the size of one unit of each output, on the scale of the link."""
+        return encoding.scale
+
+    def predictors(self, encoding: Targets, in_task: bool) -> dict[Hashable, Floats]:
+        """Map each linear predictor's name to the weights that form it from the heads' units."""
+        sizes, names = self.heads(len(encoding.columns)), list(encoding.columns)
+        start = sum(list(sizes.values())[: list(sizes).index(OUTPUT)])
+        own = np.eye(sizes[OUTPUT], sum(sizes.values()), start)
+        if len(own) == len(encoding.classes):
+            names = [f"{names[0]}: {label}" if in_task else label for label in encoding.classes]
+        elif len(own) != len(names):
+            names = [f"{names[0]}: {unit}" for unit in range(len(own))]
+        return dict(zip(names, own * self.link_units(encoding)[:, None], strict=True))
+
+    def reported(self, site: str, draws: Floats, encoding: Targets) -> Reported:
+        """Give the `draws` of a learned `site` as the option that it stands for, in its units."""
+        draws = draws * self.link_units(encoding) if site == NOISE else draws
+        return ((site, *each) for each in zip(encoding.columns, draws.T, strict=True))
 
     def response(self, y: Tensor) -> Tensor:
         """Map targets ``(rows, outputs)`` to the scale of the head `OUTPUT`, for a linear fit."""

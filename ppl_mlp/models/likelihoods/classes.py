@@ -1,8 +1,9 @@
 """Likelihoods of class labels."""
 
 # mypy: disable-error-code="override"
+from collections.abc import Hashable
 from dataclasses import field, replace
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import pandas as pd
 import pydantic
@@ -13,10 +14,11 @@ from torch.distributions import Distribution, constraints, kl_divergence
 from torch.nn.functional import logsigmoid, one_hot, pad
 
 from ppl_mlp._internal.settings import Auto, Positive, settings
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, SoftLabels, Targets
 from ppl_mlp.models.distributions import Margins, SoftCategorical
-from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters, Reported
 from ppl_mlp.models.likelihoods.options import OrPrior, Plain
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.scale_priors import LogNormal, ScalePrior
@@ -33,6 +35,8 @@ class Bernoulli(Likelihood):
     Several columns of 0 and 1 are labels that a row may have at once (multi-label). Fractions
     between 0 and 1 are soft targets, scored by their cross-entropy.
     """
+
+    link_name, is_binary = "logit", True
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=heads.squeeze(-1), validate_args=False)
@@ -67,6 +71,9 @@ class AmongClasses(Likelihood):
     def is_resolved(self) -> bool:
         return self.classes != "auto"
 
+    def with_classes(self, labels: tuple[Any, ...]) -> Likelihood:
+        return replace(self, classes=labels)
+
     def resolve(self, targets: pd.DataFrame) -> Likelihood:
         if self.is_resolved:
             return self
@@ -83,11 +90,18 @@ class Categorical(AmongClasses):
     cross-entropy.
     """
 
+    link_name = "logit"
+
     def heads(self, outputs: int) -> dict[str, int]:
         return {OUTPUT: self.count}
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return dist.Categorical(logits=heads)
+
+    def predictors(self, encoding: Targets, in_task: bool) -> dict[Hashable, Floats]:
+        """Only the differences between logits are identified, so the first class is the origin."""
+        (_, first), *rest = Likelihood.predictors(self, encoding, in_task).items()
+        return {name: weights - first for name, weights in rest}
 
     def for_outputs(self, outputs: int) -> Likelihood:
         return Shares(outputs) if outputs > 1 else self
@@ -170,6 +184,8 @@ class Ordinal(AmongClasses):
 
     gaps: Annotated[ScalePrior, OrPrior] = LogNormal(0.0, 1.5)
 
+    link_name, is_ordered = "logit", True
+
     def resolve(self, targets: pd.DataFrame) -> Likelihood:
         if targets.shape[1] > 1:
             raise ValueError(f"y has {targets.shape[1]} columns; ordered classes go in one column.")
@@ -179,6 +195,9 @@ class Ordinal(AmongClasses):
 
     def parameters(self) -> dict[str, Parameter]:
         return {f"gap{k}": self.gaps for k in range(1, self.count - 1)}
+
+    def reported(self, site: str, draws: Floats, encoding: Targets) -> Reported:
+        return Likelihood.reported(self, site, draws * 4 / self.count, encoding)
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         if not parameters:

@@ -11,15 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal.settings import NonNegative, Positive, settings
-from ppl_mlp.data.checks import as_numbers
+from ppl_mlp.data.checks import Floats, as_numbers
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Numbers, Targets
-from ppl_mlp.models.layers import NOISE_HEAD
-from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.base import (
+    NOISE,
+    NOISE_HEAD,
+    OUTPUT,
+    Likelihood,
+    Parameter,
+    Parameters,
+    Reported,
+)
 from ppl_mlp.models.likelihoods.options import FixedOrLearned, OrPrior, PerOutput, Plain
 from ppl_mlp.models.scale_priors import LogNormal, ScalePrior
 
-NOISE = "noise"
 EXCESS_DF = "excess_df"
 
 MIN_DF = 2.0
@@ -39,6 +45,7 @@ class LocationScale(Likelihood):
     noise: FixedOrLearned = field(default=LogNormal(-1.5, 1.5), kw_only=False)
     nonnegative: _Flags = field(default=False, repr=False, compare=False)
 
+    link_name = "identity"
     _per_output: ClassVar[tuple[str, ...]] = ("noise", "rounding", "nonnegative", "ceiling")
 
     @property
@@ -65,6 +72,10 @@ class LocationScale(Likelihood):
     def parameters(self) -> dict[str, Parameter]:
         options = {NOISE: self.noise, EXCESS_DF: self.tails}
         return {site: value for site, value in options.items() if value is not None}
+
+    def reported(self, site: str, draws: Floats, encoding: Targets) -> Reported:
+        site, draws = ("df", draws + MIN_DF) if site == EXCESS_DF else (site, draws)
+        return Likelihood.reported(self, site, draws, encoding)
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
@@ -149,6 +160,11 @@ class Heteroscedastic(LocationScale):
 
     def heads(self, outputs: int) -> dict[str, int]:
         return {OUTPUT: outputs, NOISE_HEAD: outputs}
+
+    def head_signs(self, outputs: int) -> dict[str, int | None]:
+        """The noise leaves the mean alone, unless a floor or a subclass makes it skewed."""
+        is_centred = type(self) is Heteroscedastic and not np.any(self.floored)
+        return Likelihood.head_signs(self, outputs) | ({NOISE_HEAD: None} if is_centred else {})
 
     def standardized(self, scale: NDArray[np.float64]) -> Self:
         ceiling = self.ceiling and tuple(np.asarray(self.ceiling) / scale)

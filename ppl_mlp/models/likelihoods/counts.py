@@ -31,6 +31,7 @@ class Counting(Likelihood):
     baseline: PerOutput = None
     high: Positive | None = None
 
+    link_name, has_odds = "log", False
     _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
 
     def encoding(

@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="override"
 import math
+from collections.abc import Hashable
 from dataclasses import field, replace
 from typing import Annotated, Literal
 
@@ -15,10 +16,11 @@ from torch.distributions import Distribution, constraints, kl_divergence
 from torch.nn.functional import logsigmoid
 
 from ppl_mlp._internal.settings import Positive, Registry, settings
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Amounts, Counts, Targets
 from ppl_mlp.models.distributions import ZeroHurdle
-from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters, Reported
 from ppl_mlp.models.likelihoods.counts import Counting, NegativeBinomial, Poisson
 from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
 from ppl_mlp.models.tails import log1mexp
@@ -58,6 +60,8 @@ class Hurdle(Likelihood):
     link: Literal["logit", "poisson"] = "logit"
     rate: Positive | None = field(default=None, repr=False)
 
+    link_name, has_odds = "log", False
+
     def __post_init__(self) -> None:
         if self.link == "poisson" and isinstance(self._base, Counting):
             raise ValueError(
@@ -69,8 +73,13 @@ class Hurdle(Likelihood):
     def _base(self) -> Likelihood:
         return _BASES.parse(self.base)
 
+    inner = _base
+
     def heads(self, outputs: int) -> dict[str, int]:
         return {OUTPUT: outputs, ZERO_HEAD if self.link == "logit" else SIZE_HEAD: outputs}
+
+    def head_signs(self, outputs: int) -> dict[str, int | None]:
+        return {head: -1 if head == ZERO_HEAD else 1 for head in self.heads(outputs)}
 
     def parameters(self) -> dict[str, Parameter]:
         return self._base.parameters()
@@ -106,8 +115,17 @@ class Hurdle(Likelihood):
         base, _ = self._base.encoding(targets[above], standardize, rows.take(above))
         return replace(self, base=base, rate=rate), encoding
 
-    def output_unit(self, encoding: Targets) -> float:
-        return 1.0 if self.link == "poisson" else self._base.output_unit(encoding)
+    def link_units(self, encoding: Targets) -> Floats:
+        return np.ones(1) if self.link == "poisson" else self._base.link_units(encoding)
+
+    def predictors(self, encoding: Targets, in_task: bool) -> dict[Hashable, Floats]:
+        head, unit = (ZERO_HEAD, 1.0) if self.link == "logit" else (SIZE_HEAD, self._spread)
+        found = Likelihood.predictors(self, encoding, in_task)
+        found[f"{encoding.columns[0]}: {head}"] = np.array([0, unit])
+        return found
+
+    def reported(self, site: str, draws: Floats, encoding: Targets) -> Reported:
+        return self._base.reported(site, draws, encoding)
 
     def response(self, y: Tensor) -> Tensor:
         if self.link == "poisson":

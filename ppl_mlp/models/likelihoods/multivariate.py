@@ -1,5 +1,6 @@
 """A likelihood of several real targets whose noise is correlated."""
 
+import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import torch
@@ -7,8 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ppl_mlp._internal.settings import settings
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.models.distributions import UnrolledMultivariateNormal
-from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters, Reported
 from ppl_mlp.models.likelihoods.continuous import NOISE, LocationScale
 from ppl_mlp.models.scale_priors import LogNormal
 
@@ -28,6 +31,8 @@ class MultivariateGaussian(LocationScale):
     (3, 2) and so on.
     """
 
+    correlates_targets = True
+
     def resolve(self, targets: pd.DataFrame) -> Likelihood:
         if targets.shape[1] < 2:
             raise ValueError(
@@ -46,6 +51,14 @@ class MultivariateGaussian(LocationScale):
         root = _cholesky(sites[PARTIAL_ODDS], outputs)
         rows, columns = torch.tril_indices(outputs, outputs, -1)
         return {CORRELATION: (root @ root.mT)[..., rows, columns]}
+
+    def reported(self, site: str, draws: Floats, encoding: Targets) -> Reported:
+        if site != PARTIAL_ODDS:
+            return Likelihood.reported(self, site, draws, encoding)
+        names = encoding.columns
+        found = self.derived({site: torch.from_numpy(draws)}, len(names))[CORRELATION].T.numpy()
+        pairs = zip(*np.tril_indices(len(names), -1), found, strict=True)
+        return ((f"correlation with {names[j]}", names[i], own) for i, j, own in pairs)
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         root = parameters[NOISE][..., None] * _cholesky(parameters[PARTIAL_ODDS], heads.shape[-1])

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ppl_mlp._internal.settings import Positive, settings
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 from ppl_mlp.data.targets import Positives, Targets
 from ppl_mlp.models import scale_priors
 from ppl_mlp.models.distributions import PreciseGamma, PreciseWeibull
-from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters, Reported
 from ppl_mlp.models.likelihoods.continuous import NOISE
 from ppl_mlp.models.likelihoods.links import limited
 from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
@@ -39,6 +40,7 @@ class LogLink(Likelihood):
     spread: PerOutput = None
     high: Positive | None = None
 
+    link_name = "log"
     _per_output: ClassVar[tuple[str, ...]] = ("noise", "baseline", "spread")
 
     def parameters(self) -> dict[str, Parameter]:
@@ -58,8 +60,11 @@ class LogLink(Likelihood):
         spread = self.spread or tuple(np.where(sd > 1e-6, sd.clip(max=1), 1.0))
         return replace(self, baseline=self.baseline or tuple(np.exp(mean)), spread=spread), encoding
 
-    def output_unit(self, encoding: Targets) -> float:
-        return float(np.ravel(self.spread or 1.0)[0])
+    def link_units(self, encoding: Targets | None) -> Floats:
+        return np.ravel(self.spread or 1.0)
+
+    def reported(self, site: str, draws: Floats, encoding: Targets) -> Reported:
+        return Likelihood.reported(self, NOISE, draws, encoding)
 
     def support(self, distribution: Distribution) -> constraints.Constraint:
         return constraints.positive

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ppl_mlp._internal.settings import settings
+from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 from ppl_mlp.data.targets import Counts, Proportions, Targets
@@ -35,6 +36,7 @@ class LogitLink(Likelihood):
 
     baseline: PerOutput = None
 
+    link_name = "logit"
     _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
 
     def _centred(self, odds: Floats, standardize: bool, rows: RowValues) -> Self:
@@ -57,6 +59,31 @@ class Binomial(LogitLink):
 
     If `baseline` is None it is the training rows' odds, or 1 with ``standardize=False``.
     """
+
+    takes_trials = True
+
+    def check_rows(self, rows: Batch, targets: Targets) -> None:
+        Likelihood.check_rows(self, rows, targets)
+        y = rows.y.reshape(rows.rows, -1)
+        if rows.trials is None:
+            if (y > 1).any():
+                raise ValueError(
+                    f"y holds {y[y > 1][0]:g} successes, but no trials were given. Pass trials=, "
+                    "as an array or the name of a column of X."
+                )
+        elif (over := y.amax(1) > rows.trials).any():
+            raise ValueError(
+                f"y holds {y[over][0].max():g} successes out of {rows.trials[over][0]:g} trials; "
+                "expected at most the trials, which count the successes and the failures together."
+            )
+        elif rows.censored is not None and ((rows.censored > 0) & (rows.y == rows.trials)).any():
+            raise ValueError("A target equals its trials, so it cannot be censored above.")
+
+    def for_rows(self, distribution: PreciseBinomial, rows: Batch, row_dims: int) -> Distribution:
+        if rows.trials is not None:
+            trials = rows.trials.to(logits := distribution.logits)[(..., *[None] * row_dims)]
+            distribution = PreciseBinomial(trials, logits=logits, validate_args=False)
+        return Likelihood.for_rows(self, distribution, rows, row_dims)
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()

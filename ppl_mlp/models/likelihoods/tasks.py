@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.settings import settings
+from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Targets, TaskColumns
 from ppl_mlp.models.distributions import Joint
@@ -53,6 +54,21 @@ class Tasks(Likelihood):
             for task in self.tasks(outputs)
             for head, units in task.likelihood.heads(1).items()
         }
+
+    def of_column(self, column: int) -> Likelihood:
+        return self.likelihoods[column]
+
+    def head_signs(self, outputs: int) -> dict[str, int | None]:
+        return {
+            task.prefix + head: sign
+            for task in self.tasks(outputs)
+            for head, sign in task.likelihood.head_signs(1).items()
+        }
+
+    def check_rows(self, rows: Batch, targets: Targets) -> None:
+        Likelihood.check_rows(self, rows, targets)
+        for each, y, part in zip(self.likelihoods, rows.y.T, targets.parts, strict=True):
+            each.check_rows(rows._replace(y=y), part)
 
     def parameters(self) -> dict[str, Parameter]:
         return {
@@ -107,3 +123,8 @@ class Tasks(Likelihood):
     def divergence(self, p: Joint, q: Joint) -> Tensor:
         pairs = zip(self.likelihoods, p.parts, q.parts, strict=True)
         return torch.stack([each.divergence(a, b) for each, a, b in pairs]).sum(0)
+
+
+def by_task(given: object) -> dict[Hashable, Any]:
+    """Map each column to its own likelihood, which may be a name, if `given` has tasks."""
+    return dict(zip(given.columns, given.likelihoods, strict=True)) if type(given) is Tasks else {}

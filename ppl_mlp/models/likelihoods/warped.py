@@ -11,11 +11,11 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Positive, Registry, settings
-from ppl_mlp.data.checks import as_numbers
+from ppl_mlp.data.checks import Floats, as_numbers
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.cdfs import is_users
-from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters, Reported
 from ppl_mlp.models.likelihoods.continuous import Gaussian, Heteroscedastic, LocationScale, StudentT
 from ppl_mlp.models.observation import Symmetric
 from ppl_mlp.models.warping import Unwarped, Warp
@@ -51,9 +51,13 @@ class Warped(Likelihood):
     centre: float | None = field(default=None, repr=False)
     spread: Positive | None = field(default=None, repr=False)
 
+    link_name = "warped"
+
     @property
     def _base(self) -> LocationScale:
         return _BASES.parse(self.base)
+
+    inner = _base
 
     @property
     def warp(self) -> Warp:
@@ -94,6 +98,12 @@ class Warped(Likelihood):
 
     def parameters(self) -> dict[str, Parameter]:
         return self._base.parameters()
+
+    def link_units(self, encoding: Targets) -> Floats:
+        return np.ravel(self.spread or 1.0)
+
+    def reported(self, site: str, draws: Floats, encoding: Targets) -> Reported:
+        return self._base.reported(site, draws, replace(encoding, scale=self.link_units(encoding)))  # type: ignore[type-var]
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return Unwarped(self._base.distribution(heads, parameters), self.warp)
