@@ -2,17 +2,17 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
 import torch
-from cases import QUICK, exact_linear_posterior, linear, quiet_fit, with_ones
+from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, with_ones
 from test_verdicts import CONJUGATE, Shrunk
 
-from ppl_mlp import MLP, NUTS, Laplace, compare
-from ppl_mlp.analysis.finding import Finding
+from ppl_mlp import MLP, NUTS, Diagnosis, Laplace, compare
 from ppl_mlp.analysis.joint import far_rows, joint_gain
 from ppl_mlp.comparison import report
 from ppl_mlp.comparison.figures import Distances, Figures
@@ -22,6 +22,7 @@ from ppl_mlp.comparison.recommendation import recommend
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import grouped, standing
 from ppl_mlp.data.batch import Batch
+from ppl_mlp.findings import Finding
 from ppl_mlp.inference import Draws
 
 
@@ -59,16 +60,29 @@ def test_the_report_gives_all_bands_one_scale(study, monkeypatch, tmp_path):
 
 
 NOISE = np.tile([1.0, -1.0], 50)
+MIXED = pd.DataFrame({"r_hat": [1.0], "ess": [900.0]}, ["all"])
 
 
-def made_up(study, label, seconds=1.0, loss=0.0, spread=None, temperature=1.0, finding=None):
-    """An entry with these figures. Any `loss` has a paired standard error of 0.01."""
-    posterior = study.posteriors["nuts" if label != "exact" else label]
-    found = replace(posterior._state.approximation, temperature=temperature)
+@cache
+def shell(hidden):
+    """A posterior of which only the model is used."""
+    return quiet_fit(MLP(hidden, likelihood="gaussian"), *linear(), ROUGH["map"])
+
+
+def made_up(label, seconds=1.0, loss=0.0, spread=None, temperature=1.0, finding=None, hidden=()):
+    """An entry with these figures. Any `loss` has a paired standard error of 0.01.
+
+    It is a sampler whose chains have mixed, unless its label is "exact".
+    """
+    posterior, is_sampler = shell(hidden), label != "exact"
+    kind = "chains" if is_sampler else "independent"
+    found = replace(posterior._state.approximation, kind=kind, temperature=temperature)
     posterior = replace(
         posterior,
         _state=replace(posterior._state, approximation=found),
-        _diagnosis=posterior.diagnose().adding(*[finding] if finding else []),
+        _diagnosis=Diagnosis(
+            records=(finding,) if finding else (), table=MIXED if is_sampler else None
+        ),
     )
     figures = Figures(lpd=-loss, seconds=seconds, draws=1000)
     figures.distances = {None: Distances(spread=spread, spread_far=1.0)} if spread else {}
@@ -96,37 +110,36 @@ def advice(first, *others):
         (0.5, {"loss": -0.03}, "quick", "nuts is sound too, but predicts worse"),
     ],
 )
-def test_time_decides_only_among_equals_and_where_it_matters(study, seconds, quick, chosen, why):
-    other = made_up(study, "quick", **{"loss": 0.01, "spread": 1} | quick)
-    told = advice(made_up(study, "nuts", seconds, spread=1), other)
+def test_time_decides_only_among_equals_and_where_it_matters(seconds, quick, chosen, why):
+    other = made_up("quick", **{"loss": 0.01, "spread": 1} | quick)
+    told = advice(made_up("nuts", seconds, spread=1), other)
     assert told.startswith(f"Use {chosen} ") and why in told
 
 
-def test_a_rough_sampler_vouches_for_nothing_and_no_other_is_asked_for(study):
-    nuts = made_up(study, "nuts", spread=1, finding=Finding("unreliable", "Unmixed."))
-    exact = made_up(study, "exact", spread=1)
+def test_a_rough_sampler_vouches_for_nothing_and_no_other_is_asked_for():
+    diverged = Finding.fault("divergences", grave=True, share=0.5, setting=None)
+    nuts = made_up("nuts", spread=1, finding=diverged)
+    exact = made_up("exact", spread=1)
     told = advice(nuts, exact)
     assert standing(exact).verdict == "unchecked"
     assert "remarks below on nuts, or pass check=True" in told and "a sampler" not in told
-    assert "Add a sampler" in advice(made_up(study, "exact"))
+    assert "Add a sampler" in advice(made_up("exact"))
     assert advice(nuts).startswith("For predictions of new rows, use nuts.")
     assert grouped([nuts])[0].startswith("Usable predictions")
-    stuck = made_up(study, "nuts", finding=Finding("unreliable", "Stuck.", "predictions"))
+    stuck = made_up("nuts", finding=Finding.fault("too_short", grave=True))
     assert advice(stuck).startswith("No method holds up")
     assert grouped([stuck]) == ["Not to be trusted: nuts."]
 
 
-def test_a_reference_that_misses_known_truths_blames_a_network_and_not_the_sampler(study):
-    network = quiet_fit(MLP((2,)), *linear(), QUICK["nuts"])
-    for posterior, is_blamed in [(study.posteriors["nuts"], False), (network, True)]:
-        nuts = made_up(study, "nuts", spread=1)
-        nuts.posterior = replace(nuts.posterior, _state=posterior._state)
+def test_a_reference_that_misses_known_truths_blames_a_network_and_not_the_sampler():
+    for hidden, is_blamed in [((), False), ((2,), True)]:
+        nuts = made_up("nuts", spread=1, hidden=hidden)
         nuts.figures.truth_coverage, nuts.figures.truth_coverage_se = 0.5, 0.02
         assert ("the model is too stiff" in advice(nuts)) == is_blamed
 
 
-def test_wins_and_losses_against_each_baseline_are_paired(study):
-    nuts = made_up(study, "nuts")
+def test_wins_and_losses_against_each_baseline_are_paired():
+    nuts = made_up("nuts")
     nuts.losses = {"RMSE": 5 + NOISE, "CRPS": 5 + NOISE}
     trees = Entry("trees", None, log_probs=0.1 * NOISE - 1, figures=Figures(lpd=-1))
     trees.losses = {"RMSE": 4.9 + 1.1 * NOISE, "CRPS": 4.99 + 1.1 * NOISE}
@@ -134,6 +147,9 @@ def test_wins_and_losses_against_each_baseline_are_paired(study):
         "depends on the score. Against trees, nuts wins on log density; loses on RMSE; "
         "is within noise on CRPS."
     )
+
+
+def test_a_study_sets_its_choice_against_the_baselines(study):
     assert re.search(
         r"Against boosted_trees, \w+ wins on log density, RMSE and CRPS", study.summary
     )
@@ -227,8 +243,8 @@ def test_baselines_take_every_kind_of_target(kind, monkeypatch):
     assert table["measure"].nunique() == 1
 
 
-def test_without_a_sound_fit_a_lead_within_noise_does_not_beat_the_reference(study):
-    rough = Finding("rough", "Too few chains.")
-    nuts = made_up(study, "nuts", loss=0.005, spread=1.0, finding=rough)
-    told = advice(nuts, made_up(study, "quick", spread=1.0, finding=rough))
+def test_without_a_sound_fit_a_lead_within_noise_does_not_beat_the_reference():
+    rough = Finding.fault("few_chains", r_hat=2.0, enough=8, remedy=None)
+    nuts = made_up("nuts", loss=0.005, spread=1.0, finding=rough)
+    told = advice(nuts, made_up("quick", spread=1.0, finding=rough))
     assert told.startswith("For predictions of new rows, use nuts.")

@@ -93,14 +93,14 @@ def test_leverage_is_that_of_least_squares(inputs):
     ("fits", "leverages", "said"),
     [
         ([0, 0, 0, 2], [0.2, 0.2, 0.2, 0.4], ("unreliable", "Chains 0, 1, 2 are stuck")),
-        ([0, 0, 0, 2], [0.2, 0.2, 0.2, 0.9], ("good", "Chain 3 is close to interpolating")),
+        ([0, 0, 0, 2], [0.2, 0.2, 0.2, 0.9], ("note", "Chain 3 is close to interpolating")),
         ([0, 2, 2, 2], [0.2, 0.9, 0.9, 0.9], ("rough", "Chain 0 is stuck")),
     ],
 )
 def test_one_chain_that_interpolates_does_not_condemn_the_rest(fits, leverages, said):
     fit = torch.tensor(fits).double()[:, None].repeat(1, 10)
     (finding,) = check_stuck(Probes({NOISE: fit}, fit, 1.0, leverage=torch.tensor(leverages)))
-    assert finding.verdict == said[0] and finding.text.startswith(said[1])
+    assert finding.severity == said[0] and finding.text.startswith(said[1])
 
 
 def test_chains_that_disagree_only_away_from_the_data_are_noted():
@@ -137,19 +137,19 @@ def test_the_seed_effect_away_from_the_data_is_stated_apart():
 
 
 @pytest.mark.parametrize(
-    ("chains", "gain", "verdict", "scope", "said"),
+    ("chains", "gain", "severity", "affects", "said"),
     [
-        (8, 0, "good", "bands", "needs no remedy"),
+        (8, 0, "note", "bands", "needs no remedy"),
         (2, 0, "rough", "bands", "chains=8"),
         (8, 0.5, "rough", "predictions", "`warmup`"),
     ],
 )
-def test_a_networks_high_r_hat_is_judged_by_its_cause(chains, gain, verdict, scope, said):
+def test_a_networks_high_r_hat_is_judged_by_its_cause(chains, gain, severity, affects, said):
     traces = torch.randn(12, chains, 40, generator=torch.Generator().manual_seed(0))
     traces += 3 * torch.arange(chains)[:, None]
     fit = gain * torch.linspace(0, 1, 20).repeat(chains, 1)
     finding, _ = check_modes(Probes({AT_DATA: traces, AWAY: traces}, fit, 1.0), 3.0, Remedies())
-    assert (finding.verdict, finding.scope) == (verdict, scope) and said in finding.text
+    assert (finding.severity, finding.affects) == (severity, affects) and said in finding.text
 
 
 def test_bands_that_miss_a_ripple_in_few_rows_name_it_or_a_weak_signal():

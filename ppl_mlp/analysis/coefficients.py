@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks, over_draws
-from ppl_mlp._internal.warning import FitWarning, warn
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.density.weights import MLPWeights, of_mlp
+from ppl_mlp.findings import Finding, show
 from ppl_mlp.inference.results import Linearized
 from ppl_mlp.models.layers import INPUT, LINEAR, NOISE_HEAD, OUTPUT, WeightBlock, plain_product
 from ppl_mlp.models.likelihoods import Categorical, Hurdle, Likelihood, Ordinal, Warped
@@ -51,12 +51,7 @@ def terms(state: FitState) -> list[Term]:
         )
     is_warped = any(isinstance(task.likelihood, Warped) for task in network.resolved.tasks)
     if is_warped and found[0].kind != "likelihood":
-        warn(
-            "The likelihood is Warped, so these coefficients are of log(y - low + width), and not "
-            "of y. For the target's own units, use `slope` or `contrast`, or fit with "
-            'likelihood="gaussian".',
-            FitWarning,
-        )
+        show(Finding.fault("warped_coefficients"))
     return found
 
 

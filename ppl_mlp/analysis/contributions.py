@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.warning import silenced
-from ppl_mlp.analysis.effects import warn_of_usual_precision, weighted_rows
-from ppl_mlp.analysis.quantities import Quantity, warn_of_tail
+from ppl_mlp.analysis.effects import check_precisions, weighted_rows
+from ppl_mlp.analysis.quantities import Quantity, check_tail
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
+from ppl_mlp.findings import show
 from ppl_mlp.inference.results import Draws, Linearized
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.prediction.state import FitState
@@ -42,8 +43,7 @@ def contributions(
     others, counts = weighted_rows(state, background, weights)
     ours, theirs = state.predict_or_rate(table), state.predict_or_rate(others)
     game, random = _Game(state, quantity, table, others), np.random.default_rng(seed)
-    warn_of_usual_precision(state, quantity, table)
-    warn_of_tail(state, quantity, theirs, counts)
+    show(*check_precisions(state, quantity, table), *check_tail(state, quantity, theirs, counts))
     ends, starts = _means(quantity, ours), _means(quantity, theirs).to_numpy()
     shares, by_value = counts / counts.sum(), np.argsort(starts[:, 0], kind="stable")
     pool, pool_shares = _representatives(by_value, shares[by_value], _MOST_BACKGROUND)

@@ -1,25 +1,26 @@
 """Whether to trust a fit, judged in function space."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, get_args
 
-import numpy as np
 import pandas as pd
-from torch import Tensor
+import torch
 
 from ppl_mlp._internal.pages import fragment
-from ppl_mlp.analysis import arviz_compat, findings, mixing
+from ppl_mlp.analysis import mixing
 from ppl_mlp.analysis.checks import Checks, no_checks, run_checks
-from ppl_mlp.analysis.finding import Finding, Scope, Verdict
 from ppl_mlp.analysis.health import Health, bullet, training_health
 from ppl_mlp.analysis.probes import Probes, probe
+from ppl_mlp.analysis.residuals import check_residuals
 from ppl_mlp.data.targets import is_pseudo
+from ppl_mlp.findings import Affects, Finding, Verdict, show
 from ppl_mlp.inference.method import BuiltIn, Method, Remedies
 from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.prediction.state import FitState
+from ppl_mlp.prediction.state import DRAWS_FOR_NEW_LEVELS, FitState
+from ppl_mlp.prediction.thinning import ENOUGH
 
 _HEADLINES = {
     "good": "No fault found in the chains, and the predictive checks pass.",
@@ -36,24 +37,23 @@ _HEADLINES_ON_PARAMETERS = {
     "unchecked": "No fault found, but this method's uncertainty is untested: compare it with NUTS.",
     "rough": "Use this fit with care: its draws may not represent the posterior.",
 }
-_SCOPES: dict[Scope, str] = {
+_AFFECTED: dict[Affects, str] = {
     "predictions": "Predictions of new rows",
     "bands": "The function's bands near the data",
     "away": "The function's bands away from the data",
 }
 
-_FEWEST_DRAWS, _FAR_APART = 8, 2.0
+_FAR_APART = 2.0
+"""Beyond this R-hat, the chains are blamed before the model."""
+_SUPPORT_ROWS, _SUPPORT_DRAWS = 5000, 50
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Diagnosis:
-    """A verdict and its reasons. Figures that do not apply to the method are None.
+    """A `verdict` and its reasons. Figures that do not apply to the method are None.
 
     Attributes:
-        verdict: ``"good"``, ``"rough"`` or ``"unreliable"``; or ``"unchecked"`` for a method
-            without chains in which no fault was found.
-        findings: What is wrong, each with a remedy.
-        notes: What to know about the method, whatever the verdict.
+        records: The `findings` and `notes` as data.
         r_hat, ess: The median over predictions, the log likelihood and the noise.
         r_hat_worst, ess_worst: The bound of the worst 5% of the same.
         table: Those four figures for each kind of quantity. For a fit with `data`, they are all of
@@ -66,9 +66,7 @@ class Diagnosis:
             beyond which a gap is both real and large, and whether it ``passed``.
     """
 
-    verdict: Verdict
-    findings: tuple[str, ...]
-    notes: tuple[str, ...]
+    records: tuple[Finding, ...] = ()
     r_hat: float | None = None
     r_hat_worst: float | None = None
     ess: float | None = None
@@ -79,19 +77,74 @@ class Diagnosis:
     goal_reached: bool | None = None
     checks: pd.DataFrame = field(default_factory=no_checks)
     _health: Health | FitState | None = field(default=None, repr=False)
-    _doubts: Mapping[Scope, Verdict] | None = None
-    """The gravest finding on each scope that has any. Files before format 3 do not say."""
     time: int | None = None
     """If the noise persists over time, this is the encoded input that is time, if any."""
     _of_parameters: bool = False
 
+    def __init__(self, *old: Any, verdict: Any = None, findings: Any = (), **given: Any) -> None:
+        # Until the last callers that pass `verdict`, `findings` or `notes` have moved.
+        if (notes := given.pop("notes", None)) is not None:
+            faults = [each for each in given.get("records", ()) if each.severity != "note"]
+            given["records"] = (*faults, *(Finding.note("verbatim", text=each) for each in notes))
+        vars(self).update({"checks": no_checks()} | given)
+
+    @classmethod
+    def of(cls, approximation: Approximation, found: Iterable[Finding], **figures: Any) -> Self:
+        """Join what was `found` in a fit with what its method says of itself."""
+        tempering = {"KL weight": approximation.kl_weight, "temperature": approximation.temperature}
+        records = (
+            *(Finding.fault("verbatim", grave=True, text=each) for each in approximation.problems),
+            *found,
+            *(Finding.note("verbatim", text=each) for each in approximation.notes),
+            *(Finding.note("tempered", option=k, value=v) for k, v in tempering.items() if v != 1),
+        )
+        return cls(records=records, **sampler_figures(stats_of(approximation)), **figures)
+
+    def adding(self, *more: Finding) -> Self:
+        """Return this diagnosis with `more` findings."""
+        return replace(self, records=(*self.records, *more))
+
+    def thinned(self, draws: int) -> Self:
+        """Return this diagnosis for the same fit with so many `draws`, and warn if they are few."""
+        found = [Finding.note("thinned", draws=draws, error=draws**-0.5)]
+        if draws < ENOUGH:
+            found += [
+                Finding.fault("few_draws", enough=ENOUGH, for_new_levels=DRAWS_FOR_NEW_LEVELS)
+            ]
+            show(found[-1])
+        kept = (each for each in self.records if each.code not in ("thinned", "few_draws"))
+        return replace(self, records=(*kept, *found))
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [each for each in self.records if each.severity != "note"]
+
+    @property
+    def verdict(self) -> Verdict:
+        """``"good"``, ``"rough"`` or ``"unreliable"``. Without chains, the best is "unchecked"."""
+        return _verdict_on(self.faults) or ("unchecked" if self.table is None else "good")
+
+    @property
+    def findings(self) -> tuple[str, ...]:
+        """What is wrong, each with a remedy."""
+        return tuple(each.text for each in self.faults)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What to know about the method, whatever the verdict."""
+        return tuple(each.text for each in self.records if each.severity == "note")
+
+    @property
+    def only_bands_in_doubt(self) -> bool:
+        """Whether predictions of new rows are usable, whatever the faults."""
+        return not (self._of_parameters or self._doubt("predictions"))
+
     @property
     def headline(self) -> str:
-        if self._of_parameters:
-            return (_HEADLINES | _HEADLINES_ON_PARAMETERS)[self.verdict]
-        if self._doubts is not None and "predictions" not in self._doubts:
-            return (_HEADLINES | _HEADLINES_ON_BANDS)[self.verdict]
-        return _HEADLINES[self.verdict]
+        own = _HEADLINES_ON_PARAMETERS if self._of_parameters else {}
+        return (_HEADLINES | (_HEADLINES_ON_BANDS if self.only_bands_in_doubt else own))[
+            self.verdict
+        ]
 
     @cached_property
     def health(self) -> Health | None:
@@ -108,29 +161,20 @@ class Diagnosis:
         health = None if self.verdict == "good" else self.health
         return health if health and health.findings else None
 
-    def adding(self, *more: Finding) -> Self:
-        """Return this diagnosis with `more` findings, and the gravest of the verdicts."""
-        doubts, faults = dict(self._doubts or {}), [each for each in more if each.verdict != "good"]
-        for finding in more:
-            if finding.verdict != "good" or finding.scope == "away":
-                # What is in doubt near the data is so away from them too.
-                for scope in get_args(Scope)[: get_args(Scope).index(finding.scope) + 1]:
-                    doubts[scope] = _gravest(doubts.get(scope, "rough"), finding.verdict)
-        return replace(
-            self,
-            verdict=_gravest(self.verdict, *(each.verdict for each in faults)),
-            findings=(*self.findings, *(each.text for each in faults)),
-            notes=(*(each.text for each in more if each.verdict == "good"), *self.notes),
-            _doubts=None if self._of_parameters else doubts,
-        )
+    def _doubt(self, affected: Affects) -> Verdict | None:
+        """What is in doubt near the data is so away from them too, where even a note counts."""
+        reach = get_args(Affects).index
+        doubts = [
+            each for each in self.records if each.severity != "note" or each.affects == "away"
+        ]
+        return _verdict_on([each for each in doubts if reach(each.affects) >= reach(affected)])
 
     def _standing(self) -> list[str]:
         """Say apart what holds for predictions, and for the bands near the data and away."""
-        if self._doubts is None:
-            return []
         bands = "untested" if self.table is None else "no fault found"
         clear = {"predictions": "no fault found", "bands": bands, "away": "they rest on the prior"}
-        return [f"{name}: {self._doubts.get(s, clear[s])}." for s, name in _SCOPES.items()]
+        lines = [f"{name}: {self._doubt(key) or clear[key]}." for key, name in _AFFECTED.items()]
+        return [] if self._of_parameters else lines
 
     def _mixing_cells(self) -> pd.DataFrame | None:
         if self.table is None:
@@ -156,7 +200,7 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         lines = [self._opening, *(bullet(text) for text in self.findings), ""]
-        lines += [*self._standing(), ""] if self._doubts is not None else []
+        lines += [] if self._of_parameters else [*self._standing(), ""]
         if (cells := self._mixing_cells()) is not None:
             lines.append(cells.to_string())
         lines += [textwrap.fill(remark, 96) for remark in self._remarks()]
@@ -175,51 +219,43 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     Findings on the model come before those on the sampler, which a wrong model often causes,
     unless the chains are far from converged, or only stuck ones make a check fail.
     """
-    approximation, probes = state.approximation, probe(state)
-    remedies = remedies_of(method)
-    stats = approximation.stats if isinstance(approximation, Draws) else {}
+    approximation, probes, remedies = state.approximation, probe(state), remedies_of(method)
     chains = approximation.kind == "chains"
-    table = _mixing(probes) if chains else None
+    table = mixing.tabulate(probes) if chains else None
     figures: Any = {} if table is None else table.T["all"].to_dict()
-    found = [Finding("unreliable", problem) for problem in approximation.problems]
-    checks, of_model, of_method = Checks(no_checks(), {}), list[Finding](), list[Finding]()
+    found, of_model, of_method = list[Finding](), list[Finding](), list[Finding]()
+    checks = Checks(no_checks(), {})
     if approximation.kind != "prior":
-        found += findings.check_predictions(probes)
-        found += findings.check_support(state)
+        found += [*_check_predictions(probes, chains), *_check_support(state)]
         if probes.finite:
             checks = run_checks(state)
-            of_model = _likeliest(checks, list(findings.check_residuals(state)))
+            of_model = _likeliest(checks, list(check_residuals(state)))
     # Repeated rows upset the chains, and no advice on sampling would help.
     if "repeats" not in checks.causes:
         of_method += mixing.check_chains(state, probes, table, remedies) if chains else ()
-        of_method += mixing.check_divergences(stats, remedies)
+        of_method += mixing.check_divergences(stats_of(approximation), remedies)
     if chains and not of_model:  # A wrong model also makes a signal look weak.
         of_method += mixing.check_signal(state, probes)
     converged = not chains or figures.get("r_hat", 9) < _FAR_APART
     if chains and checks.findings and (stuck := mixing.stuck_chains(probes)).any():
         converged = converged and bool(run_checks(state, ~stuck).findings)
     found += [*of_model, *of_method] if converged else [*of_method, *of_model]
-    notes = notes_on(approximation)
-    if is_pseudo(state.encoding.targets):
-        notes += ("The hinge is a pseudo-likelihood: its scores are not probabilities.",)
-    return Diagnosis(
-        verdict="good" if chains else "unchecked",
-        findings=(),
-        notes=notes,
-        table=table,
-        checks=checks.table,
-        time=checks.time,
-        _health=state,
-        **sampler_figures(stats),
-        **figures,
-    ).adding(*found)
+    figures |= {"table": table, "checks": checks.table, "time": checks.time, "_health": state}
+    diagnosis = Diagnosis.of(approximation, found, **figures)
+    return (
+        diagnosis.adding(Finding.note("hinge")) if is_pseudo(state.encoding.targets) else diagnosis
+    )
 
 
 def remedies_of(method: Method | None) -> Remedies:
     return method.remedies if isinstance(method, BuiltIn) else Remedies()
 
 
-def sampler_figures(stats: Mapping[str, Tensor]) -> dict[str, Any]:
+def stats_of(approximation: Approximation) -> Mapping[str, torch.Tensor]:
+    return approximation.stats if isinstance(approximation, Draws) else {}
+
+
+def sampler_figures(stats: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     diverging = stats.get("steps_undone", stats.get("diverging"))
     saturated = stats.get("reached_max_treedepth")
     return {
@@ -229,19 +265,42 @@ def sampler_figures(stats: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def notes_on(approximation: Approximation) -> tuple[str, ...]:
-    tempering = {"KL weight": approximation.kl_weight, "temperature": approximation.temperature}
-    return approximation.notes + tuple(
-        f"The {name} is {value:g}, so this posterior is tempered."
-        for name, value in tempering.items()
-        if value != 1
-    )
+    return Diagnosis.of(approximation, ()).notes
+
+
+def _verdict_on(doubts: list[Finding]) -> Verdict | None:
+    if not doubts:
+        return None
+    return "unreliable" if any(each.is_grave for each in doubts) else "rough"
+
+
+def _check_predictions(probes: Probes, is_sampled: bool) -> Iterator[Finding]:
+    if not probes.finite:
+        yield Finding.fault("undefined" if is_sampled else "optimiser_diverged", grave=True)
+    elif probes.has_collapsed:
+        yield Finding.fault("no_signal" if is_sampled else "collapsed", grave=True)
+
+
+def _check_support(state: FitState) -> Iterator[Finding]:
+    """A user's distribution may have a support that moves with its parameters."""
+    if state.program.network is not None:
+        return
+    batch = state.unmasked(_SUPPORT_ROWS)
+    draws = torch.linspace(0, state.draws - 1, min(state.draws, _SUPPORT_DRAWS)).long()
+    components = state.components(batch, draws, linearize=False)
+    y = batch.y.reshape((components.batch_shape + components.event_shape)[1:])
+    outside = ~state.likelihood.support(components).check(y).expand(components.batch_shape)
+    if batch.censored is not None:
+        outside = outside & (batch.censored == 0)
+    if share := float(outside.flatten(1).any(1).float().mean()):
+        yield Finding.fault("outside_support", grave=True, site=state.program.observed, share=share)
 
 
 def _likeliest(checks: Checks, structure: list[Finding]) -> list[Finding]:
     """Keep the findings on the model that no other one explains, the gravest first."""
     if "repeats" in checks.causes:
-        verdict = _gravest(*(each.verdict for each in checks.findings.values()))
-        return [checks.findings["repeats", None]._replace(verdict=verdict)]
+        worst = max(checks.findings.values(), key=lambda each: each.is_grave)
+        return [replace(checks.findings["repeats", None], severity=worst.severity)]
     found: dict[object, Finding] = {}
     for (cause, target), finding in checks.findings.items():
         own = {each for each, other in checks.findings if other == target}
@@ -252,30 +311,7 @@ def _likeliest(checks: Checks, structure: list[Finding]) -> list[Finding]:
     ranked = [*found.values(), *structure]
     if "time" in checks.causes:  # Serial correlation looks like grave structure along time.
         return ranked
-    ranked.sort(key=lambda each: each.verdict != "unreliable")
+    ranked.sort(key=lambda each: not each.is_grave)
     if structure and ranked[0] is structure[0]:  # A missed pattern also misshapes the noise.
         return [each for each in ranked if each is not found.get(("distribution", None))]
     return ranked
-
-
-def _gravest(*verdicts: Verdict) -> Verdict:
-    return max(verdicts, key=get_args(Verdict).index)
-
-
-def _mixing(probes: Probes) -> pd.DataFrame | None:
-    """Tabulate R-hat and ESS, or return None if the draws are too few or never vary."""
-    figures = {}
-    for kind, traces in probes.traces.items():
-        spread = traces.flatten(1).std(1, correction=0)
-        varying = traces[spread > 1e-12 * traces.flatten(1).abs().amax(1)]
-        if len(varying) and traces.shape[2] >= _FEWEST_DRAWS:
-            found = arviz_compat.r_hat_and_ess(varying.numpy())
-            figures[kind] = np.nan_to_num(found, nan=99, posinf=99)
-    if not figures:
-        return None
-    figures["all"] = np.concatenate(list(figures.values()), axis=1)
-    rows = {
-        kind: [*np.quantile(r_hat, [0.5, 0.95]), *np.quantile(ess, [0.5, 0.05])]
-        for kind, (r_hat, ess) in figures.items()
-    }
-    return pd.DataFrame(rows, index=["r_hat", "r_hat_worst", "ess", "ess_worst"]).T

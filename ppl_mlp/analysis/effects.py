@@ -1,7 +1,7 @@
 """What a fit says of a column: its effect on the mean prediction, and how much it matters."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp._internal.warning import DataWarning, FitWarning, silenced, warn
-from ppl_mlp.analysis.quantities import Quantity, warn_of_tail
+from ppl_mlp._internal.warning import silenced
+from ppl_mlp.analysis.quantities import Quantity, check_tail
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories, Number
@@ -18,6 +18,7 @@ from ppl_mlp.data.labels import label_counts
 from ppl_mlp.data.rows import SHIFTS, RowValues, scalar
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.data.weighted import as_counts, ranked
+from ppl_mlp.findings import Finding, show
 from ppl_mlp.models.likelihoods import Counting, Hurdle
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.prediction import Prediction
@@ -51,11 +52,7 @@ def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, 
     named = None if options.weight_type == "precision" else named  # Precisions count no rows.
     if weights is None and (named is None or named not in table.columns):
         if named is not None and len(table) > 1:
-            warn(
-                f"The fit took its weights from the column {named!r}, which X lacks, so these rows "
-                "count equally. Pass weights= for them, or weights=1.0 to confirm this.",
-                DataWarning,
-            )
+            show(Finding.fault("weights_absent", column=named))
         return table, np.ones(len(table))
     given = options.read(table, {"weights": weights}, inputs.parse_options, inputs.used)
     weight = RowValues.of(given).weight
@@ -122,25 +119,21 @@ def means_at(
     quantity: Quantity,
 ) -> list[pd.DataFrame]:
     """Average the `quantity` over the rows at each of `values`, into draws by outputs."""
-    found, has_warned = [], False
-    warn_of_usual_precision(state, quantity, table)
+    found, tail = [], list[Finding]()
+    show(*check_precisions(state, quantity, table))
     for value in values:
         prediction = _predict_at(state, column, value, table)
         found.append(quantity.averaged(prediction, counts))
-        has_warned = has_warned or warn_of_tail(state, quantity, prediction, counts)
+        tail = tail or list(check_tail(state, quantity, prediction, counts))
+    show(*tail)
     return found
 
 
-def warn_of_usual_precision(state: FitState, quantity: Quantity, table: pd.DataFrame) -> None:
+def check_precisions(state: FitState, quantity: Quantity, table: pd.DataFrame) -> Iterator[Finding]:
     options = state.encoding.rows
     is_known = options.weight_type != "precision" or options.named.get("weights") in table.columns
     if quantity.threshold is not None and not is_known:
-        warn(
-            f"`{quantity.option}` depends on each row's noise, and X has no precision weights, so "
-            f"every row gets a weight of {options.weight_unit:.3g}. To use their own, fit with "
-            "weights= as the name of a column, and keep that column in X.",
-            DataWarning,
-        )
+        yield Finding.fault("precisions_absent", option=quantity.option, weight=options.weight_unit)
 
 
 def pair_of_means(
@@ -202,7 +195,7 @@ def contrast(
     first, second = pair_of_means(state, column, pair, X, weights, quantity, scale)
     name = f"{column}: {SCALES[scale].format(a=a, b=b)}"
     found = _against(compared(first, second, scale), null, level, name)
-    _warn_if_shrunk(state, column, second - first)
+    show(*_check_shrinkage(state, column, second - first))
     return found
 
 
@@ -218,7 +211,7 @@ def slope(
             "to compare two of its values."
         )
     table, counts = weighted_rows(state, X, weights)
-    warn_of_usual_precision(state, quantity, table)
+    show(*check_precisions(state, quantity, table))
     if not (known := inputs.read(table)[column].notna().to_numpy()).any():
         raise ValueError(f"{column!r} is missing in every row of X; give rows that have a value.")
     table, counts, i = table[known], counts[known], inputs.spans[column][0]
@@ -230,9 +223,8 @@ def slope(
         ends.append(quantity.averaged(prediction := state.predict_or_rate(moved), counts))
     draws = (ends[1] - ends[0]) / (2 * step)
     found = _against(draws, 0.0, level, f"{column}: slope")
-    warn_of_tail(state, quantity, prediction, counts)
-    _warn_if_shrunk(state, column, draws)
-    _warn_if_heaped(state, column, cells)
+    show(*check_tail(state, quantity, prediction, counts))
+    show(*_check_shrinkage(state, column, draws), *_check_heaping(state, column, cells))
     return found
 
 
@@ -241,20 +233,15 @@ def _against(draws: pd.DataFrame, null: float, level: float, name: str) -> pd.Se
     return found.iloc[0].rename(name) if len(found) == 1 else found.rename_axis("output")
 
 
-def _warn_if_heaped(state: FitState, column: Hashable, cells: Floats) -> None:
+def _check_heaping(state: FitState, column: Hashable, cells: Floats) -> Iterator[Finding]:
     model, (values, counts) = state.program.model, np.unique(cells, return_counts=True)
     can_bend = isinstance(model, MLP) and model.hidden and column not in model.linear
     if can_bend and len(values) > 1 and counts.max() > max(_HEAP * len(cells), _FEWEST_HEAPED):
-        warn(
-            f"{counts.max() / len(cells):.0%} of the rows have {column!r} at "
-            f"{values[counts.argmax()]:g}. Such rows fix the network's value there, but not its "
-            "derivative, so this slope may differ from the change between two values. Use "
-            "`contrast` for that.",
-            FitWarning,
-        )
+        share, value = counts.max() / len(cells), values[counts.argmax()]
+        yield Finding.fault("heaped_column", column=column, share=share, value=value)
 
 
-def _warn_if_shrunk(state: FitState, column: Hashable, changes: pd.DataFrame) -> None:
+def _check_shrinkage(state: FitState, column: Hashable, changes: pd.DataFrame) -> Iterator[Finding]:
     model, network = state.program.model, state.program.network
     if not (isinstance(model, MLP) and network and network.learns_prior):
         return
@@ -263,13 +250,8 @@ def _warn_if_shrunk(state: FitState, column: Hashable, changes: pd.DataFrame) ->
     is_clear = changes.mean().abs() > _OVERWHELMING * changes.std()
     # Classes share one effect, which may leave some of them as they were.
     if not (is_clear.any() if isinstance(state.encoding.targets, Labels) else is_clear.all()):
-        instead = ", in place of `monotone`" if column in dict(model.monotone) else ""
-        warn(
-            f"The prior learns how much {column!r} matters, so it may have shrunk this effect "
-            "towards none, and its interval with it. That helps predictions, but biases an "
-            f"estimate. For an unshrunk one, fit with MLP(linear=[{column!r}]){instead}.",
-            FitWarning,
-        )
+        is_monotone = column in dict(model.monotone)
+        yield Finding.fault("shrunk_effect", column=column, is_monotone=is_monotone)
 
 
 def _summary(draws: pd.DataFrame, level: float) -> pd.DataFrame:

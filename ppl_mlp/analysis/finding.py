@@ -1,15 +1,8 @@
-"""A verdict's reasons, and what each of them puts in doubt."""
+"""The former `Finding`, until its last callers use `ppl_mlp.findings`."""
 
-from typing import Literal, NamedTuple
-
-Verdict = Literal["good", "unchecked", "rough", "unreliable"]
-Scope = Literal["away", "bands", "predictions"]
-"""The function's bands away from the data, those near the data too, or predictions as well."""
+from ppl_mlp import findings
+from ppl_mlp.findings import Verdict as Verdict
 
 
-class Finding(NamedTuple):
-    """Names a fault's likeliest cause and a remedy. With the verdict ``"good"``, it is a note."""
-
-    verdict: Verdict
-    text: str
-    scope: Scope = "bands"
+def Finding(verdict: str, text: str) -> findings.Finding:
+    return findings.Finding.fault("verbatim", grave=verdict == "unreliable", text=text)

@@ -5,8 +5,9 @@ The checks are those of LeCun, Bottou, Orr and Mueller 1998 and of Glorot and Be
 
 import math
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.density import Target
 from ppl_mlp.density.weights import MLPWeights
+from ppl_mlp.findings import Finding
 from ppl_mlp.inference.curvature.gauss_newton import Curvature
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.models.activations import ACTIVATIONS
@@ -36,21 +38,6 @@ _STEEP = 1e6
 _LARGE_INPUT = 3.0
 """An input needs standardising if its root mean square is above this."""
 
-_REMEDIES = {
-    "standardise": "standardise the inputs, with standardize=True",
-    "whiten": "pass whiten=True",
-    "noise": "check that a fixed noise is not too small",
-    "narrow": "narrow the prior",
-    "widen": "widen the prior",
-    "slower": "lower the learning rate",
-    "tanh": "try tanh",
-    "sampler": "compare with a sampler",
-    "shallower": "use fewer layers",
-    "skip": 'pass skip="all"',
-}
-_Fault = tuple[str, tuple[str, ...]]
-"""A sentence, and the names of the remedies that could help."""
-
 
 @dataclass(frozen=True, eq=False)
 class Health:
@@ -67,13 +54,18 @@ class Health:
             weights, per row. Gradient descent is stable at learning rates below 2 over this.
         condition_number: Its ratio to the smallest eigenvalue of the Gauss-Newton curvature or,
             beyond 2,000 weights, of the prior's.
-        findings: What is bad and has a remedy that this fit has not had.
+        records: The `findings` as data.
     """
 
     layers: pd.DataFrame
     largest_eigenvalue: float
     condition_number: float
-    findings: tuple[str, ...]
+    records: tuple[Finding, ...]
+
+    @property
+    def findings(self) -> tuple[str, ...]:
+        """What is wrong, and has a remedy that this fit has not tried."""
+        return tuple(each.text for each in self.records)
 
     def __repr__(self) -> str:
         table = [self.layers.to_string(float_format="{:.2g}".format)] if len(self.layers) else []
@@ -104,12 +96,11 @@ def training_health(state: FitState) -> Health | None:
     else:
         smallest = program.prior_precision(position).min()
     condition = max(1.0, largest * target.rows / float(smallest))
-    faults = [
-        *_layer_faults(layers, network.layers.activation),
-        *_curvature_faults(largest, condition),
-    ]
-    findings = tuple(_advised(faults, _remedies(state, network, batch.x)))
-    return Health(layers, largest, condition, findings)
+    untried, records = _untried_remedies(state, network, batch.x), []
+    for code, remedies, figures in _faults(layers, network.layers.activation, largest, condition):
+        if left := tuple(name for name in remedies if untried[name]):
+            records.append(Finding.fault(code, remedies=left, **figures))
+    return Health(layers, largest, condition, tuple(records))
 
 
 def _layers(network: MLPWeights, position: Tensor, batch: Batch) -> pd.DataFrame:
@@ -131,14 +122,14 @@ def _layers(network: MLPWeights, position: Tensor, batch: Batch) -> pd.DataFrame
     return pd.DataFrame.from_dict(figures, orient="index", columns=columns)
 
 
-def _remedies(state: FitState, network: MLPWeights, x: Tensor) -> dict[str, str]:
-    """List the remedies that this fit has not had, and that its method and prior would heed."""
+def _untried_remedies(state: FitState, network: MLPWeights, x: Tensor) -> dict[str, bool]:
+    """Mark the remedies that this fit has not tried, and that its method and prior would heed."""
     layers, scaling = network.layers, state.encoding.inputs.scaling
     # A sampler's draw is as saturated or as sparse as the posterior is, which is no fault.
     is_trained = state.approximation.scales != "sampled"
     is_rectifier = math.isinf(ACTIVATIONS[layers.activation].saturates_beyond)
     fixed_prior = is_trained and not network.learns_prior
-    applies = {
+    return {
         "standardise": bool(layers.dense(x).square().mean(0).max() > _LARGE_INPUT**2),
         "whiten": scaling.whitener is None and layers.inputs > 1,
         "noise": not len(network.likelihood_coordinates),
@@ -150,43 +141,32 @@ def _remedies(state: FitState, network: MLPWeights, x: Tensor) -> dict[str, str]
         "shallower": is_trained,
         "skip": is_trained and len(layers.skips) < math.comb(network.depth + 1, 2),
     }
-    return {name: text for name, text in _REMEDIES.items() if applies[name]}
 
 
-def _layer_faults(layers: pd.DataFrame, activation: str) -> Iterator[_Fault]:
+def _faults(
+    layers: pd.DataFrame, activation: str, largest: float, condition: float
+) -> Iterator[tuple[str, tuple[str, ...], dict[str, Any]]]:
+    """Yield each fault's code, the remedies that could help, and its figures."""
     large = 1.5 * min(ACTIVATIONS[activation].saturates_beyond, _LARGE_SUM)
-    rescale = ("standardise", "narrow")
+    rescale, revive = ("standardise", "narrow"), ("widen", "slower", "tanh", "sampler")
     for name, layer in layers.iterrows():
         if layer["saturated"] > 0.25:
-            yield f"{layer['saturated']:.0%} of {name} is saturated, and barely learns.", rescale
-        elif (size := layer["mean_abs_sum"]) > large:
-            yield f"The pre-activations of {name} are large, {size:.3g} each.", rescale
+            yield "saturated", rescale, {"layer": name, "share": layer["saturated"]}
+        elif layer["mean_abs_sum"] > large:
+            yield "large_preactivations", rescale, {"layer": name, "size": layer["mean_abs_sum"]}
         if layer["dead"] > 0.5:
-            text = f"{layer['dead']:.0%} of {name} is dead, which matters only if the fit is poor."
-            yield text, ("widen", "slower", "tanh", "sampler")
-    if (layers["dead"] == 1).any():  # Nothing passes through such a layer, at any depth.
-        return
-    for kind in ("activation", "gradient"):
-        variances = layers[f"{kind}_variance"]
-        if variances.max() > _UNEVEN * variances.min():
-            text = (
-                f"The {kind}s fade in {variances.idxmin()}, to under 1/{_UNEVEN:g} of their "
-                f"variance in {variances.idxmax()}."
+            yield "dead", revive, {"layer": name, "share": layer["dead"]}
+    for signal in ("activation", "gradient"):
+        variances = layers[f"{signal}_variance"]
+        # Nothing passes through a layer that is wholly dead, at any depth.
+        if variances.max() > _UNEVEN * variances.min() and (layers["dead"] != 1).all():
+            ends = {"layer": variances.idxmin(), "largest": variances.idxmax()}
+            yield (
+                "fading",
+                ("shallower", "skip", "tanh"),
+                ends | {"signal": signal, "factor": _UNEVEN},
             )
-            yield text, ("shallower", "skip", "tanh")
-
-
-def _curvature_faults(largest: float, condition: float) -> Iterator[_Fault]:
     if largest > _STEEP:
-        text = f"The density is so steep that gradient steps must stay below {2 / largest:.1g}."
-        yield text, ("standardise", "noise")
+        yield "steep", ("standardise", "noise"), {"step": 2 / largest}
     if condition > _ILL_CONDITIONED:
-        text = "The curvature is ill conditioned, so first-order steps crawl."
-        yield text, ("standardise", "whiten", "narrow")
-
-
-def _advised(faults: Iterable[_Fault], remedies: Mapping[str, str]) -> Iterator[str]:
-    """Give each fault its remedies. One that has none left is no finding."""
-    for text, names in faults:
-        if advice := ", or ".join(remedies[name] for name in names if name in remedies):
-            yield f"{text} {advice[0].upper()}{advice[1:]}."
+        yield "ill_conditioned", ("standardise", "whiten", "narrow"), {}

@@ -15,10 +15,10 @@ import torch
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.analysis.discrepancy import can_perturb, perturbed
-from ppl_mlp.analysis.finding import Verdict
 from ppl_mlp.analysis.scores import LEVEL, standard_error
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.findings import Verdict
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
 

@@ -5,18 +5,20 @@ problems measure them, and its `remedies` tries each remedy.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from ppl_mlp.analysis.finding import Finding
-from ppl_mlp.analysis.findings import has_collapsed
+from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.analysis.probes import AT_DATA, AWAY, NOISE, Probes, is_network, total_weight
+from ppl_mlp.findings import Finding
 from ppl_mlp.inference.method import Remedies
 from ppl_mlp.prediction.state import FitState
 
+_FEWEST_DRAWS = 8
 _GOOD_R_HAT, _GOOD_WORST_R_HAT, _GOOD_ESS = 1.1, 1.3, 50
 """A model that is not known to be a network is expected to mix, and is held to these."""
 _NOTABLE_R_HAT, _USABLE_R_HAT = 1.05, 2.0
@@ -62,24 +64,37 @@ class SeedEffect(NamedTuple):
         return cls(*(float(error.nanquantile(level).nan_to_num()) for error in errors))
 
 
-def _seed_effects(probes: Probes) -> str:
-    near, away = SeedEffect.of(probes), SeedEffect.of(probes, AWAY)
-    return (
-        f"Near the data, another seed would move a prediction by about {near.shift:.2f} of its "
-        f"epistemic sd, and that sd by about {near.stretch:.0%}. In gaps and beyond the data, "
-        f"expect {away.shift:.2f} and {away.stretch:.0%}, or more if every chain missed a mode."
-    )
+def _seed_effects(probes: Probes) -> dict[str, Any]:
+    near, (shift, stretch) = SeedEffect.of(probes), SeedEffect.of(probes, AWAY)
+    return near._asdict() | {"shift_away": shift, "stretch_away": stretch}
+
+
+def tabulate(probes: Probes) -> pd.DataFrame | None:
+    """Tabulate R-hat and ESS, or return None if the draws are too few or never vary."""
+    figures = {}
+    for kind, traces in probes.traces.items():
+        spread = traces.flatten(1).std(1, correction=0)
+        varying = traces[spread > 1e-12 * traces.flatten(1).abs().amax(1)]
+        if len(varying) and traces.shape[2] >= _FEWEST_DRAWS:
+            found = arviz_compat.r_hat_and_ess(varying.numpy())
+            figures[kind] = np.nan_to_num(found, nan=99, posinf=99)
+    if not figures:
+        return None
+    figures["all"] = np.concatenate(list(figures.values()), axis=1)
+    rows = {
+        kind: [*np.quantile(r_hat, [0.5, 0.95]), *np.quantile(ess, [0.5, 0.05])]
+        for kind, (r_hat, ess) in figures.items()
+    }
+    return pd.DataFrame(rows, index=["r_hat", "r_hat_worst", "ess", "ess_worst"]).T
 
 
 def check_chains(
     state: FitState, probes: Probes, table: pd.DataFrame | None, remedies: Remedies
 ) -> Iterator[Finding]:
-    """Judge the chains, given their `table` of R-hat and ESS. A ``"good"`` finding is a note."""
+    """Judge the chains, given their `table` of R-hat and ESS."""
     yield from check_stuck(probes)
     if table is None:
-        yield Finding(
-            "unreliable", "The chains are too short to check, or never moved.", "predictions"
-        )
+        yield Finding.fault("too_short", grave=True)
         return
     r_hats = table["r_hat"]
     if is_network(state):
@@ -87,57 +102,29 @@ def check_chains(
     else:
         yield from check_mixing(probes, table, remedies)
     if r_hats.get(AWAY, 1) > _APART_R_HAT:
-        yield Finding(
-            "good",
-            f"Away from the data the chains disagree (R-hat {r_hats[AWAY]:.2f}), so the bands "
-            "there depend on the seed, and often miss the truth.",
-            "away",
-        )
+        yield Finding.note("apart_away", r_hat=r_hats[AWAY])
 
 
 def check_signal(state: FitState, probes: Probes) -> Iterator[Finding]:
-    """Where the rows say little, the prior shrinks a network to a simple function, too surely."""
+    """With little signal, the prior shrinks a network to a simple function, with narrow bands."""
     linear = 1 + min(state.data.x.shape[1], _MOST_INPUTS)
     clear = _CLEAR_IN_FEW if total_weight(state) <= _FEW_ROWS else _CLEAR_IN_MANY
     is_simple = probes.parameters < _NEARLY_LINEAR * linear and probes.signal < clear
-    if is_simple and is_network(state) and not has_collapsed(probes):
-        yield Finding(
-            "rough",
-            f"The signal is weak: the {state.data.rows} rows determine only about "
-            f"{probes.parameters:.0f} parameters, so the network is hardly more flexible than a "
-            "linear model. Its bands are too narrow if the truth has curves or interactions that "
-            "the noise hides. Only more rows can show them.",
-        )
+    if is_simple and is_network(state) and not probes.has_collapsed:
+        yield Finding.fault("weak_signal", rows=state.data.rows, parameters=probes.parameters)
 
 
 def check_modes(probes: Probes, r_hat: float, remedies: Remedies) -> Iterator[Finding]:
-    """Judge a network's chains. They seldom cross between modes, and their mixture need not."""
-    chains, half = len(probes.fit), probes.fit.shape[1] // 2
+    """Judge a network's chains. They seldom cross between modes, and together they need not."""
+    chains, half, remedy = len(probes.fit), probes.fit.shape[1] // 2, remedies.more_mixing
     gain = float(probes.fit[:, half:].mean() - probes.fit[:, :half].mean())
     if r_hat > _MOVING_R_HAT and gain > _NOTABLE_GAIN:
-        remedy = remedies.more_mixing or "Take several times the `warmup`."
-        yield Finding(
-            "rough",
-            f"The chains have not mixed, and are still converging: R-hat is {r_hat:.2f} at the "
-            f"data, and their second halves fit better by {gain:.2f} nats a row. Intervals are "
-            f"then usually too wide, and predictions less sharp than they could be. {remedy}",
-            "predictions",
-        )
+        yield Finding.fault("converging", r_hat=r_hat, gain=gain, remedy=remedy)
     elif chains < _ENOUGH_CHAINS and SeedEffect.of(probes).shift > _GOOD_SHIFT:
-        remedy = remedies.more_mixing or f"Run more chains, as in chains={_ENOUGH_CHAINS}."
-        yield Finding(
-            "rough",
-            f"The chains have not mixed (R-hat {r_hat:.2f} at the data), and are too few to span "
-            f"the modes, so the bands may be too narrow. {remedy}",
-        )
+        yield Finding.fault("few_chains", r_hat=r_hat, enough=_ENOUGH_CHAINS, remedy=remedy)
     elif r_hat > _APART_R_HAT:
-        yield Finding(
-            "good",
-            f"The chains have settled in different modes (R-hat {r_hat:.2f} at the data). That "
-            "needs no remedy: with known truths, such a mixture's intervals and its bands near "
-            "the data held their level.",
-        )
-    yield Finding("good", _seed_effects(probes))
+        yield Finding.note("several_modes", r_hat=r_hat)
+    yield Finding.note("seed_effects", **_seed_effects(probes))
 
 
 def check_mixing(probes: Probes, table: pd.DataFrame, remedies: Remedies) -> Iterator[Finding]:
@@ -146,17 +133,11 @@ def check_mixing(probes: Probes, table: pd.DataFrame, remedies: Remedies) -> Ite
     # The noise is one quantity among dozens, and every interval rests on it.
     worst = max(worst, table["r_hat"].max())
     if not (r_hat <= _GOOD_R_HAT and worst <= _GOOD_WORST_R_HAT and ess >= _GOOD_ESS):
-        remedy = remedies.more_mixing or (
-            "Take more `warmup` and `draws`. If R-hat stays high, the posterior has several modes, "
-            "and a narrower prior can rule some out."
-        )
-        yield Finding(
-            "unreliable" if r_hat > _USABLE_R_HAT else "rough",
-            f"The chains have not mixed: R-hat {r_hat:.2f} (at worst {worst:.2f}), ESS {ess:.0f}. "
-            f"{_seed_effects(probes)} {remedy}",
-        )
+        figures = _seed_effects(probes) | {"r_hat": r_hat, "worst": worst, "ess": ess}
+        grave = r_hat > _USABLE_R_HAT
+        yield Finding.fault("unmixed", grave=grave, remedy=remedies.more_mixing, **figures)
     elif r_hat > _NOTABLE_R_HAT:
-        yield Finding("good", f"The chains differ somewhat. {_seed_effects(probes)}")
+        yield Finding.note("chains_differ", **_seed_effects(probes))
 
 
 def _shortfalls(probes: Probes) -> Tensor:
@@ -170,53 +151,32 @@ def _shortfalls(probes: Probes) -> Tensor:
     return torch.cat([credible, means.median()[None]]).max() - means
 
 
-def _far(probes: Probes) -> float:
+def _large_gap(probes: Probes) -> float:
     """Return the gap in fit that is large, and well beyond the chains' own fluctuations."""
     fluctuation = float(probes.fit.std(1, correction=0).median())
     return max(_STUCK_NOISY if NOISE in probes.traces else _STUCK_CLASSES, 4 * fluctuation)
 
 
 def stuck_chains(probes: Probes) -> Tensor:
-    return _shortfalls(probes) > _far(probes)
-
-
-def _chains_are(marked: Tensor) -> str:
-    names = ", ".join(map(str, marked.nonzero()[:, 0].tolist()))
-    return f"Chains {names} are" if marked.sum() > 1 else f"Chain {names} is"
+    return _shortfalls(probes) > _large_gap(probes)
 
 
 def check_stuck(probes: Probes) -> Iterator[Finding]:
-    shortfalls, stuck = _shortfalls(probes), stuck_chains(probes)
-    if stuck.any():
+    shortfalls, gap = _shortfalls(probes), _large_gap(probes)
+    if stuck := (shortfalls > gap).nonzero()[:, 0].tolist():
         # A chain that is a little behind only widens the intervals. Far behind, it spoils the mean.
-        is_grave = shortfalls.clamp(min=0).mean() > _GRAVE * _far(probes)
-        yield Finding(
-            "unreliable" if is_grave else "rough",
-            f"{_chains_are(stuck)} stuck in a worse mode, up to {shortfalls.max():.2f} nats a row "
-            f"below chain {int(shortfalls.abs().argmin())}. "
-            "Go on from the other chains, with fit(..., start=posterior).",
-            "predictions",
-        )
-    if (ahead := shortfalls < -_far(probes)).any():
-        yield Finding(
-            "good",
-            f"{_chains_are(ahead)} close to interpolating the training rows, unlike the rest. "
-            "That may be fitted noise; the predictions allow for both readings.",
-        )
+        grave = shortfalls.clamp(min=0).mean() > _GRAVE * gap
+        most, best = float(shortfalls.max()), int(shortfalls.abs().argmin())
+        yield Finding.fault("stuck", grave=grave, chains=stuck, shortfall=most, best=best)
+    if ahead := (shortfalls < -gap).nonzero()[:, 0].tolist():
+        yield Finding.note("interpolating", chains=ahead)
 
 
 def check_divergences(stats: Mapping[str, Tensor], remedies: Remedies) -> Iterator[Finding]:
     """An undone step loses only itself, whereas a divergence ends a whole trajectory."""
+    code, share = "divergences", float(stats.get("diverging", torch.zeros(1)).bool().float().mean())
     if "steps_undone" in stats:
-        share = float(stats["steps_undone"].sum() / stats["n_steps"].sum())
-        what = f"{share:.1%} of the steps diverged and were undone"
-    else:
-        share = float(stats.get("diverging", torch.zeros(1)).bool().float().mean())
-        what = f"{share:.0%} of the draws met a divergence"
+        code, share = "steps_undone", float(stats["steps_undone"].sum() / stats["n_steps"].sum())
     if share > _GOOD_DIVERGENCES:
-        option = remedies.smaller_steps
-        yield Finding(
-            "unreliable" if share > _USABLE_DIVERGENCES else "rough",
-            f"{what}, so part of the posterior may be missed. Take smaller steps"
-            f"{f', with {option}' if option else ''}.",
-        )
+        grave = share > _USABLE_DIVERGENCES
+        yield Finding.fault(code, grave=grave, share=share, setting=remedies.smaller_steps)

@@ -25,6 +25,8 @@ _AT_DATA, _AWAY = 24, 12
 _ROWS, _DRAWS = 200, 160
 """The fit to the data takes more rows and fewer draws. All these trade precision for time."""
 _MEDIAN_CHI_SQUARED = 0.455
+_COLLAPSED, _CLEAR_SIGNAL = 0.005, 2.0
+"""A collapsed fit explains less of the targets' variance, and varies by fewer epistemic sds."""
 
 
 class Probes(NamedTuple):
@@ -40,14 +42,18 @@ class Probes(NamedTuple):
     """Each chain's typical leverage, which is 1 if it interpolates. Only for noisy targets."""
     parameters: float = math.inf
     """The effective number of parameters for each output: the sum of all the rows' leverages."""
-    is_sampled: bool = True
-    """Whether the draws are a sampler's, which decides what advice can apply."""
     has_predictors: bool = True
     """False if the model itself gives every row the same mean, whatever its parameters."""
 
     @property
     def finite(self) -> bool:
         return all(traces.isfinite().all() for traces in self.traces.values())
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Many rows can show a small effect clearly, as on a rare outcome. That is no collapse."""
+        is_flat = self.explained < _COLLAPSED and not _CLEAR_SIGNAL < self.signal < math.inf
+        return is_flat and self.has_predictors
 
 
 def is_network(state: FitState) -> bool:
@@ -75,9 +81,10 @@ def probe(state: FitState) -> Probes:
     explained = max(_explained(v, y, weight) for v, y in zip(values, targets, strict=True))
     ratios = torch.cat(values, 2).var(0, correction=0) / torch.cat(noises, 1)
     parameters = total_weight(state) * float((weight[:, None] * ratios).nanmean())
-    signal, is_sampled = float(max(signals)) ** 0.5, state.approximation.kind == "chains"
-    has_predictors = _has_predictors(state, batch)
-    return Probes(traces, fit, explained, signal, leverage, parameters, is_sampled, has_predictors)
+    signal = float(max(signals)) ** 0.5
+    return Probes(
+        traces, fit, explained, signal, leverage, parameters, _has_predictors(state, batch)
+    )
 
 
 def _has_predictors(state: FitState, batch: Batch) -> bool:

@@ -1,7 +1,7 @@
 """What a conclusion is about: the mean prediction, a probability of exceeding, or a capped mean."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp._internal.warning import FitWarning, warn
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import scalar
 from ppl_mlp.data.targets import Labels
+from ppl_mlp.findings import Finding
 from ppl_mlp.models.capped import capped_mean
 from ppl_mlp.models.cdfs import NoCdfError
 from ppl_mlp.models.likelihoods import Ordinal
@@ -152,12 +152,12 @@ def spaced(count: int, most: int) -> Tensor:
     return torch.linspace(0, count - 1, min(count, most)).long()
 
 
-def warn_of_tail(
+def check_tail(
     state: FitState, quantity: Quantity, prediction: Prediction, counts: Floats
-) -> bool:
-    """Warn if censoring hid a part of the distribution that matters, and say whether it did."""
+) -> Iterator[Finding]:
+    """Find whether censoring hid a part of the distribution that matters."""
     if "censored" not in state.encoding.rows.columns or not (state.extent and state.extent.targets):
-        return False
+        return
     (low, high), rows = state.extent.targets, spaced(len(counts), _TAIL_ROWS).numpy()
     prediction = prediction._of_rows(rows)._of_draws(spaced(state.draws, _TAIL_DRAWS))
 
@@ -172,15 +172,6 @@ def warn_of_tail(
         within, shortfall = value(Quantity(cap=high)), low - value(Quantity(cap=low))
         upper = (value(quantity) - within) / max(within + shortfall - low, 1e-300)
         lower = shortfall / max(high - within - shortfall, 1e-300)
-    if max(upper, lower) <= _TAIL_SHARE:
-        return False
-    side, end = ("above", high) if upper > lower else ("below", low)
-    restricted = ", or cap=t for the restricted mean" if upper > lower else ""
-    warn(
-        "This result rests on the unobserved tail. The censored rows say little of targets "
-        f"{side} {end:.4g}, so the likelihood's shape decides it, and another likelihood may "
-        f"disagree. Use above=t for the probability of exceeding t{restricted}, with t between "
-        f"{low:.4g} and {high:.4g}.",
-        FitWarning,
-    )
-    return True
+    if max(upper, lower) > _TAIL_SHARE:
+        side, end = ("above", high) if upper > lower else ("below", low)
+        yield Finding.fault("unobserved_tail", side=side, end=end, low=low, high=high)

@@ -17,8 +17,11 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp.analysis.probes import is_network
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.repeats import merged, row_codes
+from ppl_mlp.density.weights import MLPWeights
+from ppl_mlp.findings import Finding
 from ppl_mlp.models import moments
 from ppl_mlp.prediction.state import FitState
 
@@ -26,10 +29,11 @@ _MOST_ROWS, _FEWEST_ROWS, _DRAWS, _MOST_INPUTS = 2000, 16, 48, 64
 """These cap the cost, which is then a few percent of a default fit's."""
 _ALONG, _TOGETHER = (2, 8, 32), (2, 8)
 """The numbers of neighbours, from the finest structure that the rows can show to a broad one."""
-
-
 _BINS, _FREQUENCIES, _OVERSAMPLING = 512, 64, 4
 """The periodogram bins an input's range, and looks for up to 64 cycles across it."""
+_SUSPECT_P, _CERTAIN_P, _LEAST_SHARE = 0.02, 0.001, 0.1
+_GOOD_RATIO, _USABLE_RATIO = 1.25, 1.8
+"""An error of so many epistemic sds leaves about 80% and 60% of rows within a 90% band."""
 
 
 class Structure(NamedTuple):
@@ -43,6 +47,32 @@ class Structure(NamedTuple):
     """The sd of that part, over the fit's epistemic sd."""
     along: int | None
     """The encoded input along which it lies, or None for all together."""
+
+
+def check_residuals(state: FitState) -> Iterator[Finding]:
+    """Find structure that the fit calls noise, and that its bands are too narrow to cover."""
+    found = [
+        each
+        for each in residual_structure(state)
+        if each.p < _SUSPECT_P and each.share > _LEAST_SHARE and each.ratio > _GOOD_RATIO
+    ]
+    if not found:
+        return
+    # A single point has no band to measure the structure by.
+    grave = [s for s in found if s.p < _CERTAIN_P and s.ratio > _USABLE_RATIO and state.draws > 1]
+    p, share, _, along = min(grave or found, key=lambda each: (each.along is None, each.p))
+    network, inputs = state.program.network, state.encoding.inputs
+    if is_network(state) and state.approximation.kind != "chains":
+        code = "underfitted"
+    elif isinstance(network, MLPWeights):
+        code = "missed_pattern" if network.depth else "nonlinear"
+    else:
+        code = "missing_term"
+    name = None if along is None else inputs.names_in_x[along]
+    is_indicator = along is not None and inputs.indicators[along : along + 1].any()
+    yield Finding.fault(
+        code, grave=grave, input=name, is_indicator=is_indicator, share=min(share, 1), p=p
+    )
 
 
 def residual_structure(state: FitState) -> list[Structure]:

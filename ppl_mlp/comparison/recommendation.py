@@ -59,8 +59,8 @@ def _change_the_model(fits: Sequence[Entry]) -> list[str]:
     # A sampler's fit is the least likely to fail for reasons of its own.
     witnesses = sorted(fits, key=lambda entry: not _is_sampler(entry))
     found = (findings_on(entry, shared or failed_checks(entry)) for entry in witnesses)
-    how = next(filter(None, found), ["The remarks below say how."])
-    return [f"Change the model: {why}.", *how]
+    how = [each.text for each in next(filter(None, found), [])]
+    return [f"Change the model: {why}.", *(how or ["The remarks below say how."])]
 
 
 def _choose(sound: Sequence[Entry], pool: Pool) -> tuple[Entry, list[str]]:

@@ -8,6 +8,7 @@ from ppl_mlp.analysis.known_truth import GOOD_COVERAGE, verdict_of
 from ppl_mlp.analysis.scores import LEVEL
 from ppl_mlp.comparison.figures import suffix
 from ppl_mlp.comparison.scoring import Entry
+from ppl_mlp.findings import Finding
 
 _SIGNIFICANCE = 0.01
 """A fit is overconfident below this p-value, a conventional level that keeps false alarms rare."""
@@ -39,6 +40,8 @@ class Fault(NamedTuple):
     sentence: str
     of_predictions: bool = False
     """Whether predictions of new rows are in doubt, and not only the function's bands."""
+    finding: Finding | None = None
+    """This is set if the fault comes from the fit's own diagnosis."""
 
 
 class Standing(NamedTuple):
@@ -98,21 +101,21 @@ def shared_failures(entries: Sequence[Entry]) -> list[str]:
     return [name for name in each[0] if all(name in own for own in each)] if each else []
 
 
-def findings_on(entry: Entry, checks: Sequence[str]) -> list[str]:
-    """Return the findings of the entry's diagnosis that name one of these predictive checks."""
-    findings = entry.posterior.diagnose().findings if entry.posterior else ()
-    return [text for text in findings if any(f"({name})" in text for name in checks)]
+def findings_on(entry: Entry, checks: Sequence[str]) -> list[Finding]:
+    """Return the findings of the entry's diagnosis that come from these predictive checks."""
+    faults = entry.posterior.diagnose().faults if entry.posterior else []
+    return [each for each in faults if each.figures.get("check") in checks]
 
 
 def _diagnosed(diagnosis: Diagnosis) -> Iterator[Fault]:
     verdict = diagnosis.verdict
     if verdict in ("rough", "unreliable"):
-        in_doubt = diagnosis._doubts is None or "predictions" in diagnosis._doubts
+        in_doubt = not diagnosis.only_bands_in_doubt
         brief = f"has {verdict} {'predictions' if in_doubt else 'bands'} by its own diagnosis"
         if not diagnosis.checks["passed"].all():
             brief = "fails a predictive check"
-        for text in (diagnosis.headline, *diagnosis.findings):
-            yield Fault(verdict, brief, text, in_doubt)
+        yield Fault(verdict, brief, diagnosis.headline, in_doubt)
+        yield from (Fault(verdict, brief, each.text, in_doubt, each) for each in diagnosis.faults)
 
 
 def _on_the_test_rows(entry: Entry) -> Iterator[Fault]:

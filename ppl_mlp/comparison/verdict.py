@@ -29,8 +29,8 @@ def remarks(ranked: Sequence[Entry]) -> Iterator[str]:
     shared = shared_failures(ranked)
     for entry in ranked:
         told = findings_on(entry, shared)  # The recommendation gives these, once for all the fits.
-        said = (fault.sentence for fault in standing(entry).faults)
-        own = list(dict.fromkeys(_AS_ABOVE if text in told else text for text in said))
+        said = (_AS_ABOVE if f.finding in told else f.sentence for f in standing(entry).faults)
+        own = list(dict.fromkeys(said))
         if entry.posterior is not None:
             diagnosis = entry.posterior.diagnose()
             own += diagnosis.notes

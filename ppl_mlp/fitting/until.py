@@ -10,7 +10,7 @@ import torch
 
 from ppl_mlp._internal.settings import Positive, settings
 from ppl_mlp.analysis.diagnosis import Diagnosis
-from ppl_mlp.analysis.finding import Finding
+from ppl_mlp.findings import Finding
 from ppl_mlp.inference.results import Draws
 
 RHat = Annotated[float, pydantic.Field(gt=1)]
@@ -45,12 +45,13 @@ class Until:
         names = ("ess", "r_hat", "ess_worst", "r_hat_worst")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
-    def _unmet(self, diagnosis: Diagnosis) -> list[str]:
+    def _unmet(self, diagnosis: Diagnosis) -> list[tuple[str, float, float]]:
+        """List each figure that falls short, with its value and its goal."""
         unmet = []
         for name, goal in self._goals().items():
             found = getattr(diagnosis, name) or math.nan
             if not (found >= goal if name.startswith("ess") else found <= goal):
-                unmet.append(f"{name} is {found:.4g}, not {goal:g}")
+                unmet.append((name, found, goal))
         return unmet
 
 
@@ -77,14 +78,13 @@ def sample_until(
 
 
 def _conclude(until: Until, diagnosis: Diagnosis, segments: int) -> Diagnosis:
-    length = f"after {segments} times the sampler's usual draws"
     if unmet := until._unmet(diagnosis):
-        text = f"The budget of {until.seconds:g} s ended {length}: {'; '.join(unmet)}."
-        return replace(diagnosis.adding(Finding("rough", text)), goal_reached=False)
-    if not until._goals():
-        return replace(diagnosis, notes=(*diagnosis.notes, f"The budget ended {length}."))
-    notes = (*diagnosis.notes, f"The goal was reached {length}.")
-    return replace(diagnosis, notes=notes, goal_reached=True)
+        found = Finding.fault("goal_missed", seconds=until.seconds, segments=segments, unmet=unmet)
+    elif until._goals():
+        found = Finding.note("goal_reached", segments=segments)
+    else:
+        return diagnosis.adding(Finding.note("budget_spent", segments=segments))
+    return replace(diagnosis.adding(found), goal_reached=not unmet)
 
 
 class _Thinned:

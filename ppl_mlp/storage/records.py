@@ -17,6 +17,7 @@ from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.rows import RowOptions
 from ppl_mlp.data.sketch import Sketch
 from ppl_mlp.data.tables.values import ParseOptions
+from ppl_mlp.findings import Finding
 from ppl_mlp.inference import results
 from ppl_mlp.inference.curvature import precisions
 
@@ -85,10 +86,11 @@ RECORDS: dict[str, Layout] = {
     "tasks": _layout(targets.TaskColumns, "columns parts"),
     "diagnosis": _layout(
         Diagnosis,
-        f"verdict findings notes {_MIXING} health=_health",
+        f"records {_MIXING} health=_health",
         checks=no_checks(),
         time=None,
-        **{"doubts=_doubts": None, "of_parameters=_of_parameters": False},
+        **{"of_parameters=_of_parameters": False},
     ),
-    "health": _layout(Health, "layers largest_eigenvalue condition_number findings"),
+    "health": _layout(Health, "layers largest_eigenvalue condition_number records"),
+    "finding": _layout(Finding, "code severity figures"),
 }

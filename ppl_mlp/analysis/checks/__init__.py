@@ -12,12 +12,12 @@ import pandas as pd
 from scipy.special import ndtri
 from torch import Tensor
 
-from ppl_mlp.analysis.checks.causes import explain
+from ppl_mlp.analysis.checks.causes import likeliest_cause
 from ppl_mlp.analysis.checks.drift import drifts
 from ppl_mlp.analysis.checks.replicates import Column, replicate
 from ppl_mlp.analysis.checks.rows import Rows
 from ppl_mlp.analysis.checks.statistics import OF_A_COLUMN, Cause, Statistic, correlation_between
-from ppl_mlp.analysis.finding import Finding
+from ppl_mlp.findings import Finding
 from ppl_mlp.prediction.state import FitState
 
 _COLUMNS = ["observed", "expected", "lower", "upper", "passed"]
@@ -66,8 +66,8 @@ def run_checks(state: FitState, chains: Tensor | slice = slice(None)) -> Checks:
                 key = statistic.cause, target if statistic.cause in _OF_ONE_TARGET else None
                 failed[key].append((row.excess, _finding(name, statistic, row, column, state)))
     findings = {
-        key: min((finding for _, finding in own), key=lambda each: each.verdict != "unreliable")
-        for key, own in sorted(failed.items(), key=lambda pair: -max(pair[1])[0])
+        key: min((finding for _, finding in own), key=lambda each: not each.is_grave)
+        for key, own in sorted(failed.items(), key=lambda pair: -max(e for e, _ in pair[1]))
     }
     checks = Checks(pd.DataFrame(table.values(), list(table)) if table else no_checks(), findings)
     persists = "time" in checks.causes or any(drifts(column, state) for column in columns)
@@ -110,15 +110,13 @@ def _judged(statistic: Statistic, level: float) -> _Row:
 def _finding(
     name: str, statistic: Statistic, row: _Row, column: Column, state: FitState
 ) -> Finding:
-    gap, form = row.observed - row.expected, statistic.form
-    text = (
-        f"A predictive check failed ({name}): the rows give {row.observed:{form}}, and the fit "
-        f"expects {row.expected:z{form}}. {explain(statistic.cause, column, state)}"
-    )
+    gap = row.observed - row.expected
     if statistic.cause == "repeats":
         is_grave = column.rows.repetition > _GRAVE
     else:
         is_grave = statistic.cause not in ("time", "targets") and (
             abs(gap) > _GRAVE * (statistic.above if gap > 0 else statistic.below)
         )
-    return Finding("unreliable" if is_grave else "rough", text, "predictions")
+    code, figures = likeliest_cause(statistic.cause, column, state)
+    figures |= {"observed": row.observed, "expected": row.expected, "form": statistic.form}
+    return Finding.fault(code, grave=is_grave, check=name, **figures)

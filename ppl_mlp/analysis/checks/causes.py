@@ -1,5 +1,7 @@
 """What a failed predictive check most likely means, and what to do about it."""
 
+from typing import Any
+
 import numpy as np
 
 from ppl_mlp.analysis.checks.replicates import Column
@@ -17,77 +19,41 @@ from ppl_mlp.models.likelihoods import (
 from ppl_mlp.prediction.state import FitState
 
 
-def explain(cause: Cause, column: Column, state: FitState) -> str:
+def likeliest_cause(cause: Cause, column: Column, state: FitState) -> tuple[str, dict[str, Any]]:
+    """Return the code of the finding on a failed check, and the figures that its remedy needs."""
+    y, own, network = column.observed, _own_likelihood(column, state), state.program.network
     match cause:
+        case "repeats" if (
+            state.data.weight is None or state.encoding.rows.weight_type != "frequency"
+        ):
+            return "duplicates", {}
         case "repeats":
-            return _repeats(column, state)
+            are_shares = column.kind == "number" and y.min() >= 0 and y.max() <= 1
+            return "weights_are_trials" if are_shares else "weights_repeat", {}
         case "likelihood":
-            advice = _other_likelihoods(column, state)
-            if state.approximation.kind == "chains":
-                return f"The likelihood does not suit these targets. {advice}"
-            return f"Unless the method stopped short, the likelihood is to blame. {advice}"
+            is_sampled = state.approximation.kind == "chains"
+            code = "wrong_likelihood" if is_sampled else "likelihood_or_method"
+            return code, _other_likelihoods(column, own)
         case "exposure":
-            remedy = "Add the offset, or the exposure's logarithm, to X as an input too."
-            own = _own_likelihood(column, state)
-            if isinstance(own, Hurdle) and own.link == "logit" and not _are_whole(column):
-                remedy = f"With likelihood={_hurdle('gamma', 'poisson')}, it acts on the zeros too."
-            return f"The targets do not follow the exposure or offset as assumed. {remedy}"
+            spares_zeros = (
+                isinstance(own, Hurdle) and own.link == "logit" and not _are_whole(column)
+            )
+            return "exposure_of_zeros" if spares_zeros else "exposure", {}
         case "time":
-            return (
-                "Neighbouring rows err together, as in a time series or within groups, so they say "
-                "less than independent rows would. The bands are too narrow, most of all in a "
-                "forecast. Add the previous row's target, or the group, as an input. If the rows "
-                "were merely sorted by something that involves the target, shuffle them."
-            )
-        case "targets" if isinstance(state.likelihood, MultivariateGaussian):
-            return (
-                "Unless the method stopped short of their correlation, their noise is far from "
-                "Gaussian. Use a sampler, or transform the targets."
-            )
+            return "serial_correlation", {}
         case "targets":
-            return (
-                "The model takes their noise as independent, so joint samples and sums of the "
-                "targets are wrong, though each one's own intervals may hold. For Gaussian noise, "
-                'use likelihood="multivariate_gaussian". Otherwise fit the sum that you need as a '
-                "target, or fit one target with the other as an input."
-            )
-    network = state.program.network
-    flexible = "add a hidden layer" if network and not network.depth else "make it more flexible"
-    others = f" {_other_likelihoods(column, state)}" if column.kind == "number" else ""
-    return f"The model's mean cannot follow the rows: {flexible}, or widen its prior.{others}"
+            is_modelled = isinstance(state.likelihood, MultivariateGaussian)
+            return "non_gaussian_targets" if is_modelled else "correlated_targets", {}
+    others = _other_likelihoods(column, own) if column.kind == "number" else {}
+    is_linear = network is not None and not network.depth
+    return "stiff_mean", {"options": (), "hints": (), "is_linear": is_linear} | others
 
 
-def _repeats(column: Column, state: FitState) -> str:
-    if state.data.weight is None or state.encoding.rows.weight_type != "frequency":
-        return (
-            "The table holds duplicate rows. Each counts as new evidence, so the bands are too "
-            "narrow, and a network interpolates. Drop them, as by drop_duplicates()."
-        )
-    remedy = (
-        'For survey weights, pass weight_type="sampling", and for inverse variances "precision". '
-        "For rates, fit totals with `exposure`."
-    )
-    if column.kind == "number" and column.observed.min() >= 0 and column.observed.max() <= 1:
-        remedy = (
-            "For proportions that are weighted by their trials, fit the successes with `trials`, "
-            'or use likelihood="bernoulli". For survey weights, pass weight_type="sampling".'
-        )
-    return (
-        "A weight counts as that many identical rows, each of them new evidence. So the bands are "
-        f"too narrow, and a network interpolates. {remedy}"
-    )
-
-
-def _other_likelihoods(column: Column, state: FitState) -> str:
-    """Name the likelihoods that suit the observed values, apart from the one that failed."""
-    y, own = column.observed, _own_likelihood(column, state)
+def _other_likelihoods(column: Column, own: Likelihood | None) -> dict[str, Any]:
+    """List the likelihoods that suit the observed values, apart from the one that failed."""
+    y = column.observed
     if isinstance(own, Binomial):
-        return (
-            "A row's trials may not be independent, or share one probability. Add the group that "
-            "they have in common as an input; or fit the share of successes with "
-            'likelihood="beta"; or, if they are rare, "negative_binomial" with the trials as '
-            "`exposure`."
-        )
+        return {"options": (), "hints": ("dependent trials",)}
     has_precision = column.rows.batch.precision is not None
     if y.min() < 0 or (column.rows.censored < 0).any() or has_precision:
         names = ["student_t", "heteroscedastic"]
@@ -105,22 +71,16 @@ def _other_likelihoods(column: Column, state: FitState) -> str:
         names = ["beta", *names]
     if own is None:
         names = [names[0], "beta-binomial"] if names[0] == "negative_binomial" else names
-        kinds = " or ".join(name.replace("_", " ") for name in names)
-        return f"Try another distribution at the observed site, such as {kinds}."
+        return {"options": names, "hints": ("own model",)}
     options = [f'"{name}"' for name in names if name != LIKELIHOODS.name_of(own)]
     if "negative_binomial" in names:
         options = [each.replace('"hurdle"', _hurdle("negative_binomial")) for each in options]
     if isinstance(own, Hurdle) and not options:
         options = [_hurdle("log_normal" if isinstance(own.base, Gamma) else "gamma", own.link)]
-    if column.name is not None:
-        return (
-            f"In a dict of likelihoods by column, for {column.name!r}, try {' or '.join(options)}."
-        )
-    if isinstance(own, LocationScale) and column.rows.batch.offset is not None and y.min() >= 0:
-        options[-1] += ". If the offset is the log of an exposure, pass `exposure` instead"
-    if "negative_binomial" in names:
-        options[-1] += '. For successes out of a known number, pass `trials`, for "binomial"'
-    return f"Try {' or '.join(f'likelihood={each}' for each in options)}."
+    has_offset = column.rows.batch.offset is not None
+    hints = ["exposure"] if isinstance(own, LocationScale) and has_offset and y.min() >= 0 else []
+    hints += ["trials"] if "negative_binomial" in names else []
+    return {"options": options, "hints": hints, "target": column.name}
 
 
 def _hurdle(base: str, link: str = "logit") -> str:
