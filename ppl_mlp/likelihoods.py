@@ -1,45 +1,4 @@
 """Likelihoods for `MLP(likelihood=...)`."""
 
-from ppl_mlp.models.likelihoods import (
-    Bernoulli,
-    Beta,
-    Binomial,
-    Categorical,
-    Gamma,
-    Gaussian,
-    Heteroscedastic,
-    Hinge,
-    Hurdle,
-    Laplace,
-    Likelihood,
-    LogNormal,
-    MultivariateGaussian,
-    NegativeBinomial,
-    Ordinal,
-    Poisson,
-    StudentT,
-    Warped,
-    Weibull,
-)
-
-__all__ = [
-    "Bernoulli",
-    "Beta",
-    "Binomial",
-    "Categorical",
-    "Gamma",
-    "Gaussian",
-    "Heteroscedastic",
-    "Hinge",
-    "Hurdle",
-    "Laplace",
-    "Likelihood",
-    "LogNormal",
-    "MultivariateGaussian",
-    "NegativeBinomial",
-    "Ordinal",
-    "Poisson",
-    "StudentT",
-    "Warped",
-    "Weibull",
-]
+from ppl_mlp.models.likelihoods import *  # noqa: F403
+from ppl_mlp.models.likelihoods import __all__ as __all__

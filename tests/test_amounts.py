@@ -54,8 +54,9 @@ def test_weibull_agrees_with_scipy():
     y = torch.tensor([1e-3, 4.0, 9.0, 90.0]).double()
     np.testing.assert_allclose(found.log_prob(y)[0], truth.logpdf(y))
     np.testing.assert_allclose(likelihood.cdf(found, y)[0], truth.cdf(y))
-    np.testing.assert_allclose(likelihood.log_survival(found, y)[0], truth.logsf(y))
-    np.testing.assert_allclose(likelihood.log_cdf(found, y)[0], truth.logcdf(y), atol=1e-15)
+    above, below = (likelihood.log_tail(found, y, y.new_tensor(side))[0] for side in (1, -1))
+    np.testing.assert_allclose(above, truth.logsf(y))
+    np.testing.assert_allclose(below, truth.logcdf(y), atol=1e-15)
     np.testing.assert_allclose([found.mean[0, 0], found.variance[0, 0]], truth.stats())
     np.testing.assert_allclose(likelihood.quantile(found, 0.9), truth.ppf(0.9), rtol=1e-6)
     with torch.random.fork_rng():

@@ -394,7 +394,7 @@ def test_the_fisher_information_counts_a_transforms_parameters():
 def test_a_mixtures_tail_is_exact_and_a_sampled_one_is_refused():
     law = mixture(dist.Normal(T([[0.0, 1.0]]).double(), 1.0))
     exact = np.log(scipy.stats.norm([0, 1]).sf(12) @ [0.3, 0.7])
-    assert ObservationModel().log_survival(law, T([12.0]).double()) == pytest.approx(exact)
+    assert ObservationModel().log_tail(law, T([12.0]).double(), T(1.0)) == pytest.approx(exact)
     y = simulated(WORKING["Beta"])
     prediction = quiet_fit(model_of(WORKING["Beta"]), X, y, Given(), **OPTIONS).predict(X)
     with pytest.raises(ValueError, match="Beta has no distribution function"):

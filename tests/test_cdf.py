@@ -37,10 +37,8 @@ def double(*values):
 def assert_same_tails(likelihood, ours, values, log_cdf, log_survival):
     values = torch.tensor(values, dtype=torch.float64)
     ours = ours.expand((1, len(values))) if type(ours) is dist.NegativeBinomial else ours
-    for found, expected in [
-        (likelihood.log_cdf(ours, values), log_cdf),
-        (likelihood.log_survival(ours, values), log_survival),
-    ]:
+    for side, expected in [(-1, log_cdf), (1, log_survival)]:
+        found = likelihood.log_tail(ours, values, values.new_tensor(side))
         np.testing.assert_allclose(found[0], expected, rtol=1e-6, atol=2e-5)
     np.testing.assert_allclose(likelihood.mixture_cdf(ours, values), np.exp(log_cdf), rtol=2e-5)
 

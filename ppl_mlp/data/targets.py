@@ -36,6 +36,9 @@ class Targets(ABC):
     scale: Floats = np.ones(1)
 
     task: ClassVar[str]
+    expected: ClassVar[str]
+    example: ClassVar[float] = 1.0
+    """A value that the support of a numeric target includes."""
     is_numeric: ClassVar[bool] = False
     """Whether they are measurements or counts. Multi-label columns of 0 and 1 are not."""
     is_amount: ClassVar[bool] = False
@@ -72,6 +75,20 @@ class Targets(ABC):
         """Decode numbers, but leave classes as their positions, so that the result is numeric."""
         return self.decode(values)
 
+    def impossible(self, values: Any) -> Mask:
+        """Mark the cells that the likelihood's support leaves out, as ``(rows, columns)``."""
+        return np.zeros((len(as_frame(values, "y")), 1), bool)
+
+    def describe_impossible(self, values: Any, cells: Mask) -> str:
+        """Name the first of the `cells`, and what its likelihood expects."""
+        row, column = np.argwhere(cells)[0].tolist()
+        value = select(values, self.columns, "y").iloc[row, column]
+        return f"y holds {value}, but its likelihood is for {self.by_column[column][0].expected}"
+
+    def with_probabilities(self) -> "Targets":
+        """Return the same encoding for a model that gives probabilities in place of scores."""
+        return self
+
     def log_jacobian(self, encoded: Floats) -> Floats:
         """Return the term that converts each row's log density to the user's units."""
         return np.full(len(encoded), -np.log(self.scale).sum())
@@ -81,8 +98,7 @@ class Targets(ABC):
 class Numbers(Targets):
     """Encodes numeric columns as ``(value - loc) / scale``. Subclasses limit the values."""
 
-    task, is_numeric = "regression", True
-    expected: ClassVar[str] = "numbers"
+    task, expected, is_numeric = "regression", "numbers", True
     accepts: ClassVar[Any] = staticmethod(lambda values: np.full(values.shape, True))
 
     columns: tuple[Hashable, ...]
@@ -103,6 +119,9 @@ class Numbers(Targets):
 
     def encode(self, values: Any) -> Floats:
         return self.checked(self.scaled(values))
+
+    def impossible(self, values: Any) -> Mask:
+        return ~self.accepts(self.scaled(values)) if self.is_numeric else super().impossible(values)
 
     def scaled(self, values: Any) -> Floats:
         return (as_numbers(select(values, self.columns, "y"), "y") - self.loc) / self.scale
@@ -140,6 +159,7 @@ class Amounts(Numbers):
 
 class Proportions(Numbers):
     expected = "shares strictly between 0 and 1; for successes out of a total, pass `trials`"
+    example = 0.5
     # Fits run in single precision, where a share must not round to either end.
     accepts = staticmethod(lambda values: (values > 1e-38) & (values < 1 - 3e-8))
 
@@ -220,7 +240,10 @@ class Labels(Targets):
 
 
 class ScoredLabels(Labels):
-    """These labels are predicted by a score, with no probability."""
+    """Encodes labels that are predicted by a score, with no probability."""
+
+    def with_probabilities(self) -> Targets:
+        return Labels(self.columns, self.classes)
 
 
 class SoftLabels(Labels):
@@ -275,13 +298,23 @@ class TaskColumns(Targets):
     columns: tuple[Hashable, ...]
     parts: tuple[Targets, ...] = ()
 
-    def encode(self, values: Any) -> Floats:
+    def _by_task(self, method: str, values: Any, missing: float | bool) -> NDArray[Any]:
+        """Call each part's `method` on the values that its column has."""
         frame = select(values, self.columns, "y")
-        encoded = np.full(frame.shape, np.nan)
+        found = np.full(frame.shape, missing)
         for i, part in enumerate(self.parts):
-            present = frame.iloc[:, i].notna().to_numpy()
-            encoded[present, i] = part.encode(frame.iloc[present, i])[:, 0]
-        return encoded
+            if (present := frame.iloc[:, i].notna().to_numpy()).any():
+                found[present, i] = getattr(part, method)(frame.iloc[present, i])[:, 0]
+        return found
+
+    def encode(self, values: Any) -> Floats:
+        return self._by_task("encode", values, np.nan)
+
+    def impossible(self, values: Any) -> Mask:
+        return self._by_task("impossible", values, False)
+
+    def with_probabilities(self) -> Targets:
+        return TaskColumns(self.columns, tuple(part.with_probabilities() for part in self.parts))
 
     def log_jacobian(self, encoded: Floats) -> Floats:
         gains = np.stack([part.log_jacobian(encoded) for part in self.parts], axis=1)
@@ -297,24 +330,11 @@ class TaskColumns(Targets):
 
 def impossible(encoding: Targets, values: Any) -> Mask:
     """Mark the cells that the likelihood's support leaves out, as ``(rows, columns)``."""
-    if isinstance(encoding, Counts | Positives | Amounts | Proportions):
-        return ~encoding.accepts(encoding.scaled(values))
-    if not isinstance(encoding, TaskColumns):
-        return np.zeros((len(as_frame(values, "y")), 1), bool)
-    frame = select(values, encoding.columns, "y")
-    found = np.zeros(frame.shape, bool)
-    for i, part in enumerate(encoding.parts):
-        if (present := frame.iloc[:, i].notna().to_numpy()).any():
-            found[present, i] = impossible(part, frame.iloc[present, i])[:, 0]
-    return found
+    return encoding.impossible(values)
 
 
 def describe_impossible(encoding: Targets, values: Any, cells: Mask) -> str:
-    """Name the first of the `cells`, and what its likelihood expects."""
-    row, column = np.argwhere(cells)[0].tolist()
-    part: Any = encoding.parts[column] if isinstance(encoding, TaskColumns) else encoding
-    value = select(values, encoding.columns, "y").iloc[row, column]
-    return f"y holds {value}, but its likelihood is for {part.expected}"
+    return encoding.describe_impossible(values, cells)
 
 
 def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> pd.DataFrame:
@@ -337,9 +357,5 @@ def is_pseudo(targets: Targets) -> bool:
     return targets.is_pseudo
 
 
-def with_probabilities(targets: Any) -> Any:
-    """Return the same encoding for a model that gives probabilities in place of scores."""
-    if isinstance(targets, TaskColumns):
-        return TaskColumns(targets.columns, tuple(map(with_probabilities, targets.parts)))
-    scored = isinstance(targets, ScoredLabels)
-    return Labels(targets.columns, targets.classes) if scored else targets
+def with_probabilities(targets: Targets) -> Targets:
+    return targets.with_probabilities()

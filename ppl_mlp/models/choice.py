@@ -11,29 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
-from ppl_mlp.data.checks import Floats, Mask, as_numbers
+from ppl_mlp.data.checks import Floats, as_numbers
 from ppl_mlp.data.outliers import wild_cells
 from ppl_mlp.data.repeats import merged, row_codes
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.weighted import as_counts, median
 from ppl_mlp.data.wording import listed
 from ppl_mlp.models import defaults
-from ppl_mlp.models.explanation import explain
 from ppl_mlp.models.likelihoods import (
     OPEN,
     Gamma,
-    Heteroscedastic,
     Hurdle,
     Likelihood,
-    LocationScale,
-    LogLink,
     LogNormal,
     NegativeBinomial,
     Tasks,
-    Warped,
     Weibull,
+    by_task,
 )
 from ppl_mlp.models.likelihoods.support import SUPPORTS, Support
 from ppl_mlp.models.pilot import Pilot
@@ -51,15 +46,15 @@ _COST_OF_BIAS, _COST_OF_NEGATIVES = 2.0, 3.0
 """Nats a row, for each unit of the log error of the total and of the probability below 0."""
 _MARGIN, _MARGIN_IN_ALL = 0.03, 4.0
 """The usual likelihood's head start, in nats a row and in all. Its noise is the more flexible."""
-_NEGLIGIBLE_BIAS = 0.01
+_NEGLIGIBLE_BIAS, _NOTABLE_BIAS, _NOTABLE_NEGATIVES = 0.01, 0.03, 0.01
 
 
 class Choice(NamedTuple):
     likelihood: Likelihood
     usual: Likelihood
-    """This is what the rules in `defaults` gave."""
+    """The likelihood that the rules in `defaults` gave."""
     reasons: tuple[str, ...] = ()
-    """These tell the user what was chosen on evidence, and why."""
+    """Sentences that tell the user what was chosen on evidence, and why."""
 
 
 def distinct_rows(
@@ -93,15 +88,15 @@ def choose(
     if not chose_layers and suited is given:  # Named layers go with the plain Gaussian.
         return Choice(usual, usual)
     may_warp = given in OPEN and all(each is None for each in rows._replace(weight=None))
-    if may_warp and isinstance(usual, LocationScale) and targets.shape[1] == 1:
+    if may_warp and usual.link_name == "identity" and targets.shape[1] == 1:
         usual = defaults.warped(pilot, targets, usual)
     if not isinstance(usual, Tasks):
         return _reconsidered(given, usual, pilot.x, targets, rows, fixed_heads)
-    each = []
-    for column in usual.columns:
-        own, has = given[column] if isinstance(given, Tasks) else given, targets[column].notna()
-        present = pilot.x[has], targets.loc[has, [column]], rows.take(has.to_numpy())
-        each.append(_reconsidered(own, usual[column], *present, fixed_heads))
+    asked = by_task(given).values() or [given] * len(usual.columns)
+    each = [
+        _reconsidered(own, of_rules, pilot.x[present], y, rows.take(present), fixed_heads)
+        for own, (of_rules, y, present) in zip(asked, usual.split(targets), strict=True)
+    ]
     tasks = replace(usual, likelihoods=tuple(choice.likelihood for choice in each))
     return Choice(tasks, usual, tuple(reason for choice in each for reason in choice.reasons))
 
@@ -114,15 +109,14 @@ def _reconsidered(
     rows: RowValues,
     fixed_heads: bool,
 ) -> Choice:
-    kinds = LocationScale | Warped | NegativeBinomial | LogLink | Hurdle
     count = as_counts(rows.weight, len(x)).sum()
-    if given not in OPEN or not isinstance(usual, kinds) or count < _FEWEST_TO_LIMIT:
+    if given not in OPEN or usual.link_name == "logit" or count < _FEWEST_TO_LIMIT:
         return Choice(usual, usual)
     y = as_numbers(targets, "y")
     side = np.zeros(len(y)) if rows.censored is None else rows.censored
     # A 0 that is censored below stands for a negative value.
     nonnegative = np.asarray((y >= 0).all(0) & (y[side < 0] > 0).all(0))
-    best = limited = _limited(usual, y, nonnegative)
+    best = limited = usual.limited_to(y, nonnegative)
     if not nonnegative.any():
         return Choice(limited, usual)
     scores: dict[Likelihood, Score] = {}
@@ -132,32 +126,20 @@ def _reconsidered(
         best = _best(limited, scores, count)
     names = [name for name in targets.columns[nonnegative] if isinstance(name, str)]
     subject = f" of {listed(names, 6)}" if names else ""
-    return Choice(best, usual, (f"Likelihood{subject}: {explain(best, limited, scores)}",))
-
-
-def _limited(usual: Likelihood, y: Floats, nonnegative: Mask) -> Likelihood:
-    """Keep predictions from falling below 0, and the noise from exceeding the targets' range."""
-    if isinstance(usual, Warped):
-        images = usual.response(torch.tensor(y)).numpy()
-        return replace(usual, base=_limited(usual._base, images, nonnegative))
-    if isinstance(usual, Heteroscedastic) and np.ptp(y, axis=0).all():
-        usual = replace(usual, ceiling=tuple(np.ptp(y, axis=0)))
-    if isinstance(usual, LocationScale) and nonnegative.any():
-        return replace(usual, nonnegative=bool(nonnegative.all()) or tuple(nonnegative.tolist()))
-    return usual
+    return Choice(best, usual, (f"Likelihood{subject}: {_explained(best, limited, scores)}",))
 
 
 def _scores(
     usual: Likelihood, support: Support, x: Floats, y: Floats, rows: RowValues, fixed_heads: bool
 ) -> dict[Likelihood, Score]:
     """Score the `usual` likelihood and its rivals, if it has any."""
-    # A slip of the pen must not decide, so values that are wild even as logarithms are left out.
+    # A typo must not decide, so values that are outliers even as logarithms are left out.
     logs = np.log(np.where(y > 0, y, np.nan))
     kept = ~wild_cells(logs, rows.weight)[:, 0]
     above = kept & (y[:, 0] > 0)
     if support.negatives or above.sum() < _FEWEST_POSITIVE or (np.abs(logs) > _LARGEST_LOG).any():
         return {}
-    if isinstance(usual, LocationScale) and rows.offset is not None:  # It adds to the mean.
+    if usual.link_name == "identity" and rows.offset is not None:  # It adds to the mean.
         return {}
     if rows.precision is not None:  # Screening takes every row's noise to be alike.
         return {}
@@ -180,7 +162,7 @@ def _rivals(
 ) -> list[Likelihood]:
     """List the families that allow the targets' values, and whose gradients are quick."""
     side, exposed = rows.censored, rows.offset is not None
-    if isinstance(usual, NegativeBinomial) and (counts or not support.zeros):
+    if usual.is_count and (counts or not support.zeros):
         return []
     # An exposure's effect must stay proportional, and censored times outlast the largest one seen.
     high = None if exposed else largest if side is None else 10 * largest
@@ -206,7 +188,7 @@ def _best(usual: Likelihood, scores: dict[Likelihood, Score], rows: float) -> Li
     merits = {
         each: merit(each, abs(math.log(score.total)) - score.total_error / 2)
         for each, score in scores.items()
-        if not isinstance(each, LocationScale | Warped)
+        if not each.is_symmetric
     }
     if usual not in scores or not merits.keys() - {usual}:
         return usual
@@ -216,6 +198,27 @@ def _best(usual: Likelihood, scores: dict[Likelihood, Score], rows: float) -> Li
         gaps = np.log(scores[usual].total / np.array([1.0, scores[rival].total]))
         merits[usual] = merit(usual, np.abs(gaps).mean() - _NEGLIGIBLE_BIAS)
     # Counts are better predicted as whole numbers, so their likelihoods need no margin.
-    is_count = isinstance(getattr(rival, "base", rival), NegativeBinomial)
-    margin = 0.0 if is_count else _MARGIN + _MARGIN_IN_ALL / rows
+    margin = 0.0 if rival.inner.is_count else _MARGIN + _MARGIN_IN_ALL / rows
     return rival if merits[rival] > merits[usual] + margin else usual
+
+
+def _explained(best: Likelihood, usual: Likelihood, scores: dict[Likelihood, Score]) -> str:
+    """Tell the user which likelihood was chosen for a target that is never negative, and why."""
+    sentences = [f"{best.description}."]
+    if others := [each for each in scores if each != best]:
+        rivals = " or ".join(each.short_name + _fault(scores[each]) for each in others)
+        sentences.append(f"On the training rows, it suits the target better than {rivals}.")
+    if best.is_symmetric:
+        sentences.append("No training target is negative, so predictions stop at 0.")
+    if best.floored or best != usual:
+        sentences.append('To allow negative values: likelihood="heteroscedastic".')
+    return " ".join(sentences)
+
+
+def _fault(score: Score) -> str:
+    faults = []
+    if abs(bias := score.total - 1) > _NOTABLE_BIAS:
+        faults.append(f"total {abs(bias):.0%} too {'high' if bias > 0 else 'low'}")
+    if score.negative > _NOTABLE_NEGATIVES:
+        faults.append(f"{score.negative:.0%} below 0")
+    return f" ({', '.join(faults)})" if faults else ""

@@ -13,13 +13,12 @@ from ppl_mlp.data.outliers import without_wild
 from ppl_mlp.data.targets import Labels, Targets
 from ppl_mlp.models.likelihoods import OPEN, Gamma, Hurdle, Likelihood, NegativeBinomial, Tasks
 from ppl_mlp.models.likelihoods.classes import Bernoulli, Categorical, Ordinal, is_ordered
-from ppl_mlp.models.likelihoods.continuous import Gaussian, Heteroscedastic, LocationScale, StudentT
+from ppl_mlp.models.likelihoods.continuous import Gaussian, Heteroscedastic, StudentT
 from ppl_mlp.models.likelihoods.positive import Weibull
 from ppl_mlp.models.likelihoods.proportions import Binomial
 from ppl_mlp.models.likelihoods.support import SUPPORTS, Support
-from ppl_mlp.models.likelihoods.warped import Warped
+from ppl_mlp.models.likelihoods.warped import Warp, Warped
 from ppl_mlp.models.pilot import Pilot
-from ppl_mlp.models.warping import Warp
 
 MOST_NUMBERED_CLASSES = 20
 """Consecutive integers count as classes up to this many values.
@@ -49,7 +48,7 @@ def hidden(
     """Widen the layers for many rows, or for a nearly exact function of a few inputs."""
     wide = rows >= _MANY_ROWS
     may_be_exact = rows >= _ROWS_IF_EXACT and pilot.inputs <= _INPUTS_IF_EXACT
-    if may_be_exact and not wide and isinstance(likelihood, LocationScale | Warped):
+    if may_be_exact and not wide and likelihood.is_symmetric:
         y = likelihood.response(torch.tensor(as_numbers(targets, "y")))[:, 0].numpy()
         variance = np.cov(y, aweights=pilot.weight, ddof=0)
         wide = pilot.residual_variance(y) < _UNEXPLAINED_IF_EXACT * float(variance)
@@ -79,9 +78,9 @@ def warped(pilot: Pilot, targets: pd.DataFrame, base: Likelihood) -> Likelihood:
     if not gain > max(_GAIN_TO_WARP, 3 / pilot.rows):
         return base
     best = warps[int(np.argmax(scores))]
-    if isinstance(base, Gaussian):
+    if rounding := getattr(base, "rounding", 0):  # The step shrinks with the warp's slope.
         slope = float(best.forward(torch.tensor(np.median(y)))[1].exp())
-        base = replace(base, rounding=slope * float(np.ravel(base.rounding)[0]))
+        base = Gaussian(rounding=slope * rounding)
     return Warped(base, **best._asdict())
 
 
@@ -98,11 +97,10 @@ def likelihood(
         given = _for_numbers(targets, weight, chose_layers)
     if isinstance(given, Tasks):
         _check_tasks(given, targets)
-        each = []
-        for column in given.columns:
-            rows = targets[column].notna().to_numpy()
-            own = targets.loc[rows, [column]]
-            each.append(likelihood(given[column], own, weight[rows], chose_layers=chose_layers))
+        each = [
+            likelihood(own, y, weight[present], chose_layers=chose_layers)
+            for own, y, present in given.split(targets)
+        ]
         return replace(given, likelihoods=tuple(each))
     return given.resolve(targets)
 
@@ -134,10 +132,10 @@ def hint(targets: pd.DataFrame, encoding: Targets) -> str:
     counts = y.value_counts().sort_index().to_numpy()
     if not 3 <= len(counts) <= min(MOST_NUMBERED_CLASSES, len(y) / 2):
         return ""
-    other = "regression" if isinstance(encoding, Labels) else "classification"
+    other = "regression" if encoding.is_labels else "classification"
     told = f' To overrule that: likelihood="{other}", or --task {other}.'
     # Labels are often equally common.
-    if not isinstance(encoding, Labels) or counts.max() < 2 * counts.min():
+    if not encoding.is_labels or counts.max() < 2 * counts.min():
         return told
     if y.min() == 0 and counts[-1] < counts.max() / 4:
         return f'{told} They look like counts: try likelihood="poisson" or "negative_binomial".'

@@ -1,4 +1,4 @@
-"""The mean and variance of any distribution that can be sampled.
+"""The mean, variance and capped mean of any distribution that can be sampled.
 
 Where torch has no formula, a density on the line is integrated. Unlike a sample's moments, the
 result moves smoothly from draw to draw, so it adds no noise to the epistemic sd or to R-hat.
@@ -7,15 +7,25 @@ result moves smoothly from draw to draw, so it adds no noise to the epistemic sd
 import math
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from pyro.distributions import ProjectedNormal
 from torch import Tensor
-from torch.distributions import Distribution, TransformedDistribution, VonMises, biject_to
+from torch.distributions import (
+    Distribution,
+    Gamma,
+    LogNormal,
+    Normal,
+    TransformedDistribution,
+    VonMises,
+    biject_to,
+)
 from torch.distributions.transforms import ComposeTransform, Transform
+from torch.special import gammainc, gammaincc, ndtr
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.models.cdfs import is_discrete
+from ppl_mlp.models.cdfs import Cdf, is_discrete
 
 _STEP, _END = 1 / 6, 8.0
 """The trapezoid rule takes 97 nodes at ``sinh(t)`` scales from the centre, out to 1,490 scales."""
@@ -25,6 +35,10 @@ _TOLERANCE = 0.01
 """The nodes must find all the mass but this, and the outermost must hold less of a moment."""
 _SAMPLES = 1024
 """What cannot be integrated is sampled, which leaves an error of 1/32 sd in each draw's mean."""
+_NODES, _REACH = 32, 1e4
+"""A capped mean takes 32 nodes on each side of the centre, out to 10,000 sds."""
+_NEGLIGIBLE = 1e-10
+"""A sum over counts stops where no survival probability is larger."""
 
 _ESTIMATES: WeakKeyDictionary[Distribution, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
@@ -117,3 +131,54 @@ def _sampled(distribution: Distribution) -> tuple[Tensor, Tensor]:
         gaps = sample(distribution, part.stop - part.start) - origin
         first, second = first + gaps.sum(0), second + gaps.square().sum(0)
     return origin + first / _SAMPLES, (second - first.square() / _SAMPLES) / (_SAMPLES - 1)
+
+
+def capped_mean(of: Distribution, cap: Tensor) -> Tensor | None:
+    """Return ``E min(Y, cap)`` by a formula for the usual distributions of times, or else None."""
+    positive, rest = cap.clamp(min=1e-300), cap.clamp(max=0)
+    if hasattr(of, "capped_mean"):
+        return of.capped_mean(positive) + rest
+    match of:
+        case Normal():
+            z = (cap - of.loc) / of.scale
+            return cap - of.scale * (z * ndtr(z) + (-z * z / 2).exp() / math.sqrt(2 * math.pi))
+        case LogNormal():
+            z = (positive.log() - of.loc) / of.scale
+            below = (of.loc + of.scale**2 / 2 + torch.special.log_ndtr(z - of.scale)).exp()
+            return below + positive * ndtr(-z) + rest
+        case Gamma():
+            shape, scaled = of.concentration, of.rate * positive
+            return (
+                of.mean * gammainc(shape + 1, scaled) + positive * gammaincc(shape, scaled) + rest
+            )
+    return None
+
+
+def capped_sum(cdf: Cdf, of: Distribution, mean: Tensor, cap: Tensor, low: float) -> Tensor:
+    """Add up the survival function from `low`. It is constant between whole numbers."""
+    total = cap.clamp(max=low) + torch.zeros_like(mean)
+    for count in range(int(low), math.ceil(cap.max())):
+        survival = 1 - cdf(of, torch.full_like(cap, count))
+        total += survival * (cap - count).clamp(0, 1)
+        if survival.max() < _NEGLIGIBLE:
+            break
+    return total
+
+
+def capped_integral(cdf: Cdf, of: Distribution, mean: Tensor, cap: Tensor, low: float) -> Tensor:
+    """Return ``centre + (survival's integral up to cap) - (the CDF's integral up to centre)``.
+
+    The Gauss-Legendre nodes are spaced geometrically from each distribution's own centre, so a
+    narrow one is resolved as well as a long tail is.
+    """
+    centre = mean.minimum(cap)
+    sd = variance(of).sqrt().nan_to_num(1.0, 1.0)
+    unit = sd.minimum(centre - low).clamp(min=1e-12)
+    total, rule = centre.clone(), np.polynomial.legendre.leggauss(_NODES)
+    for side, length in ((1, cap - centre), (-1, (centre - low).clamp(min=0))):
+        span = (length.minimum(_REACH * sd) / unit).log1p()
+        for node, weight in zip(*rule, strict=True):
+            stretch = (span * (node + 1) / 2).exp()
+            below = cdf(of, centre + side * unit * (stretch - 1))
+            total += (float(side > 0) - below) * unit * stretch * span * (weight / 2)
+    return total

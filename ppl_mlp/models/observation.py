@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from typing import Any, ClassVar, final
+from typing import Any, ClassVar
 
 import pandas as pd
 import pyro.distributions as dist
@@ -12,8 +12,8 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Laplace, S
 
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.targets import Labels, Numbers, Targets
-from ppl_mlp.models import capped, cdfs, moments, tails
-from ppl_mlp.models.censoring import Censored
+from ppl_mlp.models import cdfs, moments, tails
+from ppl_mlp.models.distributions import Censored
 from ppl_mlp.models.quantiles import mixture_quantile
 
 Mask = Tensor | bool
@@ -192,14 +192,6 @@ class ObservationModel:
         """
         return cdfs.cdf(distribution, value)
 
-    @final
-    def log_cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
-        return self.log_tail(distribution, value, value.new_tensor(-1))
-
-    @final
-    def log_survival(self, distribution: Distribution, value: Tensor) -> Tensor:
-        return self.log_tail(distribution, value, value.new_tensor(1))
-
     def log_tail(self, distribution: Distribution, value: Tensor, side: Tensor) -> Tensor:
         """Return ``log P(Y > value)`` where `side` is 1, and ``log P(Y <= value)`` where it is -1.
 
@@ -218,13 +210,21 @@ class ObservationModel:
 
     def capped_mean(self, distribution: Distribution, cap: Tensor) -> Tensor:
         """Return ``E min(Y, cap)``. Of a time, this is the restricted mean."""
-        return capped.capped_mean(self, distribution, cap)
+        exact = None if cdfs.is_users(self.cdf) else moments.capped_mean(distribution, cap)
+        if exact is not None:
+            return exact
+        bound = getattr(self.support(distribution), "lower_bound", -math.inf)
+        low = float(torch.as_tensor(bound).min())
+        is_summed = cdfs.is_discrete(distribution) and low > -math.inf
+        add_up = moments.capped_sum if is_summed else moments.capped_integral
+        return add_up(self.cdf, distribution, self.function(distribution), cap, low)
 
     def mixture_cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
         """Return the CDF of the equally weighted mixture over draws, as ``(rows, ...)``."""
         found = self.cdf(distribution, value.clamp(-1e100, 1e100)).mean(0)  # Squares stay finite.
         if (far := found < _FAR_TAIL).any():
-            found = found.where(~far, self.log_cdf(distribution, value).exp().mean(0))
+            log_cdf = self.log_tail(distribution, value, value.new_tensor(-1))
+            found = found.where(~far, log_cdf.exp().mean(0))
         return found
 
     def quantile(self, distribution: Distribution, level: float) -> Tensor:

@@ -6,16 +6,27 @@ from collections.abc import Sequence
 from dataclasses import field
 from typing import ClassVar
 
+import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Fraction, Positive, Registry, settings
-from ppl_mlp.models.distributions import TwoGaussians
+from ppl_mlp.models.distributions import Shape, Unchecked
 from ppl_mlp.models.layers import INPUT, PERIODIC, WeightBlock
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.scale_priors import HalfCauchy, LogNormal, ScalePrior
-from ppl_mlp.models.sites import latent
+
+
+def latent(name: str, distribution: dist.TorchDistribution) -> Tensor:
+    """Sample a site whose whole shape is one event.
+
+    Pyro's vectorised particles and draws may leave a last batch dimension of size 1 for the
+    plate of rows. It is dropped, so that the value is always ``(*particles, *shape)``.
+    """
+    event_dims = len(distribution.batch_shape)
+    value = pyro.sample(name, distribution.to_event(event_dims))
+    return value.squeeze(-event_dims - 1) if value.dim() > event_dims + 1 else value
 
 
 class Prior(ABC):
@@ -121,6 +132,28 @@ class StudentT(OneScale):
     def precision(self, block: WeightBlock, coordinates: Tensor) -> Tensor:
         # As a scale mixture of Gaussians: the expected precision, given the weight.
         return (self.df + 1) / (self.df * self.scale_of(block) ** 2 + coordinates**2)
+
+
+class TwoGaussians(Unchecked):
+    """A mixture of two zero-mean Gaussians, for each element of `like`."""
+
+    def __init__(self, pi: float, scales: tuple[float, float], like: Tensor) -> None:
+        super().__init__(like.shape)
+        self.pi, self.scales, self._like = pi, scales, like
+
+    def log_joint(self, value: Tensor) -> list[Tensor]:
+        """Return ``log p(value, component)`` for each of the two components."""
+        return [
+            math.log(share / (scale * math.sqrt(2 * math.pi))) - 0.5 * (value / scale) ** 2
+            for share, scale in zip((self.pi, 1 - self.pi), self.scales, strict=True)
+        ]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return torch.logaddexp(*self.log_joint(value))
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        like = self._like.expand(self._extended_shape(sample_shape))
+        return torch.randn_like(like) * torch.where(torch.rand_like(like) < self.pi, *self.scales)
 
 
 @settings

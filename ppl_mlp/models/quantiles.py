@@ -17,8 +17,8 @@ _SECANT_STEPS = 8
 """A smooth mixture converges in about five. Later, every other step bisects, which cannot fail."""
 
 
-class Search(NamedTuple):
-    """The state of a search. All but `steps` have one value for each element."""
+class Bracket(NamedTuple):
+    """The state of a search for quantiles. All but `steps` have one value for each element."""
 
     value: Tensor
     low: Tensor
@@ -32,7 +32,7 @@ class Search(NamedTuple):
 
 
 @overridable
-def iterate(step: Callable[[Search], Search], search: Search, most: int) -> Search:
+def iterate(step: Callable[[Bracket], Bracket], search: Bracket, most: int) -> Bracket:
     for _ in range(most):
         if (search := step(search)).found.all():
             break
@@ -62,7 +62,7 @@ def _solve(tail: Tail, side: int, mean: Tensor, sd: Tensor, level: float, discre
         skewed = mean * (1 - ratio**2 + goal * ratio).clamp(min=0) ** 3  # Wilson and Hilferty 1931.
         value = skewed.where(mean > 0, value).round()
 
-    def step(search: Search) -> Search:
+    def step(search: Bracket) -> Bracket:
         value, low, high, last, last_miss, mass, reach, found, steps = search
         # SciPy's functions return at once on a NaN, so elements that are solved cost little.
         mass = mass.where(found, tail(value.where(~found, torch.nan)))
@@ -87,11 +87,11 @@ def _solve(tail: Tail, side: int, mean: Tensor, sd: Tensor, level: float, discre
         if discrete:
             proposal = proposal.ceil().maximum(low + 1).minimum(high - 1)
         moved = value.where(found, proposal)
-        return Search(moved, low, high, value, miss, mass, 4 * reach, found, steps + 1)
+        return Bracket(moved, low, high, value, miss, mass, 4 * reach, found, steps + 1)
 
     far, unknown = torch.full_like(mean, torch.inf), torch.full_like(mean, torch.nan)
     found, steps = torch.zeros_like(mean, dtype=torch.bool), torch.tensor(0)
-    start = Search(value, -far, far, unknown, unknown, unknown, 4 * sd + discrete, found, steps)
+    start = Bracket(value, -far, far, unknown, unknown, unknown, 4 * sd + discrete, found, steps)
     end = iterate(step, start, _MOST_STEPS)
     return end.high.where(~end.mass.isnan(), torch.nan)
 

@@ -12,9 +12,8 @@ from torch.nn.functional import pad
 
 from ppl_mlp._internal.settings import Auto
 from ppl_mlp.models.layers import LINEAR, OUTPUT, WeightBlock
-from ppl_mlp.models.likelihoods import Likelihood, Task, Tasks
-from ppl_mlp.models.priors import Hierarchical, Prior
-from ppl_mlp.models.sites import latent
+from ppl_mlp.models.likelihoods import Likelihood, Task, by_task
+from ppl_mlp.models.priors import Hierarchical, Prior, latent
 
 
 def shifted(outputs: Tensor, offset: Tensor | None) -> Tensor:
@@ -26,10 +25,10 @@ def shifted(outputs: Tensor, offset: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class ResolvedMLP:
-    """This is a network whose number of inputs is known, with nothing left ``"auto"``."""
+    """A network whose number of inputs is known, with nothing left ``"auto"``."""
 
     layers: Any
-    """These are `Layers`, or a module's stand-in for them."""
+    """An MLP's `Layers`, or a module's `ModuleLayers`."""
     prior: Prior
     bias_prior: Prior | None
     likelihood: Likelihood
@@ -125,5 +124,5 @@ class NeuralModel(ABC):
                 "Call model.resolve(X, y) before running it as a Pyro model."
             )
         outputs = 1 if self.outputs == "auto" else self.outputs
-        outputs = len(likelihood.columns) if isinstance(likelihood, Tasks) else outputs
+        outputs = len(by_task(likelihood)) or outputs
         return likelihood.for_outputs(outputs), outputs

@@ -21,7 +21,8 @@ from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.weighted import as_counts
-from ppl_mlp.models.likelihoods import NOISE_HEAD, Hurdle, Likelihood
+from ppl_mlp.models.likelihoods import NOISE_HEAD, Likelihood
+from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
 from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.resolved import shifted
 
@@ -69,9 +70,8 @@ class Screening:
     def score(self, likelihood: Likelihood) -> Score:
         targets = pd.DataFrame(self._y)
         likelihood, encoding = likelihood.encoding(targets, True, self._rows)
-        code: Any = encoding
-        y, scale = torch.tensor(code.encode(targets)[:, 0]), float(code.scale[0])
-        zero, half = y.new_tensor(-code.loc[0] / scale), 0.5 / scale if self._counts else 0.0
+        y, scale = torch.tensor(encoding.encode(targets)[:, 0]), float(encoding.scale[0])
+        zero, half = y.new_tensor(-encoding.loc[0] / scale), 0.5 / scale if self._counts else 0.0
         given = self._rows.offset, self._rows.censored
         offset, side = (None if each is None else torch.tensor(each) for each in given)
         offset = None if offset is None else offset / likelihood.output_unit(encoding)
@@ -86,7 +86,7 @@ class Screening:
                 upper, lower = (likelihood.cdf(fitted, y + each)[0] for each in (half, -half))
                 log_mass = (upper - lower * ~is_zero).clamp(min=1e-12).log()
                 found = log_mass.where(is_zero | self._counts, found)
-            means = code.decode(fitted.mean.numpy())[0]
+            means = encoding.decode(fitted.mean.numpy())[0]
         mean = self._shares @ self._y
         total = 1.0 if self._side.any() else self._shares @ means / mean
         error = (self._shares @ (self._y - means) ** 2 / self._count) ** 0.5 / mean
@@ -114,15 +114,16 @@ class Screening:
     def _features(self, likelihood: Likelihood, batch: Batch) -> list[Floats]:
         """Return a leave-one-out prediction for each head."""
         y, offset = batch.y[:, None], 0.0 if batch.offset is None else batch.offset.numpy()
-        if isinstance(likelihood, Hurdle):
-            response = likelihood._base.response(y.where(y > 0, 1.0))[:, 0].numpy()
+        heads = likelihood.heads(1)
+        if ZERO_HEAD in heads or SIZE_HEAD in heads:
+            response = likelihood.inner.response(y.where(y > 0, 1.0))[:, 0].numpy()
             size = self._predict(self._pilot_above_zero, response)
             zeros = self._pilot.predict((self._y == 0).astype(float))
             logits = scipy.special.logit(zeros.clip(0.02, 0.98))
-            return [size, logits] if likelihood.link == "logit" else [logits.mean() - logits, size]
+            return [size, logits] if ZERO_HEAD in heads else [logits.mean() - logits, size]
         response = likelihood.response(y)[:, 0].numpy() - offset
         centre = self._predict(self._pilot, response)
-        if NOISE_HEAD not in likelihood.heads(1):
+        if NOISE_HEAD not in heads:
             return [centre]
         errors = np.abs(response - centre)
         log_scale = self._pilot.predict(np.log(errors + 0.2 * self._shares @ errors + 1e-12))

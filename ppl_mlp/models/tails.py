@@ -41,7 +41,9 @@ def log_tail(distribution: Distribution, value: Tensor, side: Tensor) -> Tensor:
 
 
 def _known_tail(distribution: Distribution, value: Tensor, side: Tensor) -> Tensor:
-    """Return the tail of one of torch's distributions at a value inside its support."""
+    """Return the tail by a formula, at a value inside the support."""
+    if hasattr(distribution, "log_tail"):
+        return distribution.log_tail(value, side)
     match None if is_users(distribution.cdf) else distribution:
         case distributions.Normal() | distributions.MultivariateNormal():
             return log_ndtr(side * (distribution.mean - value) / distribution.stddev)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, Targets, TaskColumns
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.prediction.classification import class_probabilities
 from ppl_mlp.prediction.regression import mixture_moments
@@ -24,33 +24,22 @@ def summaries(
     components: Distribution,
     levels: Sequence[float],
 ) -> list[Summary]:
-    match targets:
-        case TaskColumns():
-            parts = zip(likelihood.parts(components), targets.parts, strict=True)
-            return [each for (own, part), of in parts for each in summaries(own, of, part, levels)]
-        case ScoredLabels():
-            scores = likelihood.function(components).mean(0)
-            return [(scores.argmax(), targets.classes), *_numbers(scores)]
-        case Labels():
-            by_draw = class_probabilities(components)
-            probs = by_draw.mean(0)
-            entropy = torch.special.entr(probs).sum()
-            information = (entropy - torch.special.entr(by_draw).sum(-1).mean()).clamp(min=0)
-            bounds = (_quantile(by_draw, level) for level in levels)
-            rest = _numbers(probs, entropy, information, *bounds)
-            return [(probs.argmax(), targets.classes), *rest]
-        case Indicators():
-            by_draw = likelihood.function(components)
-            return _numbers(by_draw.mean(0), *(_quantile(by_draw, level) for level in levels))
-    return _of_regression(likelihood, targets, components, levels)
-
-
-def _of_regression(
-    likelihood: ObservationModel,
-    targets: Targets,
-    components: Distribution,
-    levels: Sequence[float],
-) -> list[Summary]:
+    if targets.has_tasks:
+        parts = zip(likelihood.parts(components), targets.parts, strict=True)
+        return [each for (own, part), of in parts for each in summaries(own, of, part, levels)]
+    if targets.is_pseudo:
+        scores = likelihood.function(components).mean(0)
+        return [(scores.argmax(), targets.classes), *_numbers(scores)]
+    if targets.is_labels:
+        by_draw = class_probabilities(components)
+        probs = by_draw.mean(0)
+        entropy = torch.special.entr(probs).sum()
+        information = (entropy - torch.special.entr(by_draw).sum(-1).mean()).clamp(min=0)
+        rest = _numbers(probs, entropy, information, *(_quantile(by_draw, p) for p in levels))
+        return [(probs.argmax(), targets.classes), *rest]
+    if not targets.is_numeric:
+        by_draw = likelihood.function(components)
+        return _numbers(by_draw.mean(0), *(_quantile(by_draw, level) for level in levels))
     mean, epistemic, aleatoric = mixture_moments(likelihood, components).reshape(3, -1)
     loc, scale = mean.new_tensor(targets.loc), mean.new_tensor(targets.scale)
     floor = mean.new_tensor(np.where(likelihood.floored, 0.0, -np.inf))

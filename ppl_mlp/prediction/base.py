@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, Protocol, Self, cast
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -20,8 +20,7 @@ from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats, as_frame, is_named, select
 from ppl_mlp.data.rows import RowOptions, RowValues, scalar
 from ppl_mlp.data.tables.values import ParseOptions
-from ppl_mlp.data.targets import Numbers, Proportions, Targets, describe_impossible, impossible
-from ppl_mlp.models.likelihoods import Tasks
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.models.observation import ObservationModel, log_mixture
 
 Columns = dict[str, np.ndarray]
@@ -55,9 +54,8 @@ class PartOfMixture:
     def __init__(self, whole: Mixture, listed: Tensor | None, task: int | None = None) -> None:
         self._whole, self._listed, self._task = whole, listed, task
         self.draws = whole.draws if listed is None else len(listed)
-        self.columns, self.budget, self.likelihood = whole.columns, whole.budget, whole.likelihood
-        if task is not None:
-            self.likelihood = cast(Tasks, whole.likelihood).likelihoods[task]
+        self.columns, self.budget = whole.columns, whole.budget
+        self.likelihood = whole.likelihood if task is None else whole.likelihood.of_column(task)
 
     def components(self, batch: Batch, draws: Tensor | None = None) -> Distribution:
         if self._listed is not None:
@@ -101,14 +99,15 @@ class Prediction(ABC):
         value that the likelihood cannot give, such as a negative amount, gets -inf and a warning.
         """
         warn_if_reordered(self._index, y=y, censored=censored)
-        if (cells := impossible(self._targets, y)).any():
+        if (cells := self._targets.impossible(y)).any():
             warn(
-                f"{describe_impossible(self._targets, y, cells)}. Such rows have a log density of "
+                f"{self._targets.describe_impossible(y, cells)}. Such rows have a log density of "
                 '-inf. To allow any number, fit with likelihood="heteroscedastic".',
                 DataWarning,
             )
-            possible = select(y, self._targets.columns, "y").astype(object)
-            possible = possible.mask(cells, _possible(self._targets, len(cells))).infer_objects()
+            possible: Any = select(y, self._targets.columns, "y").astype(object)
+            examples = [part.example for part, _ in self._targets.by_column]
+            possible = possible.mask(cells, np.tile(examples, (len(cells), 1))).infer_objects()
             return np.where(cells.any(1), -np.inf, self.log_prob(possible, censored=censored))
         encoded = self._targets.encode(y)
         if len(encoded) != len(self):
@@ -118,7 +117,7 @@ class Prediction(ABC):
             warn(message, DataWarning)
         scored = self._batch._replace(y=torch.from_numpy(encoded), weight=None)
         if censored is not None:
-            if not isinstance(self._targets, Numbers) or encoded.shape[1] > 1:
+            if not self._targets.is_numeric or encoded.shape[1] > 1:
                 raise ValueError("`censored` needs a single numeric target; leave it out.")
             rows = pd.DataFrame(index=range(len(self)))
             given = RowOptions().read(rows, {"censored": censored}, ParseOptions())
@@ -181,7 +180,9 @@ class Prediction(ABC):
         return self._decode(torch.cat(samples, dim=1).numpy())
 
     def _decode(self, values: NDArray[Any]) -> Any:
-        return _floored(self._targets.decode(values), self._mixture.likelihood)
+        """Map `values` to the user's units, and raise them to 0 where the likelihood says so."""
+        found, floored = self._targets.decode(values), self._mixture.likelihood.floored
+        return np.maximum(found, np.where(floored, 0.0, -np.inf)) if np.any(floored) else found
 
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
         """Summarise each row under its own index. Intervals have probability `level`."""
@@ -224,21 +225,6 @@ class Prediction(ABC):
         array = joined.movedim(0, rows_axis).numpy()
         array.flags.writeable = False
         return array
-
-
-def _possible(targets: Targets, rows: int) -> Any:
-    """Return a value that each numeric column's likelihood can give."""
-    parts = [part for part, _ in targets.by_column]
-    return np.tile([0.5 if isinstance(part, Proportions) else 1.0 for part in parts], (rows, 1))
-
-
-def _floored(values: Any, likelihood: ObservationModel) -> Any:
-    """Raise negative `values` to 0, for the outputs or tasks whose likelihood says so."""
-    if isinstance(likelihood, Tasks):
-        return {column: _floored(own, likelihood[column]) for column, own in values.items()}
-    if not np.any(likelihood.floored):
-        return values
-    return np.maximum(values, np.where(likelihood.floored, 0.0, -np.inf))
 
 
 def tails(level: float) -> list[float]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.targets import Indicators, Labels
+from ppl_mlp.data.targets import Labels
 from ppl_mlp.prediction.base import Columns, Prediction, tails
 
 
@@ -27,8 +27,6 @@ def class_probabilities(components: Distribution) -> Tensor:
 class _ByClass(Prediction):
     """Each draw gives a probability or a score for every class."""
 
-    _targets: Labels | Indicators
-
     def _of_draw(self, components: Distribution) -> Tensor:
         """Return those probabilities or scores, as ``(draws, rows, classes)``."""
         return self._mixture.likelihood.function(components)
@@ -36,9 +34,8 @@ class _ByClass(Prediction):
     @property
     def classes(self) -> np.ndarray:
         """Return the label of each column of `probs` or `scores`."""
-        if isinstance(self._targets, Indicators):
-            return pd.Index(self._targets.columns).to_numpy()
-        return self._targets.classes.copy()
+        targets = self._targets
+        return targets.classes.copy() if targets.is_labels else pd.Index(targets.columns).to_numpy()
 
     @property
     def labels(self) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, Targets, TaskColumns
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.prediction.base import Columns, Mixture, PartOfMixture, Prediction
 from ppl_mlp.prediction.classification import (
     ClassPrediction,
@@ -18,16 +18,12 @@ from ppl_mlp.prediction.regression import RegressionPrediction
 
 
 def prediction_of(mixture: Mixture, batch: Batch, targets: Targets) -> Prediction:
-    match targets:
-        case TaskColumns():
-            return TaskPrediction(mixture, batch, targets)
-        case ScoredLabels():
-            return MarginPrediction(mixture, batch, targets)
-        case Labels():
-            return ClassPrediction(mixture, batch, targets)
-        case Indicators():
-            return MultiLabelPrediction(mixture, batch, targets)
-    return RegressionPrediction(mixture, batch, targets)
+    if targets.has_tasks:
+        return TaskPrediction(mixture, batch, targets)
+    if targets.is_labels:
+        return (MarginPrediction if targets.is_pseudo else ClassPrediction)(mixture, batch, targets)
+    kind = RegressionPrediction if targets.is_numeric else MultiLabelPrediction
+    return kind(mixture, batch, targets)
 
 
 class TaskPrediction(Prediction):
@@ -36,8 +32,6 @@ class TaskPrediction(Prediction):
     `function_draws`, `sample` and `cdf` give dicts by column. `log_prob` is joint over the targets
     that a row has.
     """
-
-    _targets: TaskColumns
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self._tasks)
@@ -56,6 +50,9 @@ class TaskPrediction(Prediction):
         if not isinstance(values, Mapping):
             values = dict(zip(self, (v for _, v in self._by_row(values).items()), strict=True))
         return {column: self[column].cdf(own) for column, own in values.items()}
+
+    def _decode(self, values: Any) -> dict[Hashable, Any]:
+        return {column: self[column]._decode(values[..., i]) for i, column in enumerate(self)}
 
     def _summaries(self, level: float) -> Columns:
         each = {column: task._summaries(level) for column, task in self._tasks.items()}

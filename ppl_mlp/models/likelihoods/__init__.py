@@ -1,9 +1,10 @@
 """Likelihoods: how a network's outputs become the distribution of the targets."""
 
+# ruff: noqa: F401
 from collections.abc import Mapping
 
 from ppl_mlp._internal.settings import Registry
-from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Task, role
+from ppl_mlp.models.likelihoods.base import NOISE, NOISE_HEAD, OUTPUT, Likelihood, Task, role
 from ppl_mlp.models.likelihoods.classes import (
     AmongClasses,
     Bernoulli,
@@ -13,17 +14,13 @@ from ppl_mlp.models.likelihoods.classes import (
     Shares,
 )
 from ppl_mlp.models.likelihoods.continuous import (
-    EXCESS_DF,
-    MIN_DF,
-    NOISE,
-    NOISE_HEAD,
     Gaussian,
     Heteroscedastic,
     Laplace,
     LocationScale,
     StudentT,
 )
-from ppl_mlp.models.likelihoods.counts import CONCENTRATION, Counting, NegativeBinomial, Poisson
+from ppl_mlp.models.likelihoods.counts import Counting, NegativeBinomial, Poisson
 from ppl_mlp.models.likelihoods.hurdle import Hurdle
 from ppl_mlp.models.likelihoods.multivariate import MultivariateGaussian
 from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
@@ -33,24 +30,29 @@ from ppl_mlp.models.likelihoods.tasks import Tasks, by_task
 from ppl_mlp.models.likelihoods.warped import Warped
 
 __all__ = [
-    "CONCENTRATION",
-    "EXCESS_DF",
-    "MIN_DF",
-    "NOISE",
-    "NOISE_HEAD",
-    "OUTPUT",
-    "AmongClasses",
-    "Counting",
-    "LocationScale",
-    "LogLink",
-    "Shares",
-    "Task",
-    "by_task",
-    "role",
+    "Bernoulli",
+    "Beta",
+    "Binomial",
+    "Categorical",
+    "Gamma",
+    "Gaussian",
+    "Heteroscedastic",
+    "Hinge",
+    "Hurdle",
+    "Laplace",
+    "Likelihood",
+    "LogNormal",
+    "MultivariateGaussian",
+    "NegativeBinomial",
+    "Ordinal",
+    "Poisson",
+    "StudentT",
+    "Warped",
+    "Weibull",
 ]
 
 OPEN = ("auto", "regression", "classification", *SUPPORTS)
-"""These values leave the likelihood to be chosen from the data."""
+"""The values that leave the likelihood to be chosen from the data."""
 
 LIKELIHOODS: Registry[Likelihood] = Registry(
     "likelihood",

@@ -1,23 +1,26 @@
-"""What every likelihood is."""
+"""The base class of the likelihoods, and the types of their options."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pydantic
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp._internal.settings import Positive
 from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.rows import RowValues
-from ppl_mlp.data.targets import Targets
+from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.observation import NO_OFFSET, NO_TRIALS, ObservationModel
 from ppl_mlp.models.requirements import Unmet
-from ppl_mlp.models.scale_priors import ScalePrior
+from ppl_mlp.models.scale_priors import ScalePrior, parse_scale_prior
 
 OUTPUT, NOISE_HEAD = "output", "log_noise"
 """These name the first head of every likelihood, and a head that scales the noise."""
@@ -27,6 +30,25 @@ Reported = Iterator[tuple[str, Hashable, Floats]]
 """Each item is a parameter's name, the target column that it belongs to, and its draws."""
 Parameters = Mapping[str, Tensor]
 Parameter = ScalePrior | float | Sequence[float]
+
+
+def _plain(value: object) -> object:
+    """Convert arrays, tensors and Series to Python's own numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _numbers_or_prior(value: object) -> object:
+    value = _plain(value)
+    if value is None or isinstance(value, int | float | list | tuple):
+        return value
+    return parse_scale_prior(value)
+
+
+Plain = pydantic.BeforeValidator(_plain)
+OrPrior = pydantic.BeforeValidator(_numbers_or_prior)
+FixedOrLearned = Annotated[Positive | tuple[Positive, ...] | ScalePrior, OrPrior]
+"""The type of an option that is one number, one for each output, or a prior."""
+PerOutput = Annotated[Positive | tuple[Positive, ...] | None, Plain]
 
 
 class Task(NamedTuple):
@@ -50,6 +72,12 @@ class Likelihood(ObservationModel, ABC):
     """These are the requirements of inference methods that this likelihood does not meet."""
     is_binary: ClassVar[bool] = False
     """Whether one head is the logit of two classes, for which a module may give two scores."""
+    is_count: ClassVar[bool] = False
+    """Whether the targets are counts without an upper limit."""
+    encoder: ClassVar[type[Numbers] | None] = None
+    """The encoding that admits this family's values. If None, `distribution` implies one."""
+    _per_output: ClassVar[tuple[str, ...]] = ()
+    """The options that may hold one value for each output."""
 
     @abstractmethod
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
@@ -94,6 +122,20 @@ class Likelihood(ObservationModel, ABC):
         """Return the likelihood that this one wraps, as a hurdle or a warp does, or else itself."""
         return self
 
+    @property
+    def is_symmetric(self) -> bool:
+        """Say whether the noise is symmetric, on the target's own scale or on a warped one."""
+        return self.inner.link_name == "identity"
+
+    @property
+    def short_name(self) -> str:
+        """Name the family in a sentence, such as the account's reasons for choosing it."""
+        return type(self).__name__
+
+    @property
+    def description(self) -> str:
+        return self.short_name
+
     def of_column(self, column: int) -> "Likelihood":
         return self
 
@@ -130,27 +172,21 @@ class Likelihood(ObservationModel, ABC):
 
     def resolve(self, targets: pd.DataFrame) -> "Likelihood":
         """Fill the options that depend on the training targets, and check the others."""
-        for option, values in getattr(self, "__dict__", {}).items():
-            per_output = option in self._per_output and isinstance(values, tuple)
-            if per_output and len(values) != targets.shape[1]:
+        for option in self._per_output:
+            values = getattr(self, option, None)
+            if isinstance(values, tuple) and len(values) != targets.shape[1]:
                 raise ValueError(
                     f"Got {len(values)} {option} levels for {targets.shape[1]} target columns."
                 )
         return self
 
+    def limited_to(self, y: Floats, nonnegative: Mask) -> "Likelihood":
+        """Floor the `nonnegative` columns' predictions at 0, and cap the noise at y's range."""
+        return self
+
     def allowing(self, targets: pd.DataFrame) -> "Likelihood":
         """Lift the floor at 0 from any column that has negative values, or else return `self`."""
         return self
-
-    def _require_one_target(self, targets: pd.DataFrame) -> None:
-        if targets.shape[1] > 1:
-            raise ValueError(
-                f"{type(self).__name__} takes one target, and y has {targets.shape[1]}. Give each "
-                f"column its own likelihood, as in {{column: {type(self).__name__}()}}."
-            )
-
-    _per_output: ClassVar[tuple[str, ...]] = ()
-    """These options may hold one value for each output."""
 
     def for_outputs(self, outputs: int) -> "Likelihood":
         """Return the likelihood that serves a target of so many columns."""
@@ -160,11 +196,19 @@ class Likelihood(ObservationModel, ABC):
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
     ) -> tuple["Likelihood", Targets]:
         """Return the likelihood of the encoded targets, and the encoding learned from them."""
+        if self.encoder:
+            encoding = self.encoder.learn(targets)
+            y = encoding.encode(targets)
+            return self.centred(y, rows) if standardize else self, encoding
         outputs = targets.shape[1]
         heads = torch.zeros(1, sum(self.heads(outputs).values()))
         with unvalidated():
             example = self.given(heads, dict.fromkeys(self.priors(), torch.ones(1, outputs)))
         return self, self.encoding_for(example, targets)
+
+    def centred(self, y: Floats, rows: RowValues) -> "Likelihood":
+        """Fill the options that make an output of 0 typical of `y`, the targets of `encoder`."""
+        return self
 
     def output_unit(self, encoding: Targets) -> float:
         """Return the size of one unit of the head `OUTPUT`, in the units of an offset."""
@@ -193,6 +237,27 @@ class Likelihood(ObservationModel, ABC):
     def response(self, y: Tensor) -> Tensor:
         """Map targets ``(rows, outputs)`` to the scale of the head `OUTPUT`, for a linear fit."""
         return y
+
+
+class Wrapper(Likelihood):
+    """Builds on the likelihood `base`, whose parameters it shares. It takes one target."""
+
+    base: Any
+
+    @property
+    def inner(self) -> Any:
+        return self.base
+
+    def parameters(self) -> dict[str, Parameter]:
+        return self.base.parameters()
+
+    def resolve(self, targets: pd.DataFrame) -> Likelihood:
+        if targets.shape[1] > 1:
+            raise ValueError(
+                f"{type(self).__name__} takes one target, and y has {targets.shape[1]}. Give each "
+                f"column its own likelihood, as in {{column: {type(self).__name__}()}}."
+            )
+        return replace(self, base=self.base.resolve(targets))  # type: ignore[type-var]
 
 
 def role(name: str) -> str:

@@ -17,9 +17,16 @@ from ppl_mlp._internal.settings import Auto, Positive, settings
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, SoftLabels, Targets
-from ppl_mlp.models.distributions import Margins, SoftCategorical
-from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters, Reported
-from ppl_mlp.models.likelihoods.options import OrPrior, Plain
+from ppl_mlp.models.distributions import Shape, SoftCategorical, Unchecked
+from ppl_mlp.models.likelihoods.base import (
+    OUTPUT,
+    Likelihood,
+    OrPrior,
+    Parameter,
+    Parameters,
+    Plain,
+    Reported,
+)
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.scale_priors import LogNormal, ScalePrior
 
@@ -125,6 +132,34 @@ class Shares(Categorical):
 
     def support(self, distribution: Distribution) -> constraints.Constraint:
         return constraints.unit_interval
+
+
+class Margins(Unchecked):
+    """The hinge pseudo-likelihood of a class index, given ``(..., units)`` `margins`."""
+
+    def __init__(self, margins: Tensor, penalty: float) -> None:
+        super().__init__(margins.shape[:-1])
+        self.margins, self.penalty = margins, penalty
+
+    @staticmethod
+    def signs(labels: Tensor, units: int) -> Tensor:
+        """Return 1 for each label's unit and -1 for the rest. A single unit stands for class 1."""
+        own = torch.arange(units, device=labels.device) + (units == 1)
+        return 2 * (labels[..., None] == own).to(labels.dtype) - 1
+
+    @property
+    def scores(self) -> Tensor:
+        """Return one score for each class, as ``(..., classes)``."""
+        margins = self.margins
+        return margins if margins.shape[-1] > 1 else torch.cat([-margins, margins], dim=-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        signs = self.signs(value, self.margins.shape[-1])
+        return -self.penalty * (1 - signs * self.margins).relu().sum(-1)
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        """Return the class with the highest score, since there is no noise to draw."""
+        return self.scores.argmax(-1).expand(self._extended_shape(sample_shape))
 
 
 @settings

@@ -7,23 +7,25 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal.settings import NonNegative, Positive, settings
-from ppl_mlp.data.checks import Floats, as_numbers
+from ppl_mlp.data.checks import Floats, Mask, as_numbers
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.likelihoods.base import (
     NOISE,
     NOISE_HEAD,
     OUTPUT,
+    FixedOrLearned,
     Likelihood,
+    OrPrior,
     Parameter,
     Parameters,
+    PerOutput,
+    Plain,
     Reported,
 )
-from ppl_mlp.models.likelihoods.options import FixedOrLearned, OrPrior, PerOutput, Plain
 from ppl_mlp.models.scale_priors import LogNormal, ScalePrior
 
 EXCESS_DF = "excess_df"
@@ -45,12 +47,17 @@ class LocationScale(Likelihood):
     noise: FixedOrLearned = field(default=LogNormal(-1.5, 1.5), kw_only=False)
     nonnegative: _Flags = field(default=False, repr=False, compare=False)
 
-    link_name = "identity"
+    link_name, short_name = "identity", "symmetric noise"
     _per_output: ClassVar[tuple[str, ...]] = ("noise", "rounding", "nonnegative", "ceiling")
 
     @property
     def floored(self) -> bool | tuple[bool, ...]:
         return self.nonnegative
+
+    def limited_to(self, y: Floats, nonnegative: Mask) -> Self:
+        if not nonnegative.any():
+            return self
+        return replace(self, nonnegative=bool(nonnegative.all()) or tuple(nonnegative.tolist()))
 
     def allowing(self, targets: pd.DataFrame) -> Likelihood:
         if not np.any(self.nonnegative):
@@ -83,7 +90,7 @@ class LocationScale(Likelihood):
         encoding = Numbers.learn(targets, standardize=standardize, rows=rows)
         return self.standardized(encoding.scale), encoding
 
-    def standardized(self, scale: NDArray[np.float64]) -> Self:
+    def standardized(self, scale: Floats) -> Self:
         """Return the same likelihood for targets that were divided by `scale`."""
         if isinstance(self.noise, ScalePrior):
             return self
@@ -115,7 +122,7 @@ class Gaussian(LocationScale):
 
     rounding: Annotated[NonNegative | tuple[NonNegative, ...], Plain] = 0.0
 
-    def standardized(self, scale: NDArray[np.float64]) -> Self:
+    def standardized(self, scale: Floats) -> Self:
         rounding = tuple(np.asarray(self.rounding) / scale)
         return replace(LocationScale.standardized(self, scale), rounding=rounding)
 
@@ -166,7 +173,11 @@ class Heteroscedastic(LocationScale):
         is_centred = type(self) is Heteroscedastic and not np.any(self.floored)
         return Likelihood.head_signs(self, outputs) | ({NOISE_HEAD: None} if is_centred else {})
 
-    def standardized(self, scale: NDArray[np.float64]) -> Self:
+    def limited_to(self, y: Floats, nonnegative: Mask) -> Self:
+        floored, ranges = LocationScale.limited_to(self, y, nonnegative), np.ptp(y, axis=0)
+        return replace(floored, ceiling=tuple(ranges)) if ranges.all() else floored
+
+    def standardized(self, scale: Floats) -> Self:
         ceiling = self.ceiling and tuple(np.asarray(self.ceiling) / scale)
         return replace(LocationScale.standardized(self, scale), ceiling=ceiling)
 

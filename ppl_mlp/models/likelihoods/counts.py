@@ -5,20 +5,37 @@ from dataclasses import field, replace
 from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 import pyro.distributions as dist
 from torch import Tensor
 
 from ppl_mlp._internal.settings import Positive, settings
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues, mean_and_sd
-from ppl_mlp.data.targets import Counts, Targets
-from ppl_mlp.models.distributions import PreciseNegativeBinomial, PrecisePoisson
-from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.data.targets import Counts
+from ppl_mlp.models.likelihoods.base import (
+    FixedOrLearned,
+    Likelihood,
+    Parameter,
+    Parameters,
+    PerOutput,
+)
 from ppl_mlp.models.likelihoods.links import limited
-from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
 from ppl_mlp.models.scale_priors import LogNormal
 
 CONCENTRATION = "concentration"
+
+
+# In single precision, the log factorial of a count in the thousands is off by 0.01.
+
+
+class PrecisePoisson(dist.Poisson):
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value.double())
+
+
+class PreciseNegativeBinomial(dist.NegativeBinomial):
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value.double())
 
 
 @settings
@@ -31,18 +48,13 @@ class Counting(Likelihood):
     baseline: PerOutput = None
     high: Positive | None = None
 
-    link_name, has_odds = "log", False
+    link_name, encoder, is_count, has_odds = "log", Counts, True, False
     _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Targets]:
-        encoding = Counts.learn(targets)
+    def centred(self, y: Floats, rows: RowValues) -> Likelihood:
         exposure = 1.0 if rows.offset is None else mean_and_sd(np.exp(rows.offset), rows.weight)[0]
-        means = mean_and_sd(encoding.encode(targets), rows.weight)[0]
-        means = means.clip(min=0.5 / len(targets)) / exposure
-        from_data = standardize and self.baseline is None
-        return replace(self, baseline=tuple(means)) if from_data else self, encoding
+        means = mean_and_sd(y, rows.weight)[0].clip(min=0.5 / len(y)) / exposure
+        return replace(self, baseline=self.baseline or tuple(means))
 
     def _log_mean(self, heads: Tensor) -> Tensor:
         heads = heads.double()
@@ -71,6 +83,8 @@ class NegativeBinomial(Counting):
     """
 
     concentration: FixedOrLearned = field(default=LogNormal(2.0, 2.0), kw_only=False)
+
+    short_name = "negative binomial"
 
     def parameters(self) -> dict[str, Parameter]:
         return {CONCENTRATION: self.concentration}

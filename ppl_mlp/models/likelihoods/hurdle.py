@@ -4,7 +4,8 @@
 import math
 from collections.abc import Hashable
 from dataclasses import field, replace
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,15 +13,22 @@ import pydantic
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints, kl_divergence
+from torch.distributions import constraints, kl_divergence
 from torch.nn.functional import logsigmoid
 
 from ppl_mlp._internal.settings import Positive, Registry, settings
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues
 from ppl_mlp.data.targets import Amounts, Counts, Targets
-from ppl_mlp.models.distributions import ZeroHurdle
-from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameter, Parameters, Reported
+from ppl_mlp.models.cdfs import is_discrete
+from ppl_mlp.models.distributions import Shape, Unchecked
+from ppl_mlp.models.likelihoods.base import (
+    OUTPUT,
+    Likelihood,
+    Parameters,
+    Reported,
+    Wrapper,
+)
 from ppl_mlp.models.likelihoods.counts import Counting, NegativeBinomial, Poisson
 from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
 from ppl_mlp.models.tails import log1mexp
@@ -29,8 +37,9 @@ ZERO_HEAD, SIZE_HEAD = "zero", "size"
 
 LARGEST_LOG_EVENTS = 40.0
 """The logarithm of the expected number of events is kept within this of 0, against overflow."""
+_REDRAWS = 100
 _FEWEST_ZEROS = 1e-3
-"""Rows without a zero are taken to have this share of them, so that the rate is finite."""
+"""The share of zeros is taken to be at least this, so that the rate of events is finite."""
 
 _AMOUNTS: dict[str, type[Likelihood]] = {
     "gamma": Gamma,
@@ -39,11 +48,53 @@ _AMOUNTS: dict[str, type[Likelihood]] = {
 }
 _COUNTS: dict[str, type[Likelihood]] = {"poisson": Poisson, "negative_binomial": NegativeBinomial}
 _BASES: Registry[Likelihood] = Registry("base of a hurdle", Counting | LogLink, _AMOUNTS | _COUNTS)
-_Base = Annotated[Likelihood | str, pydantic.BeforeValidator(_BASES.parse)]
+_Base = Annotated[Any, pydantic.BeforeValidator(_BASES.parse)]
+
+
+class ZeroHurdle(Unchecked):
+    """Gives 0 with the probability that `logits` say, and else a value of `base` other than 0."""
+
+    def __init__(self, logits: Tensor, base: Any) -> None:
+        super().__init__(np.broadcast_shapes(logits.shape, base.batch_shape))
+        self.logits, self.base, self.truncated = logits, base, is_discrete(base)
+        self.support = base.support if self.truncated else constraints.nonnegative
+
+    @cached_property
+    def log_kept(self) -> Tensor:
+        """Return the log of the probability that `base` is not 0."""
+        zero = self.logits.new_zeros(())
+        return (-self.base.log_prob(zero).expm1()).log() if self.truncated else zero
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        above = self.base.log_prob(value.where(value > 0, 1.0)) - self.log_kept
+        return torch.where(value > 0, logsigmoid(-self.logits) + above, logsigmoid(self.logits))
+
+    def moments_above_zero(self) -> tuple[Tensor, Tensor]:
+        """Return the first two raw moments of a value that is not 0."""
+        mean, kept = self.base.mean, self.log_kept.exp()
+        return mean / kept, (self.base.variance + mean**2) / kept
+
+    @property
+    def mean(self) -> Tensor:
+        return (-self.logits).sigmoid() * self.moments_above_zero()[0]
+
+    @property
+    def variance(self) -> Tensor:
+        return (-self.logits).sigmoid() * self.moments_above_zero()[1] - self.mean**2
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        """Redraw the zeros of a truncated count. Where they persist, 1 is almost certain."""
+        values = self.base.sample(sample_shape)
+        for _ in range(_REDRAWS if self.truncated else 0):
+            if not (values == 0).any():
+                break
+            values = values.where(values > 0, self.base.sample(sample_shape))
+        values = values.clamp(min=1) if self.truncated else values
+        return values * (torch.rand_like(values) > self.logits.sigmoid())
 
 
 @settings
-class Hurdle(Likelihood):
+class Hurdle(Wrapper):
     """A second head gives the logit of an exact zero, and `base` models the other values.
 
     `base` is a positive likelihood, or one of counts, which is then truncated at zero. An offset
@@ -63,17 +114,24 @@ class Hurdle(Likelihood):
     link_name, has_odds = "log", False
 
     def __post_init__(self) -> None:
-        if self.link == "poisson" and isinstance(self._base, Counting):
+        if self.link == "poisson" and self.base.is_count:
             raise ValueError(
-                f'Got link="poisson" with the base {type(self._base).__name__}; expected one of '
+                f'Got link="poisson" with the base {type(self.base).__name__}; expected one of '
                 f'amounts: {", ".join(_AMOUNTS)}. For counts, use likelihood="negative_binomial".'
             )
 
     @property
     def _base(self) -> Likelihood:
-        return _BASES.parse(self.base)
+        return self.base
 
-    inner = _base
+    @property
+    def short_name(self) -> str:
+        return f"zeros plus {self.base.short_name}"
+
+    @property
+    def description(self) -> str:
+        falls = " that falls with the exposure" if self.link == "poisson" else ""
+        return f"a hurdle, with a chance of exactly 0{falls}, and {self.base.short_name} above 0"
 
     def heads(self, outputs: int) -> dict[str, int]:
         return {OUTPUT: outputs, ZERO_HEAD if self.link == "logit" else SIZE_HEAD: outputs}
@@ -81,29 +139,22 @@ class Hurdle(Likelihood):
     def head_signs(self, outputs: int) -> dict[str, int | None]:
         return {head: -1 if head == ZERO_HEAD else 1 for head in self.heads(outputs)}
 
-    def parameters(self) -> dict[str, Parameter]:
-        return self._base.parameters()
-
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         own, logits = heads.chunk(2, dim=-1)
         if self.link == "poisson":
             log_events, size = own + math.log(self.rate or 1.0), logits
             logits, log_events_if_any = _events(log_events)
             own = size + log_events_if_any / self._spread
-        return ZeroHurdle(logits.squeeze(-1), self._base.distribution(own, parameters))
+        return ZeroHurdle(logits.squeeze(-1), self.base.distribution(own, parameters))
 
     @property
     def _spread(self) -> float:
-        return float(np.ravel(getattr(self._base, "spread", None) or 1.0)[0])
-
-    def resolve(self, targets: pd.DataFrame) -> Likelihood:
-        self._require_one_target(targets)
-        return replace(self, base=self._base.resolve(targets))
+        return float(np.ravel(getattr(self.base, "spread", None) or 1.0)[0])
 
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
     ) -> tuple[Likelihood, Targets]:
-        encoding = (Counts if isinstance(self.base, Counting) else Amounts).learn(targets)
+        encoding = (Counts if self.base.is_count else Amounts).learn(targets)
         if not (above := encoding.encode(targets)[:, 0] > 0).any():
             raise ValueError("y is 0 in every row; a hurdle needs some positive values.")
         rate = self.rate
@@ -112,11 +163,11 @@ class Hurdle(Likelihood):
             zeros = max(np.average(~above, weights=rows.weight), _FEWEST_ZEROS)
             rate = rate or -math.log(zeros) / np.average(np.exp(offset), weights=rows.weight)
             rows = rows._replace(offset=_events(torch.tensor(offset + math.log(rate)))[1].numpy())
-        base, _ = self._base.encoding(targets[above], standardize, rows.take(above))
+        base, _ = self.base.encoding(targets[above], standardize, rows.take(above))
         return replace(self, base=base, rate=rate), encoding
 
     def link_units(self, encoding: Targets) -> Floats:
-        return np.ones(1) if self.link == "poisson" else self._base.link_units(encoding)
+        return np.ones(1) if self.link == "poisson" else self.base.link_units(encoding)
 
     def predictors(self, encoding: Targets, in_task: bool) -> dict[Hashable, Floats]:
         head, unit = (ZERO_HEAD, 1.0) if self.link == "logit" else (SIZE_HEAD, self._spread)
@@ -125,15 +176,12 @@ class Hurdle(Likelihood):
         return found
 
     def reported(self, site: str, draws: Floats, encoding: Targets) -> Reported:
-        return self._base.reported(site, draws, encoding)
+        return self.base.reported(site, draws, encoding)
 
     def response(self, y: Tensor) -> Tensor:
         if self.link == "poisson":
             return (((y > 0).to(y) + 0.5) / (self.rate or 1.0)).log()
-        return self._base.response(y).where(y > 0, 0.0)
-
-    def support(self, distribution: Distribution) -> constraints.Constraint:
-        return constraints.nonnegative
+        return self.base.response(y).where(y > 0, 0.0)
 
     def measure(self, distribution: ZeroHurdle) -> str:
         return "mass" if distribution.truncated else "mass at 0, density above"
@@ -142,19 +190,19 @@ class Hurdle(Likelihood):
         """A truncated count's information in its natural parameter is its variance."""
         zeros = kl_divergence(*(dist.Bernoulli(logits=each.logits) for each in (p, q)))
         if not p.truncated:
-            return zeros + (-p.logits).sigmoid() * self._base.divergence(p.base, q.base)
+            return zeros + (-p.logits).sigmoid() * self.base.divergence(p.base, q.base)
         here, there = (b.logits if hasattr(b, "logits") else b.rate.log() for b in (p.base, q.base))
         first, second = p.moments_above_zero()
         return zeros + (-p.logits).sigmoid() * (second - first**2) * (there - here) ** 2 / 2
 
     def cdf(self, distribution: ZeroHurdle, value: Tensor) -> Tensor:
-        above = (1 - self._base.cdf(distribution.base, value)) / distribution.log_kept.exp()
+        above = (1 - self.base.cdf(distribution.base, value)) / distribution.log_kept.exp()
         return (1 - (-distribution.logits).sigmoid() * above.clamp(max=1)) * (value >= 0)
 
     def _log_tail(self, distribution: ZeroHurdle, value: Tensor, side: Tensor) -> Tensor:
         log_zero, log_rest = logsigmoid(distribution.logits), logsigmoid(-distribution.logits)
         past_zero = value >= 1 if distribution.truncated else value > 0
-        tail = self._base.log_tail(distribution.base, value.where(past_zero, 1.0), side)
+        tail = self.base.log_tail(distribution.base, value.where(past_zero, 1.0), side)
         if distribution.truncated:  # The base's own zeros leave its lower tail.
             log_own_zero = distribution.base.log_prob(value.new_zeros(()))
             tail = tail.where(side > 0, tail + log1mexp(log_own_zero - tail))

@@ -1,5 +1,7 @@
 """A likelihood of several real targets whose noise is correlated."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
@@ -10,15 +12,31 @@ from torch.nn.functional import pad
 from ppl_mlp._internal.settings import settings
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Targets
-from ppl_mlp.models.distributions import UnrolledMultivariateNormal
-from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters, Reported
-from ppl_mlp.models.likelihoods.continuous import NOISE, LocationScale
+from ppl_mlp.models.likelihoods.base import NOISE, Likelihood, Parameter, Parameters, Reported
+from ppl_mlp.models.likelihoods.continuous import LocationScale
 from ppl_mlp.models.scale_priors import LogNormal
 
 PARTIAL_ODDS, CORRELATION = "partial_odds", "correlation"
 
 _NEARLY_UNIFORM = LogNormal(0.0, 1.6)
 """A uniform correlation has logistic log odds, which this Gaussian matches around its centre."""
+
+
+class UnrolledMultivariateNormal(dist.MultivariateNormal):
+    """Solves its triangular system by forward substitution, which the compiled path can trace."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        root, rest, terms = self.scale_tril, value - self.loc, []
+        for i in range(size := self.event_shape[0]):
+            z = rest[..., 0] / root[..., i, i]
+            terms.append(-0.5 * z * z - root[..., i, i].log())
+            if i + 1 < size:
+                rest = rest[..., 1:] - z[..., None] * root[..., i + 1 :, i]
+        return sum(terms[1:], terms[0]) - size * math.log(2 * math.pi) / 2
+
+    def with_precision(self, precision: Tensor) -> "UnrolledMultivariateNormal":
+        root = self.scale_tril * precision.to(self.loc).rsqrt()[:, None, None]
+        return UnrolledMultivariateNormal(self.loc, scale_tril=root, validate_args=False)
 
 
 @settings

@@ -5,7 +5,6 @@ from dataclasses import field, replace
 from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
@@ -16,11 +15,17 @@ from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 from ppl_mlp.data.targets import Positives, Targets
 from ppl_mlp.models import scale_priors
-from ppl_mlp.models.distributions import PreciseGamma, PreciseWeibull
-from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters, Reported
-from ppl_mlp.models.likelihoods.continuous import NOISE
+from ppl_mlp.models.distributions import Shape, Unchecked
+from ppl_mlp.models.likelihoods.base import (
+    NOISE,
+    FixedOrLearned,
+    Likelihood,
+    Parameter,
+    Parameters,
+    PerOutput,
+    Reported,
+)
 from ppl_mlp.models.likelihoods.links import limited
-from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
 from ppl_mlp.models.tails import log1mexp
 
 _INVERSE_SHAPE = "inverse_shape"
@@ -40,7 +45,7 @@ class LogLink(Likelihood):
     spread: PerOutput = None
     high: Positive | None = None
 
-    link_name = "log"
+    link_name, encoder = "log", Positives
     _per_output: ClassVar[tuple[str, ...]] = ("noise", "baseline", "spread")
 
     def parameters(self) -> dict[str, Parameter]:
@@ -48,17 +53,11 @@ class LogLink(Likelihood):
             return {NOISE: self.noise}
         return {NOISE: (np.asarray(self.noise) / np.asarray(self.spread or 1.0)).tolist()}
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Targets]:
-        encoding = Positives.learn(targets)
-        logs = np.log(encoding.encode(targets))
-        if not standardize:
-            return self, encoding
+    def centred(self, y: Floats, rows: RowValues) -> Likelihood:
         offset = 0 if rows.offset is None else rows.offset[:, None]
-        mean, sd = mean_and_sd(logs - offset, rows.weight)
+        mean, sd = mean_and_sd(np.log(y) - offset, rows.weight)
         spread = self.spread or tuple(np.where(sd > 1e-6, sd.clip(max=1), 1.0))
-        return replace(self, baseline=self.baseline or tuple(np.exp(mean)), spread=spread), encoding
+        return replace(self, baseline=self.baseline or tuple(np.exp(mean)), spread=spread)
 
     def link_units(self, encoding: Targets | None) -> Floats:
         return np.ravel(self.spread or 1.0)
@@ -85,8 +84,18 @@ class LogNormal(LogLink):
     Predictions are of the target itself, so `mean` is its arithmetic mean. See `LogLink`.
     """
 
+    short_name = "log-normal"
+
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return dist.LogNormal(*self._log_centre_and_noise(heads, parameters[NOISE]))
+
+
+class PreciseGamma(dist.Gamma):
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value.double())
+
+    def with_precision(self, precision: Tensor) -> "PreciseGamma":
+        return PreciseGamma(self.concentration * precision, self.rate * precision, False)
 
 
 @settings
@@ -96,9 +105,52 @@ class Gamma(LogLink):
     `noise` is the coefficient of variation, so the gamma's shape is ``1 / noise**2``.
     """
 
+    short_name = "gamma"
+
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         log_mean, noise = self._log_centre_and_noise(heads.double(), parameters[NOISE].double())
         return PreciseGamma(noise**-2, noise**-2 * (-log_mean).exp())
+
+
+class PreciseWeibull(Unchecked):
+    """A Weibull distribution that works with logarithms throughout. Its shape is ``1 / noise``."""
+
+    support = constraints.positive
+
+    def __init__(self, log_scale: Tensor, noise: Tensor) -> None:
+        super().__init__(np.broadcast_shapes(log_scale.shape, noise.shape))
+        self.log_scale, self.noise = log_scale, noise
+
+    def log_hazard(self, value: Tensor) -> Tensor:
+        """Return the logarithm of the cumulative hazard up to `value`."""
+        return (value.double().log() - self.log_scale) / self.noise
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        z = self.log_hazard(value)
+        return z - z.exp() - self.noise.log() - value.double().log()
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return -(-self.log_hazard(value).exp()).expm1()
+
+    def log_tail(self, value: Tensor, side: Tensor) -> Tensor:
+        log_survival = -self.log_hazard(value).exp()
+        return torch.where(side > 0, log_survival, log1mexp(log_survival))
+
+    def capped_mean(self, cap: Tensor) -> Tensor:
+        return self.mean * torch.special.gammainc(self.noise, self.log_hazard(cap).exp())
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.log_scale + (1 + self.noise).lgamma()).exp()
+
+    @property
+    def variance(self) -> Tensor:
+        log_ratio = (1 + 2 * self.noise).lgamma() - 2 * (1 + self.noise).lgamma()
+        return self.mean**2 * log_ratio.expm1()
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        hazard = self.log_scale.new_empty(self._extended_shape(sample_shape)).exponential_()
+        return (self.log_scale + self.noise * hazard.log()).exp().detach()
 
 
 @settings
@@ -125,8 +177,3 @@ class Weibull(LogLink):
         ratio, shift = p.noise / q.noise, (p.log_scale - q.log_scale) / q.noise
         hazard = (shift + (1 + ratio).lgamma()).exp()
         return hazard - 1 - shift - ratio.log() + np.euler_gamma * (ratio - 1)
-
-    def _log_tail(self, distribution: PreciseWeibull, value: Tensor, side: Tensor) -> Tensor:
-        log_survival = -distribution.log_hazard(value.where(value > 0, 1.0)).exp()
-        upper = log_survival.where(value > 0, 0.0)
-        return torch.where(side > 0, upper, log1mexp(log_survival).where(value > 0, -torch.inf))

@@ -1,17 +1,16 @@
 """Likelihoods of successes out of trials, and of shares between 0 and 1."""
 
 # mypy: disable-error-code="override"
-import math
 from dataclasses import field, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 import pyro.distributions as dist
-import scipy.special
 import torch
+from scipy.special import betainc
 from torch import Tensor
 from torch.distributions import Distribution, constraints
+from torch.nn.functional import logsigmoid
 
 from ppl_mlp._internal.settings import settings
 from ppl_mlp.data.batch import Batch
@@ -19,10 +18,14 @@ from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import RowValues, mean_and_sd
 from ppl_mlp.data.targets import Counts, Proportions, Targets
 from ppl_mlp.models.cdfs import by_scipy
-from ppl_mlp.models.distributions import PreciseBeta, PreciseBinomial
-from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters
+from ppl_mlp.models.likelihoods.base import (
+    FixedOrLearned,
+    Likelihood,
+    Parameter,
+    Parameters,
+    PerOutput,
+)
 from ppl_mlp.models.likelihoods.counts import CONCENTRATION
-from ppl_mlp.models.likelihoods.options import FixedOrLearned, PerOutput
 from ppl_mlp.models.scale_priors import LogNormal
 from ppl_mlp.models.tails import beta_tail
 
@@ -39,11 +42,13 @@ class LogitLink(Likelihood):
     link_name = "logit"
     _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
 
-    def _centred(self, odds: Floats, standardize: bool, rows: RowValues) -> Self:
-        if not standardize or self.baseline is not None:
-            return self
+    def centred(self, y: Floats, rows: RowValues) -> Likelihood:
         offset = 0.0 if rows.offset is None else mean_and_sd(rows.offset, rows.weight)[0]
-        return replace(self, baseline=tuple(odds / np.exp(offset)))
+        return replace(self, baseline=self.baseline or tuple(self._odds(y, rows) / np.exp(offset)))
+
+    def _odds(self, y: Floats, rows: RowValues) -> Floats:
+        mean = mean_and_sd(y, rows.weight)[0]
+        return mean / (1 - mean)
 
     def _logits(self, heads: Tensor) -> Tensor:
         heads = heads.double()
@@ -53,6 +58,17 @@ class LogitLink(Likelihood):
         return y.logit(eps=0.02) - y.new_tensor(self.baseline or 1.0).log()
 
 
+class PreciseBinomial(dist.Binomial):
+    def log_prob(self, value: Tensor) -> Tensor:
+        successes, trials = value.double(), self.total_count
+        failures = trials - successes
+        ways = (trials + 1).lgamma() - (successes + 1).lgamma() - (failures + 1).lgamma()
+        return ways + successes * logsigmoid(self.logits) + failures * logsigmoid(-self.logits)
+
+    def log_tail(self, value: Tensor, side: Tensor) -> Tensor:
+        return beta_tail(value.double() + 1, self.total_count - value, self.logits, -side)
+
+
 @settings
 class Binomial(LogitLink):
     """The target counts successes out of `fit`'s `trials`, and the network gives their log odds.
@@ -60,7 +76,7 @@ class Binomial(LogitLink):
     If `baseline` is None it is the training rows' odds, or 1 with ``standardize=False``.
     """
 
-    takes_trials = True
+    encoder, takes_trials = Counts, True
 
     def check_rows(self, rows: Batch, targets: Targets) -> None:
         Likelihood.check_rows(self, rows, targets)
@@ -85,14 +101,10 @@ class Binomial(LogitLink):
             distribution = PreciseBinomial(trials, logits=logits, validate_args=False)
         return Likelihood.for_rows(self, distribution, rows, row_dims)
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Targets]:
-        encoding = Counts.learn(targets)
+    def _odds(self, y: Floats, rows: RowValues) -> Floats:
         trials = 1.0 if rows.trials is None else mean_and_sd(rows.trials, rows.weight)[0]
-        successes, least = mean_and_sd(encoding.encode(targets), rows.weight)[0], 0.5 / len(targets)
-        odds = successes.clip(min=least) / (trials - successes).clip(min=least)
-        return self._centred(odds, standardize, rows), encoding
+        successes, least = mean_and_sd(y, rows.weight)[0], 0.5 / len(y)
+        return successes.clip(min=least) / (trials - successes).clip(min=least)
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         """Return the distribution of one trial, to which `for_rows` gives each row's number."""
@@ -109,14 +121,24 @@ class Binomial(LogitLink):
     def cdf(self, distribution: PreciseBinomial, value: Tensor) -> Tensor:
         trials, count = distribution.total_count, value.floor()
         failure = (-distribution.logits).sigmoid()
-        inside = _betainc((trials - count).clamp(min=1), count.clamp(min=0) + 1, failure)
+        inside = by_scipy(betainc, (trials - count).clamp(min=1), count.clamp(min=0) + 1, failure)
         return inside.masked_fill(count >= trials, 1.0).masked_fill(count < 0, 0.0)
 
-    def _log_tail(self, distribution: PreciseBinomial, value: Tensor, side: Tensor) -> Tensor:
-        trials, count = distribution.total_count, value.floor().double()
-        a, b = count.clamp(min=0) + 1, (trials - count).clamp(min=1)
-        found = beta_tail(a, b, distribution.logits, -side)
-        return _at_the_ends(found, count < 0, count >= trials, side)
+
+class PreciseBeta(dist.Beta):
+    def log_prob(self, value: Tensor) -> Tensor:
+        a, b, value = self.concentration1, self.concentration0, value.double()
+        log_beta = a.lgamma() + b.lgamma() - (a + b).lgamma()
+        return (a - 1) * value.log() + (b - 1) * (-value).log1p() - log_beta
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """Stay strictly between 0 and 1, in single precision too."""
+        single = torch.finfo(torch.float32)
+        return super().sample(sample_shape).clamp(single.tiny, 1 - single.eps)
+
+    def log_tail(self, value: Tensor, side: Tensor) -> Tensor:
+        logit = value.double().log() - (-value.double()).log1p()
+        return beta_tail(self.concentration1, self.concentration0, logit, side)
 
 
 @settings
@@ -129,15 +151,10 @@ class Beta(LogitLink):
 
     concentration: FixedOrLearned = field(default=LogNormal(2.0, 2.0), kw_only=False)
 
+    encoder = Proportions
+
     def parameters(self) -> dict[str, Parameter]:
         return {CONCENTRATION: self.concentration}
-
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
-    ) -> tuple[Likelihood, Targets]:
-        encoding = Proportions.learn(targets)
-        mean = mean_and_sd(encoding.encode(targets), rows.weight)[0]
-        return self._centred(mean / (1 - mean), standardize, rows), encoding
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         logits, total = self._logits(heads), parameters[CONCENTRATION].double().squeeze(-1)
@@ -145,24 +162,8 @@ class Beta(LogitLink):
         return PreciseBeta(*shapes, validate_args=False)
 
     def cdf(self, distribution: PreciseBeta, value: Tensor) -> Tensor:
-        return _betainc(distribution.concentration1, distribution.concentration0, value.clamp(0, 1))
+        shapes = distribution.concentration1, distribution.concentration0
+        return by_scipy(betainc, *shapes, value.clamp(0, 1))
 
     def quantile(self, distribution: PreciseBeta, level: float) -> Tensor:
         return LogitLink.quantile(self, distribution, level).clamp(0, 1)
-
-    def _log_tail(self, distribution: PreciseBeta, value: Tensor, side: Tensor) -> Tensor:
-        below, above = value <= 0, value >= 1
-        inner = value.double().where(~(below | above), 0.5)
-        shapes = distribution.concentration1, distribution.concentration0
-        found = beta_tail(*shapes, inner.log() - (-inner).log1p(), side)
-        return _at_the_ends(found, below, above, side)
-
-
-def _betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    return by_scipy(scipy.special.betainc, a, b, x)
-
-
-def _at_the_ends(log_tail: Tensor, below: Tensor, above: Tensor, side: Tensor) -> Tensor:
-    """Correct `log_tail` for values that are `below` or `above` all the mass."""
-    is_empty = torch.where(side > 0, above, below)
-    return log_tail.where(~(below | above), 0.0).where(~is_empty, -math.inf)

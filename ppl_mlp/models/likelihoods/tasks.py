@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="override"
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -40,10 +40,16 @@ class Tasks(Likelihood):
             )
 
     def __getitem__(self, column: Hashable) -> Likelihood:
-        return dict(zip(self.columns, self.likelihoods, strict=True))[column]
+        return by_task(self)[column]
 
     def __repr__(self) -> str:
-        return repr({column: self[column] for column in self.columns})
+        return repr(by_task(self))
+
+    def split(self, targets: pd.DataFrame) -> Iterator[tuple[Any, pd.DataFrame, Any]]:
+        """Yield each task's likelihood, the targets that it has, and a mask of their rows."""
+        for column, likelihood in by_task(self).items():
+            present = targets[column].notna().to_numpy()
+            yield likelihood, targets.loc[present, [column]], present
 
     def tasks(self, outputs: int) -> list[Task]:
         return [Task(self[c], range(i, i + 1), f"{c}.") for i, c in enumerate(self.columns)]
@@ -97,16 +103,15 @@ class Tasks(Likelihood):
     def encoding(
         self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
     ) -> tuple[Likelihood, Targets]:
-        each = []
-        for column in self.columns:
-            present = targets[column].notna().to_numpy()
-            own = targets.loc[present, [column]]
-            each.append(self[column].encoding(own, standardize, rows.take(present)))
+        each = [
+            own.encoding(y, standardize, rows.take(present))
+            for own, y, present in self.split(targets)
+        ]
         likelihoods, encodings = zip(*each, strict=True)
         return replace(self, likelihoods=likelihoods), TaskColumns(self.columns, encodings)
 
     def allowing(self, targets: pd.DataFrame) -> Likelihood:
-        each = tuple(self[column].allowing(targets[[column]].dropna()) for column in self.columns)
+        each = tuple(own.allowing(y) for own, y, _ in self.split(targets))
         is_same = all(map(operator.is_, each, self.likelihoods))
         return self if is_same else replace(self, likelihoods=each)
 
