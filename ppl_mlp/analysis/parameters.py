@@ -13,16 +13,15 @@ import torch
 from torch import Tensor
 
 from ppl_mlp.analysis import arviz_compat
-from ppl_mlp.analysis.diagnosis import Diagnosis, notes_on, remedies_of, sampler_figures
-from ppl_mlp.analysis.finding import Finding
-from ppl_mlp.analysis.findings import outside_support
+from ppl_mlp.analysis.diagnosis import Diagnosis, remedies_of, stats_of
 from ppl_mlp.analysis.loo import highest_k
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.density import Target
 from ppl_mlp.density.joint_program import JointProgram
+from ppl_mlp.findings import Finding
 from ppl_mlp.inference.curvature.gauss_newton import negative_hessian
 from ppl_mlp.inference.method import Method, Remedies
-from ppl_mlp.inference.results import Draws, Linearized, LowRank
+from ppl_mlp.inference.results import Linearized, LowRank
 from ppl_mlp.prediction.joint import JointState
 
 _GOOD_R_HAT, _USABLE_R_HAT = 1.01, 1.1
@@ -34,18 +33,15 @@ _CHECKED_DRAWS = 100
 _NEAR_A_MODE = 0.5
 """A Newton step from a mode gains less than this many nats, which is a move of one sd."""
 
-_FUNNEL = "In a hierarchical model, a non-centred parametrisation usually cures this."
-
 
 def diagnose_parameters(state: JointState, method: Method | None) -> Diagnosis:
     approximation, program = state.approximation, state.program
     assert program is not None
-    stats = approximation.stats if isinstance(approximation, Draws) else {}
-    found = [Finding("unreliable", problem) for problem in approximation.problems]
+    stats, found = stats_of(approximation), list[Finding]()
     each = None
     figures: Any = {}
     if not all(values.isfinite().all() for values in state.parameters.values()):
-        found.append(Finding("unreliable", "Some draws are not finite. Check the priors' scales."))
+        found.append(Finding.fault("draws_not_finite", grave=True))
     elif approximation.kind == "chains":
         each = by_parameter(state)
         found += _of_divergences(stats, remedies_of(method))
@@ -58,27 +54,21 @@ def diagnose_parameters(state: JointState, method: Method | None) -> Diagnosis:
             slack = program.dim if isinstance(approximation, LowRank) else 0
             with target.tempered(approximation.temperature):
                 found += _of_the_mode(target, approximation.typical()[0], _NEAR_A_MODE + slack)
-        if not found and (log_q := approximation.log_q()) is not None:
+        if not (found or approximation.problems) and (log_q := approximation.log_q()) is not None:
             with target.tempered(approximation.temperature):
                 found += _of_the_approximation(target, program, state.positions, log_q.flatten())
     if approximation.kind != "prior":
         some = state.positions[:: math.ceil(state.draws / _CHECKED_DRAWS)]
         found[:0] = [
-            outside_support(name, share) for name, share in program.impossible(some).items()
+            Finding.fault("outside_support", grave=True, site=name, share=share)
+            for name, share in program.impossible(some).items()
         ][:1]
     if each is not None and len(each):
         figures = _summary(each).to_dict()
         del figures["ess_tail"]
         by_site = each.groupby(level="site", sort=False)
         figures["table"] = pd.DataFrame({site: _summary(own) for site, own in by_site}).T
-    return Diagnosis(
-        verdict="good" if approximation.kind == "chains" else "unchecked",
-        findings=(),
-        notes=notes_on(approximation),
-        _of_parameters=True,
-        **sampler_figures(stats),
-        **figures,
-    ).adding(*found)
+    return Diagnosis.of(approximation, found, _of_parameters=True, **figures)
 
 
 def scalars(state: JointState) -> pd.DataFrame:
@@ -118,36 +108,27 @@ def _summary(each: pd.DataFrame) -> pd.Series:
 
 def _of_mixing(each: pd.DataFrame, remedies: Remedies) -> Iterator[Finding]:
     if each.empty:
-        yield Finding("unreliable", "The chains are too short to check, or never moved.")
+        yield Finding.fault("too_short", grave=True)
         return
     each, signs = each.droplevel("site"), []
     if (r_hat := each["r_hat"].max()) > _GOOD_R_HAT:
-        signs.append(f"R-hat is {r_hat:.3f} for {each['r_hat'].idxmax()}, over {_GOOD_R_HAT}")
-    for column, name in (("ess", "bulk"), ("ess_tail", "tail")):
+        signs.append(("r_hat", each["r_hat"].idxmax(), r_hat, _GOOD_R_HAT))
+    for column in ("ess", "ess_tail"):
         if (ess := each[column].min()) < _GOOD_ESS:
-            worst = each[column].idxmin()
-            signs.append(f"the {name} ESS is {ess:.0f} for {worst}, under {_GOOD_ESS}")
+            signs.append((column, each[column].idxmin(), ess, _GOOD_ESS))
     if signs:
-        is_grave = r_hat > _USABLE_R_HAT or each[["ess", "ess_tail"]].min().min() < _USABLE_ESS
-        remedy = remedies.more_mixing or "Take more `warmup` and `draws`."
-        if is_grave:
-            remedy += (
-                " If that does not help, the posterior has a funnel or several modes, or its "
-                "parameters are not identified, as a network's weights and a mixture's labels are "
-                "not. fit(model, X, y) judges such a model by its predictions."
-            )
-        text = f"The chains have not mixed: {'; '.join(signs)}. {remedy}"
-        yield Finding("unreliable" if is_grave else "rough", text)
+        grave = r_hat > _USABLE_R_HAT or each[["ess", "ess_tail"]].min().min() < _USABLE_ESS
+        code = "parameters_unidentified" if grave else "parameters_unmixed"
+        yield Finding.fault(code, grave=grave, signs=signs, remedy=remedies.more_mixing)
 
 
 def _of_divergences(stats: Mapping[str, Tensor], remedies: Remedies) -> Iterator[Finding]:
     diverging = stats.get("diverging", torch.zeros(1)).bool()
     if count := int(diverging.sum()):
-        option = f", with {remedies.smaller_steps}" if remedies.smaller_steps else ""
-        yield Finding(
-            "unreliable" if count > _USABLE_DIVERGENCES * diverging.numel() else "rough",
-            f"{count} of {diverging.numel()} draws met a divergence, so part of the posterior may "
-            f"be missed. Take smaller steps{option}. {_FUNNEL}",
+        draws, setting = diverging.numel(), remedies.smaller_steps
+        grave = count > _USABLE_DIVERGENCES * draws
+        yield Finding.fault(
+            "parameters_diverged", grave=grave, count=count, draws=draws, setting=setting
         )
 
 
@@ -156,11 +137,7 @@ def _of_energy(stats: Mapping[str, Tensor]) -> Iterator[Finding]:
     if energy.shape[1] < _FEWEST_DRAWS:
         return
     if (bfmi := float((energy.diff().square().mean(1) / energy.var(1)).min())) < _GOOD_BFMI:
-        yield Finding(
-            "rough",
-            f"The energy changes too slowly (E-BFMI {bfmi:.2f}, under {_GOOD_BFMI}), so the tails "
-            f"may be missed. {_FUNNEL}",
-        )
+        yield Finding.fault("low_bfmi", bfmi=bfmi, bound=_GOOD_BFMI)
 
 
 def _of_the_mode(target: Target, position: Tensor, gain: float) -> Iterator[Finding]:
@@ -170,11 +147,7 @@ def _of_the_mode(target: Target, position: Tensor, gain: float) -> Iterator[Find
     gradient = target.precise_value_and_grad(position)[1].double()
     root, failed = torch.linalg.cholesky_ex(negative_hessian(target, position))
     if failed or not gradient @ torch.cholesky_solve(gradient[:, None], root) / 2 < gain:
-        yield Finding(
-            "unreliable",
-            "The optimiser did not end at a mode. A hierarchical model often has none, since its "
-            "density grows without bound as a scale falls to 0. Use NUTS.",
-        )
+        yield Finding.fault("no_mode", grave=True)
 
 
 def _of_the_approximation(
@@ -188,9 +161,6 @@ def _of_the_approximation(
     if log_ratios.std() < 0.1:  # It is all but exact, and there is no tail to fit.
         return
     k = float(np.nan_to_num(arviz_compat.smoothed_log_weights(log_ratios[None], 1.0)[1][0], nan=99))
-    if k > highest_k(len(positions)):
-        yield Finding(
-            "unreliable" if k > 1 else "rough",  # From 1 the ratios have no mean.
-            f"The approximation is far from the posterior: its importance ratios have a Pareto k "
-            f"of {k:.2f}, over {highest_k(len(positions)):.1f}. Use NUTS.",
-        )
+    if k > (bound := highest_k(len(positions))):
+        # From a k of 1 the ratios have no mean.
+        yield Finding.fault("poor_approximation", grave=k > 1, k=k, bound=bound)
