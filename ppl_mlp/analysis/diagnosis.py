@@ -98,7 +98,7 @@ class Diagnosis:
             *(Finding.note("verbatim", text=each) for each in approximation.notes),
             *(Finding.note("tempered", option=k, value=v) for k, v in tempering.items() if v != 1),
         )
-        return cls(records=records, **sampler_figures(stats_of(approximation)), **figures)
+        return cls(records=records, **_sampler_figures(stats_of(approximation)), **figures)
 
     def adding(self, *more: Finding) -> Self:
         """Return this diagnosis with `more` findings."""
@@ -255,17 +255,13 @@ def stats_of(approximation: Approximation) -> Mapping[str, torch.Tensor]:
     return approximation.stats if isinstance(approximation, Draws) else {}
 
 
-def sampler_figures(stats: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def _sampler_figures(stats: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     diverging = stats.get("steps_undone", stats.get("diverging"))
     saturated = stats.get("reached_max_treedepth")
     return {
         "divergences": None if diverging is None else int(diverging.sum()),
         "depth_saturation": None if saturated is None else float(saturated.float().mean()),
     }
-
-
-def notes_on(approximation: Approximation) -> tuple[str, ...]:
-    return Diagnosis.of(approximation, ()).notes
 
 
 def _verdict_on(doubts: list[Finding]) -> Verdict | None:

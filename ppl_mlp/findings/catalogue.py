@@ -99,6 +99,9 @@ _describe(
     parameters_diverged="{count} of {draws} draws met a divergence" + _DIVERGED + _FUNNEL,
     low_bfmi="The energy changes too slowly (E-BFMI {bfmi:.2f}, under {bound}), so the tails may "
     "be missed." + _FUNNEL,
+    unstable_steps="{share:.1%} of the steps were far too long for where they were taken, as in "
+    "the neck of a funnel. Without a Metropolis correction, the chains then visit such a region "
+    "too seldom, even if they agree." + _FUNNEL,
     no_mode="The optimiser did not end at a mode. A hierarchical model often has none, since its "
     "density grows without bound as a scale falls to 0. Use NUTS.",
     poor_approximation="The approximation is far from the posterior: its importance ratios have a "
