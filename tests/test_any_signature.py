@@ -200,6 +200,24 @@ def test_a_latent_for_each_row_and_the_funnel_that_centring_makes():
         found.predictive({"sigma": torch.ones(3), "y": None, "centred": False})
 
 
+def neals_funnel(centred):
+    sd = (pyro.sample("v", dist.Normal(0.0, 3.0)) / 2).exp()
+    pyro.sample("x", dist.Normal(0.0, sd if centred else 1.0).expand([9]).to_event(1))
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_mclmc_says_so_if_it_misses_the_neck_of_a_funnel(centred):
+    found = quiet(neals_funnel, {"centred": centred}, MCLMC(draws=500))
+    in_neck = (found.draws["v"] < -4.5).mean() / stats.norm.cdf(-1.5)
+    assert in_neck < 0.6 if centred else in_neck == pytest.approx(1, abs=0.3)
+    assert ("neck of a funnel" in " ".join(found.diagnose().findings)) == centred
+
+
+def test_mclmc_is_not_doubted_on_the_non_centred_schools():
+    found = quiet(schools, SCHOOLS | {"centred": False}, MCLMC(draws=1000))
+    assert found.diagnose().verdict == "good"
+
+
 @pytest.mark.parametrize(("rows", "path"), [(8, "compiled"), pytest.param(30, "pyro", marks=SLOW)])
 def test_a_gaussian_process(rows, path):
     def process(x, y):

@@ -30,6 +30,10 @@ _GOOD_BFMI, _USABLE_DIVERGENCES = 0.3, 0.01
 _FEWEST_DRAWS, _MOST_OF_A_SITE, _LARGEST_HESSIAN = 8, 1000, 300
 """The last two bound the time: the values of one site that are judged, and a matrix's side."""
 _CHECKED_DRAWS = 100
+_MOST_UNSTABLE = 1e-3
+"""This bound is ours. MCLMC's share of unstable steps is about 4e-3 on the centred eight schools,
+where it misses half of the neck, and 2e-4 on the non-centred ones, where it is right.
+"""
 _NEAR_A_MODE = 0.5
 """A Newton step from a mode gains less than this many nats, which is a move of one sd."""
 
@@ -47,6 +51,7 @@ def diagnose_parameters(state: JointState, method: Method | None) -> Diagnosis:
         found += _of_divergences(stats, remedies_of(method))
         found += _of_mixing(each, remedies_of(method))
         found += _of_energy(stats)
+        found += _of_unstable_steps(stats)
     elif approximation.kind != "prior":
         target = Target(program, program.data)
         if approximation.kind == "points" or isinstance(approximation, Linearized | LowRank):
@@ -138,6 +143,16 @@ def _of_energy(stats: Mapping[str, Tensor]) -> Iterator[Finding]:
         return
     if (bfmi := float((energy.diff().square().mean(1) / energy.var(1)).min())) < _GOOD_BFMI:
         yield Finding.fault("low_bfmi", bfmi=bfmi, bound=_GOOD_BFMI)
+
+
+def _of_unstable_steps(stats: Mapping[str, Tensor]) -> Iterator[Finding]:
+    """Look for a region that is too stiff for the step size of an unadjusted sampler.
+
+    There NUTS diverges. MCLMC gains energy and is thrown back out, usually with an error too small
+    to count as a divergence. Every chain is turned back alike, so R-hat and ESS look sound.
+    """
+    if (share := float(stats.get("unstable_share", torch.zeros(1)).mean())) > _MOST_UNSTABLE:
+        yield Finding.fault("unstable_steps", share=share)
 
 
 def _of_the_mode(target: Target, position: Tensor, gain: float) -> Iterator[Finding]:

@@ -84,6 +84,8 @@ class MCLMCInfo(NamedTuple):
     energy_variance: Tensor
     """The mean squared energy error of a step, per dimension."""
     steps_undone: Tensor
+    unstable_share: Tensor
+    """The share of steps whose energy error is far beyond what a tuned step size gives."""
 
 
 def mclmc_step(
@@ -105,5 +107,8 @@ def mclmc_step(
     point, velocity, errors = isokinetic_steps(
         target, *state, scale, step_size, kicks, steps, period, divergence
     )
-    info = MCLMCInfo(errors.square().nanmean(1) / dim, errors.isnan().sum(1))
+    squares = errors.square()
+    # An error of 2 nats, or in many dimensions 10 sds of a step at the default energy variance.
+    unstable = ~(squares < 4 + 0.01 * dim)
+    info = MCLMCInfo(squares.nanmean(1) / dim, errors.isnan().sum(1), unstable.sum(1) / steps)
     return MCLMCState(point, velocity), info
