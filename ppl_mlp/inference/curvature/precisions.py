@@ -30,13 +30,34 @@ class Precision(ABC):
     def offsets(self, noise: Tensor) -> Tensor:
         """Map standard normals ``(draws, size)`` to draws of the zero-mean Gaussian."""
 
-    @abstractmethod
     def shifts(self, factors: Sequence[JacobianFactor], offsets: Tensor) -> Tensor:
         """Return the Jacobian times each of `offsets`, as ``(draws, rows, columns)``."""
+        rows, columns = factors[0].deltas.shape[:2]
+        shifts = factors[0].deltas.new_zeros(rows, columns, len(offsets))
+        for (deltas, sources), matrices in zip(factors, _by_factor(offsets, factors), strict=True):
+            for draws in chunks(len(offsets), rows * deltas.shape[2], budget=2**24):
+                sums = sources @ matrices[draws].flatten(0, 1).T
+                shifts[..., draws] += deltas @ sums.unflatten(1, (-1, deltas.shape[2])).mT
+        return shifts.permute(2, 0, 1)
 
     @abstractmethod
     def covariance(self, factors: Sequence[JacobianFactor]) -> Tensor:
         """Return the covariance of each row's linearised outputs, ``(rows, columns, columns)``."""
+
+
+def as_matrices(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Cut the last axis of `flat` into weight blocks of the `shapes` ``(units, fan_in)``."""
+    pieces = flat.split([units * fan_in for units, fan_in in shapes], dim=-1)
+    return [piece.unflatten(-1, shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def _by_factor(flat: Tensor, factors: Sequence[JacobianFactor]) -> list[Tensor]:
+    return as_matrices(flat, [(deltas.shape[2], sources.shape[1]) for deltas, sources in factors])
+
+
+def _covariance(deltas: Tensor, sources: Tensor, variances: Tensor) -> Tensor:
+    """Return the outputs' covariance from one block of independent weights."""
+    return (deltas * (sources.square() @ variances.T.to(sources))[:, None]) @ deltas.mT
 
 
 def trailing(factors: Sequence[JacobianFactor], size: int) -> Sequence[JacobianFactor]:
@@ -92,6 +113,28 @@ class Dense(Precision):
         return torch.cat(found)
 
 
+@dataclass(frozen=True, eq=False)
+class Diagonal(Precision):
+    values: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def log_determinant(self) -> float:
+        return float(self.values.log().sum(dtype=torch.float64))
+
+    def variances(self) -> Tensor:
+        return 1 / self.values
+
+    def offsets(self, noise: Tensor) -> Tensor:
+        return noise.to(self.values) * self.values.rsqrt()
+
+    def covariance(self, factors: Sequence[JacobianFactor]) -> Tensor:
+        pairs = zip(factors, _by_factor(self.variances(), factors), strict=True)
+        return torch.stack([_covariance(*factor, variances) for factor, variances in pairs]).sum(0)
+
+
 class Eigenbasis(NamedTuple):
     """The eigendecomposition of one weight block's precision.
 
@@ -133,16 +176,6 @@ class Factored(Precision):
     def offsets(self, noise: Tensor) -> Tensor:
         pieces = zip(self.blocks, self._split(noise.to(self.blocks[0].values)), strict=True)
         return torch.cat([b.rotated(z * b.values.rsqrt()).flatten(1) for b, z in pieces], dim=1)
-
-    def shifts(self, factors: Sequence[JacobianFactor], offsets: Tensor) -> Tensor:
-        rows, columns = factors[0].deltas.shape[:2]
-        shifts = factors[0].deltas.new_zeros(rows, columns, len(offsets))
-        pieces = self._like(factors)._split
-        for (deltas, sources), matrices in zip(factors, pieces(offsets), strict=True):
-            for draws in chunks(len(offsets), rows * deltas.shape[2], budget=2**24):
-                sums = sources @ matrices[draws].flatten(0, 1).T
-                shifts[..., draws] += deltas @ sums.unflatten(1, (-1, deltas.shape[2])).mT
-        return shifts.permute(2, 0, 1)
 
     def covariance(self, factors: Sequence[JacobianFactor]) -> Tensor:
         terms, blocks = [], self._like(factors).blocks
