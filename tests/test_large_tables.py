@@ -5,15 +5,42 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from cases import linear, quiet_fit, regression_function, seeded, sine, target_of, with_ones
+from cases import (
+    SILENT,
+    exact_linear_posterior,
+    linear,
+    quiet_fit,
+    regression_function,
+    seeded,
+    sine,
+    target_of,
+    with_ones,
+)
 from loop_cases import fused, momentum, state, target
 
-from ppl_mlp import MCLMC, MLP, NUTS, SGHMC, Until, compare, fit, load
+from ppl_mlp import (
+    IVON,
+    MAP,
+    MCLMC,
+    MLP,
+    NUTS,
+    SGHMC,
+    SVI,
+    SWAG,
+    Ensemble,
+    Laplace,
+    Until,
+    compare,
+    fit,
+    load,
+)
 from ppl_mlp.comparison.methods import label_methods, parse_methods
+from ppl_mlp.inference.defaults import prefers_minibatches, warm_start
 from ppl_mlp.inference.mcmc.sghmc_cycle import Damping, cycle_sizes, langevin_steps
 from ppl_mlp.inference.names import default_sampler
 from ppl_mlp.inference.noise import normals
 from ppl_mlp.inference.optim.batches import Batches
+from ppl_mlp.inference.traits import Traits
 from ppl_mlp.likelihoods import Gaussian
 
 __all__ = ["fused", "momentum", "state", "target"]
@@ -56,6 +83,31 @@ def _shrinks_with_rows(x, y=None):
 )
 def test_the_default_sampler_follows_the_problem(model, rows, expected):
     assert type(default_sampler(target_of(model, *sine(rows)))) is expected
+
+
+@pytest.mark.parametrize(("rows", "dim"), [(300, 2), (5000, 2), (10**6, 500), (300, 10**5)])
+def test_nothing_chooses_minibatches_for_a_model_that_needs_all_rows(rows, dim):
+    traits = Traits(rows, dim, dim, needs_all_rows=True)
+    for method in (MAP(), MAP(optimizer="sgd"), Ensemble(), Laplace(), SVI(), IVON(), SGHMC()):
+        assert method.resolved(traits).batch_size is None, method
+    assert warm_start(traits)[1] is None and not prefers_minibatches(traits)
+    assert SVI(batch_size=10).resolved(traits).batch_size == 10
+
+
+def test_svi_fits_a_long_table_whole_if_the_prior_depends_on_its_rows():
+    X, y = linear(5000, inputs=1)
+    method = SVI(steps=200, warm_start=0, learning_rate=0.1, draws=20)
+    target = target_of(_shrinks_with_rows, X, y, standardize=False)
+    found = method.run(target, generator=seeded(), progress=SILENT)
+    mean, *_ = exact_linear_posterior(with_ones(X)[:, ::-1], y, 5000**-0.5, 1.0)
+    np.testing.assert_allclose(found.mean, mean, atol=0.01)
+
+
+def test_swag_refuses_such_a_model_before_any_work():
+    target = target_of(_shrinks_with_rows, *linear(), standardize=False)
+    with pytest.raises(ValueError, match="Use Laplace or a sampler"):
+        SWAG().run(target, generator=seeded(), progress=SILENT)
+    assert target.gradient_evaluations == 0
 
 
 @pytest.mark.parametrize("model", [MLP((), likelihood=Gaussian()), regression_function])

@@ -28,8 +28,12 @@ LARGEST_FULL = 5000
 _LARGE_BATCH = 4096
 _BATCH, _ROWS_FOR_BATCHES = 512, 2048
 """Hidden layers are trained on minibatches of this size, on tables of more rows than this."""
-_SHARED_BATCH, _LEAST_REUSE = 64, 2.0
-"""A row is dear if it uses the average weight over so many times, so a step takes this few."""
+_MOST_REUSE, _SHARED_BATCH = 2.0, 64
+"""A module that applies its average weight more than twice to each row, as a convolution does, is
+expensive to run. It is trained on minibatches of 64.
+"""
+_SGHMC_CYCLES = 94
+"""The default SGHMC on a large table takes 30 cycles to warm up, and keeps 64."""
 
 # The cheaper an optimiser's step, the more of them it takes.
 _STEPS = {
@@ -48,26 +52,35 @@ def _fill(method: object, **values: object) -> Options:
 
 
 def _draws(traits: Traits, usual: int = 1000) -> int:
-    """Draws that are too many to hold are made anew for each prediction, so take few of those."""
+    """Take fewer draws if they would not fit in memory, since each prediction then remakes them."""
     return usual if can_hold(usual, traits.dim) else 100
 
 
+def _batch_size(traits: Traits, size: int | None) -> int | None:
+    """Return `size`, or None for all the rows if a minibatch would change the model.
+
+    Every ``"auto"`` batch size goes through here.
+    """
+    return None if traits.needs_all_rows else size
+
+
 def _rate_and_batch(traits: Traits, rate: float, batch: int | None) -> tuple[float, int | None]:
+    """Adapt a small problem's learning rate and batch size to a wide or costly one."""
     if traits.wide:
         # Adam's own rate, and the batches of Blundell et al. 2015 on MNIST. Under learned scales
         # the coordinates are standard normal, so they are far larger than the weights.
-        return 0.01 if traits.learns_prior else 0.001, 128
-    return rate, batch or (_LARGE_BATCH if traits.costly else None)
+        rate, batch = 0.01 if traits.learns_prior else 0.001, 128
+    return rate, _batch_size(traits, batch or (_LARGE_BATCH if traits.costly else None))
 
 
 def _takes_minibatches(traits: Traits) -> bool:
-    """A model without hidden layers is cheap, and its one mode is wanted exactly."""
+    """Only hidden layers do. A model without them is cheap, and its one mode is wanted exactly."""
     return traits.depth > 0 and traits.rows > _ROWS_FOR_BATCHES and not traits.wide
 
 
 def _shares_weights(traits: Traits) -> bool:
     """A convolution or a recurrence costs far more for each row than its weights suggest."""
-    return traits.reuse > _LEAST_REUSE
+    return traits.reuse > _MOST_REUSE
 
 
 def _gradient_steps(
@@ -75,7 +88,8 @@ def _gradient_steps(
 ) -> Options:
     """Resolve the length, the rate and the batch size. The arguments suit a small problem."""
     if _takes_minibatches(traits) and (batch or math.inf) > _BATCH:
-        # Noisier steps must be more, and more rows can pin down a finer function.
+        # Minibatch gradients are noisy, so take more steps. More rows also determine a finer
+        # function, which takes longer to reach.
         growth = min(math.sqrt(traits.rows / _ROWS_FOR_BATCHES), 16)
         steps = round(2 * steps * growth) if method.batch_size == "auto" else steps
         batch = _BATCH
@@ -113,10 +127,10 @@ def curvature(traits: Traits) -> Structure:
 
 
 def evidence_curvature(traits: Traits, outputs: int) -> Structure:
-    """Choose the structure that every round of the evidence search forms, for so many `outputs`.
+    """Choose the curvature for the rounds of the evidence search. `outputs` is rows times heads.
 
-    Those are the rows times the heads. Kronecker factors overstate how many weights the data
-    determine, which shrinks them too far on a small table and does no harm on a larger one.
+    Kronecker factors overstate how many weights the data determine. On a small table that shrinks
+    the weights too far; on a larger one it does no harm.
     """
     products = outputs * traits.weights * min(outputs, traits.weights)
     can_factor = traits.depth > 0 and (traits.widest_layer or math.inf) <= LARGEST_FULL
@@ -128,36 +142,42 @@ def polishing_steps(traits: Traits) -> int:
     return round(min(1000, max(100, 2e10 / (traits.rows * traits.dim))))
 
 
+def _evidence_search(traits: Traits) -> tuple[int, int]:
+    """Return the number of starts, and the most rounds from each."""
+    if _shares_weights(traits):
+        return 1, 3
+    # With one start the default model overfits, since a noisy table needs a nearly linear start.
+    # On many rows, further starts predict no better.
+    is_one_enough = traits.resumed or traits.is_pretrained or traits.rows >= 20_000
+    rounds = 4 if traits.costly and not _takes_minibatches(traits) else 12
+    return 1 if traits.costly or is_one_enough else 3, rounds
+
+
 def mode_search(method: ModeSearch, traits: Traits, modes: int = 1) -> Options:
-    chose = method.optimizer == "auto"
+    is_auto = method.optimizer == "auto"
     optimizer = "adam" if method.optimizer == "auto" else method.optimizer
     # The rate is ten times Adam's own, for runs of only 1,000 steps.
     steps, rate, batch = _STEPS[optimizer], 0.01, 32 if optimizer == "sgd" else None
     if optimizer == "adam" and _shares_weights(traits):
-        # Dear steps are fewer: ten epochs, within limits. Standard normal coordinates that start
-        # at random have far to go, and so take larger ones.
+        # Steps are expensive, so take only ten epochs, within limits. Under learned scales the
+        # coordinates are standard normal, and need a higher rate to leave a random start.
         steps, batch = min(5000, max(400, 10 * traits.rows // _SHARED_BATCH)), _SHARED_BATCH
         rate = 0.03 if traits.learns_prior and not traits.is_pretrained else rate
     found = _gradient_steps(method, traits, steps, rate, batch)
     if optimizer not in ("adam", "sgd"):  # These read all the rows at each step.
-        found = {"batch_size": None, "steps": None} if method.epochs else {"batch_size": None}
-        found |= {} if method.epochs else _fill(method, steps=_STEPS[optimizer])
+        found = {"steps": None} if method.epochs else _fill(method, steps=steps)
+        found["batch_size"] = None
     if optimizer != "adam":  # Plain gradient steps find their own rate, and the rest have none.
         found["learning_rate"] = None if method.learning_rate == "auto" else method.learning_rate
     starts = rounds = 1
     if traits.learns_prior or traits.learns_noise:
-        # One start overfits the default model, and noisy tables need a nearly linear one. On many
-        # rows, further starts predict no better.
-        starts = 1 if traits.costly or traits.resumed or traits.rows >= 20_000 else 3
-        rounds = 4 if traits.costly and not _takes_minibatches(traits) else 12
-        starts = 1 if traits.is_pretrained or _shares_weights(traits) else starts
-        rounds = 3 if _shares_weights(traits) else rounds
-    elif chose and modes == 1 and not (traits.is_network or traits.resumed or traits.costly):
+        starts, rounds = _evidence_search(traits)
+    elif is_auto and modes == 1 and not (traits.is_network or traits.resumed or traits.costly):
         starts = 2  # A function's best mode may be far from the centre of its prior.
     # SGD's rate has halved after a tenth of its steps.
     tau = method.replaced(found).budget(traits.rows).steps / 10 if optimizer == "sgd" else None
     # Only L-BFGS leaves weights at exactly 0, so a lasso needs it whatever it costs.
-    polish = chose and (traits.has_lasso or not (traits.costly or _shares_weights(traits)))
+    polish = is_auto and (traits.has_lasso or not (traits.costly or _shares_weights(traits)))
     rest = _fill(method, optimizer=optimizer, tau=tau, polish=polish, starts=starts, rounds=rounds)
     return found | rest
 
@@ -189,7 +209,7 @@ def laplace(method: Laplace, traits: Traits) -> Options:
 
 
 def swag(method: SWAG, traits: Traits) -> Options:
-    # The spread comes from the noise of minibatches, so they must be well short of the table.
+    # SWAG's spread comes from minibatch noise, so a batch must be much smaller than the table.
     size = max(1, min(traits.rows // 10, 128 if traits.wide else 32))
     trials = 6 if method.sgd_rate == "auto" else 0
     own = _fill(method, sgd_batch_size=size, trials=trials, draws=_draws(traits))
@@ -209,8 +229,8 @@ def _mean_field(method: MeanFieldMethod, traits: Traits) -> Options:
 
 
 def svi(method: SVI, traits: Traits) -> Options:
-    # Small steps resolve a narrow posterior. Where they are dear, hidden layers take fewer and
-    # larger ones, which cover the same distance.
+    # A narrow posterior needs a low rate, and so many steps. Where steps are expensive, hidden
+    # layers take fewer at a higher rate, so that steps times rate stays the same.
     affordable = round(6e8 / (traits.rows * traits.dim), -3) if traits.depth else math.inf
     steps = int(min(20_000, max(6000, affordable)))
     found = _gradient_steps(method, traits, steps, 60 / steps, _LARGE_BATCH)
@@ -229,7 +249,7 @@ def dropout(method: Dropout, traits: Traits) -> Options:
     if method.rate != "auto" and (method.trials == "auto" or method.rate not in trials):
         # One trial is still needed, to set the noise on validation rows.
         trials = (method.rate,) if traits.learns_noise else ()
-    # A mask makes a step noisy, as a minibatch does, and either doubles Adam's steps.
+    # Masks make the gradient noisy, so take twice the steps, unless minibatches double them.
     is_doubled = _takes_minibatches(traits) and method.batch_size == "auto"
     steps = _STEPS["adam"] * (1 if is_doubled else 2)
     found = _gradient_steps(method, traits, steps, 0.01) | {"trials": trials}
@@ -253,7 +273,8 @@ def hamiltonian(method: Hamiltonian, traits: Traits) -> Options:
 def mclmc(method: MCLMC, traits: Traits) -> Options:
     lengths = [20 if method.steps == "auto" else method.steps]
     if method.steps == "auto" and traits.is_network:
-        # A run's cost then grows as the root of the rows times parameters. Shorter runs go first.
+        # With these steps, a run's cost grows only as the root of rows times parameters. Two
+        # shorter runs are tried first.
         most = min(120, max(24, 80 * math.sqrt(1e6 / (traits.rows * traits.dim))))
         lengths = [steps for steps in (round(most / 9), round(most / 3), round(most)) if steps >= 8]
     # With more weights than rows, the energy error falls on the few directions that rows constrain.
@@ -276,16 +297,18 @@ def sghmc(method: SGHMC, traits: Traits) -> Options:
     # Fresh random numbers for a wide network cost more than its gradient.
     found = _fill(method, reuse_noise=traits.wide)
     if traits.wide or not prefers_minibatches(traits):
-        return found | _fill(method, steps=100, batch_size=256, friction=0.05, lookahead=0.0)
+        size = _batch_size(traits, 256)
+        return found | _fill(method, steps=100, batch_size=size, friction=0.05, lookahead=0.0)
     # The noise of an epoch's batches cancels, if the epoch is short beside the momentum's memory.
-    found |= _fill(method, batch_size=max(256, traits.rows // 48))
     size = max(256, traits.rows // 48) if method.batch_size == "auto" else method.batch_size
-    # The default sampler's 94 cycles read the table so many times. Without hidden layers, a step
-    # is cheap, and the chains are expected to mix.
+    # A whole run of the default sampler takes this many epochs. A model without hidden layers
+    # gets more, since its steps are cheap and its chains are expected to mix.
     epochs = max(100, 50 + 2.6e6 / traits.rows) if traits.depth else 400
-    steps = round(epochs / 94 * traits.rows / (size or 256))
+    steps = round(epochs / _SGHMC_CYCLES * traits.rows / (size or 256))
     friction, lookahead = 0.002 if traits.depth else 0.005, 2.0 * (method.friction == "auto")
-    return found | _fill(method, steps=steps, friction=friction, lookahead=lookahead)
+    return found | _fill(
+        method, steps=steps, batch_size=size, friction=friction, lookahead=lookahead
+    )
 
 
 def smc(method: SMC, traits: Traits) -> Options:

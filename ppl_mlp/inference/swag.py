@@ -57,6 +57,11 @@ class SWAG(ModeSearch):
 
     def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
         size, trials, draws = known(self.sgd_batch_size), known(self.trials), known(self.draws)
+        if target.program.needs_all_rows:
+            raise ValueError(
+                "SWAG's spread comes from minibatches, and a minibatch would change this model: "
+                "its prior, a factor or a scale depends on the rows. Use Laplace or a sampler."
+            )
         if size >= target.rows or self.sgd_steps < 2 * self.rank or self.rank < 2:
             raise ValueError(
                 f"SWAG needs a `sgd_batch_size` below the {target.rows} rows, since its spread "

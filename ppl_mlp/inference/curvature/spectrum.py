@@ -18,6 +18,7 @@ def largest_eigenvalue(
     Given the indices `rows`, the likelihood's part is estimated from those. The products go through
     Pyro, since the fused gradient cannot be differentiated.
     """
+    rows = None if target.program.needs_all_rows else rows
     with torch.enable_grad():
         at = position.detach().to(target.program.output_dtype, copy=True).requires_grad_()
         log_prior, by_row = target.program.densities(at, target.data.take(rows).to(at))
