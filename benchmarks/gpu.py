@@ -13,9 +13,10 @@ from jax_model import load_into
 from torch.nn.functional import normalize
 
 from ppl_mlp import MLP
+from ppl_mlp.adapters.base import Problem
 from ppl_mlp.backends.cuda import placement
 from ppl_mlp.datasets import load_uci
-from ppl_mlp.fitting.problem import Problem, prepare
+from ppl_mlp.fitting.problem import prepare
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps
 
 CASES = (("concrete", 128), ("concrete", 1024), ("protein", 16), ("protein", 128))

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from harness import Peer
 
-from ppl_mlp.fitting.problem import Problem
+from ppl_mlp.adapters.base import Problem
 
 
 def load_into(jax: Peer, problem: Problem, starts: torch.Tensor) -> None:

@@ -18,9 +18,10 @@ from harness import ROOT, Peer, peer, publish, recipe
 from jax_model import load_into
 
 from ppl_mlp import HMC, MCLMC, MLP, NUTS, SVI, Method, fit
+from ppl_mlp.adapters.base import Problem
 from ppl_mlp.backends.native.simd import LANES
 from ppl_mlp.datasets import load_uci
-from ppl_mlp.fitting.problem import Problem, prepare
+from ppl_mlp.fitting.problem import prepare
 
 ROUNDS = 5
 MCLMC_CASES = [

@@ -16,18 +16,16 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import unwrapped
-from ppl_mlp.data.rows import RowValues
-from ppl_mlp.data.targets import Labels
+from ppl_mlp.data.rows import FOR_PREDICTIONS, FOR_SCORES, Rows, with_row_options
 from ppl_mlp.fitting.fit import fit
 from ppl_mlp.inference.method import Method
 from ppl_mlp.models.mlp import MLP
 
 __all__ = ["BayesianMLPClassifier", "BayesianMLPRegressor"]
 
+_FOR_REGRESSION = tuple(name for name in FOR_SCORES if name != "weights")
 _OFFSET = {"offset": True}
-_SHIFTS = _OFFSET | {"exposure": True, "trials": True}
-_ROW_OPTIONS = _SHIFTS | {"censored": True}
-"""Under metadata routing the estimators ask for these, since ignoring one is never meant."""
+"""Under metadata routing the estimators ask for row options, since ignoring one is never meant."""
 
 
 @dataclass(eq=False, repr=False)
@@ -111,15 +109,12 @@ class _BayesianMLP(BaseEstimator):
         check_is_fitted(self)
         return self.posterior_.predict(self._inputs(X, reset=False), **rows)
 
-    def _row_values(self, X: Any, **given: Any) -> RowValues:
+    def _row_values(self, X: Any, **given: Any) -> Rows:
         """Read the options of rows to score: as given, or else from a column that the fit named."""
         encoding = self.posterior_._of_table.encoding
-        named, inputs = encoding.rows.named, encoding.inputs
+        named = encoding.rows.named
         given = {k: unwrapped(v) for k, v in given.items() if v is not None or k in named}
-        if not given:
-            return RowValues()
-        table = inputs.table(self._inputs(X, reset=False))
-        return RowValues.of(encoding.rows.read(table, given, inputs.parse_options))
+        return encoding.read(self._inputs(X, reset=False), **given) if given else Rows()
 
 
 class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
@@ -130,58 +125,33 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
     """
 
     _task = "regression"
-    __metadata_request__fit = __metadata_request__score = _ROW_OPTIONS
-    __metadata_request__predict = _SHIFTS
+    __metadata_request__fit = __metadata_request__score = dict.fromkeys(_FOR_REGRESSION, True)
+    __metadata_request__predict = dict.fromkeys(FOR_PREDICTIONS, True)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        offset: Any = None,
-        exposure: Any = None,
-        censored: Any = None,
-        trials: Any = None,
-    ) -> Self:
+    @with_row_options(*_FOR_REGRESSION)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **rows: Any) -> Self:
         """Fit, with `sample_weight` as `ppl_mlp.fit`'s `weights`, and its other row options."""
-        rows = {"offset": offset, "exposure": exposure, "censored": censored, "trials": trials}
         return self._fit(X, self._targets(y).astype(float), y, sample_weight, **rows)
 
-    def predict(
-        self,
-        X: Any,
-        return_std: bool = False,
-        *,
-        offset: Any = None,
-        exposure: Any = None,
-        trials: Any = None,
-    ) -> Any:
+    @with_row_options(*FOR_PREDICTIONS)
+    def predict(self, X: Any, return_std: bool = False, **rows: Any) -> Any:
         """Return the predictive mean and, with `return_std`, the sd of a new observation."""
-        prediction = self._predict(X, offset=offset, exposure=exposure, trials=trials)
+        prediction = self._predict(X, **rows)
         return (prediction.mean, prediction.std) if return_std else prediction.mean
 
-    def score(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        offset: Any = None,
-        exposure: Any = None,
-        censored: Any = None,
-        trials: Any = None,
-    ) -> float:
+    @with_row_options(*_FOR_REGRESSION)
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **given: Any) -> float:
         """Return R². The options are `fit`'s, and a column that the fit named is read again.
 
         A censored row's error is how far the prediction falls short of its bound.
         """
-        predicted = self.predict(X, offset=offset, exposure=exposure, trials=trials)
+        predicted = self.predict(X, **{name: given[name] for name in FOR_PREDICTIONS})
+        censored = given["censored"]
         warn_if_reordered(X, y=y, sample_weight=sample_weight, censored=censored)
         rows = self._row_values(X, weights=sample_weight, censored=censored)
         if rows.censored is None and "censored" in self.posterior_._of_table.encoding.rows.columns:
@@ -222,8 +192,7 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
             y = pd.Categorical(y, dtype=dtype).remove_unused_categories()
         self._fit(X, y, given, sample_weight, offset=offset)
         # The fit merges spellings of a label. `_places` finds each one's commonest in `classes_`.
-        targets = self.posterior_._of_table.encoding.targets
-        assert isinstance(targets, Labels)
+        targets: Any = self.posterior_._of_table.encoding.targets
         order = np.argsort(counts, kind="stable")
         codes = targets.codes(self.classes_[order])
         self._places = np.full(len(targets.classes), -1)
@@ -257,7 +226,7 @@ def _indexed_as(given: Any, values: Any, X: Any) -> Any:
     return (pd.Series if values.ndim == 1 else pd.DataFrame)(values, index=given.index)
 
 
-def _censored_r2(y: NDArray[Any], predicted: NDArray[Any], rows: RowValues) -> float:
+def _censored_r2(y: NDArray[Any], predicted: NDArray[Any], rows: Rows) -> float:
     """Return 1 less the squared error over the best constant's. Beyond a bound there is none."""
 
     def error(values: Any) -> float:

@@ -12,30 +12,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal.pages import fragment
-from ppl_mlp._internal.warning import FitWarning, public, warn
-from ppl_mlp.analysis import (
-    coefficients,
-    contributions,
-    effects,
-    export,
-    joint_export,
-    suggestions,
-    weights,
-)
+from ppl_mlp._internal.warning import public
+from ppl_mlp.adapters.saving import read_fit, write_fit
+from ppl_mlp.analysis import coefficients, contributions, effects, export, suggestions, weights
 from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
-from ppl_mlp.analysis.finding import Finding
 from ppl_mlp.analysis.forecasts import warn_if_forecast
 from ppl_mlp.analysis.known_truth import Check
 from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.data.alignment import warn_if_reordered
+from ppl_mlp.data.rows import FOR_PREDICTIONS, FOR_SCORES, with_row_options
 from ppl_mlp.density.joint_program import NO_PREDICTIONS
 from ppl_mlp.density.program import Model
 from ppl_mlp.inference.method import Method
 from ppl_mlp.onnx import write_onnx
 from ppl_mlp.prediction import Prediction, thinning
-from ppl_mlp.prediction.joint import JointState
+from ppl_mlp.prediction.joint import predictive
 from ppl_mlp.prediction.state import FitState
-from ppl_mlp.storage.fits import read_fit, write_fit
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,20 +57,14 @@ class Posterior:
     tuning: pd.DataFrame | None
     log_evidence: float | None
     account: str
-    _state: FitState | JointState = field(repr=False)
+    _state: FitState = field(repr=False)
     _diagnosis: Diagnosis = field(repr=False)
     _checker: Callable[..., Check] | None = field(default=None, repr=False)
 
     @property
     def _of_table(self) -> FitState:
-        if isinstance(self._state, JointState):
+        if not self._state.program.predicts:
             raise ValueError(NO_PREDICTIONS)
-        return self._state
-
-    @property
-    def _of_data(self) -> JointState:
-        if not isinstance(self._state, JointState):
-            raise ValueError("This needs a fit made with `data`. For one of X and y, use predict.")
         return self._state
 
     @property
@@ -87,15 +73,8 @@ class Posterior:
         return self._state.approximation.evidence()[1]
 
     @public
-    def predict(
-        self,
-        X: Any,
-        *,
-        offset: Any = None,
-        exposure: Any = None,
-        trials: Any = None,
-        weights: Any = None,
-    ) -> Prediction:
+    @with_row_options(*FOR_PREDICTIONS, "weights")
+    def predict(self, X: Any, **rows: Any) -> Prediction:
         """Return the posterior predictive distribution at `X`, in the training data's units.
 
         Args:
@@ -108,9 +87,15 @@ class Posterior:
             FitWarning: For rows later than the training rows, if the targets are
                 serially correlated.
         """
-        given = {"offset": offset, "exposure": exposure, "trials": trials}
-        warn_if_reordered(X, weights=weights, **given)
-        prediction = self._of_table.predict(X, precision=weights, **given)
+        warn_if_reordered(X, **rows)
+        if (
+            "weights" not in self._of_table.encoding.rows.neutral
+            and rows.pop("weights") is not None
+        ):
+            raise ValueError(
+                'Only a fit with weight_type="precision" predicts by weights; leave them out.'
+            )
+        prediction = self._of_table.predict(X, **rows)
         warn_if_forecast(self._of_table, self._diagnosis.time, X)
         return prediction
 
@@ -120,7 +105,9 @@ class Posterior:
         The result maps each site to a ``(draws, ...)`` tensor, as `pyro.infer.Predictive` does. An
         observed site keeps its value, so pass None for the argument that it observes.
         """
-        return self._of_data.predictive(data, seed)
+        if self._state.program.predicts:
+            raise ValueError("This needs a fit made with `data`. For one of X and y, use predict.")
+        return predictive(self._state, data, seed)
 
     @public
     def effect(
@@ -230,24 +217,14 @@ class Posterior:
         return contributions.contributions(state, X, background, seed, weights, quantity)
 
     @public
-    def importance(
-        self,
-        X: Any,
-        y: Any,
-        *,
-        weights: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-        censored: Any = None,
-        trials: Any = None,
-    ) -> pd.DataFrame:
+    @with_row_options(*FOR_SCORES)
+    def importance(self, X: Any, y: Any, **rows: Any) -> pd.DataFrame:
         """Rank the columns by the log density per row that is lost when each is permuted.
 
         The columns are ``importance`` and its ``se`` over the rows, which are best held out.
         The options are `fit`'s, for these rows; a column that the fit named is read again.
         """
-        given = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
-        return effects.importance(self._of_table, X, y, trials=trials, **given)
+        return effects.importance(self._of_table, X, y, **rows)
 
     @public
     def suggest(
@@ -279,9 +256,7 @@ class Posterior:
             truth: A fit to draw them from. By default it is the default sampler's, of this model.
             seed: The same seed gives every method the same truths and targets.
         """
-        if isinstance(self._state, JointState):
-            raise ValueError(NO_PREDICTIONS)
-        if self._checker is None:
+        if not self._of_table.data.rows or self._checker is None:
             raise ValueError(
                 "The check refits on the training rows, which a loaded fit lacks, and it cannot "
                 "repeat a pruning. Call it on what `fit` returned."
@@ -295,11 +270,10 @@ class Posterior:
 
     @cached_property
     def _draws(self) -> dict[str, NDArray[Any]]:
-        if isinstance(state := self._state, JointState):
-            shape = state.approximation.shape
-            draws = {k: v.unflatten(0, shape).numpy().copy() for k, v in state.named.items()}
-        else:
-            draws = export.named_draws(state)
+        shape = self._state.approximation.shape
+        draws = {
+            name: values.unflatten(0, shape).numpy() for name, values in self._state.named.items()
+        }
         for values in draws.values():
             values.flags.writeable = False
         return draws
@@ -319,13 +293,7 @@ class Posterior:
         """
         if (state := thinning.thinned(self._state, draws)) is self._state:
             return self
-        diagnosis = self._diagnosis
-        if draws < thinning.ENOUGH:
-            warn(thinning.TOO_FEW, FitWarning)
-            if thinning.TOO_FEW not in diagnosis.findings:
-                diagnosis = diagnosis.adding(Finding("rough", thinning.TOO_FEW))
-        notes = thinning.with_note(diagnosis.notes, draws)
-        return replace(self, _state=state, _diagnosis=replace(diagnosis, notes=notes))
+        return replace(self, _state=state, _diagnosis=self._diagnosis.thinned(draws))
 
     def to_onnx(self, path: str | Path, *, level: float = 0.9) -> None:
         """Write a fit of an `MLP` as one ONNX file, which onnxruntime alone can run.
@@ -404,8 +372,6 @@ class Posterior:
             "kind": self._state.approximation.kind,
             "verdict": self._diagnosis.verdict,
         }
-        if isinstance(self._state, JointState):
-            return joint_export.to_arviz(self._state, attrs)
         return export.to_arviz(self._state, attrs, most_draws)
 
     def _summary(self) -> str:

@@ -14,7 +14,7 @@ from ppl_mlp.backends.compiled.kernel import CompiledKernel
 from ppl_mlp.backends.native.calls import evaluate
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.selection import select_backend
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 
 WIDTH = 4
 ORDER = torch.tensor([2, 0, 0, 3])
@@ -176,7 +176,7 @@ def test_every_operation_on_rows_and_on_shared_values(name, dtype):
         (low + (0.95 - low) * torch.rand(shape, generator=seeded())).to(dtype)
         for shape in ((70, 2 * WIDTH), (4 * WIDTH,))
     )
-    found, expected = both_ways(densities, position, Batch(x, x[:, 0].abs()))
+    found, expected = both_ways(densities, position, Rows(x, x[:, 0].abs()))
     assert math.isfinite(expected[0])
     assert_same(found, expected, 2e-5 if dtype == torch.float32 else 1e-9)
 
@@ -190,10 +190,10 @@ def test_infinities_and_nans_are_where_torch_has_them(name):
     def densities(position, batch):
         return 0 * position[-1], UNARY[name](position[0] + batch.x[:, 0])
 
-    kernel = CompiledKernel(densities, torch.zeros(2), Batch(edges[:, None], edges))
+    kernel = CompiledKernel(densities, torch.zeros(2), Rows(edges[:, None], edges))
     runner = KernelRunner(kernel, torch.float32, SILENT)
     for edge in edges:
-        batch, gradient = Batch(edge.view(1, 1), edge.view(1)), np.empty(2, np.float32)
+        batch, gradient = Rows(edge.view(1, 1), edge.view(1)), np.empty(2, np.float32)
         task = (kernel.pack(batch, runner.call), np.zeros(2, np.float32), gradient, 1.0, 1.0)
         expected = UNARY[name](point := edge.clone().requires_grad_())
         wanted = torch.stack([expected.detach(), *torch.autograd.grad(expected, point)]).numpy()
@@ -226,7 +226,7 @@ def test_random_graphs(seed):
     generator = seeded(seed)
     x, y = torch.randn(rows, 4, generator=generator), torch.randint(3, (rows,), generator=generator)
     position = 0.5 * torch.randn(36, generator=generator)
-    assert_same(*both_ways(densities, position, Batch(x, y)), 1e-4)
+    assert_same(*both_ways(densities, position, Rows(x, y)), 1e-4)
 
 
 DTYPES = [
@@ -308,7 +308,7 @@ def assert_mixes_as_torch(seed, names):
     """Each step takes operands of random dtypes, which depend on the data, the position or both."""
     rng, generator = np.random.default_rng(seed), seeded(seed)
     x, position = torch.randn(40, WIDTH, generator=generator), torch.randn(8, generator=generator)
-    batch, steps = Batch(x, 1 + torch.rand(40, generator=generator)), []
+    batch, steps = Rows(x, 1 + torch.rand(40, generator=generator)), []
 
     def densities(position, batch):
         a, b = position.view(2, WIDTH)

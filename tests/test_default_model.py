@@ -99,7 +99,7 @@ def test_every_method_fits_and_saves_the_default(method, tmp_path):
     X, y = mixed_table(120)
     short = {o: 10 for o in ("warmup", "steps", "warm_start") if hasattr(QUICK[method], o)}
     posterior = quiet_fit(MLP(), X[["a"]], y + 9, replace(QUICK[method], **short))
-    assert isinstance(posterior.model.likelihood, Warped) and posterior.model.knots
+    assert isinstance(posterior.model.likelihood, Warped) and posterior.model._inputs.knots
     posterior.save(tmp_path / "fit")
     frames = [each.predict(X[:9]).to_frame() for each in (posterior, load(tmp_path / "fit"))]
     assert np.isfinite(frames[0]).all(axis=None)

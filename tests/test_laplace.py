@@ -23,7 +23,7 @@ from cases import (
 from sklearn.datasets import load_iris
 
 from ppl_mlp import MLP, Laplace, priors
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import FunctionProgram
 from ppl_mlp.density.program import dense
 from ppl_mlp.inference import defaults
@@ -91,7 +91,7 @@ def test_fisher_information_is_the_variance_of_the_score(family):
     program = FunctionProgram(model, x[:5])
     outputs = program.outputs(torch.tensor([[0.4]]), x)[0].double()
     columns = outputs.shape[1]
-    simulated = fisher._sampled(program, outputs, columns, Batch(x))
+    simulated = fisher._sampled(program, outputs, columns, Rows(x))
     error = simulated.std(0) / len(x) ** 0.5
     exact = fisher.information(program, outputs[:1], columns)[0]
     assert ((simulated.mean(0) - exact).abs() <= 4 * error + 1e-9).all()

@@ -21,7 +21,7 @@ from ppl_mlp.comparison.pooling import Design, Pool
 from ppl_mlp.comparison.recommendation import recommend
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import grouped, standing
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.findings import Finding
 from ppl_mlp.inference import Draws
 
@@ -213,7 +213,7 @@ def test_the_joint_log_density_matches_the_closed_form():
     covariance = design @ np.linalg.solve(precision, design.T) + 0.25 * np.eye(5)
     joint = scipy.stats.multivariate_normal(design @ mean, covariance).logpdf(y[:5])
     apart = scipy.stats.norm(design @ mean, np.diag(covariance) ** 0.5).logpdf(y[:5]).sum()
-    found = joint_gain(state, Batch(torch.tensor(X[:5]), torch.tensor(y[:5])))
+    found = joint_gain(state, Rows(torch.tensor(X[:5]), torch.tensor(y[:5])))
     assert found == pytest.approx((joint - apart) / 5, abs=0.003)
 
 

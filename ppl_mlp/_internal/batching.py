@@ -16,6 +16,11 @@ def chunks(count: int, floats_each: int, budget: int = CHUNK) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
 
 
+def spaced(count: int, most: int) -> Tensor:
+    """Return at most `most` evenly spaced indices below `count`."""
+    return torch.linspace(0, count - 1, min(count, most)).long()
+
+
 def over_draws(function: Callable[[Tensor], Any], draws: Tensor) -> Any:
     """Stack ``function(draw)``, a tensor or a dict of them, over the first axis of `draws`."""
     try:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks, over_draws
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.density.weights import MLPWeights, of_mlp
 from ppl_mlp.findings import Finding, show
@@ -223,6 +223,6 @@ def _correlations(likelihood: Likelihood, odds: Floats, columns: Any) -> Iterato
 def _noise_at_average_row(state: FitState, task: int) -> Floats:
     """The site alone is not identified where the noise has a head, which multiplies it."""
     x = torch.from_numpy(state.encoding.inputs.scaled(_average_row(state)))
-    likelihood, part = state.likelihood.parts(state.components(Batch(x)))[task]
+    likelihood, part = state.likelihood.parts(state.components(Rows(x)))[task]
     symmetric: Any = likelihood.symmetric(part, x.new_zeros(1))[1]
     return symmetric.scale.reshape(state.draws, -1).numpy()

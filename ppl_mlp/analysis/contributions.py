@@ -19,9 +19,9 @@ from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis.effects import check_precisions, weighted_rows
 from ppl_mlp.analysis.quantities import Quantity, check_tail
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.findings import show
 from ppl_mlp.inference.results import Draws, Linearized
 from ppl_mlp.prediction import Prediction
@@ -104,8 +104,9 @@ class _Game:
             self._values = np.vstack([inputs.unscaled(each) for each in both])
             self._unseen = np.vstack([inputs.unseen(each) for each in both])
             self._row = state.predict_or_rate(table[:1])._batch
-        given = dict.fromkeys(shifts)
-        self._shifts = pd.concat(options.read(each, given, inputs.parse_options) for each in both)
+        named: Any = dict.fromkeys(shifts)
+        given = (state.encoding.read(each, **named).options(shifts) for each in both)
+        self._shifts = pd.concat(map(pd.DataFrame, given))
         place: dict[Hashable, int] = {name: i for i, name in enumerate(self.columns)}
         self._of_values = np.zeros(self._values.shape[1], int)
         for name, span in inputs.spans.items():
@@ -133,15 +134,16 @@ class _Game:
         steps = []
         for part in chunks(len(ends), len(moved) * len(self._of_values)):
             x = torch.from_numpy(inputs.scaled(mixed(self._values, self._of_values, part)))
-            batch: Batch = self._row.take(torch.zeros(len(x), dtype=torch.long))
+            batch: Rows = self._row.take(torch.zeros(len(x), dtype=torch.long))
             batch = batch._replace(x=x, unseen=None)
             if self._unseen.any() and inputs.categories:
                 unseen = mixed(self._unseen, self._of_unseen, part)
                 batch = batch._replace(unseen=torch.from_numpy(unseen))
             if self._of_shifts:
                 shifts = mixed(self._shifts.to_numpy(float), self._of_shifts, part)
-                extras = pd.DataFrame(shifts, columns=self._shifts.columns)
-                batch = batch._replace(**state.encoding.per_row(extras))
+                fields = (state.encoding.rows.option(str(name)).field for name in self._shifts)
+                given = state.encoding.rows.encode(Rows(**dict(zip(fields, shifts.T, strict=True))))
+                batch = Rows(*(a if b is None else b for a, b in zip(batch, given, strict=True)))
             values = _means(self._quantity, state.predict_encoded(batch)._of_draws(draws))
             changes = np.diff(values.to_numpy().reshape(-1, 2, count + 1, values.shape[1]), axis=2)
             steps.append((changes[:, 0] - changes[:, 1])[:, rank] / 2)

@@ -113,7 +113,8 @@ class Diagnosis:
             ]
             show(found[-1])
         kept = (each for each in self.records if each.code not in ("thinned", "few_draws"))
-        return replace(self, records=(*kept, *found))
+        # Measuring `health` now lets go of the state that holds every draw.
+        return replace(self, records=(*kept, *found), _health=self.health)
 
     @property
     def faults(self) -> list[Finding]:

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp.analysis.probes import is_network
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.inference.results import Draws, Linearized
 from ppl_mlp.prediction.state import FitState
 
@@ -69,11 +69,11 @@ class Perturbed(FitState):
     heights: Tensor
 
     def components(
-        self, batch: Batch, draws: Tensor | None = None, *, linearize: bool = True
+        self, batch: Rows, draws: Tensor | None = None, *, linearize: bool = True
     ) -> Distribution:
         return self.program.distribution_at(self.outputs(batch), batch)
 
-    def outputs(self, batch: Batch) -> Tensor:
+    def outputs(self, batch: Rows) -> Tensor:
         with torch.no_grad():
             own = self.program.outputs(self.positions, batch.x.to(self.program.output_dtype))
         parts = chunks(batch.rows, self.leaves.inputs.numel())
@@ -106,7 +106,7 @@ def perturbed(state: FitState, draw: Tensor) -> FitState:
     return plain
 
 
-def _fit_and_scores(state: Perturbed, parts: list[Batch]) -> tuple[float, Tensor]:
+def _fit_and_scores(state: Perturbed, parts: list[Rows]) -> tuple[float, Tensor]:
     """Return the log likelihood of all the rows, and its gradient by each row's outputs."""
     fit, scores = 0.0, []
     for batch in parts:
@@ -118,7 +118,7 @@ def _fit_and_scores(state: Perturbed, parts: list[Batch]) -> tuple[float, Tensor
     return fit, torch.cat(scores).nan_to_num(0, 0, 0)
 
 
-def _heights(leaves: Leaves, parts: list[Batch], scores: Tensor) -> Tensor:
+def _heights(leaves: Leaves, parts: list[Rows], scores: Tensor) -> Tensor:
     """Draw from a ridge regression of the `scores`, under the widest prior that they allow.
 
     To second order, a score over its sd is a residual in sds of the noise, and that sd is the

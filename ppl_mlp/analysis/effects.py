@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis.quantities import Quantity, check_tail
 from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, scalar
 from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.data.labels import label_counts
-from ppl_mlp.data.rows import SHIFTS, RowValues, scalar
+from ppl_mlp.data.rows import SHIFTS
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.data.weighted import as_counts, ranked
 from ppl_mlp.findings import Finding, show
@@ -54,8 +55,8 @@ def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, 
         if named is not None and len(table) > 1:
             show(Finding.fault("weights_absent", column=named))
         return table, np.ones(len(table))
-    given = options.read(table, {"weights": weights}, inputs.parse_options, inputs.used)
-    weight = RowValues.of(given).weight
+    counting = replace(options, weight_type="frequency")
+    weight = counting.read(table, {"weights": weights}, inputs.parse_options, inputs.used).weight
     if not weight.any():
         raise ValueError("All the weights are zero; give some rows a positive weight.")
     return table[weight > 0], as_counts(weight[weight > 0], len(table))

@@ -1,9 +1,10 @@
 """A fit as ArviZ's groups."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,38 +16,24 @@ from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp._internal.warning import warn
 from ppl_mlp.analysis import arviz_compat
-from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.targets import Labels, Numbers, SoftLabels, Targets, TaskColumns
+from ppl_mlp.analysis.joint_export import MOST_VALUES, log_likelihoods
+from ppl_mlp.data.rows import Rows
+from ppl_mlp.density.joint_program import JointProgram
 from ppl_mlp.density.prior_draws import prior_draws
-from ppl_mlp.inference.results import Approximation, Draws
+from ppl_mlp.inference.results import Draws
 from ppl_mlp.prediction.state import FitState
 
-MOST_VALUES = 20_000_000
-"""Beyond this many draws times rows times columns, a fixed random subset of rows is exported.
-
-It is a heuristic that keeps each array within 160 MB in float64.
-"""
 _PRIOR_DRAWS = 200
 
 
 class _Observations(NamedTuple):
     """Holds what ArviZ leaves out one at a time: each row, or each copy of a weighted row."""
 
-    batch: Batch
+    batch: Rows
     rows: Tensor
     """These are the positions among the training rows that they are copies of."""
     dim: str
     """This is "row" if there is exactly one for each row, and otherwise "observation"."""
-
-
-def named_draws(state: FitState) -> dict[str, NDArray[Any]]:
-    """Return each site's constrained values, as ``(chain, draw, ...)``."""
-    leading = state.approximation.shape
-    named = state.program.on(state.data).named(state.positions)
-    return {
-        name: values.detach().to(state.program.dtype).unflatten(0, leading).numpy().copy()
-        for name, values in named.items()
-    }
 
 
 def to_arviz(state: FitState, attrs: Mapping[str, str | int | float], most_draws: int = 0) -> Any:
@@ -55,15 +42,25 @@ def to_arviz(state: FitState, attrs: Mapping[str, str | int | float], most_draws
     Predictions, log likelihoods and observations are in the user's units. With `most_draws`, the
     export is for a file: each chain is thinned evenly, and single precision serves where it can.
     """
-    groups, dims, coords = _whole(state)
+    export, found = _Export(), state.approximation
+    name = "prior" if found.kind == "prior" else "posterior"
+    export.add(
+        "sample_stats", state, {k: v.flatten(0, 1) for k, v in getattr(found, "stats", {}).items()}
+    )
+    if state.data.rows:
+        (export.add_rows if state.program.predicts else export.add_sites)(name, state)
+    export.add(name, state, state.named)
+    if state.data.rows and name == "posterior":
+        program = state.program.on(state.data)
+        export.add("log_prior", state, program.over_prior(program.site_log_priors, state.positions))
+    groups = export.groups
     if most_draws:
         for name in groups.keys() - arviz_compat.UNSAMPLED:
             is_aside = name.startswith("prior") and "posterior" in groups
             most = most_draws // 4 if is_aside else most_draws
             groups[name] = {k: _compact(_thinned(v, max(most, 1))) for k, v in groups[name].items()}
-    found = state.approximation
     attrs = {**attrs, "temperature": float(found.temperature), "kl_weight": float(found.kl_weight)}
-    return arviz_compat.inference_data(groups, dims, coords, attrs)
+    return arviz_compat.inference_data(groups, export.dims, export.coords, attrs)
 
 
 def _thinned(values: NDArray[Any], most: int) -> NDArray[Any]:
@@ -80,55 +77,84 @@ def _compact(values: NDArray[Any]) -> NDArray[Any]:
         return values if (np.abs(single - values) > 1e-3 * spread).mean() > 0.01 else single
 
 
-def sample_stats(found: Approximation) -> dict[str, NDArray[Any]]:
-    stats = found.stats if isinstance(found, Draws) else {}
-    return {name: values.numpy().copy() for name, values in stats.items()}
+class _Export:
+    """Collects the groups, the dimensions of each one's variables, and the coordinates of those."""
 
+    def __init__(self) -> None:
+        self.groups: dict[str, dict[str, Any]] = {}
+        self.dims: dict[str, dict[str, list[str]]] = {}
+        self.coords: dict[str, Any] = {}
 
-def by_chain(found: Approximation, sites: Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
-    """Turn each site's ``(draws, ...)`` into ``(chain, draw, ...)``."""
-    return {_safe(k): v.detach().unflatten(0, found.shape).numpy().copy() for k, v in sites.items()}
+    def add(
+        self, group: str, state: FitState | None, variables: Mapping[str, Any], *dims: str
+    ) -> None:
+        """Add `variables`, which are ``(draws, ...)`` of a `state`, or else constants."""
+        for name, values in variables.items():
+            values = values.numpy(force=True).copy() if torch.is_tensor(values) else values
+            own = values.shape[1:] if state else values.shape
+            name = name.replace("/", "_")  # netCDF keeps the slash for its own groups.
+            leading = state.approximation.shape if state else ()
+            self.groups.setdefault(group, {})[name] = values.reshape(leading + own)
+            self.dims.setdefault(group, {})[name] = list(dims[: len(own)])
 
+    def add_sites(self, name: str, state: FitState) -> None:
+        """Add what the observed sites of a fit with `data` give."""
+        program = cast(JointProgram, state.program)
+        self.add("observed_data", None, program.observations)
+        if name == "posterior":
+            self.add("log_likelihood", state, log_likelihoods(state))
+        if not program.discrete and state.draws * state.data.rows * program.row_size <= MOST_VALUES:
+            with contextlib.suppress(NotImplementedError):  # A user's distribution may not sample.
+                self.add(f"{name}_predictive", state, program.simulated(state.positions))
 
-def _whole(state: FitState) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Return the groups, the dimensions of each one's variables, and the coordinates of those."""
-    stats = sample_stats(state.approximation)
-    sampled: dict[str, dict[str, Any]] = {"sample_stats": stats} if stats else {}
-    if not state.data.rows:
-        group = "prior" if state.approximation.kind == "prior" else "posterior"
-        sites = {_safe(name): values for name, values in named_draws(state).items()}
-        return {group: sites} | sampled, {}, {}
-    targets = state.encoding.targets
-    most = max(1, MOST_VALUES // (state.draws * state.columns))
-    rows = state.some_rows(most).sort().values
-    batch, groups = state.weighted.take(rows), sampled
-    observations = _observations(state, rows, most)
-    y = _in_units(targets, observations.batch.y[None].double().numpy())[0]
-    dims: dict[str, list[str]] = {"y": [observations.dim, "output"][: y.ndim]}
-    coords = {"row": rows.numpy(), "output": [str(column) for column in targets.columns]}
-    is_prior = state.approximation.kind == "prior"
-    fits = {"prior": state} if is_prior else {"posterior": state, "prior": _prior(state)}
-    for group, fit in fits.items():
-        if fit is not None:
-            groups |= _groups(group, fit, batch, observations, dims, coords)
-    if not is_prior:
-        pointwise = state.log_likelihoods(observations.batch).numpy()
-        groups["log_likelihood"] = {"y": _by_chain(state, pointwise)}
-        program = state.program.on(state.data)
-        log_priors = program.over_prior(program.site_log_priors, state.positions)
-        groups["log_prior"] = by_chain(state.approximation, log_priors)
-    groups["observed_data"] = {"y": y}
-    by_group = dict.fromkeys(groups, dims)
-    constants = _row_options(state, batch)
-    # A site may be named "weights" too, so this group has dimensions of its own.
-    by_group["log_prior"] = {}
-    by_group["constant_data"] = {name: ["row"] for name in constants}
-    if observations.dim != "row":
-        constants["observation_row"] = observations.rows.numpy()
-        by_group["constant_data"]["observation_row"] = [observations.dim]
-    if (censored := observations.batch.censored) is not None:
-        coords["censored"] = (observations.dim, censored.long().numpy())
-    return groups | ({"constant_data": constants} if constants else {}), by_group, coords
+    def add_rows(self, name: str, state: FitState) -> None:
+        """Add what the training rows of a table give, and the same under the prior."""
+        targets, program = state.encoding.targets, state.program.on(state.data)
+        most = max(1, MOST_VALUES // (state.draws * state.columns))
+        rows = state.some_rows(most).sort().values
+        batch, observations = state.weighted.take(rows), _observations(state, rows, most)
+        observed, dim = observations.batch, observations.dim
+        self.coords |= {"row": rows.numpy(), "output": [str(column) for column in targets.columns]}
+        self._add_predictions(name, state, batch, observations)
+        if name == "posterior":
+            self.add("log_likelihood", state, {"y": state.log_likelihoods(observed)}, dim)
+            # The prior is left out if it is improper, or its draws are too large.
+            if not limits.is_wide(program.dim) and "a proper prior" not in program.unmet:
+                positions = prior_draws(program, _PRIOR_DRAWS, 0)
+                prior = replace(state, approximation=Draws(positions[None], kind="prior"))
+                self._add_predictions("prior", prior, batch, observations)
+                self.add("prior", prior, prior.named)
+        y = targets.in_units(observed.y[None].double().numpy())[0]
+        self.add("observed_data", None, {"y": y}, dim, "output")
+        self.add("constant_data", None, state.encoding.rows.decode(batch), "row")
+        if dim != "row":
+            self.add("constant_data", None, {"observation_row": observations.rows}, dim)
+        if observed.censored is not None:
+            self.coords["censored"] = (dim, observed.censored.long().numpy())
+
+    def _add_predictions(
+        self, group: str, state: FitState, batch: Rows, observations: _Observations
+    ) -> None:
+        targets, functions = state.encoding.targets, state.predict_encoded(batch).function_draws
+        tasks = functions if targets.has_tasks else {None: functions}
+        for part, (column, values) in zip(targets.parts, tasks.items(), strict=True):
+            prefix = "" if column is None else f"{column}.".replace("/", "_")
+            last = f"{prefix}class" if part.is_labels else "output"
+            if part.is_labels:
+                self.coords[last] = [str(label) for label in part.classes]
+            self.add(group, state, {f"{prefix}prediction": _compact(values[None])[0]}, "row", last)
+        with torch.no_grad():
+            for site, values in _deterministic(state, batch).items():
+                self.add(
+                    group, state, {site: values}, *["row"] * (values.shape[1:2] == (batch.rows,))
+                )
+        try:
+            with isolated(0), unvalidated():
+                simulated = targets.in_units(state.components(observations.batch).sample().numpy())
+        except RuntimeError as error:  # A vague prior's rates and probabilities may overflow.
+            warn(f"The {group} predictive is left out of the export: {error}")
+        else:
+            self.add(f"{group}_predictive", state, {"y": simulated}, observations.dim, "output")
 
 
 def _observations(state: FitState, rows: Tensor, most: int) -> _Observations:
@@ -157,69 +183,10 @@ def _observations(state: FitState, rows: Tensor, most: int) -> _Observations:
     return _Observations(batch.take(source)._replace(weight=scaled), rows[source], dim)
 
 
-def _row_options(state: FitState, batch: Batch) -> dict[str, NDArray[Any]]:
-    """Return the rows' weights, trials, offset or exposure, and censoring, in the user's units."""
-    options, found = state.encoding.rows, {}
-    if (weight := batch.weight if batch.precision is None else batch.precision) is not None:
-        found["weights"] = weight.double() * options.weight_unit
-    if batch.trials is not None:
-        found["trials"] = batch.trials.long()
-    if batch.offset is not None:
-        offset = batch.offset.double() * options.unit
-        found |= {"offset": offset} if "offset" in options.columns else {"exposure": offset.exp()}
-    if batch.censored is not None:
-        found["censored"] = batch.censored.long()
-    return {name: values.numpy().copy() for name, values in found.items()}
-
-
-def _prior(state: FitState) -> FitState | None:
-    """Return the model under its prior, unless that is improper or its draws are too large."""
-    program = state.program.on(state.data)
-    if limits.is_wide(program.dim) or "a proper prior" in program.unmet:
-        return None
-    positions = prior_draws(program, _PRIOR_DRAWS, 0)
-    return replace(state, approximation=Draws(positions[None], kind="prior"))
-
-
-def _groups(
-    name: str,
-    state: FitState,
-    batch: Batch,
-    observations: _Observations,
-    dims: dict[str, Any],
-    coords: dict[str, Any],
-) -> dict[str, dict[str, Any]]:
-    """Return the group `name` and its predictive group, and add to `dims` and `coords`."""
-    targets, functions = state.encoding.targets, state.predict_encoded(batch).function_draws
-    tasks: Any = [("", targets, functions)]
-    if isinstance(targets, TaskColumns):
-        prefixes = [_safe(f"{column}.") for column in targets.columns]
-        tasks = zip(prefixes, targets.parts, functions.values(), strict=True)
-    found = {}
-    for prefix, part, values in tasks:
-        last = f"{prefix}class" if isinstance(part, Labels) else "output"
-        if isinstance(part, Labels):
-            coords[last] = [str(label) for label in part.classes]
-        found[f"{prefix}prediction"] = _compact(_by_chain(state, values))
-        dims[f"{prefix}prediction"] = ["row", last][: values.ndim - 1]
-    found |= {_safe(site): values for site, values in named_draws(state).items()}
-    with torch.no_grad():
-        for site, values in _deterministic(state, batch).items():
-            found[_safe(site)] = _by_chain(state, values.numpy().copy())
-            dims[_safe(site)] = ["row"] if values.shape[1:2] == (batch.rows,) else []
-    try:
-        with isolated(0), unvalidated():
-            simulated = _in_units(targets, state.components(observations.batch).sample().numpy())
-    except RuntimeError as error:  # A vague prior's rates and probabilities may overflow.
-        warn(f"The {name} predictive is left out of the export: {error}")
-        return {name: found}
-    return {name: found, f"{name}_predictive": {"y": _by_chain(state, simulated)}}
-
-
-def _deterministic(state: FitState, batch: Batch) -> dict[str, Tensor]:
+def _deterministic(state: FitState, batch: Rows) -> dict[str, Tensor]:
     """Return the value of each `pyro.deterministic` site on `batch`, as ``(draws, ...)``."""
     program, positions = state.program, state.positions
-    x, y = batch.to(positions)[:2]
+    x, y, *_ = batch.to(positions)
 
     def values(position: Tensor) -> dict[str, Tensor]:
         messages = program.execute(
@@ -231,27 +198,3 @@ def _deterministic(state: FitState, batch: Batch) -> dict[str, Tensor]:
         return {}
     parts = [over_draws(values, positions[p]) for p in chunks(state.draws, len(x) * program.width)]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-
-def _by_chain(state: FitState, values: NDArray[Any]) -> NDArray[Any]:
-    return values.reshape(state.approximation.shape + values.shape[1:])
-
-
-def _safe(name: str) -> str:
-    """Replace "/" in a name, since netCDF keeps it for its own groups."""
-    return name.replace("/", "_")
-
-
-def _in_units(targets: Targets, values: NDArray[Any]) -> NDArray[Any]:
-    match targets:
-        case TaskColumns(parts=parts):
-            each = [
-                part.decode(column) if isinstance(part, Numbers) else column
-                for part, column in zip(parts, np.moveaxis(values, -1, 0), strict=True)
-            ]
-            return np.stack(each, axis=-1)
-        case Numbers():
-            return targets.decode(values)
-        case SoftLabels():
-            return values
-    return values.reshape(values.shape[:2]).astype(int)

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
 from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.findings import Finding
@@ -103,7 +103,7 @@ def training_health(state: FitState) -> Health | None:
     return Health(layers, largest, condition, tuple(records))
 
 
-def _layers(network: MLPWeights, position: Tensor, batch: Batch) -> pd.DataFrame:
+def _layers(network: MLPWeights, position: Tensor, batch: Rows) -> pd.DataFrame:
     with torch.enable_grad():
         run = network.layers.forward(network.weights(position.clone().requires_grad_()), batch.x)
         log_likelihood = network.log_likelihood(run.outputs, position, batch)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.prediction.state import FitState
 
 _BATCHES, _PER_ANCHOR = 1000, 5
@@ -14,7 +14,7 @@ _CANDIDATES, _FAR, _MOST_ROWS, _STRETCH = 800, 200, 1000, 1.2
 """The farthest quarter of rows drawn across the training box, widened by a tenth on each side."""
 
 
-def joint_gain(state: FitState, test: Batch) -> float:
+def joint_gain(state: FitState, test: Rows) -> float:
     """Return how much a row's log density gains from being predicted jointly with nine others.
 
     This is dyadic sampling (Osband et al. 2022): a batch clusters around two random anchor rows,
@@ -34,7 +34,7 @@ def joint_gain(state: FitState, test: Batch) -> float:
     return float((joint - members @ (by_draw.logsumexp(0) - log_draws)).sum() / members.sum())
 
 
-def far_rows(state: FitState) -> Batch:
+def far_rows(state: FitState) -> Rows:
     """Make encoded rows in the gaps of the training rows, and at their edges.
 
     Columns of indicators or whole numbers keep values that occur, since no others may be valid.

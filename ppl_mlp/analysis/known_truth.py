@@ -16,8 +16,8 @@ from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.analysis.discrepancy import can_perturb, perturbed
 from ppl_mlp.analysis.scores import LEVEL, standard_error
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.findings import Verdict
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
@@ -103,7 +103,7 @@ def verdict_of(coverage: float, error: float) -> Verdict:
     return "rough" if coverage >= USABLE_COVERAGE else "unreliable"
 
 
-def draw_truths(source: FitState, batch: Batch, trials: int, seed: int) -> list[Truth]:
+def draw_truths(source: FitState, batch: Rows, trials: int, seed: int) -> list[Truth]:
     """Take draws of `source`, spread over its chains, as true functions of the rows in `batch`.
 
     A network's draws are moved outside the model. A parametric model is taken at its word.
@@ -134,7 +134,7 @@ def coverage_of(truth: Truth, refit: FitState) -> float:
     return float(np.mean((low <= truth.function) & (truth.function <= high)))
 
 
-def _functions(state: FitState, batch: Batch, draws: torch.Tensor | None = None) -> Floats:
+def _functions(state: FitState, batch: Rows, draws: torch.Tensor | None = None) -> Floats:
     """Join every task's function, in the user's units: ``(draws, rows, columns)``."""
     values = state.predict_encoded(batch)._of_draws(draws).function_draws
     tasks = values.values() if isinstance(values, dict) else [values]

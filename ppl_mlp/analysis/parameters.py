@@ -5,7 +5,7 @@ The bounds are Stan's (Vehtari et al. 2021, Betancourt 2016).
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from ppl_mlp.findings import Finding
 from ppl_mlp.inference.curvature.gauss_newton import negative_hessian
 from ppl_mlp.inference.method import Method, Remedies
 from ppl_mlp.inference.results import Linearized, LowRank
-from ppl_mlp.prediction.joint import JointState
+from ppl_mlp.prediction.state import FitState
 
 _GOOD_R_HAT, _USABLE_R_HAT = 1.01, 1.1
 _GOOD_ESS, _USABLE_ESS = 400, 50
@@ -38,9 +38,8 @@ _NEAR_A_MODE = 0.5
 """A Newton step from a mode gains less than this many nats, which is a move of one sd."""
 
 
-def diagnose_parameters(state: JointState, method: Method | None) -> Diagnosis:
-    approximation, program = state.approximation, state.program
-    assert program is not None
+def diagnose_parameters(state: FitState, method: Method | None) -> Diagnosis:
+    approximation, program = state.approximation, cast(JointProgram, state.program)
     stats, found = stats_of(approximation), list[Finding]()
     each = None
     figures: Any = {}
@@ -76,7 +75,7 @@ def diagnose_parameters(state: JointState, method: Method | None) -> Diagnosis:
     return Diagnosis.of(approximation, found, _of_parameters=True, **figures)
 
 
-def scalars(state: JointState) -> pd.DataFrame:
+def scalars(state: FitState) -> pd.DataFrame:
     """Tabulate the draws, with a column for each parameter, under its site and its own name."""
     columns = {}
     for site, values in state.parameters.items():
@@ -90,7 +89,7 @@ def scalars(state: JointState) -> pd.DataFrame:
     return pd.DataFrame(columns).rename_axis(columns=["site", "parameter"])
 
 
-def by_parameter(state: JointState) -> pd.DataFrame:
+def by_parameter(state: FitState) -> pd.DataFrame:
     """Tabulate R-hat and the bulk and tail ESS of each parameter that varies."""
     draws, shape = scalars(state), state.approximation.shape
     draws = draws.loc[:, (draws.max() > draws.min()) & (shape[1] >= _FEWEST_DRAWS)]

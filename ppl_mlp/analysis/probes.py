@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.analysis.joint import far_rows
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.outliers import wild_cells
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.consistency import trial_positions
 from ppl_mlp.models import moments
 from ppl_mlp.prediction.state import FitState
@@ -87,7 +87,7 @@ def probe(state: FitState) -> Probes:
     )
 
 
-def _has_predictors(state: FitState, batch: Batch) -> bool:
+def _has_predictors(state: FitState, batch: Rows) -> bool:
     """Try random positions, since the fitted ones may be flat by collapse."""
     program = state.program
     if program.network is not None:
@@ -127,7 +127,7 @@ def _leverage(values: Tensor, y: Tensor) -> Tensor:
     return variance / (variance + squares / _MEDIAN_CHI_SQUARED)
 
 
-def _ordinary_rows(state: FitState) -> Batch:
+def _ordinary_rows(state: FitState) -> Rows:
     """Choose training rows without a wild target, which would swamp every mean and variance."""
     batch = state.unmasked(_ROWS)
     if batch.weight is not None:
@@ -136,12 +136,12 @@ def _ordinary_rows(state: FitState) -> Batch:
     return batch.take(torch.from_numpy(~wild.any(1)))
 
 
-def _traces(state: FitState, batch: Batch) -> dict[str, Tensor]:
+def _traces(state: FitState, batch: Rows) -> dict[str, Tensor]:
     """Return each kind of quantity as ``(draws, quantities)``."""
     likelihood, rows = state.likelihood, batch.take(slice(_AT_DATA))
     away = far_rows(state)
     away = away.take(torch.linspace(0, away.rows - 1, _AWAY).long())
-    near, far = state.components(rows), state.components(Batch(away.x))
+    near, far = state.components(rows), state.components(Rows(away.x))
     tasks = likelihood.parts(near)
     with unvalidated():
         traces = {

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import scalar
+from ppl_mlp.data.checks import Floats, scalar
 from ppl_mlp.data.targets import Labels
 from ppl_mlp.findings import Finding
 from ppl_mlp.models.capped import capped_mean

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.batching import chunks, over_draws
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
 
 _TOLERANCE = 1e-3
@@ -62,7 +62,7 @@ def mismatch(target: Target, fast: Target) -> Mismatch | None:
     return next((each for each in differences() if not each.excess <= 1), None)
 
 
-def _within_range(target: Target, batch: Batch, positions: Tensor) -> Tensor:
+def _within_range(target: Target, batch: Rows, positions: Tensor) -> Tensor:
     """Shrink each position until no row overflows, as large inputs need, if that helps."""
     shrunk = positions
     for _ in range(_MOST_SHRINKINGS):
@@ -72,7 +72,7 @@ def _within_range(target: Target, batch: Batch, positions: Tensor) -> Tensor:
     return shrunk.where(fits, positions)
 
 
-def _in_sites(target: Target, fast: Target, positions: Tensor, batch: Batch) -> Iterator[Mismatch]:
+def _in_sites(target: Target, fast: Target, positions: Tensor, batch: Rows) -> Iterator[Mismatch]:
     """Compare values and gradients. The prior is also compared alone, since rows outweigh it."""
     parts = {
         f"the gradient of {name!r}": site.span for name, site in target.program.sites.items()
@@ -97,7 +97,7 @@ def _in_sites(target: Target, fast: Target, positions: Tensor, batch: Batch) -> 
         yield Mismatch("the log density, which is not finite at any position tried", torch.inf)
 
 
-def _joined(target: Target, batch: Batch, weight: float, positions: Tensor) -> Tensor:
+def _joined(target: Target, batch: Rows, weight: float, positions: Tensor) -> Tensor:
     """Return each position's gradient, followed by its value."""
     if positions.dtype != batch.x.dtype:
         batch = batch.to(positions)
@@ -135,13 +135,13 @@ def _in_rows(
                 yield Mismatch("the log likelihood of a row", excess)
 
 
-def _by_row(target: Target, batch: Batch, positions: Tensor) -> Tensor:
+def _by_row(target: Target, batch: Rows, positions: Tensor) -> Tensor:
     """Return Pyro's log likelihoods, as ``(positions, rows)``."""
     program = target.program
     if positions.dtype != batch.x.dtype:
         batch = batch.to(positions)
 
-    def of(rows: Batch) -> Tensor:
+    def of(rows: Rows) -> Tensor:
         return over_draws(lambda at: program.densities(at, rows).log_likelihood, positions)
 
     with torch.no_grad():
@@ -149,13 +149,11 @@ def _by_row(target: Target, batch: Batch, positions: Tensor) -> Tensor:
         return torch.cat([of(batch.take(part)) for part in parts], dim=1).double()
 
 
-def _summed(fast: Target, batch: Batch, positions: Tensor) -> Tensor:
+def _summed(fast: Target, batch: Rows, positions: Tensor) -> Tensor:
     return fast._evaluate(positions, batch, 1.0, 0.0)[0][:, None]
 
 
-def _error_of_sum(
-    fast: Target, position: Tensor, data: Batch, terms: Tensor, rows: Tensor
-) -> float:
+def _error_of_sum(fast: Target, position: Tensor, data: Rows, terms: Tensor, rows: Tensor) -> float:
     error = _summed(fast, data.take(rows), position[None]) - terms[rows].sum()
     return float(error.abs().nan_to_num(torch.inf))
 

@@ -19,6 +19,7 @@ from ppl_mlp.cli.wording import as_flags
 from ppl_mlp.data.checks import is_named
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.encoding import Encoding, Inputs
+from ppl_mlp.data.rows import FOR_SCORES
 from ppl_mlp.data.tables.reading import read_table
 from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.fitting.fit import fit as fit_model
@@ -163,7 +164,7 @@ def _answer(given: Explain, question: str, posterior: Posterior) -> pd.DataFrame
 
 
 def _row_options(given: Training, X: pd.DataFrame) -> dict:
-    names = {k: getattr(given, k) for k in ("weights", "offset", "exposure", "censored", "trials")}
+    names = {k: getattr(given, k) for k in FOR_SCORES}
     found = {option: find([name], X.columns)[0] for option, name in names.items() if name}
     return found | {"weight_type": given.weight_type}
 

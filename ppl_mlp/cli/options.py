@@ -1,10 +1,12 @@
 """Each command's options, as a dataclass. Its docstring is the command's help."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from typer import Argument, Option
+
+from ppl_mlp.data.rows import FOR_SCORES, OPTIONS
 
 _Names = list[str] | None
 _LEVEL = Option(0.9, help="The probability that an interval holds.")
@@ -13,10 +15,6 @@ _SEED = Option(0, help="The same seed gives the same result.")
 
 def _optional(meaning: str, metavar: str | None = None, **limits: Any) -> Any:
     return Option(None, help=meaning, metavar=metavar, **limits)
-
-
-def _row_option(meaning: str) -> Any:
-    return _optional(f"{meaning} The column is then no input.", "COLUMN")
 
 
 @dataclass(kw_only=True)
@@ -36,8 +34,19 @@ class Reading:
     encoding: str | None = _optional("If not UTF-8, UTF-16 or Windows-1252.")
 
 
+RowColumns: Any = make_dataclass(
+    "RowColumns",
+    [
+        (name, str | None, _optional(f"{own.meaning} The column is then no input.", "COLUMN"))
+        for name, own in OPTIONS.items()
+        if name in FOR_SCORES
+    ],
+    kw_only=True,
+)
+
+
 @dataclass(kw_only=True)
-class Training(Reading):
+class Training(RowColumns, Reading):
     """The options that `compare` and `fit` share."""
 
     target: _Names = _optional(
@@ -49,11 +58,6 @@ class Training(Reading):
     task: Literal["regression", "classification"] | None = _optional(
         "Overrules what the target is taken for."
     )
-    weights: str | None = _row_option("Multiplies each row's log likelihood.")
-    offset: str | None = _row_option("Adds to the linear predictor.")
-    exposure: str | None = _row_option("Multiplies the mean of a count or an amount.")
-    censored: str | None = _row_option("1 if the true target is higher, -1 if lower, else 0.")
-    trials: str | None = _row_option("The number of trials whose successes the target counts.")
     weight_type: Literal["frequency", "sampling", "precision"] = Option(
         "frequency", help="Weights count repeated rows, come from a survey, or divide the variance."
     )

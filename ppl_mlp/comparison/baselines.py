@@ -18,12 +18,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import CHUNK
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.adapters.base import Problem
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.splits import Splitter
-from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
-from ppl_mlp.fitting.problem import Problem
-from ppl_mlp.models.dispersion import for_rows
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.models.distributions import Joint, SoftCategorical
 from ppl_mlp.models.likelihoods import Tasks
 from ppl_mlp.models.observation import ObservationModel
@@ -84,16 +83,16 @@ class Baseline:
         if data.censored is not None and data.censored.any():
             raise ValueError("The baselines cannot learn from censored rows.")
         y = data.y.double().numpy().reshape(data.rows, -1)
-        if isinstance(encoding, Labels) and y.shape[1] > 1:
+        if encoding.is_soft and y.shape[1] > 1:
             y = y.argmax(1)[:, None]
         with torch.no_grad():
             example = program.outputs(program.example.new_zeros(1, program.dim), data.x[:1])
         tasks = program.likelihood.parts(program.distribution(example))
         columns, shuffle = [], problem.validation.shuffle
         for i, column in enumerate(y.T):
-            own = encoding.parts[i] if isinstance(encoding, TaskColumns) else encoding
+            own = encoding.by_column[i][0]
             likelihood, distribution = tasks[min(i, len(tasks) - 1)]
-            classes = 2 if isinstance(own, Indicators) else len(getattr(own, "classes", ()))
+            classes = 0 if own.is_numeric else len(own.classes) or 2
             counts = likelihood.measure(distribution) == "mass"
             kind: Kind = "classes" if classes else "counts" if counts else "numbers"
             targets = torch.from_numpy(column)
@@ -112,7 +111,7 @@ class _Column(NamedTuple):
     """The family's other parameters."""
 
 
-def _features(batch: Batch) -> Floats:
+def _features(batch: Rows) -> Floats:
     """An offset, or the log of the trials, is one more input, whose effect has to be learned."""
     columns = [batch.x] if batch.offset is None else [batch.x, batch.offset[:, None]]
     if batch.trials is not None:
@@ -121,7 +120,7 @@ def _features(batch: Batch) -> Floats:
 
 
 def _fit_column(
-    learn: Learn, batch: Batch, kind: Kind, classes: int, shuffle: bool, seed: int
+    learn: Learn, batch: Rows, kind: Kind, classes: int, shuffle: bool, seed: int
 ) -> _Column:
     x, y, given = _features(batch), batch.y.numpy(), batch.weight
     given = given if batch.precision is None else batch.precision
@@ -181,21 +180,21 @@ class Fitted:
     def __init__(self, columns: Sequence[_Column], encoding: Targets) -> None:
         self._columns, self._encoding, self.columns = columns, encoding, len(columns)
         self.likelihood = ObservationModel()
-        if isinstance(encoding, TaskColumns):
+        if encoding.has_tasks:
             each = (self.likelihood,) * len(columns)
             self.likelihood = Tasks(columns=encoding.columns, likelihoods=each)
 
-    def components(self, batch: Batch, draws: Tensor | None = None) -> Distribution:
+    def components(self, batch: Rows, draws: Tensor | None = None) -> Distribution:
         values = [column.predict(_features(batch)) for column in self._columns]
         values = [each.expand(1 if draws is None else len(draws), *each.shape) for each in values]
-        if isinstance(self._encoding, TaskColumns):
+        if self._encoding.has_tasks:
             pairs = zip(self._columns, values, strict=True)
             return Joint([_distribution([column], each[..., None]) for column, each in pairs])
         stacked = torch.stack(values, dim=-1)
-        if isinstance(self._encoding, Labels) and len(self._encoding.columns) > 1:
+        if self._encoding.is_soft and len(self._encoding.columns) > 1:
             return SoftCategorical(stacked[..., 0])
         found = _distribution(self._columns, stacked)
-        return for_rows(found, batch._replace(trials=None), int(len(self._columns) > 1))
+        return self.likelihood.for_rows(found, batch, int(len(self._columns) > 1))
 
 
 def _distribution(columns: Sequence[_Column], values: Tensor) -> Distribution:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -14,15 +14,15 @@ import threadpoolctl
 import torch
 
 from ppl_mlp._internal.warning import silenced
+from ppl_mlp.adapters.base import Adapter, Preparation, Problem
 from ppl_mlp.analysis.known_truth import Truth
 from ppl_mlp.analysis.scores import standard_error
-from ppl_mlp.comparison import scoring
+from ppl_mlp.comparison import joint, scoring
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
-from ppl_mlp.fitting.problem import Problem, prepare
 from ppl_mlp.fitting.running import RunOptions, checker, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
 from ppl_mlp.inference.method import Method
@@ -41,10 +41,9 @@ _ONE_AT_A_TIME = threading.Lock()
 class Setup:
     """Holds one model on one split, which every method shares."""
 
-    model: Model
+    adapter: Adapter
     split: Split
-    preparation: Mapping[str, Any]
-    """These are the keyword arguments of `prepare`."""
+    preparation: Preparation
     options: RunOptions
     tune: Search | Grow | None
     tuning_method: Method
@@ -55,10 +54,9 @@ class Setup:
     """With `check`, this holds what `simulate` returned."""
 
     def problem(self) -> Problem:
-        inputs, targets, extras = self.split.training
         # `compare` has already given these warnings, for the whole table.
         with silenced():
-            problem = prepare(self.model, inputs, targets, **{**extras, **self.preparation})
+            problem = self.adapter.prepare(self.split.training, self.preparation)
         if self.chosen is None:
             return problem
         model, start, tuning = self.chosen
@@ -92,7 +90,10 @@ def attempt(job: Job) -> Entry:
         problem, test = setup.problem(), setup.split.testing
         if isinstance(job.method, Baseline):
             return scoring.score_baseline(job.label, job.method, problem, setup.options.seed, test)
-        entry = scoring.score(job.label, run(problem, job.method, setup.options, job.label), test)
+        posterior = run(problem, job.method, setup.options, job.label)
+        if not problem.program.predicts:
+            return joint.score(job.label, posterior)
+        entry = scoring.score(job.label, posterior, test)
         if isinstance(setup.truths, str):
             entry.figures.truth_coverage, entry.figures.check_error = math.nan, setup.truths
         elif setup.truths is not None:

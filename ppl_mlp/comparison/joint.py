@@ -3,65 +3,33 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ppl_mlp._internal.progress import Progress
 from ppl_mlp.analysis import joint_export
 from ppl_mlp.analysis.loo import MOST_HIGH
 from ppl_mlp.analysis.parameters import scalars
 from ppl_mlp.analysis.scores import standard_error
 from ppl_mlp.comparison import scoring, verdict
 from ppl_mlp.comparison.figures import Distances, Figures
-from ppl_mlp.comparison.jobs import Workers
-from ppl_mlp.comparison.methods import Parsed, choose_reference, label_methods
 from ppl_mlp.comparison.recommendation import use
 from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import distrusted, grouped, standing
 from ppl_mlp.comparison.table import printed, tabulate
-from ppl_mlp.density.program import Model
-from ppl_mlp.fitting.joint import JointProblem, prepare_joint
-from ppl_mlp.fitting.running import RunOptions, run
-from ppl_mlp.inference.method import Method
+from ppl_mlp.posterior import Posterior
 
 _LEVELS = (np.arange(100) + 0.5) / 100
 
 
-class _Job(NamedTuple):
-    problem: JointProblem
-    label: str
-    method: Method
-    options: RunOptions
-
-
-def compare_joint(
-    models: Mapping[str, Model],
-    data: Any,
-    methods: Parsed,
-    reference: str | None,
-    options: RunOptions,
-    workers: Workers,
+def comparison_of(
+    entries: Sequence[Entry], account: str, asked: Mapping[str, object]
 ) -> Comparison:
-    problems = {name: prepare_joint(model, data) for name, model in models.items()}
-    labelled = label_methods(methods, next(iter(problems.values())).target())
-    reference = choose_reference(reference, labelled)
-    account = "\n".join(dict.fromkeys(problem.account for problem in problems.values()))
-    Progress(options.progress).say(account)
-    jobs = [
-        _Job(problem, f"{name}/{label}" if name else label, method, options)
-        for name, problem in problems.items()
-        for label, method in labelled.items()
-    ]
-    entries = [entry for _, entry in sorted(workers.run(_attempt, jobs), key=lambda p: p[0])]
-    for start in range(0, len(entries), len(labelled)) if reference else ():
-        own = entries[start : start + len(labelled)]
-        _add_distances(own, own[list(labelled).index(reference or "")])
     ranked = _ranked(entries)
     about = pd.DataFrame(
-        {"label": e.label, "method": repr(e.method), "seed": options.seed, "error": e.error}
+        {"label": e.label, "method": repr(e.method), "seed": asked["seed"], "error": e.error}
+        | {"file": e.file, "reused": e.reused}
         for e in entries
     )
     told = WriteUp(
@@ -74,39 +42,34 @@ def compare_joint(
         leading=printed(ranked, leading=True),
         split=None,
         account=account,
-        asked={"reference": reference, "seed": options.seed, "until": options.until},
+        asked={name: asked[name] for name in ("reference", "seed", "until")},
     )
     posteriors = {e.label: e.posterior for e in entries if e.posterior is not None}
     runs = about.join(tabulate(entries).reset_index(drop=True))
     return Comparison(tabulate(ranked), runs, posteriors, told)
 
 
-def _attempt(job: _Job) -> Entry:
-    try:
-        posterior, figures = run(job.problem, job.method, job.options, job.label), Figures()
-        entry = Entry(job.label, job.method, posterior, figures=figures)
-        scoring.add_own_figures(figures, posterior)
-        figures.loo = math.nan
-        if (found := joint_export.psis_loo(posterior._of_data)) is not None:
-            figures.loo, figures.pareto_k, figures.high_k = found.summary()
-            if not math.isnan(figures.loo):
-                entry.log_probs, figures.loo_se = found.by_row, standard_error(found.by_row)
-        return entry
-    except Exception as error:  # One method's failure must not cost the others' results.
-        return Entry(job.label, job.method, error=f"{type(error).__name__}: {error}")
+def score(label: str, posterior: Posterior) -> Entry:
+    entry = Entry(label, posterior.method, posterior, figures=(figures := Figures(loo=math.nan)))
+    scoring.add_own_figures(figures, posterior)
+    if (found := joint_export.psis_loo(posterior._state)) is not None:
+        figures.loo, figures.pareto_k, figures.high_k = found.summary()
+        if not math.isnan(figures.loo):
+            entry.log_probs, figures.loo_se = found.by_row, standard_error(found.by_row)
+    return entry
 
 
-def _add_distances(entries: Sequence[Entry], reference: Entry) -> None:
+def add_distances(entries: Sequence[Entry], reference: Entry) -> None:
     """The reference's own row gets the distance between two halves of its chains."""
     reference.is_reference = True
-    if reference.posterior is None or len(theirs := scalars(reference.posterior._of_data)) < 4:
+    if reference.posterior is None or len(theirs := scalars(reference.posterior._state)) < 4:
         return
     theirs = theirs.loc[:, theirs.std() > 0]
     half = len(theirs) // 2
     reference.figures.distances = {None: _distances(theirs[:half], theirs[half:])}
     for entry in entries:
         if entry.posterior is not None and entry is not reference:
-            ours = scalars(entry.posterior._of_data)[theirs.columns]
+            ours = scalars(entry.posterior._state)[theirs.columns]
             entry.figures.distances, entry.reference = {None: _distances(ours, theirs)}, reference
 
 

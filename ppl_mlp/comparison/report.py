@@ -19,8 +19,9 @@ from ppl_mlp._internal.pages import page
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis.parameters import scalars
 from ppl_mlp.comparison.result import Comparison, WriteUp
-from ppl_mlp.comparison.scoring import row_options, thinned
+from ppl_mlp.comparison.scoring import thinned
 from ppl_mlp.comparison.splitting import Split
+from ppl_mlp.data.rows import FOR_SCORES
 from ppl_mlp.plots.effects import bars
 from ppl_mlp.plots.model_checks import height_for
 from ppl_mlp.plots.parameters import marginals
@@ -42,7 +43,7 @@ def report(study: Comparison, write_up: WriteUp) -> str:
     if (split := write_up.split) is None:
         subject, pictures = "one model's data", _pictures_of_parameters(study)
     else:
-        names = (name for name in split.examples.targets.columns if isinstance(name, str))
+        names = (name for name in split.rows.y.columns if isinstance(name, str))
         subject, pictures = (
             ", ".join(names) or "held-out rows",
             _pictures(study, split, write_up.chosen),
@@ -63,7 +64,7 @@ def report(study: Comparison, write_up: WriteUp) -> str:
 
 def _pictures_of_parameters(study: Comparison) -> Iterator[tuple[str, Draw, str | None]]:
     fits = {k: study.posteriors[k] for k in study.table.index if k in study.posteriors}
-    names = scalars(next(iter(fits.values()))._of_data).columns.to_frame(index=False)
+    names = scalars(next(iter(fits.values()))._state).columns.to_frame(index=False)
     # Each site's first value comes before any site's second.
     order = names.groupby("site").cumcount().argsort(kind="stable")
     usable = {k: fit for k, fit in fits.items() if study.table["verdict"][k] != "unreliable"}
@@ -95,19 +96,17 @@ def _pictures(
         return
     test, some = thinned(split.testing, _IMPORTANCE_ROWS), thinned(split.training, _EFFECT_ROWS)
     with silenced():
-        ranking = best.importance(test.inputs, test.targets, **row_options(test))
+        ranking = best.importance(test.x, test.y, **test.options(FOR_SCORES))
     if len(ranking) > 1:
         caption = f"The columns that {label} relies on, by the test {rows}."
         yield caption, partial(bars, best, ranking[:_MOST_COLUMNS]), label
-        mean = f"The mean prediction of {label} over {len(some.inputs)} training rows"
+        mean = f"The mean prediction of {label} over {len(some.x)} training rows"
         for column in ranking.index[:_MOST_EFFECTS]:
-            draw = partial(
-                plots.effect, best, column, some.inputs, weights=some.extras.get("weights")
-            )
+            draw = partial(plots.effect, best, column, some.x, weights=some.weight)
             yield f"{mean}, with {column} set to each value.", draw, label
 
     along = [name for name in ranking.index if name in varying(encoding_of(best).inputs)]
-    marks: dict = {k: split.training.extras.get(k) for k in ("censored", "offset", "exposure")}
+    marks = split.training.options(("censored", "offset", "exposure", "trials"))
     pictured = list(fits.items())[:_MOST_FITS_PICTURED]
     for label, fit in pictured:
         shown = f"{label} and the training {rows}"

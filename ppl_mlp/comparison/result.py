@@ -16,7 +16,6 @@ from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.comparison.standing import distrusted, grouped
 from ppl_mlp.comparison.table import printed, tabulate
-from ppl_mlp.data.rows import RowValues
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.storage.files import check_writable, replacing, write_csv
 
@@ -102,8 +101,7 @@ def comparison_of(
     """Build a comparison from `entries`, which are ordered split by split."""
     each = len(entries) // len(splits)
     train_rows, test_rows = np.mean([split.sizes for split in splits], axis=0)
-    counts = asked.get("weight_type") != "precision"
-    weights = [RowValues.of(each.testing.extras).weight if counts else None for each in splits]
+    weights = [each.testing.weight for each in splits]
     design = Design(len(splits), test_rows / train_rows, one_split, weights)
     pool = Pool(entries, design)
     pooled = pool.ranked()

@@ -8,27 +8,41 @@ from typing import Any
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.warning import DataWarning, UnreliableFitWarning, public, warn
+from ppl_mlp.adapters import adapter_for
+from ppl_mlp.adapters.base import Preparation
+from ppl_mlp.adapters.table import encoded
 from ppl_mlp.backends.cuda.placement import find_device
-from ppl_mlp.comparison import scoring
+from ppl_mlp.comparison import joint, scoring
 from ppl_mlp.comparison.baselines import BASELINES, Baseline
 from ppl_mlp.comparison.jobs import Job, Setup, Workers, attempt, choose, simulate
-from ppl_mlp.comparison.joint import compare_joint
 from ppl_mlp.comparison.methods import Methods, choose_reference, label_methods, parse_methods
 from ppl_mlp.comparison.result import Comparison, comparison_of
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.comparison.splitting import Splitting, for_every_split
+from ppl_mlp.comparison.splitting import Splitting
 from ppl_mlp.comparison.store import Store
-from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.alignment import warn_if_pair_is_reordered
+from ppl_mlp.data.checks import scalar
 from ppl_mlp.data.repeats import row_codes
-from ppl_mlp.data.rows import RowOptions, WeightType, scalar
+from ppl_mlp.data.row_encoding import RowEncoding, WeightType
+from ppl_mlp.data.rows import OPTIONS, Rows, with_row_options
 from ppl_mlp.density.program import Model
-from ppl_mlp.fitting.joint import refuse_no_table, refuse_table_options
-from ppl_mlp.fitting.problem import prepare, warn_of_rescaling
+from ppl_mlp.fitting.problem import PREPARATION, prepare
 from ppl_mlp.fitting.running import Gradient, RunOptions
 from ppl_mlp.fitting.tuning import Grow, Search
 from ppl_mlp.fitting.until import Until
 
+_NOT_REPORTED = (
+    "model",
+    "X",
+    "y",
+    "data",
+    "methods",
+    "rows",
+    "folder",
+    "n_jobs",
+    "client",
+    "progress",
+)
 _WHOLE_CELLS = (
     "The rows look like a frequency table. Each cell is held out whole, so the fits never see that "
     "outcome at those inputs, and every score is too poor. Repeat each row by its weight instead, "
@@ -37,6 +51,7 @@ _WHOLE_CELLS = (
 
 
 @public
+@with_row_options(*OPTIONS)
 def compare(
     model: Model | Mapping[str, Model],
     X: Any = None,
@@ -44,16 +59,10 @@ def compare(
     *,
     data: Mapping[str, Any] | None = None,
     methods: Methods = "auto",
-    weights: Any = None,
-    offset: Any = None,
-    exposure: Any = None,
-    censored: Any = None,
-    trials: Any = None,
     weight_type: WeightType = "frequency",
     test: float | tuple[Any, Any] = 0.2,
     folds: int | None = None,
     repeats: int = 1,
-    groups: Any = None,
     shuffle: bool = True,
     reference: str | None = "auto",
     check: bool = False,
@@ -72,6 +81,7 @@ def compare(
     device: str = "cpu",
     gradient: Gradient = "auto",
     progress: bool = True,
+    **rows: Any,
 ) -> Comparison:
     """Fit every method on the same training rows, and score it on the same test rows.
 
@@ -79,8 +89,8 @@ def compare(
         model: As in `fit`, or ``{label: model}`` for several.
         data: As in `fit`. Every method then sees all the data. They are ranked by LOO where the
             likelihood is pointwise, and each gets its distance to the reference. Of the other
-            options, it takes `methods`, `reference`, `seed`, `n_jobs`, `client`, `until`,
-            `gradient` and `progress`.
+            options, it takes `methods`, `reference`, `seed`, `folder`, `version`, `n_jobs`,
+            `client`, `until`, `gradient` and `progress`.
         methods: Settings or names, or ``{label: method}``, so that one method can appear twice.
             ``"auto"`` is MAP, Laplace, SVI, NUTS and MCLMC. On a large table, SGHMC takes the
             place of the last two. Among other methods, ``"auto"`` is `fit`'s default sampler.
@@ -106,65 +116,46 @@ def compare(
     model for all the methods. The scores are weighted by `weights`, unless those are precisions.
     A method that fails gets a row that says why.
     """
-    test, validation, n_jobs = scalar(test), scalar(validation), scalar(n_jobs)
+    arguments = locals() | rows
+    test, n_jobs = scalar(test), scalar(n_jobs)
     options, workers = RunOptions(seed, device, gradient, progress, until), Workers(n_jobs, client)
-    splitting = Splitting(test=test, groups=groups, folds=folds, repeats=repeats, shuffle=shuffle)
+    splitting = Splitting(test=test, folds=folds, repeats=repeats, shuffle=shuffle)
     if client is None:
         find_device(device)
     given = parse_methods(methods)
     models = dict(model) if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("Got no models; give at least one.")
-    rows = {"weights": weights, "offset": offset, "exposure": exposure, "censored": censored}
-    rows["trials"] = trials
-    if data is not None:
-        unused = {"X": X, "y": y, **rows, "test": test, "folds": folds, "repeats": repeats}
-        unused |= {"groups": groups, "shuffle": shuffle, "check": check, "baselines": baselines}
-        unused |= {"folder": folder, "standardize": standardize, "whiten": whiten, "squash": squash}
-        unused |= {"validation": validation, "tune": tune, "device": device}
-        unused["weight_type"] = weight_type
-        refuse_table_options(compare, unused)
-        options = replace(options, progress=progress and workers.here)
-        comparison = compare_joint(models, data, given, reference, options, workers)
-        _warn_of_distrust(comparison)
-        return comparison
-    refuse_no_table(X)
-    scaling = {
-        "standardize": standardize is None or standardize,
-        "whiten": whiten,
-        "squash": squash,
-    }
-    preparation: dict[str, Any] = {**scaling, "validation": validation, "shuffle": shuffle}
-    preparation |= RowOptions.of(rows).named  # Arrays are left out: each split cuts its own.
-    if weight_type != "frequency":  # A folder of fits made without the option stays valid.
-        preparation["weight_type"] = weight_type
-    warn_if_reordered(X, y=y, groups=groups, **rows)
     warn_if_pair_is_reordered(test, "test")
-    warn_if_pair_is_reordered(validation, "validation")
-    known = {}
-    for position, (name, each) in enumerate(models.items()):
-        whole = prepare(each, X, y, **preparation | rows)
-        models[name], inputs = for_every_split(each, whole), whole.encoding.inputs
-        known[name] = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
-        if position == 0:
-            splits, account = splitting.splits(whole, X, y, seed, **rows), whole.account
-            labelled = label_methods(given, whole.target())
-        if splitting.given_test:
-            whole.encoding.inputs.encode(splits[0].testing.inputs)
-            whole.encoding.targets.encode(splits[0].testing.targets)
+    how, prepared = {name: arguments[name] for name in PREPARATION}, {}
+    for name, each in models.items():
+        adapter_for(each, data).check_arguments(compare, arguments)
+        prepared[name] = prepare(each, X, y, data=data, weight_type=weight_type, **how, **rows)
+    whole, shared = next(iter(prepared.values())), {}
+    splits, labelled = splitting.splits(whole, seed), label_methods(given, whole.target())
+    for name, problem in prepared.items():
+        inputs, encoding = problem.encoding.inputs, RowEncoding.of(rows, weight_type)
+        known: Any = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
+        shared[name] = (
+            problem.adapter.for_every_split(problem),
+            Preparation(encoding, **how, **known),
+        )
+        if splitting.given_test:  # Refuse bad test rows before any work is done.
+            encoded(problem.program, problem.encoding, splits[0].testing)
+    accounts = (problem.account for problem in prepared.values())
+    account = whole.account if whole.program.predicts else "\n".join(dict.fromkeys(accounts))
     reference = choose_reference(reference, labelled)
     if baselines and (taken := BASELINES.keys() & labelled.keys()):
         raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")
-    warn_of_rescaling(models.values(), standardize)
-    if groups is None and not splitting.given_test and _is_frequency_table(whole.data):
+    if whole.data.group is None and not splitting.given_test and _is_frequency_table(whole.data):
         warn(_WHOLE_CELLS, DataWarning)
     Progress(progress).say(account)
 
     jobs, first = [], next(iter(labelled.values()))
     for split in splits:
         own = replace(options, seed=split.seed, progress=progress and workers.here)
-        for name, each in models.items():
-            setup = Setup(each, split, preparation | known[name], own, tune, first, check=check)
+        for name, (adapter, preparation) in shared.items():
+            setup = Setup(adapter, split, preparation, own, tune, first, check=check)
             jobs += [Job(setup, f"{name}/{k}" if name else k, m) for k, m in labelled.items()]
         if baselines:
             plain = replace(jobs[-len(models) * len(labelled)].setup, tune=None, check=False)
@@ -174,20 +165,24 @@ def compare(
         fits = [entry for job, entry in group if not isinstance(job.method, Baseline)]
         if fits and reference is not None:
             chosen = fits[list(labelled).index(reference)]
-            scoring.add_distances(fits, chosen, setup.split.testing)
+            if whole.program.predicts:
+                scoring.add_distances(fits, chosen, setup.split.testing)
+            else:
+                joint.add_distances(fits, chosen)
         if baselines:
             scoring.add_losses(fits, setup.split.testing)
 
-    asked: dict[str, object] = {"folds": folds, "repeats": repeats, "shuffle": shuffle}
-    asked |= {"reference": reference, "check": check, "baselines": baselines}
-    asked |= {"test": test, "groups": groups, **rows, **preparation, "tune": tune, "until": until}
-    asked |= {"seed": seed, "device": device, "gradient": gradient, "version": version}
-    comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
+    asked = {name: value for name, value in arguments.items() if name not in _NOT_REPORTED}
+    asked["reference"] = reference
+    if whole.program.predicts:
+        comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
+    else:
+        comparison = joint.comparison_of(entries, account, asked)
     _warn_of_distrust(comparison)
     return comparison
 
 
-def _is_frequency_table(data: Batch) -> bool:
+def _is_frequency_table(data: Rows) -> bool:
     """Tell whether whole weights count the distinct pairs of inputs and targets that both recur."""
     if data.weight is None or data.weight.mean() < 2 or (data.weight % 1).any():
         return False

@@ -11,18 +11,18 @@ import pandas as pd
 import torch
 
 from ppl_mlp._internal.warning import silenced
+from ppl_mlp.adapters.base import Problem
 from ppl_mlp.analysis import scores
 from ppl_mlp.analysis.concordance import concordance
-from ppl_mlp.analysis.finding import Verdict
 from ppl_mlp.analysis.joint import far_rows, joint_gain
 from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.figures import Distances, Figures, Scores
 from ppl_mlp.comparison.losses import row_losses
-from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.checks import Examples, Floats
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import with_probabilities
-from ppl_mlp.fitting.problem import Problem
+from ppl_mlp.findings import Verdict
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.posterior import Posterior
@@ -61,11 +61,11 @@ class Entry:
         return self.posterior is not None and self.posterior._state.approximation.is_tempered
 
 
-def score(label: str, posterior: Posterior, test: Examples) -> Entry:
+def score(label: str, posterior: Posterior, test: Rows) -> Entry:
     state, diagnosis = posterior._of_table, posterior.diagnose()
     prediction = _predict(state, test)
-    log_probs, figures = _held_out(prediction, test.targets, diagnosis.findings)
-    targets = torch.from_numpy(state.encoding.targets.encode(test.targets))
+    log_probs, figures = _held_out(prediction, test.y, diagnosis.findings)
+    targets = torch.from_numpy(state.encoding.targets.encode(test.y))
     figures.joint_lpd += joint_gain(state, prediction._batch._replace(y=targets))
     figures.loo, figures.pareto_k, figures.high_k = psis_loo(state)
     add_own_figures(figures, posterior)
@@ -92,24 +92,23 @@ def _or_nan(value: float | None) -> float:
 
 
 def score_baseline(
-    label: str, baseline: Baseline, problem: Problem, seed: int, test: Examples
+    label: str, baseline: Baseline, problem: Problem, seed: int, test: Rows
 ) -> Entry:
     started = time.perf_counter()
     fitted = baseline.fit(problem, seed)
     seconds = time.perf_counter() - started
     with silenced():
-        x = torch.from_numpy(problem.encoding.inputs.encode(test.inputs))
-    batch = Batch(x, **problem.encoding.per_row(test.extras))
+        batch = problem.encoding.encode(test)
     prediction = prediction_of(fitted, batch, with_probabilities(problem.encoding.targets))
-    log_probs, figures = _held_out(prediction, test.targets)
-    figures.seconds, losses = seconds, row_losses(prediction, test.targets)
+    log_probs, figures = _held_out(prediction, test.y)
+    figures.seconds, losses = seconds, row_losses(prediction, test.y)
     return Entry(label, baseline, log_probs=log_probs, losses=losses, figures=figures)
 
 
-def add_losses(entries: Iterable[Entry], test: Examples) -> None:
+def add_losses(entries: Iterable[Entry], test: Rows) -> None:
     for entry in entries:
         if entry.posterior is not None:
-            entry.losses = row_losses(_predict(entry.posterior._of_table, test), test.targets)
+            entry.losses = row_losses(_predict(entry.posterior._of_table, test), test.y)
 
 
 def _held_out(
@@ -129,22 +128,17 @@ def _held_out(
     return log_probs, figures
 
 
-def _predict(state: FitState, test: Examples) -> Prediction:
+def _predict(state: FitState, test: Rows) -> Prediction:
     """Predict without warnings: a split may leave a rare category to the test rows alone."""
     with silenced():
-        return state.predict(test.inputs, **row_options(test))
+        return state.predict_rows(test)
 
 
-def row_options(rows: Examples) -> dict[str, pd.Series]:
-    """Return the rows' weights, offsets, exposure and censoring, as keyword arguments."""
-    return {str(name): values for name, values in rows.extras.items() if name != "groups"}
+def thinned(rows: Rows, most: int) -> Rows:
+    return rows.take(slice(None, None, math.ceil(rows.rows / most)))
 
 
-def thinned(rows: Examples, most: int) -> Examples:
-    return rows.take(slice(None, None, math.ceil(len(rows.inputs) / most)))
-
-
-def add_distances(entries: Iterable[Entry], reference: Entry, test: Examples) -> None:
+def add_distances(entries: Iterable[Entry], reference: Entry, test: Rows) -> None:
     """Add each entry's distance from the `reference` on the `test` rows to its figures.
 
     The reference's own row gets the distance between two halves of its chains.

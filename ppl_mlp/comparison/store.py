@@ -16,20 +16,22 @@ import torch
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.warning import warn
+from ppl_mlp.adapters.saving import read_fit, write_fit
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.figures import Figures
 from ppl_mlp.comparison.jobs import Job, Setup
 from ppl_mlp.comparison.scoring import Entry
+from ppl_mlp.data.checks import unwrapped
 from ppl_mlp.fitting.running import checker
 from ppl_mlp.inference.mcmc.sampler import Sampler
-from ppl_mlp.models.mlp import MLP
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.storage.files import check_writable
-from ppl_mlp.storage.fits import read_fit, write_fit
+from ppl_mlp.storage.labels import kind_of
 
 _DEEPEST = 8
-"""Hashing stops at this depth of nesting, a heuristic bound that also ends reference cycles."""
+"""Hashing follows a user's own objects this deep, a heuristic bound that also ends cycles."""
 _FIGURES = pydantic.TypeAdapter(Figures)
+_CONTAINERS = (Mapping, tuple, list)
 _OPTIONS = (str, int, float, tuple, np.ndarray, torch.Tensor)
 
 
@@ -62,14 +64,16 @@ class Store:
         if path is None or not path.exists():
             return None
         try:
-            parts = read_fit(path, None if isinstance(job.setup.model, MLP) else job.setup.model)
+            parts = read_fit(path, job.setup.adapter.model)
             log_probs, stored = parts["scores"]["log_probs"], parts["scores"]["figures"]
             figures = _FIGURES.validate_python(stored)
         except (ValueError, KeyError) as error:
             self._progress.say(f"Fitting {job.label} again: {error}")
             return None
         problem = job.setup.problem()
-        parts["state"] = replace(parts["state"], data=problem.data)
+        if parts["tuning"] is not None:
+            problem = problem.changed(hidden=parts["model"].hidden, prior=parts["model"].prior)
+        parts["state"] = problem.state(parts["approximation"], parts["gradient_path"])
         parts |= {"method": job.method, "checker": checker(problem, job.setup.options)}
         entry = Entry(job.label, job.method, Posterior._of(parts), file=path, reused=True)
         return replace(entry, log_probs=log_probs, figures=figures)
@@ -88,13 +92,21 @@ def _of_setup(setup: Setup) -> "_Digest":
     options, split = setup.options, setup.split
     return _Digest(
         metadata.version("ppl-mlp"),
-        setup.model,
+        setup.adapter,
         split.training,
         split.testing,
         setup.preparation,
         setup.tune and (setup.tune, setup.tuning_method),
         (options.seed, str(options.device), options.gradient, setup.check),
     )
+
+
+def _named(value: object) -> object:
+    return value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+
+
+def _is_ours(value: object) -> bool:
+    return str(getattr(_named(value), "__module__", "")).partition(".")[0] in ("ppl_mlp", "pyro")
 
 
 class _Digest:
@@ -109,13 +121,19 @@ class _Digest:
         self._hash.update(repr(texts).encode())
 
     def _add(self, value: object, depth: int) -> None:
-        self._write(type(value).__name__)
-        if isinstance(value, str | bytes | int | float | np.generic | None):
+        self._write(type(value := unwrapped(value)).__name__)
+        if isinstance(value, str | bytes | int | float | np.generic | None) or kind_of(value):
             self._write(value)
-        elif isinstance(value, pd.DataFrame | pd.Series):
+        elif isinstance(value, pd.DataFrame | pd.Series | pd.Index | pd.Categorical):
             frame = pd.DataFrame(value).reset_index(drop=True)
-            self._write(frame.columns.tolist(), [str(dtype) for dtype in frame.dtypes])
+            self._write(frame.columns.tolist(), frame.dtypes.astype(str).tolist())
             self._hash.update(pd.util.hash_pandas_object(frame).to_numpy().tobytes())
+            # The hash is of the cells' text, and leaves out what else a table declares.
+            for _, column in frame.select_dtypes(["object", "category"]).items():
+                self._write(sorted({type(cell).__name__ for cell in column.unique()}))
+                if column.dtype == "category":
+                    self._write(column.cat.ordered, column.cat.categories.tolist())
+            self._add(getattr(value, "attrs", None), depth)
         elif isinstance(value, np.ndarray | torch.Tensor):
             array = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
             self._write(array.shape)
@@ -124,18 +142,21 @@ class _Digest:
             parts = self._parts(value)
             self._write(len(parts))
             for part in parts:
-                self._add(part, depth + 1)
+                self._add(
+                    part, depth + (not _is_ours(value) and not isinstance(value, _CONTAINERS))
+                )
 
     def _parts(self, value: object) -> list[object]:
         if isinstance(value, Mapping):
             return [part for pair in value.items() for part in pair]
         if isinstance(value, tuple | list):
             return list(value)
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=repr)
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
-        named = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
-        package = str(getattr(named, "__module__", "")).partition(".")[0]
-        self.has_code |= package not in ("ppl_mlp", "pyro")
+        named = _named(value)
+        self.has_code |= not _is_ours(value)
         self._write(getattr(named, "__qualname__", ""))
         if isinstance(value, torch.nn.Module):  # Its weights may lie deeper than hashing goes.
             self.has_code, frozen = True, [not each.requires_grad for each in value.parameters()]

@@ -1,13 +1,12 @@
 """A short description of how a user's table was encoded."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 from ppl_mlp.data.columns import Categories, Dates, Indices
 from ppl_mlp.data.encoding import Encoding, Inputs
-from ppl_mlp.data.rows import RowOptions
 from ppl_mlp.data.shaped import ShapedInputs
-from ppl_mlp.data.targets import Indicators, Labels, Targets, TaskColumns
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.data.wording import listed
 
 _MOST_LISTED, _MOST_POSITIONS = 6, 30
@@ -17,10 +16,9 @@ def account(
     encoding: Encoding,
     rows: int,
     without_target: int,
-    *,
-    hint: str = "",
-    reasons: Sequence[str] = (),
-    own_code: bool = False,
+    hint: str,
+    reasons: Sequence[str],
+    own_code: bool,
 ) -> str:
     """Describe the task and each column's encoding.
 
@@ -48,29 +46,12 @@ def account(
     lacking = "a target or a weight" if "weights" in encoding.rows.columns else "a target"
     if without_target:
         lines.append(f"Left out for lack of {lacking}: {_counted(without_target, 'row')}")
-    lines += _row_options(encoding.rows)
+    lines += encoding.rows.account()
     if own_code and inputs.scaling.rescales:
         lines.append("The model gets standardised inputs. To keep their units: standardize=False")
     if own_code and inputs.names != list(inputs.columns):
         lines.append(f"Positions in the model's x: {positions(inputs)}")
     return "\n- ".join([opening, *reasons, *lines])
-
-
-def _row_options(options: RowOptions) -> Iterator[str]:
-    if "trials" in options.columns:
-        yield "The target counts successes out of the trials, under a binomial likelihood"
-    if options.weight_type == "sampling":
-        yield "Sampling weights: their scale does not matter, and errors follow a sandwich estimate"
-    elif options.weight_type == "precision":
-        yield (
-            "Precision weights: they divide the noise variance, and the noise is stated for a "
-            f"weight of {options.weight_unit:.4g}"
-        )
-    elif "weights" in options.columns:
-        yield (
-            "Frequency weights: each counts as that many identical rows. To overrule that: "
-            'weight_type="sampling" or "precision"'
-        )
 
 
 def positions(inputs: Inputs) -> str:
@@ -83,16 +64,10 @@ def positions(inputs: Inputs) -> str:
 
 
 def _task(targets: Targets) -> str:
-    match targets:
-        case TaskColumns(parts=parts):
-            return "; ".join(map(_task, parts))
-        case Labels(classes=classes):
-            return (
-                f"classification{_of(targets.columns)} as {listed(classes.tolist(), _MOST_LISTED)}"
-            )
-        case Indicators():
-            return f"multi-label classification{_of(targets.columns)}"
-    return f"regression{_of(targets.columns)}"
+    return "; ".join(
+        own.task + _of(own.columns) + f" as {listed([*own.classes], _MOST_LISTED)}" * own.is_labels
+        for own in targets.parts
+    )
 
 
 def _of(columns: Sequence[Hashable]) -> str:

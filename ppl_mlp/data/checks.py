@@ -1,7 +1,7 @@
 """Users' arrays, tensors and frames as checked DataFrames."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,10 +9,25 @@ import scipy.sparse
 import torch
 from numpy.typing import NDArray
 
-from ppl_mlp.data.rows import check_values, unmasked, values_of
-
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+
+
+def scalar(value: Any) -> Any:
+    """Return a NumPy scalar, or an array or tensor without axes, as Python's number or text."""
+    if isinstance(value, torch.Tensor) and not value.dim():
+        return value.item()
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+        return np.asarray(value)[()] if value.dtype.kind in "Mm" else value.item()
+    return value
+
+
+def unmasked(values: Any) -> Any:
+    """Return a masked array with NaN in place of its masked cells, and anything else as it is."""
+    if not np.ma.is_masked(values):
+        return values
+    cells = values.data.astype(float if values.dtype.kind == "f" else object)
+    return np.where(values.mask, np.nan, cells)
 
 
 def unwrapped(values: Any) -> Any:
@@ -39,52 +54,6 @@ def as_frame(values: Any, role: str) -> pd.DataFrame:
         got = f"shape {array.shape}" if array.ndim else type(values).__name__
         raise ValueError(f"{role} must be a vector or a table of rows by columns; got {got}.")
     return pd.DataFrame(array, copy=False).infer_objects()
-
-
-class Examples(NamedTuple):
-    """These are a user's rows before encoding. `extras` holds per-row options, like groups."""
-
-    inputs: pd.DataFrame
-    targets: pd.DataFrame
-    extras: pd.DataFrame
-
-    def take(self, rows: Any) -> "Examples":
-        return Examples(*(frame.iloc[rows] for frame in self))
-
-
-def as_examples(X: Any, y: Any, *, gaps: bool = False, **extras: Any) -> tuple[Examples, Mask]:
-    """Return the rows that have their targets, or with `gaps` some, and a mask of those rows.
-
-    Each of `extras` is None, one value for each row, or the name of a column of `X`. A row whose
-    weight is 0 is left out too.
-    """
-    inputs, targets = as_frame(X, "X"), trimmed(as_frame(y, "y"))
-    if len(inputs) != len(targets):
-        raise ValueError(
-            f"X has {len(inputs)} rows and y has {len(targets)}; give one target for each row."
-        )
-    if inputs.empty or targets.empty:
-        raise ValueError(
-            f"The data are empty: X has shape {inputs.shape} and y has shape {targets.shape}. "
-            "Give at least one row, one input and one target."
-        )
-    _refuse_cells(targets.isin([np.inf, -np.inf]).to_numpy(bool), targets, "y", "Drop those rows")
-    present = targets.notna().to_numpy()
-    kept: Any = present.any(axis=1) if gaps else present.all(axis=1)
-    if not kept.any():
-        as_tasks = ", or give each column its own likelihood" if targets.shape[1] > 1 else ""
-        raise ValueError(f"Every row of y has a missing target. Fill them in{as_tasks}.")
-    given = {k: values_of(k, value, inputs) for k, value in extras.items() if value is not None}
-    targets = targets.set_axis(inputs.index)
-    examples = Examples(inputs, targets, pd.DataFrame(given, index=inputs.index))
-    if "weights" in given:
-        kept = kept & ~examples.extras["weights"].isin([0]).to_numpy()
-        if not kept.any():
-            raise ValueError("All the weights are zero; give some rows a positive weight.")
-    check_values(examples.extras[kept])
-    if not kept.all():
-        examples = examples.take(kept)._replace(targets=targets.loc[kept].infer_objects())
-    return examples, kept
 
 
 def trimmed(targets: pd.DataFrame) -> pd.DataFrame:
@@ -138,11 +107,11 @@ def as_numbers(frame: pd.DataFrame, role: str) -> Floats:
                 "Encode the column as numbers or leave it out."
             )
     numbers = frame.to_numpy(dtype=np.float64, na_value=np.nan)
-    _refuse_cells(~np.isfinite(numbers), frame, role, "Fill them or drop those rows")
+    refuse_cells(~np.isfinite(numbers), frame, role, "Fill them or drop those rows")
     return numbers
 
 
-def _refuse_cells(bad: Mask, frame: pd.DataFrame, role: str, remedy: str) -> None:
+def refuse_cells(bad: Mask, frame: pd.DataFrame, role: str, remedy: str) -> None:
     if bad.any():
         row, column = np.argwhere(bad)[0]
         raise ValueError(

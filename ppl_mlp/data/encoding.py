@@ -8,16 +8,19 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ppl_mlp._internal import limits
 from ppl_mlp.data.checks import Floats, Mask, as_frame, distinct_columns, is_named, select
 from ppl_mlp.data.columns import Categories, Encoder, Indices, Number, as_groups, learn_encoders
+from ppl_mlp.data.extent import Extent
 from ppl_mlp.data.first_stage import FirstStage
 from ppl_mlp.data.outliers import WildCells, without_wild
-from ppl_mlp.data.rows import RowOptions
+from ppl_mlp.data.row_encoding import RowEncoding
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.scaling import Scaling
 from ppl_mlp.data.tables.values import ParseOptions, parsed
-from ppl_mlp.data.targets import Targets
+from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.data.weighted import nanmean
 
 Encoders = tuple[Encoder | str, ...]
@@ -114,11 +117,14 @@ class Inputs:
         **scaling: bool,
     ) -> tuple[Self, Floats, WildCells]:
         """Fit the scaling to encoded rows, and return what `learn` does."""
-        wild = WildCells.find(values, self.indicators, targets, weight)
+        wild = self.wild_cells(values, targets, weight)
         wild.inputs[:, [i for name in linear for i in self.spans.get(name, ())]] = False
-        measured = self._without_indices(values)
+        measured = np.where(self._is_index, 0.0, values) if self._indices else values
         learned = Scaling.learn(measured, self.indicators, wild.inputs, weight, **scaling)
         return replace(self, scaling=learned), values, wild
+
+    def wild_cells(self, values: Floats, targets: pd.DataFrame, weight: Floats | None) -> WildCells:
+        return WildCells.find(values, self.indicators, targets, weight)
 
     @property
     def used(self) -> dict[Hashable, Encoder]:
@@ -178,7 +184,7 @@ class Inputs:
 
     @property
     def categories(self) -> tuple[tuple[int, int, bool], ...]:
-        """Describe the categories whose levels share a scale, as `MLP.categories` does."""
+        """Describe the categories whose levels share a scale, as `Layers` takes them."""
         spans = self.spans
         return tuple(
             (spans[name][0], len(e.levels), True)
@@ -246,21 +252,28 @@ class Inputs:
         return self.scaled(self.unscaled(values))
 
     def scaled(self, values: Floats) -> Floats:
-        """Scale encoded rows. Indices stay as they are."""
-        scaled = self.scaling.apply(self._without_indices(values))
-        scaled[:, self._indices] = values[:, self._indices]
-        scaled = self.first_stage.split(scaled) if self.first_stage else scaled
+        """Turn encoded rows into a model's `x`."""
+        scaled = self.transform(
+            torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        ).numpy()
         return self.frozen.features(scaled) if self.frozen else scaled
+
+    def transform(self, values: Tensor) -> Tensor:
+        """Scale encoded rows, but for indices. It is written in torch, which ONNX can record."""
+        if self._indices:
+            is_index = torch.from_numpy(self._is_index)
+            scaled = self.scaling.apply(values.where(~is_index, 0.0)).where(~is_index, values)
+        else:
+            scaled = self.scaling.apply(values)
+        return self.first_stage.split(scaled) if self.first_stage else scaled
 
     @property
     def _indices(self) -> list[int]:
         return [first for first, _, indexed in self.categories if indexed]
 
-    def _without_indices(self, values: Floats) -> Floats:
-        if self._indices:
-            values = values.copy()
-            values[:, self._indices] = 0.0
-        return values
+    @property
+    def _is_index(self) -> Mask:
+        return np.isin(np.arange(len(self._slots())), self._indices)
 
     def unseen(self, values: Any) -> Any:
         """Hash the levels that the training rows did not hold, as ``(rows, categories)``."""
@@ -273,15 +286,40 @@ class Inputs:
 class Encoding:
     inputs: Inputs
     targets: Targets
-    rows: RowOptions = RowOptions()
+    rows: RowEncoding = RowEncoding()
 
-    def per_row(self, extras: pd.DataFrame, dtype: torch.dtype = torch.float64) -> dict[str, Any]:
-        """Return the fields of a `Batch` that the per-row options among `extras` give."""
-        values = self.rows.values(extras)
-        if values.offset is not None:
-            values = values._replace(offset=values.offset / self.rows.unit)
-        given = values._asdict().items()
-        return {name: torch.tensor(each, dtype=dtype) for name, each in given if each is not None}
+    def read(self, X: Any, *, optional: bool = False, **given: Any) -> Rows:
+        """Return the new rows `X` with each option of `given`: as given, or from its named column.
+
+        With `optional`, an option that is neither given nor in `X` is left out, and not refused.
+        """
+        inputs, named = self.inputs, self.rows.named
+        table = inputs.table(X)
+        if optional:
+            at_hand = {option for option, name in named.items() if name in table.columns}
+            given = {k: value for k, value in given.items() if value is not None or k in at_hand}
+        return self.rows.read(table, given, inputs.parse_options, inputs.used)
+
+    def encode(self, rows: Rows, extent: Extent | None = None) -> Rows:
+        """Encode rows to predict, and mark those beyond the `extent` of the training rows."""
+        inputs = self.inputs
+        values, unseen = inputs.unscaled(rows.x), inputs.unseen(rows.x)
+        if len(values) == 0:
+            raise ValueError("X has no rows; give at least one row to predict.")
+        found = self.rows.encode(rows)._replace(x=torch.from_numpy(inputs.scaled(values)), y=None)
+        if unseen.any() and inputs.categories:
+            found = found._replace(unseen=torch.from_numpy(unseen))
+        if extent is None:
+            return found
+        extent.warn_if_far(values, rows.x.index, inputs.names)
+        return found._replace(outside=torch.from_numpy(extent.outside(values) | unseen.any(1)))
+
+
+NO_ENCODING = Encoding(
+    Inputs((), (), Scaling(np.zeros(0), np.ones(0)), ParseOptions()),
+    Numbers((), np.zeros(0), np.ones(0)),
+)
+"""The encoding of a model that is given no table."""
 
 
 def _indicators(encoder: Encoder) -> list[bool]:

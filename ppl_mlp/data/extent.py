@@ -5,12 +5,14 @@ few training rows would have passed it, had they been left out (as in jackknife 
 """
 
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from scipy.special import ndtri
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.repeats import row_codes
 from ppl_mlp.data.sketch import Sketch
@@ -84,6 +86,18 @@ class Extent:
         """Mark the cells that lie so far beyond their column's range as to deserve a warning."""
         half = np.where(self.high > self.low, (self.high - self.low) / 2, np.inf)
         return self._beyond(values, _FAR, half)
+
+    def warn_if_far(self, values: Floats, rows: Any, columns: Sequence[Hashable]) -> None:
+        if (far := self.far(values)).any():
+            row, column = np.argwhere(far)[0]
+            warn(
+                f"{far.any(1).sum():,} of the {len(far):,} rows to predict lie far beyond the "
+                f"training rows. In row {rows[row]}, column {columns[column]!r} is "
+                f"{values[row, column]:g}, where training ran from {self.low[column]:g} to "
+                f"{self.high[column]:g}. Such predictions rest on the prior, not the data; "
+                "`prediction.outside` marks them.",
+                DataWarning,
+            )
 
     def _beyond(self, values: Floats, times: float, least: Floats | float) -> Mask:
         margins = np.zeros((2, 1)) if self.margins is None else self.margins

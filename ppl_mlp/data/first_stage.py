@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import mean_and_sd
+from ppl_mlp.data.weighted import mean_and_sd
 
 _ROWS_PER_TERM, _MOST_ON_AXES, _RIDGES = 4, 400, 300
 _AIC, _STRICT = 2.0, 8.0
@@ -54,7 +56,7 @@ class FirstStage:
         count = len(free) + len(biases)
         moments = np.zeros((1 + count + len(linear),) * 2)
         for part in chunks(len(x), count):
-            columns = np.hstack([stage._terms(x[part]), x[part][:, linear]])
+            columns = np.hstack([stage._terms(torch.tensor(x[part])).numpy(), x[part][:, linear]])
             moments += (weight[part, None] * columns).T @ columns / weight.sum()
         covariance = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:])
         most, bars = int(rows / _ROWS_PER_TERM), np.full(count, _STRICT)
@@ -79,19 +81,18 @@ class FirstStage:
             coefficients=np.vstack(terms),
         )
 
-    def split(self, x: Floats) -> Floats:
+    def split(self, x: Tensor) -> Tensor:
         """Subtract its expectation from each linear input of `x`, and append the expectations."""
-        parts = chunks(len(x), len(self.coefficients))
-        expected = np.vstack([self._terms(x[part]) @ self.coefficients for part in parts])
-        found = np.hstack([x, expected])
-        found[:, self.linear] -= expected
-        return found
+        coefficients = x.new_tensor(self.coefficients)
+        parts = chunks(len(x), len(coefficients))
+        expected = torch.cat([self._terms(x[part]) @ coefficients for part in parts])
+        places = x.new_tensor(np.arange(x.shape[1]) == np.array(self.linear)[:, None])
+        return torch.cat([x - expected @ places, expected], dim=1)
 
-    def _terms(self, x: Floats) -> Floats:
-        free = x[:, self.free]
-        return np.hstack(
-            [np.ones((len(x), 1)), free, np.tanh(free @ self.directions + self.biases)]
-        )
+    def _terms(self, x: Tensor) -> Tensor:
+        free = x[:, list(self.free)]
+        ridges = (free @ x.new_tensor(self.directions) + x.new_tensor(self.biases)).tanh()
+        return torch.cat([x.new_ones(len(x), 1), free, ridges], dim=1)
 
 
 def _ridges(x: Floats, weight: Floats, rows: float, curved: bool) -> tuple[Floats, Floats, int]:

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.checks import Floats, Mask
+from ppl_mlp.data.targets import Targets
 from ppl_mlp.data.weighted import as_counts, median, nanstd, ranked
 from ppl_mlp.data.wording import listed
 
@@ -51,16 +54,16 @@ def without_wild(values: Floats, weight: Floats | None = None) -> Floats:
     return np.where(wild_cells(values, weight), np.nan, values)
 
 
-def pulled_in(values: Floats, fences: Floats) -> Floats:
+def pulled_in(values: Tensor, fences: Floats) -> Tensor:
     """Compress what lies beyond each column's `fences`: its lowest and highest value, and its sd.
 
     The map is the identity between them, smooth and increasing. It grows as log log beyond, so
     that a million sd become three.
     """
-    low, high, sd = fences
-    near = values.clip(low, high)
+    low, high, sd = values.new_tensor(fences)
+    near = values.maximum(low).minimum(high)
     excess = (values - near) / sd
-    return near + sd * np.sign(excess) * np.log1p(np.log1p(np.abs(excess)))
+    return near + sd * excess.sign() * excess.abs().log1p().log1p()
 
 
 class WildCells(NamedTuple):
@@ -86,8 +89,50 @@ class WildCells(NamedTuple):
         both = in_x.any(1, keepdims=True) & in_y.any(1, keepdims=True)
         return cls(*(mask & ~(mask & both).any(0) for mask in (in_x, in_y)))
 
+    def among_numbers(self, encoding: Targets, y: pd.DataFrame, weight: Floats | None) -> Self:
+        """A class label is never wild, and a count or an amount only if its logarithm is too."""
+        cells = self.targets.copy()
+        for i in np.flatnonzero(cells.any(0)).tolist():
+            part, _ = encoding.by_column[list(encoding.columns).index(y.columns[i])]
+            if part.is_amount:
+                values = y.iloc[:, [i]].to_numpy(float, na_value=np.nan)
+                cells[:, i] &= wild_cells(np.log(np.where(values > 0, values, np.nan)), weight)[
+                    :, 0
+                ]
+            cells[:, i] &= not part.is_labels
+        return self._replace(targets=cells)
 
-def describe_wild(wild: Mask, values: Floats, rows: pd.Index, columns: Sequence[object]) -> str:
+    def with_medians(self, y: pd.DataFrame, weight: Floats | None) -> pd.DataFrame:
+        """Return the targets to learn a scale from, with the median in place of wild cells."""
+        y = y.copy()
+        for i in map(int, np.flatnonzero(self.targets.any(0))):
+            column = y.iloc[:, i]
+            values = column.to_numpy(float, na_value=np.nan)
+            counts = as_counts(weight, len(values)) * ~np.isnan(values)
+            middle = column.iloc[ranked(values, (counts.sum() - 1) // 2, counts)]
+            y.isetitem(i, column.mask(self.targets[:, i], middle).to_numpy())
+        return y
+
+    def warn(
+        self, x: Floats, names: Sequence[object], y: pd.DataFrame, *, is_pulled_in: bool
+    ) -> None:
+        remedy = "If they are mistakes, correct them or make them NaN."
+        if self.inputs.any():
+            cells = _describe(self.inputs, x, y.index, names)
+            effect = "are pulled in towards the others" if is_pulled_in else "may distort the fit"
+            told = f"X holds values far from the rest of their column: {cells}. They {effect}."
+            warn(f"{told} {remedy}", DataWarning)
+        if self.targets.any():
+            values = y.apply(pd.to_numeric, errors="coerce").to_numpy(float, na_value=np.nan)
+            cells = _describe(self.targets, values, y.index, y.columns.tolist())
+            warn(
+                f"y holds values far from the rest: {cells}. Only heavy-tailed noise, as under "
+                f'likelihood="student_t", keeps them from distorting the fit. {remedy}',
+                DataWarning,
+            )
+
+
+def _describe(wild: Mask, values: Floats, rows: pd.Index, columns: Sequence[object]) -> str:
     """Name the first few wild cells by their row and column."""
     cells = np.argwhere(wild)
     named = [f"{values[i, j]:g} in row {rows[i]} of column {columns[j]!r}" for i, j in cells]

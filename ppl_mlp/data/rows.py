@@ -1,204 +1,200 @@
-"""What a row may carry besides its inputs and target: a weight, an offset, censoring, trials."""
+"""Rows of inputs and targets, and the table of the options that each row may carry.
 
-from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self, get_args
+To add an option, give it a field of `Rows` and an entry in `OPTIONS`, and apply it where the
+likelihood is evaluated. Reading, checking, splitting, saving and exporting follow the table.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
-import pandas as pd
-import torch
 
-from ppl_mlp._internal.settings import unknown
-from ppl_mlp._internal.warning import DataWarning, warn
-from ppl_mlp.data.tables.values import ParseOptions, parsed
+if TYPE_CHECKING:  # The command line reads the table for its help, which must not wait for torch.
+    import torch
+    from torch import Tensor
 
-SHIFTS = ("offset", "exposure")
-WeightType = Literal["frequency", "sampling", "precision"]
-
-EXPECTED: dict[str, tuple[str, Any]] = {
-    "weights": ("a number from 0 up", lambda values: (values >= 0) & np.isfinite(values)),
-    "offset": ("a finite number", np.isfinite),
-    "exposure": ("a positive number", lambda values: (values > 0) & np.isfinite(values)),
-    "censored": ("1 (above y), -1 (below y) or 0", lambda values: np.isin(values, (-1, 0, 1))),
-    "trials": ("a whole number from 1", lambda v: (v >= 1) & np.isfinite(v) & (v == v.round())),
-}
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-class RowValues(NamedTuple):
-    """Each is None, or has a number for each row. An exposure is in the offset."""
+class Rows(NamedTuple):
+    """Holds everything that has a value for each row, so that all of it is sliced alike.
 
+    As the user gave them, `x` and `y` are DataFrames and the rest are arrays. An `Encoding` turns
+    them into the tensors that a model sees. A field that does not apply is None.
+
+    Attributes:
+        x: The inputs, as ``(rows, inputs)``.
+        y: The targets, as ``(rows,)`` or ``(rows, outputs)``. Rows to predict have none.
+        group: A label for each row. Rows that share one stay on one side of any split.
+        weight: Multiplies the log likelihood of each row, or of each of its targets.
+        offset: Adds to the network's first output. Once encoded, it is in that output's units.
+        exposure: Encoding adds its logarithm to the offset.
+        censored: 1 where the true target is above `y`, -1 where it is below, and else 0.
+        trials: The number of trials whose successes `y` counts.
+        precision: Divides the variance of the row's noise.
+        outside: For rows to predict, whether each lies beyond the training rows.
+        unseen: For rows to predict, ``(rows, categories)``: a hash of each level that the training
+            rows lacked, and 0 for any other.
+    """
+
+    x: Any = None
+    y: Any = None
+    group: Any = None
     weight: Any = None
     offset: Any = None
+    exposure: Any = None
     censored: Any = None
     trials: Any = None
     precision: Any = None
+    outside: Tensor | None = None
+    unseen: Tensor | None = None
 
-    @classmethod
-    def of(cls, extras: pd.DataFrame) -> Self:
-        found = {str(name): np.array(extras[name], float) for name in extras if name in EXPECTED}
-        shifts = [np.log(v) if k == "exposure" else v for k, v in found.items() if k in SHIFTS]
-        offset = sum(shifts) if shifts else None
-        return cls(found.get("weights"), offset, found.get("censored"), found.get("trials"))
+    @property
+    def rows(self) -> int:
+        return len(self.x)
+
+    @property
+    def densities(self) -> Any:
+        """Return how many densities each row counts as. A censored row gives a probability."""
+        count = 1.0 if self.weight is None else self.weight.reshape(self.rows, -1).mean(1)
+        return count if self.censored is None else count * (self.censored == 0)
+
+    @property
+    def conditions(self) -> list[Tensor]:
+        """Return whatever a row's distribution depends on, besides its inputs."""
+        needed = (own.field for own in (*OPTIONS.values(), PRECISION) if own.neutral is not None)
+        return [values for field in needed if (values := getattr(self, field)) is not None]
+
+    def options(self, names: Collection[str]) -> dict[str, Any]:
+        """Return those of the named options that the user gave, as keyword arguments."""
+        fields = [*((name, OPTIONS[name].field) for name in names), ("weights", PRECISION.field)]
+        found = ((name, getattr(self, field)) for name, field in fields if name in names)
+        return {name: values for name, values in found if values is not None}
 
     def take(self, rows: Any) -> Self:
-        return type(self)(*(None if values is None else values[rows] for values in self))
+        """Return the rows that a slice, a mask or indices select, or all for None."""
+        if rows is None:
+            return self
+        fields: Any = (None if own is None else getattr(own, "iloc", own)[rows] for own in self)
+        return type(self)(*fields)
+
+    def to(self, like: Tensor | torch.dtype) -> Self:
+        """Return the rows with their floating-point fields in a dtype, or in that of a tensor."""
+        fields: Any = (v.to(like) if v is not None and v.is_floating_point() else v for v in self)
+        return type(self)(*fields)
 
 
 @dataclass(frozen=True)
-class RowOptions:
-    """Which of `fit`'s per-row options were given, and how."""
+class RowOption:
+    field: str
+    """The field of `Rows` that holds it."""
+    meaning: str
+    expected: str = ""
+    """Describes its values, if they are numbers. The next three fields define them."""
+    least: float = -math.inf
+    most: float = math.inf
+    is_whole: bool = False
+    neutral: float | None = None
+    """If predictions need the option, this is its value for a plain row."""
+    as_offset: Callable[[Tensor], Tensor] | None = None
+    """If the option shifts the linear predictor, this gives the shift."""
+    account: str = ""
+    """What `Posterior.account` says of a fit that has it."""
 
-    columns: Mapping[str, Hashable] = field(default_factory=dict)
-    """This maps each option that was given to its column of X, or to None for an array."""
-    unit: float = 1.0
-    """An offset is divided by this, to bring it to the units of the network's output."""
-    weight_type: WeightType = "frequency"
-    weight_unit: float = 1.0
-    """Weights are divided by this."""
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any], weight_type: WeightType = "frequency") -> Self:
-        if not isinstance(weight_type, str) or weight_type not in get_args(WeightType):
-            raise ValueError(unknown("weight_type", weight_type, get_args(WeightType)))
-        if weight_type != "frequency" and given.get("weights") is None:
-            raise ValueError(
-                f"Got weight_type={weight_type!r} without weights. Pass weights= too, or leave "
-                "weight_type out."
-            )
-        options = (k for k, value in given.items() if k in EXPECTED and value is not None)
-        columns = {k: scalar(given[k]) if is_name(given[k]) else None for k in options}
-        return cls(columns, weight_type=weight_type)
-
-    def values(self, extras: pd.DataFrame) -> RowValues:
-        """Return the options among `extras`, with the weights taken as `weight_type` says."""
-        found = RowValues.of(extras)
-        if found.weight is None:
-            return found
-        weight = found.weight / self.weight_unit
-        if self.weight_type != "precision":
-            return found._replace(weight=weight)
-        if not weight.all():
-            raise ValueError(
-                f"weights holds 0 in row {extras.index[weight == 0][0]}; expected a positive "
-                "precision, since 0 would make the noise infinite. Correct it, or drop the row."
-            )
-        return found._replace(weight=None, precision=weight)
-
-    @property
-    def neutral(self) -> dict[str, float]:
-        """Map each option that a prediction needs to its value for a plain row."""
-        found = {"offset": 0.0, "exposure": 1.0, "trials": 1.0}
-        if self.weight_type == "precision":
-            found["weights"] = self.weight_unit
-        return {option: value for option, value in found.items() if option in self.columns}
-
-    @property
-    def named(self) -> dict[str, Hashable]:
-        return {option: name for option, name in self.columns.items() if name is not None}
-
-    @property
-    def is_shifted(self) -> bool:
-        return any(option in self.columns for option in SHIFTS)
-
-    def read(
-        self,
-        frame: pd.DataFrame,
-        given: Mapping[str, Any],
-        parse_options: ParseOptions,
-        inputs: Collection[Hashable] = (),
-    ) -> pd.DataFrame:
-        """Return each option of `given` for new rows: as given, or else from its named column.
-
-        One number is every row's value. The columns among `inputs` could not be meant by it.
-        """
-        found = {}
-        for option, value in given.items():
-            value = scalar(value)
-            if value is None and option in self.columns:
-                value = self.columns[option]
-                instead = option in SHIFTS and any(given.get(other) is not None for other in SHIFTS)
-                if instead and len(self.columns.keys() & set(SHIFTS)) == 1:
-                    continue
-                if value is None or value not in frame.columns:
-                    where = "an array" if value is None else f"the column {value!r}, which X lacks"
-                    how = ", as an array or one number" if option in self.neutral else ""
-                    remedy = f"Pass {option}= for these rows{how}."
-                    raise ValueError(f"The fit took its {option} from {where}. {remedy}")
-            elif isinstance(value, int | float):
-                if is_name(value) and value in frame.columns and value not in inputs:
-                    _warn_of_number(option, value)
-                value = np.full(len(frame), value)
-            if value is not None:
-                found[option] = values_of(option, value, frame, parse_options)
-        extras = pd.DataFrame(found, index=frame.index)
-        check_values(extras)
-        return extras
+    def accepts(self, values: Any) -> Any:
+        is_within = np.isfinite(values) & (values >= self.least) & (values <= self.most)
+        return is_within & (values == values.round()) if self.is_whole else is_within
 
 
-def _warn_of_number(option: str, value: float) -> None:
-    warn(
-        f"{option}={value} is taken as the value of every row, though X also has a column {value}. "
-        f"Pass {float(value)} for the number, or that column's values for the column.",
-        DataWarning,
-    )
+_POSITIVE = sys.float_info.min
+
+OPTIONS = {
+    "weights": RowOption(
+        "weight", "Multiplies each row's log likelihood.", "a number from 0 up", least=0
+    ),
+    "offset": RowOption(
+        "offset",
+        "Adds to the linear predictor.",
+        "a finite number",
+        neutral=0.0,
+        as_offset=lambda offset: offset,
+    ),
+    "exposure": RowOption(
+        "exposure",
+        "Multiplies the mean of a count or an amount.",
+        "a positive number",
+        least=_POSITIVE,
+        neutral=1.0,
+        as_offset=lambda exposure: exposure.log(),
+    ),
+    "censored": RowOption(
+        "censored",
+        "1 if the true target is higher, -1 if lower, else 0.",
+        "1 (above y), -1 (below y) or 0",
+        least=-1,
+        most=1,
+        is_whole=True,
+    ),
+    "trials": RowOption(
+        "trials",
+        "The number of trials whose successes the target counts.",
+        "a whole number from 1",
+        least=1,
+        is_whole=True,
+        neutral=1.0,
+        account="The target counts successes out of the trials, under a binomial likelihood",
+    ),
+    "groups": RowOption("group", "Rows that share its value stay together."),
+}
+"""Each option under its keyword."""
+
+PRECISION = RowOption(
+    "precision",
+    "Divides the variance of each row's noise.",
+    "a positive precision, since 0 would make the noise infinite",
+    least=_POSITIVE,
+    neutral=1.0,
+)
+"""This is what `weights` means under ``weight_type="precision"``."""
+
+FOR_SCORES = tuple(name for name, own in OPTIONS.items() if own.expected)
+FOR_PREDICTIONS = tuple(name for name, own in OPTIONS.items() if own.neutral is not None)
+SHIFTS = tuple(name for name, own in OPTIONS.items() if own.as_offset)
 
 
-def scalar(value: Any) -> Any:
-    """Return a NumPy scalar, or an array or tensor without axes, as Python's number or text."""
-    if isinstance(value, torch.Tensor) and not value.dim():
-        return value.item()
-    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
-        return np.asarray(value)[()] if value.dtype.kind in "Mm" else value.item()
-    return value
+def with_row_options(*names: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make these options a function's keywords, in place of its ``**rows``. Each defaults to None.
 
+    The signature that `help` shows lists them, and any other keyword raises the usual TypeError.
+    """
 
-def is_name(value: object) -> bool:
-    """Return whether `value` could name a column. A truth value could not."""
-    value = scalar(value)
-    return isinstance(value, str | int) and not isinstance(value, bool)
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Any)
+            for name in names
+        ]
+        signature = signature.replace(parameters=[*own, *added])
 
+        @functools.wraps(function)
+        def call(*args: P.args, **options: P.kwargs) -> R:
+            for name in options.keys() - signature.parameters.keys():
+                raise TypeError(
+                    f"{function.__qualname__}() got an unexpected keyword argument {name!r}"
+                )
+            filled: Any = dict.fromkeys(names) | options
+            return function(*args, **filled)
 
-def values_of(
-    option: str, value: Any, frame: pd.DataFrame, parse_options: ParseOptions = ParseOptions()
-) -> Any:
-    """Return one value for each row of `frame`, from an array or from the name of its column."""
-    value = scalar(value)
-    if isinstance(value, torch.Tensor):
-        value = value.numpy(force=True)
-    if option in EXPECTED and is_name(value):
-        if value not in frame.columns:
-            raise ValueError(f"{option}: {unknown('column', value, frame.columns)}")
-        value = parsed(frame[value], parse_options)
-    if np.shape(value) != (len(frame),):
-        raise ValueError(
-            f"{option} has shape {tuple(np.shape(value))}; expected one value for each row: "
-            f"{(len(frame),)}."
-        )
-    return np.asarray(unmasked(value))
+        vars(call)["__signature__"] = signature
+        return call
 
-
-def unmasked(values: Any) -> Any:
-    """Return a masked array with NaN in place of its masked cells, and anything else as it is."""
-    if not np.ma.is_masked(values):
-        return values
-    cells = values.data.astype(float if values.dtype.kind == "f" else object)
-    return np.where(values.mask, np.nan, cells)
-
-
-def check_values(extras: pd.DataFrame) -> None:
-    for option in EXPECTED.keys() & set(extras):
-        (expected, is_valid), column = EXPECTED[option], extras[option]
-        wrong = ~is_valid(pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan))
-        if wrong.any():
-            raise ValueError(
-                f"{option} holds {column[wrong].tolist()[0]!r} in row {column.index[wrong][0]}; "
-                f"expected {expected}. Correct it, or drop the row."
-            )
-
-
-def mean_and_sd(values: Any, weight: Any = None) -> tuple[Any, Any]:
-    """Return each column's mean and sd, as of rows that were repeated `weight` times."""
-    if weight is None:
-        return values.mean(axis=0), values.std(axis=0)
-    mean = np.average(values, axis=0, weights=weight)
-    return mean, np.sqrt(np.average((values - mean) ** 2, axis=0, weights=weight))
+    return decorate

@@ -1,16 +1,17 @@
 """Bringing inputs to the scale that a network's priors expect."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.outliers import pulled_in
-from ppl_mlp.data.rows import mean_and_sd
-from ppl_mlp.data.weighted import as_counts, median, nanstd
+from ppl_mlp.data.weighted import as_counts, mean_and_sd, median, nanstd
 
-ORDINARY = 3.0
+_ORDINARY = 3.0
 """Squashing is linear within this many robust sds of the median.
 
 It is a heuristic: a lower value tames outliers more, and distorts more ordinary values.
@@ -57,13 +58,13 @@ class Scaling:
         if not standardize:
             return cls(np.zeros(values.shape[1]), np.ones(values.shape[1]))
         fences = _fences(values, wild, weight) if wild.any() else None
-        values = values if fences is None else pulled_in(values, fences)
+        values = values if fences is None else pulled_in(torch.tensor(values), fences).numpy()
         ordinary = None
         if squash:
             counts = as_counts(weight, len(values))
             found = np.transpose([_ordinary(column, counts) for column in values.T])
             ordinary = np.where(indicators, [[0.0], [1.0]], found)
-        values = _squashed(values, ordinary)
+            values = _squashed(torch.tensor(values), ordinary).numpy()
         loc, sd = mean_and_sd(values, weight)
         scale = np.where(np.ptp(values, axis=0) > 0, sd, 1.0)
         scale[indicators] = _INDICATOR_SCALE
@@ -74,11 +75,17 @@ class Scaling:
     def rescales(self) -> bool:
         return bool(self.loc.any() or (self.scale != 1).any())
 
-    def apply(self, values: Floats) -> Floats:
+    @property
+    def options(self) -> dict[str, Any]:
+        """Return the options of `learn` that gave this scaling."""
+        found = {"standardize": self.rescales, "whiten": self.whitener is not None}
+        return found | {"squash": self.ordinary is not None}
+
+    def apply(self, values: Tensor) -> Tensor:
         values = values if self.fences is None else pulled_in(values, self.fences)
-        scaled = _squashed(values, self.ordinary) - self.loc
-        scaled /= self.scale
-        return scaled if self.whitener is None else scaled @ self.whitener
+        values = values if self.ordinary is None else _squashed(values, self.ordinary)
+        scaled = (values - values.new_tensor(self.loc)) / values.new_tensor(self.scale)
+        return scaled if self.whitener is None else scaled @ values.new_tensor(self.whitener)
 
 
 def _fences(values: Floats, wild: Mask, weight: Floats | None) -> Floats:
@@ -96,13 +103,12 @@ def _ordinary(column: Floats, counts: Floats) -> tuple[float, float]:
     return middle, 1.4826 * (median(np.abs(column[off] - middle), counts[off]) if off.any() else 1)
 
 
-def _squashed(values: Floats, ordinary: Floats | None) -> Floats:
+def _squashed(values: Tensor, ordinary: Floats) -> Tensor:
     """Take robust z-scores, and compress their tails logarithmically, smoothly and in order."""
-    if ordinary is None:
-        return values
-    z = (values - ordinary[0]) / ordinary[1]
-    near = z.clip(-ORDINARY, ORDINARY)
-    return near + np.sign(z) * np.log1p(np.abs(z - near))
+    middle, spread = values.new_tensor(ordinary)
+    z = (values - middle) / spread
+    near = z.clamp(-_ORDINARY, _ORDINARY)
+    return near + z.sign() * (z - near).abs().log1p()
 
 
 def _whitener(standardized: Floats, weight: Floats | None) -> Floats:

@@ -11,6 +11,7 @@ import torch
 
 from ppl_mlp.data.checks import Floats, Mask, as_frame, as_numbers, unwrapped
 from ppl_mlp.data.encoding import Encoders, Inputs
+from ppl_mlp.data.outliers import WildCells
 from ppl_mlp.data.scaling import Scaling
 from ppl_mlp.data.tables.values import ParseOptions
 
@@ -65,6 +66,10 @@ class ShapedInputs(Inputs):
     @property
     def indicators(self) -> Mask:
         return self.indicators_in_x
+
+    def wild_cells(self, values: Floats, targets: pd.DataFrame, weight: Floats | None) -> WildCells:
+        """A pixel or a module's feature is never wild."""
+        return WildCells.find(values, np.ones(values.shape[1], bool), targets, weight)
 
     def table(self, values: Any) -> pd.DataFrame:
         frame = flattened(values)

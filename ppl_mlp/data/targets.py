@@ -24,7 +24,8 @@ from ppl_mlp.data.checks import (
     trimmed,
 )
 from ppl_mlp.data.labels import describe, folding_for, key_of, merges
-from ppl_mlp.data.rows import RowValues, mean_and_sd
+from ppl_mlp.data.rows import Rows
+from ppl_mlp.data.weighted import mean_and_sd
 
 
 class Targets(ABC):
@@ -106,9 +107,7 @@ class Numbers(Targets):
     scale: Floats = field()
 
     @classmethod
-    def learn(
-        cls, frame: pd.DataFrame, *, standardize: bool = False, rows: RowValues = RowValues()
-    ) -> Self:
+    def learn(cls, frame: pd.DataFrame, *, standardize: bool = False, rows: Rows = Rows()) -> Self:
         values = as_numbers(frame, "y")
         loc, scale = np.zeros(frame.shape[1]), np.ones(frame.shape[1])
         if standardize:

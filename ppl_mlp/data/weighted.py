@@ -38,3 +38,11 @@ def nanmean(values: Any, weight: Any = None) -> Any:
 
 def nanstd(values: Any, weight: Any = None) -> Any:
     return np.sqrt(nanmean((values - nanmean(values, weight)) ** 2, weight))
+
+
+def mean_and_sd(values: Any, weight: Any = None) -> tuple[Any, Any]:
+    """Return each column's mean and sd, as of rows that were repeated `weight` times."""
+    if weight is None:
+        return values.mean(axis=0), values.std(axis=0)
+    mean = np.average(values, axis=0, weights=weight)
+    return mean, np.sqrt(np.average((values - mean) ** 2, axis=0, weights=weight))

@@ -11,7 +11,7 @@ from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.torch_internals import record_graph
 from ppl_mlp._internal.warning import warn
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.recording import RecordingError, has_dynamic_shapes, recordable
 
 Evaluation = Callable[..., tuple[Tensor, Tensor]]
@@ -55,7 +55,7 @@ class BatchedGradient:
         """Return whether the function is known to run the same operations on any values."""
         return bool(self._replays) and self._eager not in self._replays.values()
 
-    def _eager(self, positions: Tensor, *data: Batch | Tensor) -> tuple[Tensor, Tensor]:
+    def _eager(self, positions: Tensor, *data: Rows | Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             positions = positions.detach().requires_grad_()
             values = over_draws(lambda position: self._function(position, *data), positions)
@@ -81,7 +81,7 @@ class BatchedGradient:
         return self._eager
 
     def _agrees(
-        self, replay: Evaluation, positions: Tensor, batch: Batch, weights: Tensor
+        self, replay: Evaluation, positions: Tensor, batch: Rows, weights: Tensor
     ) -> bool | None:
         """Compare a recording with Pyro at other positions, on other rows, under other weights.
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.program import Program
 
 _ROWS = 200
 
 
-def check_fixed_function(program: Program, data: Batch) -> None:
+def check_fixed_function(program: Program, data: Rows) -> None:
     """Refuse a model whose predictions are random, or depend on other rows or on the targets."""
     batch = data.take(torch.linspace(0, data.rows - 1, min(data.rows, _ROWS)).long())
     # Unequal parts, in another order, have other sizes, means and neighbours.
@@ -44,7 +44,7 @@ def check_fixed_function(program: Program, data: Batch) -> None:
             )
 
 
-def needs_all_rows(program: Program, data: Batch) -> bool:
+def needs_all_rows(program: Program, data: Rows) -> bool:
     """Return whether the prior, a factor or a row's weight depends on which rows are given."""
     batch = data.take(slice(_ROWS))
     position, half = trial_positions(program)[0], batch.take(slice(batch.rows // 2, None))

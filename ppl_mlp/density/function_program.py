@@ -14,7 +14,7 @@ from torch.distributions import Categorical, Distribution
 
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Targets
 from ppl_mlp.density.consistency import check_fixed_function, needs_all_rows, trial_positions
 from ppl_mlp.density.execution import OBSERVED
@@ -33,8 +33,7 @@ class FunctionProgram(Program):
     likelihood = ObservationModel()
 
     def __init__(self, model: Model, x: Tensor) -> None:
-        if isinstance(model, torch.nn.Module):
-            refuse_training_mode(model)
+        refuse_training_mode(model)
         example = x[torch.arange(TRACED_ROWS) % len(x)]
         with _simulating():
             with_priors = WithPriors(model, example)
@@ -53,8 +52,6 @@ class FunctionProgram(Program):
             names = trace.stochastic_nodes + trace.param_nodes
             return any(trace.nodes[name]["value"].dtype == torch.float64 for name in names)
 
-        if isinstance(model, torch.nn.Module):
-            refuse_training_mode(model)
         try:
             return torch.float64 if samples_double(torch.get_default_dtype()) else torch.float32
         except RuntimeError:  # Products refuse mixed precisions. Any other fault recurs here.
@@ -78,7 +75,7 @@ class FunctionProgram(Program):
         example = self.distribution(self._outputs(prior_draw(self, 0), self.example))
         return self.likelihood.encoding_for(example, targets)
 
-    def check(self, data: Batch) -> None:
+    def check(self, data: Rows) -> None:
         position = prior_draw(self, 0)
         for batch in map(data.take, chunks(data.rows, self.width)):
             site = self.execute(position, batch.x, batch.y).messages[self.observed]
@@ -99,7 +96,7 @@ class FunctionProgram(Program):
         self._note_weights(data)
         check_fixed_function(self, data)
         self.needs_all_rows = needs_all_rows(self, data)
-        self._prior_rows = data if self.needs_all_rows else Batch(self.example)
+        self._prior_rows = data if self.needs_all_rows else Rows(self.example)
 
     @cached_property
     def unmet(self) -> Unmet:
@@ -113,12 +110,12 @@ class FunctionProgram(Program):
                 return {"curvature": "the range of y depends on the parameters; use a sampler."}
         return {}
 
-    def column_weights(self, batch: Batch) -> Tensor:
+    def column_weights(self, batch: Rows) -> Tensor:
         if batch.weight is None:
             return super().column_weights(batch)
         return self.family.spread(batch.weight)
 
-    def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
+    def initial(self, chains: int, generator: torch.Generator, data: Rows | None = None) -> Tensor:
         return near_prior_median(self, self._starts, chains, generator)
 
     def outputs(self, positions: Tensor, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The program of a Pyro model of any signature, bound to its arguments."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,11 +16,11 @@ from torch.distributions.constraints import is_dependent, real
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unchecked, unvalidated
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.arguments import Arguments
 from ppl_mlp.density.consistency import close, trial_positions
 from ppl_mlp.density.enumeration import enumerated_sites, first_free_dim, marginalised, vectorisable
-from ppl_mlp.density.execution import Execution, lay_out
+from ppl_mlp.density.execution import Execution, Site, lay_out
 from ppl_mlp.density.family import site_weights, unwrapped
 from ppl_mlp.density.improper import AtOrigin, is_flat
 from ppl_mlp.density.numerics import in_double, lenient
@@ -48,8 +48,7 @@ class Terms(NamedTuple):
 
 def callable_of(model: Model, arguments: Arguments, x: Tensor) -> tuple[Model, WithPriors]:
     """Return ``function(x, y)``, which runs `model` on the rows `x` of its arguments' table."""
-    if isinstance(model, torch.nn.Module):
-        refuse_training_mode(model)
+    refuse_training_mode(model)
     with_priors = WithPriors(function := partial(_call, model, arguments), x)
     return with_priors if with_priors.is_needed else function, with_priors
 
@@ -102,7 +101,6 @@ class JointProgram(Program):
                 "tensor. Convert it in `data`, with torch.as_tensor."
             )
         self.flat = tuple(name for name in self.sites if is_flat(nodes[name]["fn"]))
-        """These sites have an improper prior."""
         values = [*data.values(), *(node["value"] for node in nodes.values())]
         if any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in values):
             self._bind(self._arguments, torch.float64)
@@ -131,7 +129,7 @@ class JointProgram(Program):
 
     def _bind(self, arguments: Arguments, dtype: torch.dtype) -> None:
         x = arguments.table(dtype)
-        self._arguments, self.dtype, self.data = arguments, dtype, Batch(x, x.new_ones(len(x)))
+        self._arguments, self.dtype, self.data = arguments, dtype, Rows(x, x.new_ones(len(x)))
         self._prior_rows = self.data.take(slice(2))
         self.example = self._prior_rows.x
         self.function, with_priors = callable_of(self.model, arguments, self.example)
@@ -212,7 +210,7 @@ class JointProgram(Program):
         found = self.over_data(any_outside, positions) if self.observations else {}
         return {name: float(each.float().mean()) for name, each in found.items() if each.any()}
 
-    def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
+    def initial(self, chains: int, generator: torch.Generator, data: Rows | None = None) -> Tensor:
         return near_prior_median(self, self._starts, chains, generator)
 
     @contextlib.contextmanager
@@ -231,7 +229,7 @@ class JointProgram(Program):
             return self.function(x, y)
         return poutine.enum(self.function, first_available_dim=self._first_free_dim)(x, y)
 
-    def run(self, batch: Batch) -> Any:
+    def run(self, batch: Rows) -> Any:
         return self.function(batch.x, batch.y)
 
     def terms(self, position: Tensor, x: Tensor) -> Terms:
@@ -256,7 +254,7 @@ class JointProgram(Program):
         terms.likelihood.update(zip(names, marginals, strict=True))
         return terms
 
-    def densities(self, position: Tensor, batch: Batch) -> Densities:
+    def densities(self, position: Tensor, batch: Rows) -> Densities:
         log_jacobian, prior, likelihood = self.terms(position, batch.x)
         if not self.has_rows:
             return Densities(log_jacobian + _total(prior), _total(likelihood) * batch.y)
@@ -278,6 +276,10 @@ class JointProgram(Program):
 
     def site_log_priors(self, position: Tensor) -> dict[str, Tensor]:
         return {name: t.sum() for name, t in self.terms(position, self.example).prior.items()}
+
+    @property
+    def site_dtype(self) -> torch.dtype:
+        return self.output_dtype
 
     def derived(self, positions: Tensor) -> dict[str, Tensor]:
         """Return the deterministic sites, and a draw of the discrete ones, as ``(draws, ...)``."""
@@ -334,6 +336,14 @@ class JointProgram(Program):
         raise ValueError(NO_PREDICTIONS)
 
     _describe = check = outputs = distribution = factors = prior_precision = _refuse
+
+
+class UnboundProgram(JointProgram):
+    """The program of a loaded fit, which knows the names of its sites but has no data to run on."""
+
+    def __init__(self, model: Model, continuous: Iterable[str], discrete: tuple[str, ...]) -> None:
+        self.model, self.discrete, self.data = model, discrete, Rows(torch.empty(0))
+        self.sites = dict.fromkeys(continuous, Site(0, ()))
 
 
 def _outside(node: Mapping[str, Any]) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.consistency import check_fixed_function
 from ppl_mlp.density.program import JacobianFactor
 from ppl_mlp.density.weight_program import WeightProgram
@@ -33,7 +33,7 @@ class ModuleProgram(WeightProgram):
             for b in self.network.blocks
         ]
 
-    def check(self, data: Batch) -> None:
+    def check(self, data: Rows) -> None:
         super().check(data)
         check_fixed_function(self, data)
 
@@ -41,7 +41,7 @@ class ModuleProgram(WeightProgram):
     def _module(self) -> ModuleLayers:
         return self._resolved.layers
 
-    def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
+    def initial(self, chains: int, generator: torch.Generator, data: Rows | None = None) -> Tensor:
         """Draw matrices at Glorot's scale. A constant vector, such as a gain, starts as it is.
 
         A pretrained module starts at its own weights. Later chains start near them, since members

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.program import JacobianFactor
 from ppl_mlp.density.warm_start import copy_weights, linear_fit
 from ppl_mlp.density.weight_program import WeightProgram
@@ -30,12 +30,12 @@ class NetworkProgram(WeightProgram):
         # In single precision, a row's prediction would depend on its neighbours by rounding.
         self.output_dtype = self.dtype if limits.is_wide(self.dim) else torch.float64
 
-    def check(self, data: Batch) -> None:
+    def check(self, data: Rows) -> None:
         super().check(data)
         if type(self.model).__call__ is not MLP.__call__:
             self._check_override(data.take(slice(_ROWS_COMPARED)))
 
-    def _check_override(self, batch: Batch) -> None:
+    def _check_override(self, batch: Rows) -> None:
         """Predictions go through `layers`, so a subclass's `__call__` must agree with those."""
         generator = torch.Generator().manual_seed(0)
         positions = torch.randn(3, self.dim, generator=generator, dtype=self.dtype)
@@ -62,7 +62,7 @@ class NetworkProgram(WeightProgram):
     def named(self, positions: Tensor) -> dict[str, Tensor]:
         return self._layers.constrained(super().named(positions))
 
-    def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
+    def initial(self, chains: int, generator: torch.Generator, data: Rows | None = None) -> Tensor:
         """Draw weights at the scale of Glorot and Bengio (2010), small biases, and scales of 1."""
         origin = torch.zeros(self.dim, dtype=self.dtype)
         sd = origin.clone()

@@ -4,29 +4,25 @@ from typing import Any
 
 from pyro.poutine.messenger import Messenger
 
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.family import unwrapped
-from ppl_mlp.models.censoring import Censored
-from ppl_mlp.models.dispersion import for_rows
 from ppl_mlp.models.observation import ObservationModel
 
 
 class Observing(Messenger):
     """This Pyro handler censors and scales the site `name`, as the `batch` says."""
 
-    def __init__(self, name: str, batch: Batch, likelihood: ObservationModel) -> None:
+    def __init__(self, name: str, batch: Rows, likelihood: ObservationModel) -> None:
         super().__init__()
         self._name, self._batch, self._likelihood = name, batch, likelihood
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["name"] != self._name:
             return
-        if self._batch.trials is not None or self._batch.precision is not None:
-            row_dims = len(msg["fn"].event_shape)
-            own = for_rows(unwrapped(msg["fn"]), self._batch, row_dims)
+        row_dims, plain = len(msg["fn"].event_shape), unwrapped(msg["fn"])
+        if (own := self._likelihood.for_rows(plain, self._batch, row_dims)) is not plain:
             msg["fn"] = own.to_event(row_dims - len(own.event_shape))
-        if (censored := self._batch.censored) is not None:
-            msg["fn"] = Censored(msg["fn"], censored, self._likelihood.log_tail)
+        msg["fn"] = self._likelihood.censored(msg["fn"], self._batch.censored)
         if (weight := self._batch.weight) is not None:
             spare = len(msg["fn"].batch_shape) - 1
             msg["scale"] = msg["scale"] * weight[(..., *[None] * spare)]

@@ -13,13 +13,12 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.execution import OBSERVED, Execution, lay_out
 from ppl_mlp.density.family import has_weights, site_weights
 from ppl_mlp.density.numerics import in_double
 from ppl_mlp.density.observing import Observing
 from ppl_mlp.density.weights import Weights
-from ppl_mlp.models.dispersion import for_rows
 from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.resolved import shifted
@@ -83,6 +82,10 @@ class Program(ABC):
 
     predicts: bool = True
     """Whether it has targets, and so `outputs`. A model of any signature has only a density."""
+    discrete: tuple[str, ...] = ()
+    """These latent sites are summed out."""
+    flat: tuple[str, ...] = ()
+    """These sites have an improper prior, which leaves the model without an evidence."""
     row_size: int = 1
     """About this many observations make up one row, to size the work."""
     is_precise: bool = False
@@ -98,7 +101,7 @@ class Program(ABC):
         self.dtype = self.output_dtype = self.y_dtype = x.dtype
         x = x[torch.arange(TRACED_ROWS) % len(x)]
         self.example = x[:2].clone()
-        self._prior_rows = Batch(self.example)
+        self._prior_rows = Rows(self.example)
         trace = self._trace(x)
         self.sites = lay_out(trace.nodes, [self.observed])
         longer = lay_out(self._trace(torch.cat([x, x[:1]])).nodes, [self.observed])
@@ -116,7 +119,7 @@ class Program(ABC):
         """Set `row_shape`, `columns` and `linear` from the observed site of a trace."""
 
     @abstractmethod
-    def check(self, data: Batch) -> None:
+    def check(self, data: Rows) -> None:
         """Refuse data that the model cannot have made, and a model that would mispredict them."""
 
     def checked_as(self, other: "Program") -> Self:
@@ -135,7 +138,7 @@ class Program(ABC):
         """Return the requirements that the model fails. A function is taken to meet them all."""
         return self.network.unmet if self.network else {}
 
-    def on(self, data: Batch) -> Self:
+    def on(self, data: Rows) -> Self:
         """Return this program with the prior that the model has when it is given `data`."""
         if not self.needs_all_rows or not data.rows or data is self._prior_rows:
             return self
@@ -144,18 +147,18 @@ class Program(ABC):
         return program
 
     @property
-    def prior_rows(self) -> Batch:
+    def prior_rows(self) -> Rows:
         """Return the rows to run the prior on: all if it `needs_all_rows`, and else `example`."""
         return self._prior_rows
 
-    def _note_weights(self, data: Batch) -> None:
+    def _note_weights(self, data: Rows) -> None:
         """A model may mask its targets only when it is given them, so this takes some rows."""
         batch = data.take(slice(2))
         execution = self.execute(self.example.new_zeros(self.dim), batch.x, batch.y)
         self._is_weighted = has_weights(execution.messages[self.observed])
 
     @abstractmethod
-    def initial(self, chains: int, generator: torch.Generator, data: Batch | None = None) -> Tensor:
+    def initial(self, chains: int, generator: torch.Generator, data: Rows | None = None) -> Tensor:
         """Draw independent starting points, as ``(chains, dim)``."""
 
     @abstractmethod
@@ -200,13 +203,13 @@ class Program(ABC):
             self.function(x, y)
         return execution
 
-    def run(self, batch: Batch) -> Any:
+    def run(self, batch: Rows) -> Any:
         """Run the Pyro model on `batch`, with its offsets, weights and censoring."""
         offset = {} if batch.offset is None else {"offset": batch.offset}
         with Observing(self.observed, batch, self.likelihood):
             return self.function(batch.x, batch.y, **offset)
 
-    def densities(self, position: Tensor, batch: Batch) -> Densities:
+    def densities(self, position: Tensor, batch: Rows) -> Densities:
         with unvalidated(), in_double(self.is_precise):
             with Execution(self.sites, position, self.observed) as execution:
                 self.run(batch)
@@ -249,7 +252,16 @@ class Program(ABC):
 
         return self.over_prior(values, positions)
 
-    def weighted(self, position: Tensor, batch: Batch) -> Batch:
+    @property
+    def site_dtype(self) -> torch.dtype:
+        """Return the precision in which users get the sites' draws."""
+        return self.dtype
+
+    def derived(self, positions: Tensor) -> dict[str, Tensor]:
+        """Return the sites that follow from the latent ones, and are not of any one row."""
+        return {}
+
+    def weighted(self, position: Tensor, batch: Rows) -> Rows:
         """Return `batch` with its weights times those that `poutine.scale` and masks give."""
         if not self._is_weighted:
             return batch
@@ -258,18 +270,18 @@ class Program(ABC):
         given = 1.0 if batch.weight is None else batch.weight[(..., *[None] * (weight.dim() - 1))]
         return batch._replace(weight=weight * given)
 
-    def column_weights(self, batch: Batch) -> Tensor:
+    def column_weights(self, batch: Rows) -> Tensor:
         """Return the weight of the target that each column of `factors` predicts, by row."""
         if batch.weight is None:
             return torch.ones(batch.rows, 1)
         return batch.weight.reshape(batch.rows, -1)[:, :1]
 
-    def distribution_at(self, outputs: Tensor, batch: Batch) -> Distribution:
+    def distribution_at(self, outputs: Tensor, batch: Rows) -> Distribution:
         """Build y's distribution under the offsets, trials and precisions of `batch`."""
         plain = self.distribution(shifted(outputs, batch.offset))
-        return for_rows(plain, batch, len(self.row_shape))
+        return self.likelihood.for_rows(plain, batch, len(self.row_shape))
 
-    def log_likelihoods(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def log_likelihoods(self, outputs: Tensor, batch: Rows) -> Tensor:
         """Return each row's log likelihood under each draw's `outputs`, as ``(draws, rows)``."""
         with unvalidated():
             return self.likelihood.log_likelihood(self.distribution_at(outputs, batch), batch)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks, over_draws
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.autodiff import BatchedGradient
 from ppl_mlp.density.program import Program
 from ppl_mlp.density.validation import Validation
@@ -48,6 +48,11 @@ class Start(NamedTuple):
     """This holds the sds of a mean-field fit that is resumed."""
     kl_weight: float = 1.0
 
+    @classmethod
+    def of(cls, earlier: Any, positions: Tensor) -> "Start":
+        """Go on from some `positions` of an `earlier` approximation."""
+        return cls(positions, True, getattr(earlier, "sd", None), earlier.kl_weight)
+
 
 class Target:
     """Evaluates the unnormalised log posterior of unconstrained ``(chains, dim)`` positions.
@@ -72,7 +77,7 @@ class Target:
     def __init__(
         self,
         program: Program,
-        data: Batch,
+        data: Rows,
         holdout: Validation = Validation(),
         start: Start | None = None,
     ) -> None:
@@ -213,12 +218,12 @@ class Target:
         yield training, validation
         self.gradient_evaluations += training.gradient_evaluations
 
-    def _on(self, data: Batch) -> "Target":
+    def _on(self, data: Rows) -> "Target":
         """Return the same kind of target on other rows."""
         return Target(self.program, data, Validation(shuffle=self.holdout.shuffle), self.start)
 
     def _evaluate(
-        self, position: Tensor, batch: Batch, weight: float, prior_weight: float
+        self, position: Tensor, batch: Rows, weight: float, prior_weight: float
     ) -> tuple[Tensor, Tensor]:
         # Filled in place, because a copy from the host would wait for a device.
         weights = batch.x.new_full((2,), prior_weight, dtype=torch.float64)
@@ -226,7 +231,7 @@ class Target:
         return self._differentiate(position, batch, weights)
 
     def _differentiate(
-        self, position: Tensor, batch: Batch, weights: Tensor
+        self, position: Tensor, batch: Rows, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         budget = 2**24 if batch.x.is_cpu else 2**28
         parts = chunks(batch.rows, len(position) * self.program.width, budget)
@@ -239,7 +244,7 @@ class Target:
         return value, gradient
 
 
-def _log_density(program: Program, position: Tensor, batch: Batch, weights: Tensor) -> Tensor:
+def _log_density(program: Program, position: Tensor, batch: Rows, weights: Tensor) -> Tensor:
     log_prior, by_row = program.densities(position, batch)
     return weights[0] * log_prior + weights[1] * by_row.sum(dtype=torch.float64)
 

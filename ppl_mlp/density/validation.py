@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.splits import Indices, Splitter
 
 _MOST_HELD_OUT = 10_000
@@ -23,10 +23,10 @@ class Validation:
     """
 
     fraction: float = 0.2
-    given: Batch | None = None
+    given: Rows | None = None
     shuffle: bool = True
 
-    def split(self, data: Batch, generator: torch.Generator) -> tuple[Batch, Batch]:
+    def split(self, data: Rows, generator: torch.Generator) -> tuple[Rows, Rows]:
         """Return the rows to train on, and those to validate on."""
         if self.given is not None:
             return data, self.given
@@ -44,14 +44,12 @@ class Validation:
             )
         return _take(data, train), _take(data, held)
 
-    def folds(
-        self, data: Batch, count: int, generator: torch.Generator
-    ) -> list[tuple[Batch, Batch]]:
+    def folds(self, data: Rows, count: int, generator: torch.Generator) -> list[tuple[Rows, Rows]]:
         """Return the training and validation rows of each of `count` folds."""
         parts = self._splitter(data).folds(count, lambda size: _permutation(size, generator))
         return [(_take(data, train), _take(data, held)) for train, held in parts]
 
-    def _splitter(self, data: Batch) -> Splitter:
+    def _splitter(self, data: Rows) -> Splitter:
         groups = None if data.group is None else data.group.numpy(force=True)
         return Splitter(data.rows, self.shuffle, groups)
 
@@ -60,5 +58,5 @@ def _permutation(size: int, generator: torch.Generator) -> Indices:
     return torch.randperm(size, generator=generator).numpy(force=True)
 
 
-def _take(data: Batch, rows: Indices) -> Batch:
+def _take(data: Rows, rows: Indices) -> Rows:
     return data.take(torch.from_numpy(rows))

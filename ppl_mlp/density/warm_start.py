@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.program import Program
 from ppl_mlp.density.weights import MLPWeights, Named, Weights
 from ppl_mlp.models.layers import INPUT, OUTPUT
@@ -44,7 +44,7 @@ def widened(
     return copy_weights(large.network, starts, weights)
 
 
-def linear_fit(network: MLPWeights, data: Batch) -> Named:
+def linear_fit(network: MLPWeights, data: Rows) -> Named:
     """Return the output weights that make the network the least-squares fit of its targets."""
     x, y, found = network.layers.dense(data.x), data.y, {}
     design = torch.cat([x, x.new_ones(len(x), int(network.layers.bias))], dim=1).double()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import chunks, over_draws
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.program import Program
 from ppl_mlp.density.weights import MLPWeights, Named, Weights
 from ppl_mlp.models.layers import Layers, Product
@@ -40,7 +40,7 @@ class WeightProgram(Program):
                 f"expected {(rows, *self.row_shape)}. For one output, squeeze the last dimension."
             )
 
-    def check(self, data: Batch) -> None:
+    def check(self, data: Rows) -> None:
         outputs = self.outputs(self.example.new_zeros(1, self.dim), self.example[:1])
         self.likelihood.check_support(self.distribution(outputs[0]), data.y)
         self._note_weights(data)
@@ -59,7 +59,7 @@ class WeightProgram(Program):
         execution = self.execute(self.example.new_zeros(self.dim), self.example)
         return execution.messages[next(iter(self.sites))]["scale"]
 
-    def column_weights(self, batch: Batch) -> Tensor:
+    def column_weights(self, batch: Rows) -> Tensor:
         tasks, weights = self._resolved.tasks, super().column_weights(batch)
         if len(tasks) == 1:
             return weights

@@ -8,10 +8,9 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.handlers import unvalidated
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.outliers import without_wild
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.execution import Execution, Site
-from ppl_mlp.models.dispersion import for_rows
 from ppl_mlp.models.layers import Layers, Product, WeightBlock
 from ppl_mlp.models.likelihoods import NOISE, NOISE_HEAD, role
 from ppl_mlp.models.priors import scale_site
@@ -101,7 +100,7 @@ class Weights:
         return scales.repeat(len(positions), 1).index_copy(1, self.coordinates, coordinates)
 
     def with_scales(
-        self, positions: Tensor, data: Batch, log_scale: float, log_noise: float
+        self, positions: Tensor, data: Rows, log_scale: float, log_noise: float
     ) -> Tensor:
         """Keep the weights, and set the prior's scales and the noise (relative to `y`'s sd)."""
         scales = torch.zeros_like(positions[0])
@@ -134,7 +133,7 @@ class Weights:
         with unvalidated():
             return self.resolved.likelihood.given(heads, parameters)
 
-    def log_likelihood(self, heads: Tensor, position: Tensor, batch: Batch) -> Tensor:
+    def log_likelihood(self, heads: Tensor, position: Tensor, batch: Rows) -> Tensor:
         """Sum the log likelihood over the rows, given their `heads`.
 
         The likelihood's parameters are read from the end of `position`.
@@ -143,7 +142,9 @@ class Weights:
         outputs = torch.cat([heads, own.expand(*heads.shape[:-1], -1)], dim=-1)
         with unvalidated():
             distribution = self.distribution(shifted(outputs[None], batch.offset))
-            distribution = for_rows(distribution, batch, int(self.resolved.outputs > 1))
+            distribution = self.resolved.likelihood.for_rows(
+                distribution, batch, int(self.resolved.outputs > 1)
+            )
             by_row = self.resolved.likelihood.log_likelihood(distribution, batch)
         return by_row.sum(dtype=torch.float64)
 
@@ -178,7 +179,7 @@ class MLPWeights(Weights):
         return {name: blocks[name] * m for name, m in self.block_multipliers(position).items()}
 
     def noisy_log_likelihood(
-        self, weights: Named, product: Product, position: Tensor, batch: Batch
+        self, weights: Named, product: Product, position: Tensor, batch: Rows
     ) -> Tensor:
         """Sum the rows' log likelihood, through a `product` that adds its own noise to each row."""
         heads = self.layers.forward(weights, batch.x, product).outputs

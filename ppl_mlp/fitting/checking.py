@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ppl_mlp._internal.warning import silenced
+from ppl_mlp.adapters.base import Problem
 from ppl_mlp.analysis.discrepancy import can_perturb
 from ppl_mlp.analysis.known_truth import (
     OWN_DRAWS,
@@ -17,8 +18,7 @@ from ppl_mlp.analysis.known_truth import (
     coverage_of,
     draw_truths,
 )
-from ppl_mlp.data.batch import Batch
-from ppl_mlp.fitting.problem import Problem
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import default_sampler
 from ppl_mlp.posterior import Posterior
@@ -97,16 +97,16 @@ class Checker:
     def _sampler(self) -> Method:
         return default_sampler(self.problem.target())
 
-    def _inputs_for(self, source: FitState) -> Batch:
+    def _inputs_for(self, source: FitState) -> Rows:
         """Return the training inputs as `source` encodes them."""
         problem = self.problem
         if source.encoding is problem.encoding:
             return problem.data
         with silenced():
-            own = torch.from_numpy(problem.encoding.inputs.encode(problem.inputs))
+            own = torch.from_numpy(problem.encoding.inputs.encode(problem.given.x))
             if not torch.equal(own.to(problem.data.x), problem.data.x):
                 raise ValueError("X has been changed in place since the fit; fit it again.")
-            x = torch.from_numpy(source.encoding.inputs.encode(problem.inputs))
+            x = torch.from_numpy(source.encoding.inputs.encode(problem.given.x))
         offset, ratio = problem.data.offset, problem.encoding.rows.unit / source.encoding.rows.unit
         return problem.data._replace(x=x, offset=None if offset is None else offset * ratio)
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.warning import FitWarning, UnreliableFitWarning, public, warn
+from ppl_mlp.adapters import adapter_for
 from ppl_mlp.backends.cuda.placement import find_device
-from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
-from ppl_mlp.data.rows import WeightType
+from ppl_mlp.data.row_encoding import WeightType
+from ppl_mlp.data.rows import OPTIONS, with_row_options
 from ppl_mlp.density.program import Model
-from ppl_mlp.fitting.joint import JointProblem, prepare_joint, refuse_no_table, refuse_table_options
-from ppl_mlp.fitting.problem import Problem, prepare, resume, warn_of_rescaling
+from ppl_mlp.fitting.problem import PREPARATION, prepare
 from ppl_mlp.fitting.running import Gradient, RunOptions, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
 from ppl_mlp.fitting.until import Until
@@ -21,6 +21,7 @@ from ppl_mlp.posterior import Posterior
 
 
 @public
+@with_row_options(*OPTIONS)
 def fit(
     model: Model,
     X: Any = None,
@@ -28,18 +29,12 @@ def fit(
     *,
     data: Mapping[str, Any] | None = None,
     method: Method | str = "auto",
-    weights: Any = None,
-    offset: Any = None,
-    exposure: Any = None,
-    censored: Any = None,
-    trials: Any = None,
     weight_type: WeightType = "frequency",
     seed: int = 0,
     standardize: bool | None = None,
     whiten: bool = False,
     squash: bool = False,
     validation: float | tuple[Any, Any] = 0.2,
-    groups: Any = None,
     shuffle: bool = True,
     tune: Search | Grow | None = None,
     start: Posterior | None = None,
@@ -47,6 +42,7 @@ def fit(
     device: str = "cpu",
     gradient: Gradient = "auto",
     progress: bool = True,
+    **rows: Any,
 ) -> Posterior:
     """Approximate the posterior of `model` given inputs `X` and targets `y`, or given `data`.
 
@@ -79,7 +75,8 @@ def fit(
         squash: First pull in inputs beyond 3 robust sds from their median, logarithmically.
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
             held-out rows. Other methods train on every row.
-        groups: A label for each row. Validation rows and `tune`'s folds keep each group whole.
+        groups: A label for each row, or a column's name. Validation rows and `tune`'s folds keep
+            each group whole.
         shuffle: With False, those rows follow the rows they validate, which keeps time order.
         tune: Chooses an `MLP`'s width or prior first, from the training rows alone.
         start: An earlier fit of this model to go on from, in its units. Pass the old rows as
@@ -95,42 +92,17 @@ def fit(
         FitWarning: If the uncertainty is rough.
         UnreliableFitWarning: If the fit should not be trusted.
     """
+    arguments = locals() | rows
+    adapter_for(model, data).check_arguments(fit, arguments)
     given, options = parse_method(method), RunOptions(seed, device, gradient, progress, until)
     find_device(device)
     if until is not None and not isinstance(given, Sampler | str):
         raise ValueError(f"`until` needs a sampler; {type(given).__name__} cannot go on.")
-    rows: dict[str, Any] = {"weights": weights, "offset": offset, "exposure": exposure}
-    rows |= {"censored": censored, "trials": trials, "groups": groups}
-    scaling: dict[str, Any] = {"standardize": standardize, "whiten": whiten, "squash": squash}
-    problem: Problem | JointProblem
-    if data is not None:
-        rest = {"validation": validation, "shuffle": shuffle, "tune": tune, "device": device}
-        rest["weight_type"] = weight_type
-        refuse_table_options(fit, {"X": X, "y": y, **rows, **scaling, **rest})
-        problem = prepare_joint(model, data, start)
-    else:
-        refuse_no_table(X)
-        warn_if_reordered(X, y=y, **rows)
-        warn_if_pair_is_reordered(validation, "validation")
-        if start is None:
-            scaling["standardize"] = standardize is None or standardize
-            problem = prepare(
-                model,
-                X,
-                y,
-                validation=validation,
-                shuffle=shuffle,
-                weight_type=weight_type,
-                **rows,
-                **scaling,
-            )
-            warn_of_rescaling([model], standardize)
-        else:
-            problem = resume(start, model, X, y, validation, shuffle, weight_type, **rows)
+    how = {name: arguments[name] for name in PREPARATION}
+    problem = prepare(model, X, y, data=data, start=start, weight_type=weight_type, **how, **rows)
     Progress(progress).say(problem.account)
     chosen = method_for(given, problem.target())
-    if isinstance(problem, Problem):
-        problem = tuned(problem, tune, chosen, options)
+    problem = tuned(problem, tune, chosen, options)
     posterior = run(problem, chosen, options, METHODS.name_of(chosen))
     diagnosis = posterior.diagnose()
     if diagnosis.findings:

@@ -9,14 +9,13 @@ import torch
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import unknown
+from ppl_mlp.adapters.base import Problem
 from ppl_mlp.analysis.diagnosis import Diagnosis
 from ppl_mlp.backends.cuda import placement
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.density import Target
 from ppl_mlp.fitting.checking import Checker
-from ppl_mlp.fitting.joint import JointProblem
 from ppl_mlp.fitting.precision import lost_precision
-from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.fitting.until import Until, sample_until
 from ppl_mlp.inference.curvature.sandwich import with_sandwich
 from ppl_mlp.inference.mcmc.runtime_estimate import warn_if_long
@@ -26,7 +25,6 @@ from ppl_mlp.inference.pyro_methods import PyroMethod
 from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.inference.traits import Traits
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.prediction.joint import JointState
 from ppl_mlp.prediction.state import FitState
 
 Gradient = Literal["auto", "fused", "pyro"]
@@ -68,12 +66,10 @@ class _Run(NamedTuple):
     """Only sampling to a goal makes one on its way."""
 
 
-def run(
-    problem: Problem | JointProblem, method: Method, options: RunOptions, label: str
-) -> Posterior:
+def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Posterior:
     """Do what `fit` does after its checks and before its warnings."""
     found, target, resolved, seconds, diagnosis = _run(problem, method, options, label)
-    state: FitState | JointState = problem.state(found, target.path)
+    state = problem.state(found, target.path)
     return Posterior(
         model=problem.model,
         method=method,
@@ -85,8 +81,8 @@ def run(
         log_evidence=state.log_evidence(),
         account=problem.account,
         _state=state,
-        _diagnosis=diagnosis or problem.diagnose(state, resolved),
-        _checker=checker(problem, options) if isinstance(problem, Problem) else None,
+        _diagnosis=diagnosis or problem.adapter.diagnose(state, resolved),
+        _checker=checker(problem, options),
     )
 
 
@@ -99,7 +95,7 @@ def _infer(problem: Problem, method: Method, options: RunOptions, label: str) ->
     return problem.state(found, target.path)
 
 
-def _run(problem: Problem | JointProblem, method: Method, options: RunOptions, label: str) -> _Run:
+def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _Run:
     refuse_unsuited(method, problem.program)
     plain = problem.target()
     progress, device = Progress(options.progress, label), placement.find_device(options.device)
@@ -122,12 +118,12 @@ def _run(problem: Problem | JointProblem, method: Method, options: RunOptions, l
         return replace(found, notes=(*target.notes, *found.notes))
 
     def finished(found: Approximation) -> Approximation:
-        if isinstance(problem, Problem) and problem.encoding.rows.weight_type == "sampling":
+        if problem.encoding.rows.weight_type == "sampling":
             found = with_sandwich(found, target if device == placement.CPU else plain)
         return noted(found)
 
     def diagnosed(found: Draws) -> Diagnosis:
-        return problem.diagnose(problem.state(noted(found), target.path), method)
+        return problem.adapter.diagnose(problem.state(noted(found), target.path), method)
 
     if options.until is not None and isinstance(method, Sampler):
         with placement.working_on(device):

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, CountOrZero, settings
+from ppl_mlp.adapters.base import Problem
 from ppl_mlp.analysis.scores import standard_error
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.target import Start
 from ppl_mlp.density.warm_start import widened
-from ppl_mlp.fitting.problem import Problem
 from ppl_mlp.fitting.running import RunOptions, run
 from ppl_mlp.inference.laplace import Laplace
 from ppl_mlp.inference.method import Method
@@ -59,6 +59,11 @@ class Search:
 
     def _choose(self, problem: Problem, model: Any, method: Method, options: RunOptions) -> Problem:
         if self.by == "evidence":
+            if problem.encoding.rows.weight_type == "sampling":
+                raise ValueError(
+                    "Sampling weights make a pseudo-likelihood, which has no evidence to search "
+                    'by. Use by="validation" or "cross_validation".'
+                )
             gives_evidence = method if isinstance(method, Laplace | SMC) else Laplace()
             method = replace(gives_evidence, temperature=1.0)
         pairs = list(itertools.product(self.hidden or [model.hidden], self.prior or [model.prior]))
@@ -123,17 +128,14 @@ def tuned(problem: Problem, tune: Any, method: Method, options: RunOptions) -> P
         return problem
     if not isinstance(tune, Search | Grow):
         raise ValueError(f"Got tune={tune!r}; expected Search(...) or Grow().")
-    if not isinstance(problem.model, MLP):
-        raise ValueError(
-            "`tune` changes an MLP's layers and prior; it cannot change your own model."
-        )
+    model = problem.adapter.tunable(problem.model)
     if problem.start is not None:
         raise ValueError("`tune` changes the model, so it cannot go on from `start`.")
     chosen = method if isinstance(tune.method, str) else tune.method
-    return tune._choose(problem, problem.model, chosen, options)
+    return tune._choose(problem, model, chosen, options)
 
 
-def _split(problem: Problem, options: RunOptions) -> tuple[Batch, Batch]:
+def _split(problem: Problem, options: RunOptions) -> tuple[Rows, Rows]:
     return problem.validation.split(problem.data, options.generator())
 
 
@@ -142,7 +144,7 @@ def _trial(problem: Problem, method: Method, options: RunOptions) -> Posterior:
 
 
 def _validate(
-    problem: Problem, split: tuple[Batch, Batch], method: Method, options: RunOptions
+    problem: Problem, split: tuple[Rows, Rows], method: Method, options: RunOptions
 ) -> tuple[Tensor, Posterior]:
     """Return each held-out row's log predictive density, in the user's units, and the fit."""
     training, held_out = split

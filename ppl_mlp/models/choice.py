@@ -15,7 +15,7 @@ import pandas as pd
 from ppl_mlp.data.checks import Floats, as_numbers
 from ppl_mlp.data.outliers import wild_cells
 from ppl_mlp.data.repeats import merged, row_codes
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.weighted import as_counts, median
 from ppl_mlp.data.wording import listed
 from ppl_mlp.models import defaults
@@ -58,8 +58,8 @@ class Choice(NamedTuple):
 
 
 def distinct_rows(
-    x: Floats, targets: pd.DataFrame, rows: RowValues
-) -> tuple[Floats, pd.DataFrame, RowValues]:
+    x: Floats, targets: pd.DataFrame, rows: Rows
+) -> tuple[Floats, pd.DataFrame, Rows]:
     """Merge equal rows into one with their total weight, so that weights and copies look alike."""
     others = [each for each in rows._replace(weight=None) if each is not None]
     codes = row_codes(np.column_stack([row_codes(x, targets), *others]).astype(float))
@@ -73,7 +73,7 @@ def choose(
     given: Any,
     pilot: Pilot,
     targets: pd.DataFrame,
-    rows: RowValues,
+    rows: Rows,
     options: Collection[str],
     *,
     chose_layers: bool,
@@ -106,7 +106,7 @@ def _reconsidered(
     usual: Likelihood,
     x: Floats,
     targets: pd.DataFrame,
-    rows: RowValues,
+    rows: Rows,
     fixed_heads: bool,
 ) -> Choice:
     count = as_counts(rows.weight, len(x)).sum()
@@ -130,7 +130,7 @@ def _reconsidered(
 
 
 def _scores(
-    usual: Likelihood, support: Support, x: Floats, y: Floats, rows: RowValues, fixed_heads: bool
+    usual: Likelihood, support: Support, x: Floats, y: Floats, rows: Rows, fixed_heads: bool
 ) -> dict[Likelihood, Score]:
     """Score the `usual` likelihood and its rivals, if it has any."""
     # A typo must not decide, so values that are outliers even as logarithms are left out.
@@ -158,7 +158,7 @@ def _scores(
 
 
 def _rivals(
-    usual: Likelihood, support: Support, largest: float, rows: RowValues, counts: bool
+    usual: Likelihood, support: Support, largest: float, rows: Rows, counts: bool
 ) -> list[Likelihood]:
     """List the families that allow the targets' values, and whose gradients are quick."""
     side, exposed = rows.censored, rows.offset is not None

@@ -1,39 +1,25 @@
 """The multilayer perceptron that users describe."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import field, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import pydantic
 
 from ppl_mlp._internal import limits
-from ppl_mlp._internal.settings import (
-    Auto,
-    Count,
-    CountOrZero,
-    Positive,
-    Registry,
-    settings,
-    unknown,
-)
-from ppl_mlp.data.checks import Floats, as_examples
+from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Registry, settings, unknown
+from ppl_mlp.data.checks import Floats, scalar
 from ppl_mlp.data.encoding import Inputs
-from ppl_mlp.data.rows import RowValues, scalar
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.models import defaults
 from ppl_mlp.models.activations import ACTIVATIONS
 from ppl_mlp.models.choice import choose, distinct_rows
 from ppl_mlp.models.embedding import Embedding, Knots, embeddable, knots_of
 from ppl_mlp.models.layers import INPUT, OUTPUT, Categories, Layers, Skips, layer_names
-from ppl_mlp.models.likelihoods import (
-    NOISE_HEAD,
-    Heteroscedastic,
-    Likelihood,
-    Tasks,
-    parse_likelihood,
-)
-from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
+from ppl_mlp.models.likelihoods import Likelihood, parse_likelihood
 from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Normal, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
@@ -41,6 +27,28 @@ from ppl_mlp.models.roles import Roles, roles_of
 
 WIDE_SCALE = 10.0
 """The prior sd of a linear term, in sds of the target for each sd of its column."""
+
+
+class ModelInputs(NamedTuple):
+    """What an `MLP` has learned of its encoded inputs. It is no option, so `fit` fills it."""
+
+    roles: Roles = ()
+    """What `linear` and `monotone` mean for each input."""
+    linear_scale: float = WIDE_SCALE
+    """The prior sd of a linear term."""
+    categories: Categories = ()
+    """Which inputs are categories, whose levels then share a scale."""
+    knots: Knots = ()
+    """How the embedded inputs are ranked."""
+
+    @property
+    def indices(self) -> list[int]:
+        return [first for first, _, is_index in self.categories if is_index]
+
+    def embeddable(self, x: Floats) -> list[int]:
+        """An embedding would bend a linear input, and could turn a monotone one back."""
+        constrained = [i for i, role in enumerate(self.roles) if role != "free"]
+        return embeddable(x, [*self.indices, *constrained])
 
 
 def widths(value: object) -> object:
@@ -51,10 +59,6 @@ def _activation(name: str) -> str:
     if name not in ACTIVATIONS:
         raise ValueError(unknown("activation", name, ACTIVATIONS))
     return name
-
-
-def _indices(categories: Categories) -> list[int]:
-    return [first for first, _, is_index in categories if is_index]
 
 
 def _prior_or_none(value: object) -> Prior | None:
@@ -70,22 +74,6 @@ def _pairs(value: Any) -> object:
     if not isinstance(value, Mapping):
         return value
     return tuple((scalar(column), scalar(sign)) for column, sign in value.items())
-
-
-def _head_signs(likelihood: Likelihood, outputs: int) -> dict[str, int | None]:
-    """Return `Layers.head_signs`. The mean of most likelihoods depends on their noise too."""
-    signs: dict[str, int | None] = {}
-    for task, columns, prefix in likelihood.tasks(outputs):
-        heads = task.heads(len(columns))
-        if heads[OUTPUT] != len(columns):
-            raise ValueError(
-                f"monotone needs one number to predict for each target, and {type(task).__name__} "
-                'has one for each class. For ordered classes, use likelihood="ordinal".'
-            )
-        is_centred = type(task) is Heteroscedastic and not np.any(task.floored)
-        known = {OUTPUT: 1, SIZE_HEAD: 1, ZERO_HEAD: -1, NOISE_HEAD: None if is_centred else 0}
-        signs |= {prefix + head: known.get(head, 0) for head in heads}
-    return signs
 
 
 _Signs = Annotated[
@@ -121,9 +109,6 @@ class MLP(NeuralModel):
             that is not learned; a category gets one for each level but its first.
         monotone: ``{column: 1}`` for a prediction that never falls along that column, under any
             draw, and -1 for one that never rises.
-        roles, linear_scale: What those two mean for each encoded input, and that prior's sd.
-        categories, knots: Which inputs are categories, whose levels then share a scale, and how the
-            embedded ones are ranked. `fit` fills these four from the encoded training rows.
 
     `resolve` fills each field that is left ``"auto"``.
     """
@@ -140,10 +125,8 @@ class MLP(NeuralModel):
     frequencies: CountOrZero | Auto = "auto"
     linear: Annotated[Sequence[Any], pydantic.BeforeValidator(_columns)] = ()
     monotone: _Signs = ()
-    roles: Roles = field(default=(), repr=False, compare=False)
-    linear_scale: Positive = field(default=WIDE_SCALE, repr=False, compare=False)
-    categories: Categories = field(default=(), repr=False, compare=False)
-    knots: Knots = field(default=(), repr=False, compare=False)
+
+    _inputs = ModelInputs()
 
     def __post_init__(self) -> None:
         for column in (column for column in dict(self.monotone) if column in self.linear):
@@ -162,20 +145,27 @@ class MLP(NeuralModel):
         for some K up to 20. Anything else is regression. Set `likelihood` to overrule that.
         The docs on models outline the remaining rules.
         """
-        (inputs, targets, _), _ = as_examples(X, y, gaps=isinstance(self.likelihood, Tasks))
+        inputs, targets, *_ = self._usable_rows(X, y)
         encoder, unscaled, _ = Inputs.learn(
             inputs, targets=targets, standardize=True, whiten=False, squash=False
         )
-        own = replace(self, roles=roles_of(encoder, self.linear, dict(self.monotone)))
-        resolved, _ = own._resolve(encoder.scaled(unscaled), targets, self.categories)
-        return resolved._for_inputs(unscaled, self.categories)
+        known = self._inputs._replace(roles=roles_of(encoder, self.linear, dict(self.monotone)))
+        resolved, _ = self._resolve(encoder.scaled(unscaled), targets, known)
+        return resolved._with_knots(unscaled, known)
+
+    def _with(self, inputs: ModelInputs) -> Self:
+        object.__setattr__(found := copy.copy(self), "_inputs", inputs)
+        return found
+
+    def _replace(self, **options: Any) -> Self:
+        return replace(self, **options)._with(self._inputs)
 
     def _resolve(
         self,
         x: Floats,
         targets: pd.DataFrame,
-        categories: Categories,
-        rows: RowValues = RowValues(),
+        known: ModelInputs,
+        rows: Rows = Rows(),
         options: Collection[str] = (),
     ) -> tuple[Self, tuple[str, ...]]:
         """Resolve the model for the encoded rows `x`, and give the reasons for its likelihood.
@@ -189,7 +179,7 @@ class MLP(NeuralModel):
                 f"The model has outputs={self.outputs}, but y has {outputs} columns. "
                 "`outputs` counts target columns, not classes; leave it out to follow the data."
             )
-        chose_layers, indices = self.hidden == "auto", _indices(categories)
+        chose_layers, indices = self.hidden == "auto", known.indices
         pilot = Pilot(np.delete(x, indices, axis=1) if indices else x, rows.weight)
         likelihood, usual, reasons = choose(
             self.likelihood, pilot, targets, rows, options, chose_layers=chose_layers
@@ -197,42 +187,38 @@ class MLP(NeuralModel):
         frequencies = self.frequencies
         if frequencies == "auto":
             shrinks = chose_layers and self.prior == Hierarchical()
-            embedded = len(self._embeddable(x, categories)) if shrinks else 0
+            embedded = len(known.embeddable(x)) if shrinks else 0
             frequencies = defaults.frequencies(len(x), embedded)
         hidden = self.hidden
         if chose_layers:
             hidden = defaults.hidden(pilot, len(x), targets, usual)
         skip = (chose_layers or self.init == "linear") if self.skip == "auto" else self.skip
         resolved = replace(self, hidden=hidden, skip=skip, frequencies=frequencies, outputs=outputs)
-        resolved = replace(resolved, likelihood=likelihood)._for_inputs(x, categories)
+        resolved = replace(resolved, likelihood=likelihood)._with_knots(x, known)
         resolved._network(x.shape[1])  # This refuses options that do not go together.
         return resolved, reasons
 
-    def _for_inputs(self, x: Floats, categories: Categories) -> Self:
-        knots = knots_of(x, self._embeddable(x, categories)) if self.frequencies else ()
-        return replace(self, categories=categories, knots=knots)
-
-    def _embeddable(self, x: Floats, categories: Categories) -> list[int]:
-        """An embedding would bend a linear input, and could turn a monotone one back."""
-        constrained = [i for i, role in enumerate(self.roles) if role != "free"]
-        return embeddable(x, [*_indices(categories), *constrained])
+    def _with_knots(self, x: Floats, known: ModelInputs) -> Self:
+        knots = knots_of(x, known.embeddable(x)) if self.frequencies else ()
+        return self._with(known._replace(knots=knots))
 
     def _network(self, inputs: int) -> ResolvedMLP:
+        roles, linear_scale, categories, knots = self._inputs
         likelihood, outputs = self._resolved_likelihood(
-            ready=self.hidden != "auto" and bool(self.roles) == bool(self.linear or self.monotone)
+            ready=self.hidden != "auto" and bool(roles) == bool(self.linear or self.monotone)
         )
         assert self.hidden != "auto"
         skips = self._skips(len(self.hidden))
         if self.init == "linear" and self.hidden and (INPUT, OUTPUT) not in skips:
             raise ValueError('init="linear" starts the input-to-output skip; set skip=True.')
         heads = likelihood.heads(outputs)
-        embedding = Embedding(self.knots, 0 if self.frequencies == "auto" else self.frequencies)
+        embedding = Embedding(knots, 0 if self.frequencies == "auto" else self.frequencies)
         shape = inputs, self.hidden, heads, self.activation, self.bias
-        signs = _head_signs(likelihood, outputs) if self.monotone else {}
-        layers = Layers(*shape, skips, self.categories, embedding, self.roles, signs)
+        signs = likelihood.head_signs(outputs) if self.monotone else {}
+        layers = Layers(*shape, skips, categories, embedding, roles, signs)
         limits.check_weights(sum(block.units * block.fan_in for block in layers.blocks))
         bias_prior = None if self.bias_prior is None else PRIORS.parse(self.bias_prior)
-        prior, wide = PRIORS.parse(self.prior), Normal(self.linear_scale, fan_in=False)
+        prior, wide = PRIORS.parse(self.prior), Normal(linear_scale, fan_in=False)
         return ResolvedMLP(
             layers, prior, bias_prior, likelihood, outputs, wide if layers.linear else None
         )
@@ -258,7 +244,7 @@ class MLP(NeuralModel):
         notes = [f"plus {low} -> {high}" for low, high in skips]
         if not self.bias:
             notes.append("no biases")
-        if self.knots:
+        if self._inputs.knots:
             notes.append(f"embeddings of {self.frequencies} frequencies")
         lines = {
             "layers": ", ".join([path, *notes]),

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.settings import Auto, Count, settings
-from ppl_mlp.data.checks import Floats, as_examples
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.shaped import flattened
 from ppl_mlp.models import defaults
 from ppl_mlp.models.choice import choose, distinct_rows
 from ppl_mlp.models.flat_module import FlatModule, Reading, precision_of
 from ppl_mlp.models.layers import ForwardPass, WeightBlock
-from ppl_mlp.models.likelihoods import Bernoulli, Likelihood, Tasks, parse_likelihood
+from ppl_mlp.models.likelihoods import Likelihood, parse_likelihood
 from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
@@ -79,12 +79,12 @@ class Network(NeuralModel):
     def resolve(self, X: Any, y: Any) -> Self:
         """Return this model with its likelihood filled from the data, as `MLP.resolve` does."""
         X = flattened(X) if self.pretrained else X
-        (_, targets, _), _ = as_examples(X, y, gaps=isinstance(self.likelihood, Tasks))
+        targets = self._usable_rows(X, y).y
         likelihood = defaults.likelihood(self.likelihood, targets, chose_layers=False)
         return replace(self, likelihood=likelihood, outputs=targets.shape[1])
 
     def _resolve(
-        self, x: Floats, targets: pd.DataFrame, rows: RowValues, options: Collection[str]
+        self, x: Floats, targets: pd.DataFrame, rows: Rows, options: Collection[str]
     ) -> tuple[Self, tuple[str, ...]]:
         """Resolve the model for the encoded rows `x`, and give the reasons for its likelihood."""
         x, targets, rows = distinct_rows(x, targets, rows)
@@ -121,16 +121,12 @@ def unfrozen(module: nn.Module) -> list[str]:
     return [name for name, value in module.named_parameters() if value.requires_grad]
 
 
-def is_pretrained(model: object) -> bool:
-    return isinstance(model, Network) and model.pretrained
-
-
 class ModuleLayers:
     """Gives a module the interface of `Layers`, with each parameter flattened to a matrix."""
 
     def __init__(self, module: FlatModule, likelihood: Likelihood, outputs: int) -> None:
         self.heads, self.module, self._likelihood = likelihood.heads(outputs), module, likelihood
-        self._binary = isinstance(likelihood, Bernoulli)
+        self._binary = likelihood.is_binary
         self.given = module.given
         self.blocks = tuple(
             WeightBlock(name, name, f"{name}_input", len(value), value[0].numel())
@@ -176,9 +172,9 @@ class ModuleLayers:
         )
 
 
-def refuse_training_mode(module: nn.Module) -> None:
+def refuse_training_mode(model: object) -> None:
     """Refuse the layers that are known to be random, or to mix rows, in training mode."""
-    for name, layer in module.named_modules():
+    for name, layer in model.named_modules() if isinstance(model, nn.Module) else ():
         where = f"The {type(layer).__name__} layer {name!r}"
         if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
             raise ValueError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Bernoulli, Categorical, Distribution, Laplace, StudentT, constraints
 
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Labels, Numbers, Targets
 from ppl_mlp.models import cdfs, moments, tails
 from ppl_mlp.models.distributions import Censored
@@ -61,7 +61,7 @@ class ObservationModel:
         """Return the observation model of the target column at this position."""
         return self
 
-    def check_rows(self, rows: Batch, targets: Targets) -> None:
+    def check_rows(self, rows: Rows, targets: Targets) -> None:
         """Refuse the row options that this model cannot take, or that contradict the targets."""
         if rows.offset is not None:
             raise ValueError(NO_OFFSET)
@@ -74,7 +74,7 @@ class ObservationModel:
             )
         self._check_censored(rows, targets)
 
-    def _check_censored(self, rows: Batch, targets: Targets) -> None:
+    def _check_censored(self, rows: Rows, targets: Targets) -> None:
         if rows.censored is None:
             return
         if not targets.is_numeric or rows.y.dim() > 1:
@@ -82,7 +82,7 @@ class ObservationModel:
         if targets.is_amount and ((rows.censored < 0) & (rows.y == 0)).any():
             raise ValueError("A target of 0 is marked as censored below, but none is below 0.")
 
-    def for_rows(self, distribution: Any, rows: Batch, row_dims: int) -> Any:
+    def for_rows(self, distribution: Any, rows: Rows, row_dims: int) -> Any:
         """Apply the trials or precisions of `rows`. One row's target has `row_dims` dimensions."""
         if rows.precision is None:
             return distribution
@@ -106,7 +106,7 @@ class ObservationModel:
         """Return a distribution that scores each row by its tail on `side`, where that is not 0."""
         return distribution if side is None else Censored(distribution, side, self.log_tail)
 
-    def log_likelihood(self, distribution: Distribution, batch: Batch) -> Tensor:
+    def log_likelihood(self, distribution: Distribution, batch: Rows) -> Tensor:
         """Return the weighted log density of each row's whole target, as ``(draws, rows)``."""
         shape = distribution.batch_shape + distribution.event_shape
         log_prob = self.censored(distribution, batch.censored).log_prob(batch.y.reshape(shape[1:]))

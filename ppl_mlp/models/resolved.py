@@ -1,7 +1,7 @@
 """A fully specified network, and its Pyro statements."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ppl_mlp._internal.settings import Auto
+from ppl_mlp.data.row_encoding import RowEncoding
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.models.layers import LINEAR, OUTPUT, WeightBlock
 from ppl_mlp.models.likelihoods import Likelihood, Task, by_task
 from ppl_mlp.models.priors import Hierarchical, Prior, latent
@@ -111,9 +113,17 @@ class NeuralModel(ABC):
     def _network(self, inputs: int) -> ResolvedMLP:
         """Build the resolved network for rows of `inputs` columns."""
 
+    def _replace(self, **options: Any) -> Self:
+        """Return this model with other `options`, and with what it has learned of its inputs."""
+        return replace(self, **options)  # type: ignore[type-var]
+
     @property
     def _dtype(self) -> torch.dtype:
         return torch.float32
+
+    def _usable_rows(self, X: Any, y: Any) -> Rows:
+        plain = RowEncoding()
+        return plain.usable(plain.labelled(X, y, {}), gaps=bool(by_task(self.likelihood)))
 
     def _resolved_likelihood(self, ready: bool = True) -> tuple[Likelihood, int]:
         """Return the likelihood and the number of targets, unless any field is still open."""

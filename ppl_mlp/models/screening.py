@@ -17,9 +17,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.handlers import unvalidated
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.weighted import as_counts
 from ppl_mlp.models.likelihoods import NOISE_HEAD, Likelihood
 from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
@@ -51,7 +50,7 @@ class Score(NamedTuple):
 class Screening:
     """Scores likelihoods of one target `y` that is never negative, on distinct rows `x`."""
 
-    def __init__(self, x: Floats, y: Floats, rows: RowValues, *, counts: bool) -> None:
+    def __init__(self, x: Floats, y: Floats, rows: Rows, *, counts: bool) -> None:
         order = np.random.RandomState(0).permutation(len(y))[:_MOST_ROWS]
         order[-1] = order[-1] if y[order].any() else y.argmax()  # A hurdle needs a positive value.
         self._x, self._y, self._rows, self._counts = x[order], y[order], rows.take(order), counts
@@ -75,7 +74,7 @@ class Screening:
         given = self._rows.offset, self._rows.censored
         offset, side = (None if each is None else torch.tensor(each) for each in given)
         offset = None if offset is None else offset / likelihood.output_unit(encoding)
-        batch = Batch(y, y, offset=offset, censored=side)
+        batch = Rows(y, y, offset=offset, censored=side)
         with torch.no_grad(), unvalidated(), np.errstate(all="ignore"):
             fitted = self._fitted(likelihood, batch)
             found = likelihood.log_likelihood(fitted, batch)[0] - math.log(scale) * batch.densities
@@ -94,7 +93,7 @@ class Screening:
         log_density = self._shares @ found.numpy() - penalty
         return Score(log_density, total, error, self._shares @ negative.numpy())
 
-    def _fitted(self, likelihood: Likelihood, batch: Batch) -> Distribution:
+    def _fitted(self, likelihood: Likelihood, batch: Rows) -> Distribution:
         """Return the distribution of the rows under the best lines and parameters."""
         features = torch.tensor(np.column_stack(self._features(likelihood, batch)))
         count, sites = features.shape[1], list(likelihood.priors())
@@ -111,7 +110,7 @@ class Screening:
         bounds = [_LIMITS] * count + [_SLOPES] * count + [_LIMITS] * len(sites)
         return distribution(_minimum(loss, start, bounds)[None])
 
-    def _features(self, likelihood: Likelihood, batch: Batch) -> list[Floats]:
+    def _features(self, likelihood: Likelihood, batch: Rows) -> list[Floats]:
         """Return a leave-one-out prediction for each head."""
         y, offset = batch.y[:, None], 0.0 if batch.offset is None else batch.offset.numpy()
         heads = likelihood.heads(1)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +11,6 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from ppl_mlp.data.rows import EXPECTED
 from ppl_mlp.onnx.inputs import Column
 from ppl_mlp.onnx.recording import DOMAIN, ENTER, LEAVE, OPSET
 
@@ -107,19 +107,17 @@ def _checked(nodes: _Nodes, column: Column) -> str:
     """Make the run fail on a value that `predict` refuses. The error quotes the node's name."""
     value, zero = column.name, np.zeros(1)
     wrong, expected = nodes.add("IsInf", value), "a finite number, or NaN if it is missing"
-    if column.option:
-        wrong, expected = (
-            nodes.add("Or", wrong, nodes.add("IsNaN", value)),
-            EXPECTED[column.option][0],
-        )
-    if column.option not in (None, "offset"):
-        wrong = nodes.add("Or", wrong, nodes.add("LessOrEqual", value, zero))
-    if column.option == "trials":
-        wrong = nodes.add("Or", wrong, nodes.add("Less", nodes.add("Floor", value), value))
+    if option := column.option:
+        faults = [
+            nodes.add("IsNaN", value),
+            nodes.add("Less", value, np.array(option.least, float)),
+        ]
+        faults.append(nodes.add("Greater", value, np.array(option.most, float)))
+        if option.is_whole:
+            faults.append(nodes.add("Less", nodes.add("Floor", value), value))
+        wrong, expected = reduce(partial(nodes.add, "Or"), faults, wrong), option.expected
     index = nodes.add("Cast", wrong, to=TensorProto.INT64)
-    name = (
-        f"Column {value!r} must hold {expected.replace('a number from 0 up', 'a positive number')}"
-    )
+    name = f"Column {value!r} must hold {expected}"
     return nodes.add("Add", value, nodes.add("Gather", zero, index, name=name))
 
 

@@ -8,17 +8,18 @@ import onnxruntime
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.onnx.inputs import Column
 from ppl_mlp.prediction.state import FitState
 
-Rows = Mapping[str, NDArray[Any]]
+Cells = Mapping[str, NDArray[Any]]
 
 _ROWS, _TOLERANCE = 64, 2e-3
 _MOST_TIES = 3
 """In so many rows, rounding may tip a label or a count's quantile to its neighbour."""
 
 
-def probe_rows(state: FitState, columns: Sequence[Column]) -> Rows:
+def probe_rows(state: FitState, columns: Sequence[Column]) -> Cells:
     """Draw rows from the training ranges and a little beyond, with missing and unseen cells."""
     random, inputs, rows = np.random.default_rng(0), state.encoding.inputs, state.encoding.rows
     spans, found = inputs.spans, {}
@@ -35,12 +36,10 @@ def probe_rows(state: FitState, columns: Sequence[Column]) -> Rows:
                 *random.permutation(np.array(column.labels[1:-1], object)),
             ]
             values = random.permutation(np.resize(np.array(labels, object), _ROWS))
-        elif column.option == "offset":
-            values *= rows.unit
-        elif column.option == "trials":
-            values = np.ceil(30 * values**2)
-        elif column.option:
-            values = (0.5 + values) * rows.neutral[column.option]
+        elif option := column.option:
+            values = (0.5 + values) * (option.neutral or rows.unit)
+            values = np.ceil(10 * values**2) if option.is_whole else values
+            values = values.clip(option.least, option.most)
         else:
             place = spans[column.key][0]
             values = low[place] + values * (high[place] - low[place])
@@ -49,14 +48,16 @@ def probe_rows(state: FitState, columns: Sequence[Column]) -> Rows:
     return found
 
 
-def predicted(state: FitState, columns: Sequence[Column], rows: Rows, level: float) -> pd.DataFrame:
+def predicted(
+    state: FitState, columns: Sequence[Column], rows: Cells, level: float
+) -> pd.DataFrame:
     cells = {each.key: rows[each.name] for each in columns if each.encoder}
     table = pd.DataFrame({key: cells.get(key, np.nan) for key in state.encoding.inputs.columns})
-    options = {each.option: rows[each.name] for each in columns if each.option}
-    return state.predict(table, precision=options.pop("weights", None), **options).to_frame(level)
+    options: Any = {each.option.field: rows[each.name] for each in columns if each.option}
+    return state.predict_rows(Rows(table, **options)).to_frame(level)
 
 
-def check(content: bytes, rows: Rows, expected: pd.DataFrame) -> None:
+def check(content: bytes, rows: Cells, expected: pd.DataFrame) -> None:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     try:

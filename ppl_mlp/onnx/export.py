@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ppl_mlp.density import NetworkProgram
 from ppl_mlp.models.cdfs import is_users
-from ppl_mlp.models.dispersion import for_rows
 from ppl_mlp.models.resolved import shifted
 from ppl_mlp.onnx import assembly, checking, inputs, recording
 from ppl_mlp.onnx.summaries import summaries
@@ -62,7 +61,7 @@ def export(state: FitState, path: Path, level: float) -> None:
         # Broadcasting along a last axis of one row would be many times slower in onnxruntime.
         heads = single.outputs_in_torch(batch.x.float(), new)[:, 0, : network.heads].double()
         plain = network.given(shifted(heads, batch.offset), logs)
-        components = for_rows(plain, batch, len(state.program.row_shape))
+        components = state.likelihood.for_rows(plain, batch, len(state.program.row_shape))
         found = summaries(state.likelihood, state.encoding.targets, components, levels)
         labels.extend(own for _, own in found)
         return [value for value, _ in found]
@@ -90,10 +89,7 @@ def _exportable(state: FitState) -> NetworkProgram:
             f"Only a fit of an MLP can be exported, and this is of {name}. Use save and load."
         )
     for task in program.network.resolved.tasks:
-        kind = type(task.likelihood)
-        if is_users(kind) or is_users(
-            kind := type(getattr(task.likelihood, "_base", task.likelihood))
-        ):
+        for kind in filter(is_users, map(type, (task.likelihood, task.likelihood.inner))):
             raise ValueError(
                 f"The likelihood {kind.__name__} is your own code, which may branch on a row's "
                 "values, so it cannot be exported. Use a built-in likelihood, or save and load."

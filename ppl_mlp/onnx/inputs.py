@@ -5,17 +5,15 @@ import unicodedata
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.columns import Categories, Dates, Number
-from ppl_mlp.data.encoding import Encoding, Inputs
-from ppl_mlp.data.rows import SHIFTS
-from ppl_mlp.data.scaling import ORDINARY
+from ppl_mlp.data.encoding import Encoding
+from ppl_mlp.data.rows import RowOption, Rows
 from ppl_mlp.data.tables.spellings import MISSING
 from ppl_mlp.density.new_levels import NewLevels
 from ppl_mlp.prediction.state import FitState
@@ -30,7 +28,7 @@ class Column:
 
     key: Hashable
     encoder: Number | Categories | None = None
-    option: str | None = None
+    option: RowOption | None = None
 
     @property
     def name(self) -> str:
@@ -73,16 +71,16 @@ def columns_of(encoding: Encoding) -> list[Column]:
             )
         columns.append(Column(name, encoder))
     rows = encoding.rows
-    return columns + [Column(rows.named.get(own, own), option=own) for own in rows.neutral]
+    return columns + [Column(rows.named.get(k, k), option=rows.option(k)) for k in rows.neutral]
 
 
 def encoded(
     state: FitState, columns: Sequence[Column], cells: Sequence[Tensor]
-) -> tuple[Batch, list[NewLevels]]:
-    """Do what `encode_rows` does, in torch. A category's cell is its code among its `labels`."""
+) -> tuple[Rows, list[NewLevels]]:
+    """Do what `Encoding.encode` does, for one row. A category's cell is a code of `labels`."""
     inputs, rows = state.encoding.inputs, state.encoding.rows
     markers = inputs.parse_options.markers()
-    units, given, unseen = [], {}, []
+    units, unseen, given = [], [], dict[str, Any]()
     for column, cell in zip(columns, (cell[None] for cell in cells), strict=True):
         match column.encoder:
             case Number(fill=fill, flagged=flagged):
@@ -95,39 +93,8 @@ def encoded(
                     table = encoder.encode(pd.Series(column.labels, dtype=object))
                 units.append(torch.from_numpy(table)[cell])
                 unseen.append((int(encoder.unseen(pd.Series([UNSEEN]))[0]), cell == 0))
-            case None:
-                given[column.option] = cell
-    shifts = [v.log() if k == "exposure" else v for k, v in given.items() if k in SHIFTS]
-    batch = Batch(
-        _scaled(inputs, torch.cat(units, dim=1)),
-        offset=torch.stack(shifts).sum(0) / rows.unit if shifts else None,
-        trials=given.get("trials"),
-        precision=given["weights"] / rows.weight_unit if "weights" in given else None,
-    )
+            case None if column.option:
+                given[column.option.field] = cell
+    batch = rows.encode(Rows(inputs.transform(torch.cat(units, dim=1)), **given))
     levels = [(torch.tensor([0, hashed]), is_new.long()) for hashed, is_new in unseen]
     return batch, state.new_levels(dict(enumerate(levels)))
-
-
-def _scaled(inputs: Inputs, values: Tensor) -> Tensor:
-    """Do what `Inputs.scaled` does, in torch."""
-    scaling, tensor = inputs.scaling, values.new_tensor
-    indices = [first for first, _, is_index in inputs.categories if is_index]
-    is_index = torch.from_numpy(np.isin(np.arange(values.shape[1]), indices))
-    x = values.where(~is_index, 0.0)
-    if scaling.fences is not None:
-        low, high, sd = tensor(scaling.fences)
-        excess = (x - (near := x.maximum(low).minimum(high))) / sd
-        x = near + sd * excess.sign() * excess.abs().log1p().log1p()
-    if scaling.ordinary is not None:
-        z = (x - tensor(scaling.ordinary[0])) / tensor(scaling.ordinary[1])
-        near = z.clamp(-ORDINARY, ORDINARY)
-        x = near + z.sign() * (z - near).abs().log1p()
-    x = (x - tensor(scaling.loc)) / tensor(scaling.scale)
-    x = (x if scaling.whitener is None else x @ tensor(scaling.whitener)).where(~is_index, values)
-    if (stage := inputs.first_stage) is None:
-        return x
-    free = x[:, list(stage.free)]
-    ridges = (free @ tensor(stage.directions) + tensor(stage.biases)).tanh()
-    expected = torch.cat([x.new_ones(1, 1), free, ridges], dim=1) @ tensor(stage.coefficients)
-    places = tensor(np.eye(x.shape[1])[list(stage.linear)])
-    return torch.cat([x - expected @ places, expected], dim=1)

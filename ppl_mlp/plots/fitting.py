@@ -17,7 +17,6 @@ from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.targets import Labels, is_pseudo
 from ppl_mlp.plots.style import Fits, axes, colour_of, colours, legend, literal, name_of, styled
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.prediction.joint import JointState
 from ppl_mlp.prediction.state import FitState
 
 _BINS, _MOST_POINTS = 12, 400
@@ -64,10 +63,10 @@ def _worst(posterior: Posterior, quantity: str) -> tuple[Floats, str, str]:
         raise ValueError(f"{name_of(posterior)} has no chains. Plot its `training` instead.")
     if state.approximation.shape[1] < 4:
         raise ValueError(f"{name_of(posterior)} has too few draws in a chain to compare them.")
-    if isinstance(state, JointState):
+    if not state.program.predicts:
         r_hats = by_parameter(state).get("r_hat", pd.Series())
-        if quantity != AT_DATA and quantity not in state.continuous:
-            raise ValueError(unknown("quantity", quantity, state.continuous))
+        if quantity != AT_DATA and quantity not in state.program.sites:
+            raise ValueError(unknown("quantity", quantity, state.program.sites))
         worst: Any = (r_hats if quantity == AT_DATA else r_hats.loc[[quantity]]).idxmax()
         values = scalars(state)[worst].to_numpy().reshape(state.approximation.shape)
         return values, literal(worst[1]), f"{name_of(posterior)}: R-hat {r_hats[worst]:.3f}"

@@ -44,7 +44,7 @@ def marginals(fits: Fits, parameter: str, *, ax: Axes | None = None) -> Axes:
     """Plot each fit's median and central intervals of one parameter of a model with `data`."""
     ax, labels = axes(ax), list[str]()
     for each in styled(fits):
-        if parameter in (draws := scalars(each.posterior._of_data).droplevel("site", axis=1)):
+        if parameter in (draws := scalars(each.posterior._state).droplevel("site", axis=1)):
             ends, place = draws[parameter].quantile([0.05, 0.25, 0.5, 0.75, 0.95]), len(labels)
             ax.plot(ends.iloc[[0, 4]], [place] * 2, color=each.color, linewidth=1)
             ax.plot(ends.iloc[[1, 3]], [place] * 2, color=each.color, linewidth=4)

@@ -15,9 +15,8 @@ from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats, Mask, as_frame, is_named, select
 from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.data.encoding import Encoding, Inputs
-from ppl_mlp.data.rows import SHIFTS, RowValues
+from ppl_mlp.data.rows import SHIFTS, Rows
 from ppl_mlp.data.targets import Amounts, Counts, Positives
-from ppl_mlp.plots.rows import row_values
 from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction, TaskPrediction
@@ -100,9 +99,9 @@ def bands(
             places, [literal(f"{v:.4g}" if isinstance(v, float) else v, 14) for v in grid]
         )
     if y is not None:
-        rows = row_values(
-            encoding, X, censored=censored, offset=offset, exposure=exposure, trials=trials
-        )
+        given = {"censored": censored, "offset": offset, "exposure": exposure, "trials": trials}
+        warn_if_reordered(X, **given)
+        rows = encoding.rows.values(encoding.read(X, optional=True, **given))
         observed = select(y, columns, "y").iloc[:, columns.index(output)].to_numpy(np.float64)
         _draw_rows(ax, encoding, at[group], observed[group], rows.take(group), which)
     if as_points:  # Make room for the legend.
@@ -135,7 +134,7 @@ def _commonest_group(inputs: Inputs, table: pd.DataFrame, along: Hashable) -> tu
 
 
 def _draw_rows(
-    ax: Axes, encoding: Encoding, at: NDArray, observed: Floats, rows: RowValues, which: str
+    ax: Axes, encoding: Encoding, at: NDArray, observed: Floats, rows: Rows, which: str
 ) -> None:
     has_trials = "trials" in encoding.rows.columns
     if (encoding.rows.is_shifted and rows.offset is None) or (has_trials and rows.trials is None):

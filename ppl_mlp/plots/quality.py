@@ -58,7 +58,8 @@ def _curve(
     if isinstance(prediction, TaskPrediction):
         output = next(iter(prediction)) if output is None else output
         prediction, y = prediction[output], y.iloc[:, [list(prediction).index(output)]]
-    weight = _weights(posterior, X)
+    weight = encoding.read(X, optional=True, weights=None).weight
+    weight = np.ones(len(y)) if weight is None else weight
     rows = np.flatnonzero(y.notna().all(axis="columns") & (weight > 0))
     rows = rows[:: -(-len(rows) // _MOST_ROWS)]
     prediction, y, weight = prediction._of_rows(rows), y.iloc[rows], weight[rows]
@@ -83,16 +84,6 @@ def _curve(
         for values in (confidence, right)
     )
     return promised, found, ("probability of the likeliest class", "share that is right")
-
-
-def _weights(posterior: Posterior, X: Any) -> Floats:
-    """Return the column of weights that the fit named, or ones if `X` has none."""
-    encoding = encoding_of(posterior)
-    table, name = encoding.inputs.table(X), encoding.rows.named.get("weights")
-    if name is None or name not in table.columns or encoding.rows.weight_type == "precision":
-        return np.ones(len(table))
-    given = encoding.rows.read(table, {"weights": None}, encoding.inputs.parse_options)
-    return given["weights"].to_numpy(float)
 
 
 def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:

@@ -13,7 +13,6 @@ from ppl_mlp.analysis.checks.censoring import kaplan_meier
 from ppl_mlp.analysis.quantities import Quantity, spaced
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats, as_numbers, select
-from ppl_mlp.plots.rows import row_values
 from ppl_mlp.plots.style import axes, colour_of, colours, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import Prediction, RegressionPrediction
@@ -45,22 +44,19 @@ def survival(
         censored, weights, offset, exposure: As in `fit`. A column that it named is read again.
     """
     state, ends = posterior._of_table, tails(level)
-    warn_if_reordered(X, y=y, offset=offset, exposure=exposure)
-    precision = weights if state.encoding.rows.weight_type == "precision" else None
-    prediction = state.predict(X, offset=offset, exposure=exposure, precision=precision)
+    given = {"censored": censored, "weights": weights, "offset": offset, "exposure": exposure}
+    warn_if_reordered(X, y=y, **given)
+    prediction = state.predict(X, **given)
     if not isinstance(prediction, RegressionPrediction) or len(prediction._targets.columns) > 1:
         raise ValueError("A survival curve needs a fit of one numeric target, such as a time.")
     times = as_numbers(select(y, prediction._targets.columns, "y"), "y")[:, 0]
     if len(times) != len(prediction):
         raise ValueError(f"y has {len(times)} rows, but X has {len(prediction)}.")
-    rows = row_values(state.encoding, X, censored=censored, weights=weights)
-    for option, values in (("censored", rows.censored), ("weights", rows.weight)):
-        if values is None and option in state.encoding.rows.columns:
-            raise ValueError(f"The fit had `{option}`, which X lacks. Pass {option}= for its rows.")
-    side = np.zeros(len(times)) if rows.censored is None else rows.censored
+    rows = prediction._batch
+    side = np.zeros(len(times)) if rows.censored is None else rows.censored.numpy()
     weight = np.ones(len(times))
-    if rows.weight is not None and state.encoding.rows.weight_type != "precision":
-        weight = rows.weight
+    if rows.weight is not None:
+        weight = rows.weight.numpy() * state.encoding.rows.weight_unit
     if (side < 0).any():
         raise ValueError("Some rows are censored from below (-1); Kaplan-Meier takes only 0 and 1.")
     groups, ax = _groups(state.encoding.inputs.table(X), by, weight > 0), axes(ax)

@@ -16,10 +16,9 @@ from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.checks import Floats, as_frame, is_named, select
-from ppl_mlp.data.rows import RowOptions, RowValues, scalar
-from ppl_mlp.data.tables.values import ParseOptions
+from ppl_mlp.data.checks import Floats, as_frame, is_named, scalar, select
+from ppl_mlp.data.row_encoding import RowEncoding
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Targets
 from ppl_mlp.models.observation import ObservationModel, log_mixture
 
@@ -44,7 +43,7 @@ class Mixture(Protocol):
     def likelihood(self) -> ObservationModel:
         """Return the observation model that interprets the components."""
 
-    def components(self, batch: Batch, draws: Tensor | None = None) -> Distribution:
+    def components(self, batch: Rows, draws: Tensor | None = None) -> Distribution:
         """Return all draws' or the listed ones' float64 distributions: ``(draws, rows, ...)``."""
 
 
@@ -57,7 +56,7 @@ class PartOfMixture:
         self.columns, self.budget = whole.columns, whole.budget
         self.likelihood = whole.likelihood if task is None else whole.likelihood.of_column(task)
 
-    def components(self, batch: Batch, draws: Tensor | None = None) -> Distribution:
+    def components(self, batch: Rows, draws: Tensor | None = None) -> Distribution:
         if self._listed is not None:
             draws = self._listed if draws is None else self._listed[draws]
         found = self._whole.components(batch, draws)
@@ -70,7 +69,7 @@ class Prediction(ABC):
     Summaries are computed when asked for, a few rows at a time, so memory stays bounded.
     """
 
-    def __init__(self, mixture: Mixture, batch: Batch, targets: Targets) -> None:
+    def __init__(self, mixture: Mixture, batch: Rows, targets: Targets) -> None:
         self._mixture, self._batch, self._targets = mixture, batch, targets
         self._index: pd.Index | None = None
         self._parts = chunks(batch.rows, mixture.draws * mixture.columns, mixture.budget)
@@ -120,8 +119,8 @@ class Prediction(ABC):
             if not self._targets.is_numeric or encoded.shape[1] > 1:
                 raise ValueError("`censored` needs a single numeric target; leave it out.")
             rows = pd.DataFrame(index=range(len(self)))
-            given = RowOptions().read(rows, {"censored": censored}, ParseOptions())
-            scored = scored._replace(censored=torch.tensor(RowValues.of(given).censored))
+            given = RowEncoding().read(rows, {"censored": censored})
+            scored = scored._replace(censored=torch.tensor(given.censored))
 
         def log_mean(rows: slice, components: Distribution) -> Tensor:
             by_draw = self._mixture.likelihood.log_likelihood(components, scored.take(rows))

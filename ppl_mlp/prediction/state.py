@@ -16,18 +16,16 @@ from ppl_mlp._internal.batching import CHUNK, chunks
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.backends.fused.prediction import FusedPredictor
 from ppl_mlp.data.alignment import labels_of
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.encoding import Encoding
 from ppl_mlp.data.extent import Extent
-from ppl_mlp.data.targets import Labels, is_pseudo
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram, Program
 from ppl_mlp.density.new_levels import NewLevels, outputs_with
 from ppl_mlp.inference.results import Approximation, Linearized
 from ppl_mlp.models.observation import ObservationModel
 from ppl_mlp.prediction import Prediction, prediction_of
 from ppl_mlp.prediction.classification import class_probabilities
-from ppl_mlp.prediction.new_rows import encode_rows
 
 _STREAMED_BUDGET = 2**25
 """A chunk holds this many floats when each chunk must regenerate the draws.
@@ -42,17 +40,19 @@ _DRAWS_TO_FUSE = 500
 class FitState:
     """Holds an approximate posterior, its program and encoding, and the training rows.
 
-    A loaded fit has none of those rows.
+    A loaded fit has none of those rows, and a fit with `data` has no columns to encode.
     """
 
     program: Program
     encoding: Encoding
     approximation: Approximation
-    data: Batch
+    data: Rows
     extent: Extent | None = None
     """The reach of the training rows. A file of format 1 has none."""
     fused: bool = False
     """Whether the fused kernel made the fit, and so may predict from it."""
+    saved: Mapping[str, Tensor] | None = None
+    """Every site's draws, where the program cannot make them again."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle without the caches. The kernels write to theirs, which may come back read-only."""
@@ -69,11 +69,11 @@ class FitState:
         predictor = FusedPredictor(program, self.positions)
         return predictor if predictor.agrees_with_pyro(program.example) else None
 
-    def _predictor_for(self, batch: Batch) -> FusedPredictor | None:
+    def _predictor_for(self, batch: Rows) -> FusedPredictor | None:
         predictor = self._predictor if batch.rows else None
         return predictor if predictor and predictor.takes(batch.x) else None
 
-    def summaries(self, batch: Batch, levels: Floats, moments: bool) -> Floats | None:
+    def summaries(self, batch: Rows, levels: Floats, moments: bool) -> Floats | None:
         """Return the fused kernel's moments and quantiles, or None where it does not apply."""
         is_linearized = isinstance(self.approximation, Linearized)
         if is_linearized or batch.offset is not None or not (fused := self._predictor_for(batch)):
@@ -95,6 +95,20 @@ class FitState:
         limits.check_draws(self.draws, self.program.dim, "Fit with fewer `draws`.")
         return self.approximation.sample().flatten(0, 1).detach().to(self.program.output_dtype)
 
+    @cached_property
+    def parameters(self) -> dict[str, Tensor]:
+        """Map each continuous latent site to its values, as ``(draws, ...)``."""
+        if self.saved is not None:
+            return {name: self.saved[name] for name in self.program.sites}
+        with torch.no_grad():
+            found = self.program.on(self.data).named(self.positions)
+        return {name: values.to(self.program.site_dtype) for name, values in found.items()}
+
+    @cached_property
+    def named(self) -> Mapping[str, Tensor]:
+        """Add the discrete and the deterministic sites to the `parameters`."""
+        return self.saved or self.parameters | self.program.derived(self.positions)
+
     @property
     def draws(self) -> int:
         return math.prod(self.approximation.shape)
@@ -115,36 +129,17 @@ class FitState:
     def log_evidence(self) -> float | None:
         found = self.approximation.evidence()[0]
         is_survey = self.encoding.rows.weight_type == "sampling"  # It has a pseudo-likelihood.
-        if found is None or self.approximation.is_tempered or is_survey:
+        if found is None or self.approximation.is_tempered or is_survey or self.program.flat:
             return None
         return found + float(self.log_jacobian(self.data).sum())
 
-    def predict(
-        self,
-        X: Any,
-        *,
-        offset: Any = None,
-        exposure: Any = None,
-        precision: Any = None,
-        **given: Any,
-    ) -> Prediction:
-        """Predict a user's rows. `given` may hold their weights and censoring, for scores."""
-        if (offset is not None or exposure is not None) and not self.encoding.rows.is_shifted:
-            raise ValueError("The fit had no offset or exposure, so its predictions take none.")
-        needed = self.encoding.rows.neutral
-        if given.setdefault("trials", None) is not None and "trials" not in needed:
-            raise ValueError("The fit had no trials, so its predictions take none.")
-        if "weights" in needed:
-            given.setdefault("weights", precision)
-        elif precision is not None:
-            raise ValueError(
-                'Only a fit with weight_type="precision" predicts by weights; leave them out.'
-            )
-        table = self.encoding.inputs.table(X)
-        batch = encode_rows(
-            self.encoding, self.extent, table, offset=offset, exposure=exposure, **given
-        )
-        return self.predict_encoded(batch)._indexed(None if labels_of(X) is None else table.index)
+    def predict(self, X: Any, **given: Any) -> Prediction:
+        """Predict a user's rows. `given` holds their options, including any for scores."""
+        rows = self.encoding.read(X, **self.encoding.rows.for_predictions(given))
+        return self.predict_rows(rows)._indexed(None if labels_of(X) is None else rows.x.index)
+
+    def predict_rows(self, rows: Rows) -> Prediction:
+        return self.predict_encoded(self.encoding.encode(rows, self.extent))
 
     def predict_or_rate(self, X: Any) -> Prediction:
         """Predict with the options that `X` holds, and else for one trial or unit of exposure."""
@@ -154,19 +149,19 @@ class FitState:
 
     def best_row(self, X: Any, seed: int) -> int:
         targets, draw = self.encoding.targets, np.random.default_rng(seed).integers(self.draws)
-        classes = len(targets.classes) if isinstance(targets, Labels) else 0
-        if len(targets.columns) > 1 or is_pseudo(targets) or classes > 2:
+        classes = len(targets.classes)
+        if len(targets.columns) > 1 or targets.is_pseudo or classes > 2:
             raise ValueError("Thompson sampling needs one reward: a single number, or two classes.")
         components = self.components(self.predict_or_rate(X)._batch, torch.tensor([draw]))
         if classes:
             return int(class_probabilities(components)[..., 1].argmax())
         return int(self.likelihood.function(components).argmax())
 
-    def predict_encoded(self, batch: Batch) -> Prediction:
+    def predict_encoded(self, batch: Rows) -> Prediction:
         return prediction_of(self, batch, self.encoding.targets)
 
     def components(
-        self, batch: Batch, draws: Tensor | None = None, *, linearize: bool = True
+        self, batch: Rows, draws: Tensor | None = None, *, linearize: bool = True
     ) -> Distribution:
         """Return y's distribution under each draw, with batch shape ``(draws, rows, ...)``."""
         is_linearized = linearize and isinstance(self.approximation, Linearized)
@@ -181,7 +176,7 @@ class FitState:
         with torch.no_grad():
             return self.program.distribution_at(outputs.double(), batch)
 
-    def _in_torch(self, batch: Batch, draws: Tensor | None, linearize: bool = True) -> Tensor:
+    def _in_torch(self, batch: Rows, draws: Tensor | None, linearize: bool = True) -> Tensor:
         x = batch.x.to(self.program.output_dtype)
         return self.outputs_in_torch(x, self._new_levels(batch), draws, linearize).double()
 
@@ -206,11 +201,11 @@ class FitState:
             outputs += self._outputs(modes, listed, x, new) - self.program.outputs(modes[:1], x)
         return outputs
 
-    def _has_new_level(self, batch: Batch) -> Tensor:
+    def _has_new_level(self, batch: Rows) -> Tensor:
         marks = (each.hashes[each.places] != 0 for each in self._new_levels(batch))
         return reduce(torch.logical_or, marks, torch.zeros(batch.rows, dtype=torch.bool))
 
-    def _new_levels(self, batch: Batch) -> list[NewLevels]:
+    def _new_levels(self, batch: Rows) -> list[NewLevels]:
         columns = enumerate(() if batch.unseen is None else batch.unseen.T)
         return self.new_levels(
             {i: own.unique(return_inverse=True) for i, own in columns if own.any()}
@@ -244,7 +239,7 @@ class FitState:
         for part in chunks(len(draws), self.program.dim, 4 * CHUNK):
             yield self.approximation.take(draws[part]).to(self.program.output_dtype)
 
-    def log_likelihoods(self, batch: Batch, *, linearize: bool = True) -> Tensor:
+    def log_likelihoods(self, batch: Rows, *, linearize: bool = True) -> Tensor:
         """Score each row under each draw, in the user's units, as ``(draws, rows)``."""
         parts = []
         for rows in map(batch.take, chunks(batch.rows, self.draws * self.columns, self.budget)):
@@ -253,19 +248,19 @@ class FitState:
                 parts.append(self.likelihood.log_likelihood(components, rows.to(torch.float64)))
         return torch.cat(parts, dim=1) + self.log_jacobian(batch)
 
-    def log_jacobian(self, batch: Batch) -> Tensor:
+    def log_jacobian(self, batch: Rows) -> Tensor:
         by_density = self.encoding.targets.log_jacobian(batch.y.numpy())
         return torch.from_numpy(by_density) * batch.densities
 
     @cached_property
-    def weighted(self) -> Batch:
+    def weighted(self) -> Rows:
         """Return the training rows, with the weights that the model's scales and masks give."""
         return self.program.weighted(self.approximation.typical()[0], self.data)
 
     @property
     def one_observation(self) -> float:
         """Return the largest weight of one observation. Only a frequency stands for several."""
-        return 1.0 if self.encoding.rows.weight_type == "frequency" else math.inf
+        return self.encoding.rows.one_observation
 
     def counting(self) -> Tensor:
         """Mark the training rows whose targets all count, unless the model masks some of each."""
@@ -274,7 +269,7 @@ class FitState:
             return marked
         return torch.ones(self.data.rows, dtype=torch.bool)
 
-    def unmasked(self, most: int) -> Batch:
+    def unmasked(self, most: int) -> Rows:
         """Return a fixed random choice of the training rows whose targets all count."""
         rows = self.some_rows(self.data.rows)
         return self.data.take(rows[self.counting()[rows]][:most])

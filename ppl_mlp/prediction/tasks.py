@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Targets
 from ppl_mlp.prediction.base import Columns, Mixture, PartOfMixture, Prediction
 from ppl_mlp.prediction.classification import (
@@ -17,7 +17,7 @@ from ppl_mlp.prediction.classification import (
 from ppl_mlp.prediction.regression import RegressionPrediction
 
 
-def prediction_of(mixture: Mixture, batch: Batch, targets: Targets) -> Prediction:
+def prediction_of(mixture: Mixture, batch: Rows, targets: Targets) -> Prediction:
     if targets.has_tasks:
         return TaskPrediction(mixture, batch, targets)
     if targets.is_labels:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ppl_mlp.storage.labels import LABELS, kind_of
 from ppl_mlp.storage.records import RECORDS
 
-_NAMES = {layout.cls: name for name, layout in RECORDS.items()}
+_NAMES = {record.cls: name for name, record in RECORDS.items()}
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -82,7 +82,7 @@ def decode(node: Any, arrays: Arrays) -> Any:
         case kind if kind in LABELS:
             return LABELS[kind].build(*found["parts"])
         case kind:
-            cls, attributes, defaults = RECORDS[kind]
-            if unknown := found.keys() - attributes.keys():
+            attributes = RECORDS[kind].attributes
+            if unknown := found.keys() ^ attributes.keys():
                 raise KeyError(*unknown)
-            return cls(**{name: {**defaults, **found}[key] for key, name in attributes.items()})
+            return RECORDS[kind].cls(**{name: found[key] for key, name in attributes.items()})

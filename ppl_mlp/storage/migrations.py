@@ -4,9 +4,12 @@ A migration states the old release's rules in full, with their constants. It cal
 code, since that is free to change.
 """
 
+import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from ppl_mlp.storage.codec import Arrays
 
@@ -25,6 +28,60 @@ def _name_the_scheme_of_draws(tree: Tree, arrays: Arrays) -> None:
         found["scheme"] = "streamed"
     else:
         found["scheme"] = "whitened" if found["draws"] // 2 >= 2 * varying else "antithetic"
+
+
+def _records(node: Any) -> Iterator[Tree]:
+    """Yield every typed object in a tree, each before those within it."""
+    if isinstance(node, dict) and "$" in node:
+        yield node
+    for child in (
+        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    ):
+        yield from _records(child)
+
+
+_FOUND: Tree = {"temperature": 1.0, "chosen": {}}
+_ADDED: dict[str, Tree] = {
+    **dict.fromkeys(("low_rank", "mean_field", "linearized"), _FOUND),
+    "draws": _FOUND | {"log_evidence": None, "log_evidence_se": None},
+    "dropped": _FOUND | {"gaussian": False},
+    "encoding": {"rows": {"$": "rows", "columns": {}, "unit": 1.0}},
+    "inputs": {"layout": "adjacent", "first_stage": None},
+    "scaling": {"fences": None},
+    "extent": {"margins": None, "sketch": None},
+    "rows": {"weight_type": "frequency", "weight_unit": 1.0},
+    "categories": {"fresh": False, "folding": "none"},
+    "diagnosis": {"time": None, "of_parameters": False},
+}
+"""The keys that versions 2 and 3 added to each record, with the values that older files mean."""
+
+
+def _add_later_keys(tree: Tree, arrays: Arrays) -> None:
+    for record in _records(tree):
+        record |= copy.deepcopy(_ADDED.get(record["$"], {})) | record
+    arrays |= {"no_numbers": np.zeros(0), "no_truths": np.zeros(0, bool)}
+    figures = dict.fromkeys(("observed", "expected", "lower", "upper"), "no_numbers")
+    data = {k: {"$": "array", "key": v} for k, v in (figures | {"passed": "no_truths"}).items()}
+    tree["diagnosis"]["checks"] = {"$": "frame", "index": [], "data": data}
+    tree |= {"extent": None, "fused": False} | tree
+    if "network" in tree:  # Every parameter was inferred, frozen or not.
+        tree["module"] = {"inferred": None, "split": False, "shape": None, "integers": None}
+
+
+def _name_the_kind_of_model(tree: Tree, arrays: Arrays) -> None:
+    """Version 3 showed it by its keys, and held what an MLP had learned among its options."""
+    kinds = {"named": "joint", "network": "module", "scaled_model": "mlp"}
+    tree["kind"] = next((kind for key, kind in kinds.items() if key in tree), "function")
+    if tree["kind"] == "mlp":
+        known = tree["model_inputs"] = {"$": "model_inputs"}
+        for key, default in {
+            "roles": [],
+            "linear_scale": 10.0,
+            "categories": [],
+            "knots": [],
+        }.items():
+            tree["model"].pop(key, None)
+            known[key] = tree["scaled_model"].pop(key, default)
 
 
 _OF_THE_MODEL = "A predictive check failed|The residuals have structure|Under .* its support"
@@ -72,8 +129,8 @@ def _finding(code: str, severity: str, **figures: Any) -> Tree:
 
 MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
     1: (_name_the_scheme_of_draws,),
-    2: (),
-    3: (_turn_prose_into_findings,),
+    2: (_add_later_keys,),
+    3: (_name_the_kind_of_model, _turn_prose_into_findings),
 }
 """Each older version lists the steps that turn its tree into the next version's, in place."""
 

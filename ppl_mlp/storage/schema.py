@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NoReturn
 
 from ppl_mlp.inference.names import METHODS
-from ppl_mlp.models.likelihoods import LIKELIHOODS, Tasks
+from ppl_mlp.models.likelihoods import LIKELIHOODS, by_task
 from ppl_mlp.models.mlp import MODELS
 from ppl_mlp.models.priors import PRIORS
 from ppl_mlp.models.scale_priors import SCALE_PRIORS
@@ -33,8 +33,8 @@ def is_listed(settings: Any) -> bool:
 
 def plain(settings: Any) -> Any:
     """Return `settings` as plain data, which `Registry.parse` turns back into them."""
-    if isinstance(settings, Tasks):
-        return {column: plain(settings[column]) for column in settings.columns}
+    if tasks := by_task(settings):
+        return {column: plain(own) for column, own in tasks.items()}
     if is_listed(settings):
         options = {f.name: plain(getattr(settings, f.name)) for f in dataclasses.fields(settings)}
         return {"name": _NAMES[type(settings)], **options}

@@ -15,7 +15,7 @@ from torch import Tensor
 from ppl_mlp.analysis.checks.causes import likeliest_cause
 from ppl_mlp.analysis.checks.drift import drifts
 from ppl_mlp.analysis.checks.replicates import Column, replicate
-from ppl_mlp.analysis.checks.rows import Rows
+from ppl_mlp.analysis.checks.rows import CheckedRows
 from ppl_mlp.analysis.checks.statistics import OF_A_COLUMN, Cause, Statistic, correlation_between
 from ppl_mlp.findings import Finding
 from ppl_mlp.prediction.state import FitState
@@ -48,7 +48,7 @@ def no_checks() -> pd.DataFrame:
 def run_checks(state: FitState, chains: Tensor | slice = slice(None)) -> Checks:
     if state.data.rows < _FEWEST_ROWS or not state.likelihood.is_generative:
         return Checks(no_checks(), {})
-    rows = Rows.of(state)
+    rows = CheckedRows.of(state)
     try:
         columns = [
             each for each in replicate(state, rows, chains) if len(each.observed) >= _FEWEST_ROWS

@@ -13,7 +13,7 @@ from torch import Tensor
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.analysis.checks.censoring import censored_alike, filled_in
-from ppl_mlp.analysis.checks.rows import Mask, Rows
+from ppl_mlp.analysis.checks.rows import CheckedRows, Mask
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.repeats import Indices
 from ppl_mlp.data.targets import Indicators, Labels, Numbers, SoftLabels, TaskColumns
@@ -41,7 +41,7 @@ class Column:
     name: str | None
     kind: Literal["number", "class", "share"]
     values: Floats
-    rows: Rows
+    rows: CheckedRows
     left_out: bool
     floored: bool = False
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
@@ -112,7 +112,9 @@ class Column:
         return scipy.special.ndtri(self.pit)
 
 
-def replicate(state: FitState, rows: Rows, chains: Tensor | slice = slice(None)) -> list[Column]:
+def replicate(
+    state: FitState, rows: CheckedRows, chains: Tensor | slice = slice(None)
+) -> list[Column]:
     """Simulate each row again, from draws that are weighted as if the fit had not seen it."""
     most = _DRAWS_IF_WIDE if limits.is_wide(state.program.dim) else _REPLICATES
     draws = torch.arange(state.draws).reshape(state.approximation.shape)[chains].flatten()
@@ -148,7 +150,7 @@ def _resampled(log_ratios: Tensor) -> tuple[Tensor, Tensor]:
     return shuffled.T, 1 / (count * weights.square().sum(1))
 
 
-def _columns(state: FitState, values: Floats, rows: Rows, left_out: bool) -> list[Column]:
+def _columns(state: FitState, values: Floats, rows: CheckedRows, left_out: bool) -> list[Column]:
     """Split ``(1 + replicates, rows, columns)`` by target, and decode each."""
     targets = state.encoding.targets
     if isinstance(targets, SoftLabels) and values.shape[2] > 1:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Dates
 from ppl_mlp.data.repeats import Indices, merged, row_codes
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.prediction.state import FitState
 
 Mask = NDArray[np.bool_]
@@ -20,7 +20,7 @@ _MOST_ROWS, _STRETCHES = 2000, 40
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class CheckedRows:
     """Some training rows. One whose frequency is 3 appears three times, as far as there is room.
 
     Attributes:
@@ -36,7 +36,7 @@ class Rows:
         is_sorted: Whether the table was sorted by a target, which shows as a serial correlation.
     """
 
-    batch: Batch
+    batch: Rows
     places: Indices
     weight: Floats
     inputs: Indices

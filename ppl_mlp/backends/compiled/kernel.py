@@ -13,10 +13,10 @@ from ppl_mlp.backends.compiled.planner import plan
 from ppl_mlp.backends.compiled.tape import Compiled, Memory, Tape
 from ppl_mlp.backends.compiled.tracing import Rewriting, Tracer
 from ppl_mlp.backends.native.arrays import Reals, tiled_rows
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.recording import RecordingError, recordable
 
-Densities = Callable[[Tensor, Batch], tuple[Tensor, Tensor]]
+Densities = Callable[[Tensor, Rows], tuple[Tensor, Tensor]]
 
 _TILED_COST, _SCALAR_COST = 3, 300
 """The time of an operation with and without a tiled twin, relative to one weight of a layer."""
@@ -28,7 +28,7 @@ class CompiledKernel:
     path = "compiled"
     log_density = staticmethod(interpreter.log_density)
 
-    def __init__(self, densities: Densities, position: Tensor, example: Batch) -> None:
+    def __init__(self, densities: Densities, position: Tensor, example: Rows) -> None:
         rows = example.take(torch.zeros(ROWS, dtype=torch.long))
         self._compiled = _compile(densities, position, rows)
         self.row_dtype, self.row_cost = self._compiled.dtype, _row_cost(self._compiled.tape)
@@ -36,10 +36,10 @@ class CompiledKernel:
     def context(self) -> tuple[Tape, Memory]:
         return self._compiled.tape, self._compiled.memory()
 
-    def can_pack(self, batch: Batch) -> bool:
+    def can_pack(self, batch: Rows) -> bool:
         return True
 
-    def pack(self, batch: Batch, call: Callable[..., object]) -> Reals:
+    def pack(self, batch: Rows, call: Callable[..., object]) -> Reals:
         compiled = self._compiled
         table = np.empty((compiled.table_size, batch.rows))
         fields = [each.numpy().reshape(batch.rows, -1).T for each in _fields(batch)]
@@ -59,14 +59,14 @@ def _row_cost(tape: Tape) -> int:
     return int(costs @ tape.rows["count"] + units @ tape.products["terms"] // 2)
 
 
-def _fields(batch: Batch) -> list[Tensor]:
+def _fields(batch: Rows) -> list[Tensor]:
     """Return the tensors that a tape reads, with the rows' weights last."""
     weight = batch.x.new_ones(batch.rows) if batch.weight is None else batch.weight
     fields = (batch.x, batch.y, *batch.conditions, batch.censored, weight)
     return [field for field in fields if field is not None]
 
 
-def _compile(densities: Densities, position: Tensor, batch: Batch) -> Compiled:
+def _compile(densities: Densities, position: Tensor, batch: Rows) -> Compiled:
     graph = Graph()
     tracer, position = Tracer(graph), position.detach().clone().requires_grad_()
     inputs, data = graph.new(Stage.SHARED, len(position) + 2), []

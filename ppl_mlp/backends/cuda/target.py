@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.nested import map_tensors, tensors_in
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps
 from ppl_mlp.inference.mcmc.leapfrog import leapfrog
@@ -44,7 +44,7 @@ class DeviceTarget(Target):
         loops: tuple[Any, ...] = (leapfrog, isokinetic_steps)
         self.loops = {loop.__name__: _replayed(loop.__wrapped__) for loop in loops}
 
-    def _on(self, data: Batch) -> Target:
+    def _on(self, data: Rows) -> Target:
         return DeviceTarget(self.program, data, super()._on(data).holdout, self.start)
 
     def _differentiate(self, *arguments: Any) -> tuple[Tensor, Tensor]:

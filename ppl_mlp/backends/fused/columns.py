@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppl_mlp.backends.fused.plan import LEVEL
 from ppl_mlp.backends.native.arrays import Floats, Table, tiled_rows
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram
 from ppl_mlp.models.layers import INPUT, LINEAR
 from ppl_mlp.models.likelihoods import Warped
@@ -21,7 +21,7 @@ _FEWEST_LEVELS, _FEWEST_GATHERED = 10, 40
 class Columns:
     """With `gather`, large categories that are plainly one-hot in `data` become indices."""
 
-    def __init__(self, program: NetworkProgram, data: Batch, *, gather: bool) -> None:
+    def __init__(self, program: NetworkProgram, data: Rows, *, gather: bool) -> None:
         self._layers, self._outputs = program.network.layers, program.network.resolved.outputs
         self._options = [name for name in ("offset", "censored") if getattr(data, name) is not None]
         likelihood = program.likelihood
@@ -41,7 +41,7 @@ class Columns:
         own, low, high = (each[..., span.start : span.stop] for each in (x, self._low, self._high))
         return bool(((own == low) | (own == high)).all() and ((own != low).sum(1) <= 1).all())
 
-    def can_pack(self, batch: Batch) -> bool:
+    def can_pack(self, batch: Rows) -> bool:
         return all(self._is_one_hot(batch.x, span) for span in self.spans)
 
     @cached_property
@@ -66,7 +66,7 @@ class Columns:
         ends = [*starts[1:], len(self.dense)]
         return [(self.dense[a], b - a, 1 + a) for a, b in zip(starts, ends, strict=False)]
 
-    def pack(self, batch: Batch) -> Floats:
+    def pack(self, batch: Rows) -> Floats:
         layers, x, ones = self._layers, batch.x, torch.ones(batch.rows)
         weight = ones if batch.weight is None else batch.weight
         y, log_slope = torch.zeros(batch.rows, self._outputs) if batch.y is None else batch.y, None

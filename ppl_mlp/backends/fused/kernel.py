@@ -20,7 +20,7 @@ from ppl_mlp.backends.native.arrays import Floats
 from ppl_mlp.backends.native.calls import as_array
 from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import TILE, load, store
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram
 
 
@@ -75,7 +75,7 @@ class FusedKernel:
     path, row_dtype = "fused", np.float32
     log_density = staticmethod(log_density)
 
-    def __init__(self, program: NetworkProgram, data: Batch) -> None:
+    def __init__(self, program: NetworkProgram, data: Rows) -> None:
         self._columns = Columns(program, data, gather=not limits.is_wide(program.dim))
         self._plan, self._dim = make_plan(program, self._columns), program.dim
         self.row_cost = int(self._plan.panels["units"] @ self._plan.panels["columns"])
@@ -87,8 +87,8 @@ class FusedKernel:
         is_wide = limits.is_wide(self._dim)  # Its likelihood is torch's.
         return self._plan if is_wide else with_addresses(self._plan, scratch), scratch
 
-    def can_pack(self, batch: Batch) -> bool:
+    def can_pack(self, batch: Rows) -> bool:
         return self._columns.can_pack(batch)
 
-    def pack(self, batch: Batch, call: Callable[..., Any]) -> Floats:
+    def pack(self, batch: Rows, call: Callable[..., Any]) -> Floats:
         return self._columns.pack(batch)

@@ -24,7 +24,7 @@ from ppl_mlp.backends.fused.plan import (
 from ppl_mlp.backends.fused.priors import PRIORS
 from ppl_mlp.backends.native.arrays import Floats, Table
 from ppl_mlp.backends.native.simd import PARTS, TILE
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram, Program
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.layers import EMBEDDING, INPUT, WeightBlock
@@ -40,7 +40,7 @@ Places = dict[Any, int]
 """Maps each layer, and each kind of column, to its first unit in the kernel's stack."""
 
 
-def supports(program: Program, data: Batch) -> TypeGuard[NetworkProgram]:
+def supports(program: Program, data: Rows) -> TypeGuard[NetworkProgram]:
     """Say whether the kernel knows every part. Types must match: a subclass may differ."""
     if type(program.model) is not MLP or program.network is None:
         return False

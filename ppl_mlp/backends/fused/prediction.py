@@ -26,7 +26,7 @@ from ppl_mlp.backends.fused.scales import scale_weights
 from ppl_mlp.backends.native.arrays import Doubles, Floats, aligned_zeros
 from ppl_mlp.backends.native.jit import entry
 from ppl_mlp.backends.native.simd import TILE, load, store
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram
 from ppl_mlp.models import likelihoods
 from ppl_mlp.models.warping import standard_nodes
@@ -67,7 +67,7 @@ class FusedPredictor:
 
     def __init__(self, program: NetworkProgram, positions: Tensor) -> None:
         self._program, self._positions = program, positions.float().contiguous()
-        self._columns = Columns(program, Batch(program.example), gather=False)
+        self._columns = Columns(program, Rows(program.example), gather=False)
         self._plan = make_plan(program, self._columns)._replace(tiles=1)
         self._weights = aligned_zeros(*positions.shape)
         _scale(self._plan, self._scratch(), self._positions.numpy(), self._weights)
@@ -134,7 +134,7 @@ class FusedPredictor:
 
     def _each_tile(self, x: Tensor, draws: Any, units: int, finish: Any) -> None:
         """Call ``finish(rows, heads)`` for each tile, with `heads` as ``(draws, units * TILE)``."""
-        tiles = self._columns.pack(Batch(x)).reshape(math.ceil(len(x) / TILE), -1)
+        tiles = self._columns.pack(Rows(x)).reshape(math.ceil(len(x) / TILE), -1)
         threads = max(1, min(torch.get_num_threads(), len(tiles) // 2))
 
         def work(first: int) -> None:

@@ -14,7 +14,7 @@ from ppl_mlp.backends.fused.scales import add_gradients, scale_weights
 from ppl_mlp.backends.native.arrays import Floats
 from ppl_mlp.backends.native.jit import entry
 from ppl_mlp.backends.native.runner import KernelRunner
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram, Target
 
 
@@ -50,11 +50,11 @@ class WideTarget(Target):
     def compile_seconds(self) -> float:
         return self._runner.compile_seconds
 
-    def _on(self, data: Batch) -> Target:
+    def _on(self, data: Rows) -> Target:
         return WideTarget(super()._on(data), self._runner)
 
     def _evaluate(
-        self, position: Tensor, batch: Batch, weight: float, prior_weight: float
+        self, position: Tensor, batch: Rows, weight: float, prior_weight: float
     ) -> tuple[Tensor, Tensor]:
         positions = position.detach().float().contiguous()
         values, gradients = [], torch.empty_like(positions)
@@ -65,7 +65,7 @@ class WideTarget(Target):
             values.append(weight * log_likelihood + self._runner.call(add_prior, *task))
         return torch.tensor(values, dtype=torch.float64), gradients.to(position.dtype)
 
-    def _backprop(self, batch: Batch) -> float:
+    def _backprop(self, batch: Rows) -> float:
         """Return the log likelihood at the scratch's weights, and leave its gradient there."""
         network, scratch = self.program.network, self._context[1]
         flat, gradients = (

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from ppl_mlp.backends.native.arrays import Reals
 from ppl_mlp.backends.native.jit import address_of, entry
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 
 
 class Kernel(Protocol):
@@ -32,10 +32,10 @@ class Kernel(Protocol):
     def context(self) -> Any:
         """Return the kernel's tables, and fresh working memory for one thread."""
 
-    def can_pack(self, batch: Batch) -> bool:
+    def can_pack(self, batch: Rows) -> bool:
         """Say whether the kernel, which was built for other rows, can take these too."""
 
-    def pack(self, batch: Batch, call: Callable[..., object]) -> Reals:
+    def pack(self, batch: Rows, call: Callable[..., object]) -> Reals:
         """Return the rows as ``(tiles, columns, TILE)``. `call` runs any compiled function."""
 
 

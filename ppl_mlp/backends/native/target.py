@@ -15,7 +15,7 @@ from ppl_mlp.backends.native.calls import evaluate
 from ppl_mlp.backends.native.minibatches import Steps, gather
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.simd import TILE
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
 from ppl_mlp.inference.noise import Normals
 from ppl_mlp.inference.optim.batches import Batches
@@ -52,12 +52,12 @@ class NativeTarget(Target):
     def compile_seconds(self) -> float:
         return self._runner.compile_seconds
 
-    def _on(self, data: Batch) -> Target:
+    def _on(self, data: Rows) -> Target:
         plain = super()._on(data)
         return NativeTarget(plain, self._runner) if self._runner.kernel.can_pack(data) else plain
 
     def _evaluate(
-        self, position: Tensor, batch: Batch, weight: float, prior_weight: float
+        self, position: Tensor, batch: Rows, weight: float, prior_weight: float
     ) -> tuple[Tensor, Tensor]:
         runner = self._runner
         data = self._data if batch is self.data else runner.kernel.pack(batch, runner.call)
@@ -73,7 +73,7 @@ class NativeTarget(Target):
         value = np.array(values).reshape(len(positions), -1).sum(1)
         return torch.from_numpy(value), torch.from_numpy(gradients.sum(1)).to(position.dtype)
 
-    def _work(self, batch: Batch) -> int:
+    def _work(self, batch: Rows) -> int:
         return batch.rows * self._runner.kernel.row_cost + _FIXED_WORK
 
     def each_chain(

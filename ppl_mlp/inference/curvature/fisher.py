@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.program import Program
 
 _SAMPLES = 256
@@ -15,7 +15,7 @@ of a diagonal entry is ``sqrt(2 / 256)``, or 9%.
 """
 
 
-def row_information(program: Program, outputs: Tensor, batch: Batch, columns: int) -> Tensor:
+def row_information(program: Program, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
     """Return the unweighted `information` of each row of `batch`, whether censored or not."""
     found = information(program, outputs, columns, batch)
     if batch.censored is None:
@@ -24,7 +24,7 @@ def row_information(program: Program, outputs: Tensor, batch: Batch, columns: in
     return torch.where((batch.censored == 0)[:, None, None], found, own)
 
 
-def row_scores(program: Program, outputs: Tensor, batch: Batch, columns: int) -> Tensor:
+def row_scores(program: Program, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
     """Return the gradient of each row's unweighted log likelihood, as ``(rows, columns)``."""
     with torch.enable_grad():
         outputs = outputs.detach().requires_grad_()
@@ -33,7 +33,7 @@ def row_scores(program: Program, outputs: Tensor, batch: Batch, columns: int) ->
 
 
 def information(
-    program: Program, outputs: Tensor, columns: int, batch: Batch | None = None
+    program: Program, outputs: Tensor, columns: int, batch: Rows | None = None
 ) -> Tensor:
     """Return the Fisher information in the first `columns` of `outputs`.
 
@@ -41,7 +41,7 @@ def information(
     row's distribution to a shifted copy of it, and is differentiable if that divergence has a
     closed form.
     """
-    batch = Batch(outputs) if batch is None else batch
+    batch = Rows(outputs) if batch is None else batch
     with torch.enable_grad(), unvalidated():
         shift = torch.zeros_like(outputs, requires_grad=True)
         here, there = (program.distribution_at(each, batch) for each in (outputs, outputs + shift))
@@ -61,7 +61,7 @@ def information(
     return torch.stack(rows, dim=1)[..., :columns]
 
 
-def censored_information(program: Program, outputs: Tensor, batch: Batch, columns: int) -> Tensor:
+def censored_information(program: Program, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
     """Return the observed information of censored rows, in the shape of `information`.
 
     It is the positive part of the Hessian's diagonal, since the whole need not be definite.
@@ -78,7 +78,7 @@ def censored_information(program: Program, outputs: Tensor, batch: Batch, column
     return (-torch.stack(diagonal, dim=1)).clamp(min=0).diag_embed()
 
 
-def _sampled(program: Program, outputs: Tensor, columns: int, batch: Batch) -> Tensor:
+def _sampled(program: Program, outputs: Tensor, columns: int, batch: Rows) -> Tensor:
     """Estimate the information as the mean outer product of scores, when the KL is unknown."""
     copies = (outputs + torch.zeros_like(outputs, requires_grad=True)).expand(_SAMPLES, -1, -1)
     distribution = program.distribution_at(copies, batch)

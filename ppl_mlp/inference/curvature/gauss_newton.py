@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Program, Target
 from ppl_mlp.density.program import JacobianFactor, dense
 from ppl_mlp.density.weights import of_mlp
@@ -191,7 +191,7 @@ class Curvature:
             fisher = self._information(outputs, batch, columns)
             return Part(factors, self._weight * fisher.to(deltas), outputs)
 
-    def _information(self, outputs: Tensor, batch: Batch, columns: int) -> Tensor:
+    def _information(self, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
         return row_information(self._program, outputs, batch, columns)
 
     def _prior_diagonal(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:

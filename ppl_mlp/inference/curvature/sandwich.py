@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.warning import DataWarning, warn
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Program, Target
 from ppl_mlp.density.weights import MLPWeights
 from ppl_mlp.inference.curvature.fisher import row_information, row_scores
@@ -58,14 +58,14 @@ class _ScoreVariance(Curvature):
         super().__init__(target, mode)
         self._precision = precision
 
-    def _information(self, outputs: Tensor, batch: Batch, columns: int) -> Tensor:
+    def _information(self, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
         fisher = super()._information(outputs, batch, columns)
         spread = self._precision.covariance(self._program.factors(self._position, batch.x))
         return _score_variance(self._program, outputs, batch, fisher, spread.to(fisher))
 
 
 def _score_variance(
-    program: Program, outputs: Tensor, batch: Batch, fisher: Tensor, spread: Tensor
+    program: Program, outputs: Tensor, batch: Rows, fisher: Tensor, spread: Tensor
 ) -> Tensor:
     """Return what takes the place of each row's `fisher` in J, before one factor of its weight.
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ppl_mlp.data.batch import Batch
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
 from ppl_mlp.inference.optim.quasi_newton import maximize
 from ppl_mlp.models.observation import log_mixture
 
 
-def some_rows(target: Target, most: int) -> Batch:
+def some_rows(target: Target, most: int) -> Rows:
     """Return the target's rows or, if there are more than `most`, a fixed random choice of them."""
     if target.rows <= most:
         return target.data

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.settings import Positive
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats, Mask
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.observation import NO_OFFSET, NO_TRIALS, ObservationModel
 from ppl_mlp.models.requirements import Unmet
@@ -143,7 +142,7 @@ class Likelihood(ObservationModel, ABC):
         """Fix the class labels, if they are among its options."""
         return self
 
-    def check_rows(self, rows: Batch, targets: Targets) -> None:
+    def check_rows(self, rows: Rows, targets: Targets) -> None:
         if rows.offset is not None and self.heads(len(targets.columns)).get(OUTPUT) != 1:
             raise ValueError(NO_OFFSET)
         if rows.trials is not None and not self.takes_trials:
@@ -193,7 +192,7 @@ class Likelihood(ObservationModel, ABC):
         return self
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple["Likelihood", Targets]:
         """Return the likelihood of the encoded targets, and the encoding learned from them."""
         if self.encoder:
@@ -206,7 +205,7 @@ class Likelihood(ObservationModel, ABC):
             example = self.given(heads, dict.fromkeys(self.priors(), torch.ones(1, outputs)))
         return self, self.encoding_for(example, targets)
 
-    def centred(self, y: Floats, rows: RowValues) -> "Likelihood":
+    def centred(self, y: Floats, rows: Rows) -> "Likelihood":
         """Fill the options that make an output of 0 typical of `y`, the targets of `encoder`."""
         return self
 

@@ -15,7 +15,7 @@ from torch.nn.functional import logsigmoid, one_hot, pad
 
 from ppl_mlp._internal.settings import Auto, Positive, settings
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Indicators, Labels, ScoredLabels, SoftLabels, Targets
 from ppl_mlp.models.distributions import Shape, SoftCategorical, Unchecked
 from ppl_mlp.models.likelihoods.base import (
@@ -52,7 +52,7 @@ class Bernoulli(Likelihood):
         return constraints.unit_interval
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple[Likelihood, Targets]:
         if targets.shape[1] > 1:
             return self, Indicators.learn(targets)
@@ -114,7 +114,7 @@ class Categorical(AmongClasses):
         return Shares(outputs) if outputs > 1 else self
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple[Likelihood, Targets]:
         return self, (SoftLabels if targets.shape[1] > 1 else Labels).learn(targets, self.classes)
 
@@ -186,7 +186,7 @@ class Hinge(AmongClasses):
         return Margins(heads, self.penalty)
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple[Likelihood, Targets]:
         return self, ScoredLabels.learn(targets, self.classes)
 
@@ -244,7 +244,7 @@ class Ordinal(AmongClasses):
         return dist.Categorical(logits=below + above + pad((-(-gaps).expm1()).log(), (1, 1)))
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple[Likelihood, Targets]:
         return self, self._labels(targets)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.settings import NonNegative, Positive, settings
 from ppl_mlp.data.checks import Floats, Mask, as_numbers
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.likelihoods.base import (
     NOISE,
@@ -85,7 +85,7 @@ class LocationScale(Likelihood):
         return Likelihood.reported(self, site, draws, encoding)
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple[Likelihood, Targets]:
         encoding = Numbers.learn(targets, standardize=standardize, rows=rows)
         return self.standardized(encoding.scale), encoding

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ppl_mlp._internal.settings import Positive, settings
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import RowValues, mean_and_sd
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Counts
+from ppl_mlp.data.weighted import mean_and_sd
 from ppl_mlp.models.likelihoods.base import (
     FixedOrLearned,
     Likelihood,
@@ -51,7 +52,7 @@ class Counting(Likelihood):
     link_name, encoder, is_count, has_odds = "log", Counts, True, False
     _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
 
-    def centred(self, y: Floats, rows: RowValues) -> Likelihood:
+    def centred(self, y: Floats, rows: Rows) -> Likelihood:
         exposure = 1.0 if rows.offset is None else mean_and_sd(np.exp(rows.offset), rows.weight)[0]
         means = mean_and_sd(y, rows.weight)[0].clip(min=0.5 / len(y)) / exposure
         return replace(self, baseline=self.baseline or tuple(means))

@@ -18,17 +18,11 @@ from torch.nn.functional import logsigmoid
 
 from ppl_mlp._internal.settings import Positive, Registry, settings
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Amounts, Counts, Targets
 from ppl_mlp.models.cdfs import is_discrete
 from ppl_mlp.models.distributions import Shape, Unchecked
-from ppl_mlp.models.likelihoods.base import (
-    OUTPUT,
-    Likelihood,
-    Parameters,
-    Reported,
-    Wrapper,
-)
+from ppl_mlp.models.likelihoods.base import OUTPUT, Likelihood, Parameters, Reported, Wrapper
 from ppl_mlp.models.likelihoods.counts import Counting, NegativeBinomial, Poisson
 from ppl_mlp.models.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
 from ppl_mlp.models.tails import log1mexp
@@ -152,7 +146,7 @@ class Hurdle(Wrapper):
         return float(np.ravel(getattr(self.base, "spread", None) or 1.0)[0])
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple[Likelihood, Targets]:
         encoding = (Counts if self.base.is_count else Amounts).learn(targets)
         if not (above := encoding.encode(targets)[:, 0] > 0).any():

@@ -12,8 +12,9 @@ from torch.distributions import Distribution, constraints
 
 from ppl_mlp._internal.settings import Positive, settings
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import RowValues, mean_and_sd
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Positives, Targets
+from ppl_mlp.data.weighted import mean_and_sd
 from ppl_mlp.models import scale_priors
 from ppl_mlp.models.distributions import Shape, Unchecked
 from ppl_mlp.models.likelihoods.base import (
@@ -53,7 +54,7 @@ class LogLink(Likelihood):
             return {NOISE: self.noise}
         return {NOISE: (np.asarray(self.noise) / np.asarray(self.spread or 1.0)).tolist()}
 
-    def centred(self, y: Floats, rows: RowValues) -> Likelihood:
+    def centred(self, y: Floats, rows: Rows) -> Likelihood:
         offset = 0 if rows.offset is None else rows.offset[:, None]
         mean, sd = mean_and_sd(np.log(y) - offset, rows.weight)
         spread = self.spread or tuple(np.where(sd > 1e-6, sd.clip(max=1), 1.0))

@@ -13,10 +13,10 @@ from torch.distributions import Distribution, constraints
 from torch.nn.functional import logsigmoid
 
 from ppl_mlp._internal.settings import settings
-from ppl_mlp.data.batch import Batch
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import RowValues, mean_and_sd
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Counts, Proportions, Targets
+from ppl_mlp.data.weighted import mean_and_sd
 from ppl_mlp.models.cdfs import by_scipy
 from ppl_mlp.models.likelihoods.base import (
     FixedOrLearned,
@@ -42,11 +42,11 @@ class LogitLink(Likelihood):
     link_name = "logit"
     _per_output: ClassVar[tuple[str, ...]] = ("baseline", "concentration")
 
-    def centred(self, y: Floats, rows: RowValues) -> Likelihood:
+    def centred(self, y: Floats, rows: Rows) -> Likelihood:
         offset = 0.0 if rows.offset is None else mean_and_sd(rows.offset, rows.weight)[0]
         return replace(self, baseline=self.baseline or tuple(self._odds(y, rows) / np.exp(offset)))
 
-    def _odds(self, y: Floats, rows: RowValues) -> Floats:
+    def _odds(self, y: Floats, rows: Rows) -> Floats:
         mean = mean_and_sd(y, rows.weight)[0]
         return mean / (1 - mean)
 
@@ -78,7 +78,7 @@ class Binomial(LogitLink):
 
     encoder, takes_trials = Counts, True
 
-    def check_rows(self, rows: Batch, targets: Targets) -> None:
+    def check_rows(self, rows: Rows, targets: Targets) -> None:
         Likelihood.check_rows(self, rows, targets)
         y = rows.y.reshape(rows.rows, -1)
         if rows.trials is None:
@@ -95,13 +95,13 @@ class Binomial(LogitLink):
         elif rows.censored is not None and ((rows.censored > 0) & (rows.y == rows.trials)).any():
             raise ValueError("A target equals its trials, so it cannot be censored above.")
 
-    def for_rows(self, distribution: PreciseBinomial, rows: Batch, row_dims: int) -> Distribution:
+    def for_rows(self, distribution: PreciseBinomial, rows: Rows, row_dims: int) -> Distribution:
         if rows.trials is not None:
             trials = rows.trials.to(logits := distribution.logits)[(..., *[None] * row_dims)]
             distribution = PreciseBinomial(trials, logits=logits, validate_args=False)
         return Likelihood.for_rows(self, distribution, rows, row_dims)
 
-    def _odds(self, y: Floats, rows: RowValues) -> Floats:
+    def _odds(self, y: Floats, rows: Rows) -> Floats:
         trials = 1.0 if rows.trials is None else mean_and_sd(rows.trials, rows.weight)[0]
         successes, least = mean_and_sd(y, rows.weight)[0], 0.5 / len(y)
         return successes.clip(min=least) / (trials - successes).clip(min=least)

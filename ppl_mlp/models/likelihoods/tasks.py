@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_mlp._internal.settings import settings
-from ppl_mlp.data.batch import Batch
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Targets, TaskColumns
 from ppl_mlp.models.distributions import Joint
 from ppl_mlp.models.likelihoods.base import Likelihood, Parameter, Parameters, Task
@@ -71,7 +70,7 @@ class Tasks(Likelihood):
             for head, sign in task.likelihood.head_signs(1).items()
         }
 
-    def check_rows(self, rows: Batch, targets: Targets) -> None:
+    def check_rows(self, rows: Rows, targets: Targets) -> None:
         Likelihood.check_rows(self, rows, targets)
         for each, y, part in zip(self.likelihoods, rows.y.T, targets.parts, strict=True):
             each.check_rows(rows._replace(y=y), part)
@@ -101,7 +100,7 @@ class Tasks(Likelihood):
         return all(each.is_generative for each in self.likelihoods)
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple[Likelihood, Targets]:
         each = [
             own.encoding(y, standardize, rows.take(present))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.settings import Positive, Registry, settings
 from ppl_mlp.data.checks import Floats, Mask, as_numbers
-from ppl_mlp.data.rows import RowValues
+from ppl_mlp.data.rows import Rows
 from ppl_mlp.data.targets import Numbers, Targets
 from ppl_mlp.models.cdfs import is_users
 from ppl_mlp.models.distributions import Shape, Unchecked
@@ -181,7 +181,7 @@ class Warped(Wrapper):
         return replace(resolved, **options)
 
     def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: RowValues = RowValues()
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
     ) -> tuple[Likelihood, Targets]:
         if rows.offset is not None:
             raise ValueError(

@@ -4,9 +4,8 @@ Each column keeps its position, and what the encoding adds comes after them all.
 left out holds zeros, unless the model was evidently written for an `x` without it.
 """
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,11 @@ from ppl_mlp.data.account import positions
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories, Encoder, Number
 from ppl_mlp.data.encoding import Inputs, Layout
-from ppl_mlp.density.column_use import ColumnUse, column_use
-from ppl_mlp.density.ordinary_parameters import first_trace
+from ppl_mlp.density.column_use import ColumnUse
 from ppl_mlp.density.program import TRACED_ROWS
-from ppl_mlp.models.network import Network, refuse_training_mode
+
+Use = Callable[[Floats], ColumnUse]
+"""Runs the model on some rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +41,8 @@ class _Trial:
         return self.ran and len(self.use.columns) == self.x.shape[1]
 
 
-def layout_for(model: Any, inputs: Inputs, unscaled: Floats, options: Collection[Any]) -> Layout:
-    """Choose the layout that `model` expects, and refuse one that would mislead it.
+def layout_for(use: Use, inputs: Inputs, unscaled: Floats, options: Collection[Any]) -> Layout:
+    """Choose the layout that a model expects, and refuse one that would mislead it.
 
     `inputs` and `unscaled` are in the adjacent layout. `options` are the columns that were named
     as weights, an offset and so on.
@@ -52,33 +52,20 @@ def layout_for(model: Any, inputs: Inputs, unscaled: Floats, options: Collection
     def attempt(layout: Layout) -> _Trial:
         own = replace(inputs, layout=layout)
         x = own.arranged(scaled)
-        return _Trial(own, x, _use(model, x))
+        return _Trial(own, x, use(x))
 
     trial = attempt("by_position")
     if inputs.left_out:
         trial = _with_or_without_zeros(trial, attempt("compact"), options)
-    if scaled.shape[1] > len(inputs.used) and _counts_from_the_end(model, trial):
-        trial = _from_the_end(model, attempt("adjacent"), trial)
+    if scaled.shape[1] > len(inputs.used) and _counts_from_the_end(use, trial):
+        trial = _from_the_end(use, attempt("adjacent"), trial)
     _check_codes(trial, trial.inputs.arranged(unscaled))
     if trial.ran:
         _warn_of_split_categories(trial)
-        _refuse_blind_reads(model, trial)
+        _refuse_blind_reads(use, trial)
     elif len(trial.inputs.names) != len(inputs.columns):
-        _check_width(model, trial)
+        _check_width(use, trial)
     return trial.inputs.layout
-
-
-def _use(model: Any, x: Floats) -> ColumnUse:
-    if isinstance(model, Network):
-        return column_use(model._copy, torch.tensor(x, dtype=model._dtype))
-    if isinstance(model, torch.nn.Module):
-        refuse_training_mode(model)
-    run = partial(first_trace, model)
-    single = column_use(run, torch.tensor(x, dtype=torch.float32))
-    if single.error is None:
-        return single
-    double = column_use(run, torch.tensor(x))  # Products refuse mixed precisions.
-    return double if double.error is None or len(double.reads) > len(single.reads) else single
 
 
 def _with_or_without_zeros(held: _Trial, compact: _Trial, options: Collection[Any]) -> _Trial:
@@ -122,9 +109,9 @@ def _refuse_if_unpacked(trial: _Trial, dropped: Hashable) -> None:
         )
 
 
-def _bounds(model: Any, trial: _Trial) -> list[tuple[int, bool]]:
+def _bounds(use: Use, trial: _Trial) -> list[tuple[int, bool]]:
     """List the first and last column of each read, and whether it moves when `x` gets wider."""
-    wider = _use(model, np.column_stack([trial.x, trial.x[:, -1]]))
+    wider = use(np.column_stack([trial.x, trial.x[:, -1]]))
     if len(wider.reads) != len(trial.use.reads):
         return []
     return [
@@ -134,16 +121,16 @@ def _bounds(model: Any, trial: _Trial) -> list[tuple[int, bool]]:
     ]
 
 
-def _counts_from_the_end(model: Any, trial: _Trial) -> bool:
+def _counts_from_the_end(use: Use, trial: _Trial) -> bool:
     """Return whether the model reads ``x[:, -1]`` or ``x[:, :-1]``, unlike ``x[:, 1:]``."""
-    bounds, last = _bounds(model, trial), trial.x.shape[1] - 1
+    bounds, last = _bounds(use, trial), trial.x.shape[1] - 1
     firsts, lasts = bounds[::2], bounds[1::2]
     return any(moves for _, moves in firsts) or any(moves and at < last for at, moves in lasts)
 
 
-def _from_the_end(model: Any, adjacent: _Trial, usual: _Trial) -> _Trial:
+def _from_the_end(use: Use, adjacent: _Trial, usual: _Trial) -> _Trial:
     """Return the `adjacent` layout, if every position that the model names is right in it."""
-    inputs, bounds = adjacent.inputs, _bounds(model, adjacent)
+    inputs, bounds = adjacent.inputs, _bounds(use, adjacent)
     spans, width = inputs.spans, adjacent.x.shape[1]
     from_start = {i: spans[name] for i, name in enumerate(inputs.columns) if name in spans}
     from_end = dict(zip(range(width - 1, -1, -1), reversed(spans.values()), strict=False))
@@ -197,10 +184,10 @@ def _check_codes(trial: _Trial, unscaled: Floats) -> None:
             )
 
 
-def _check_width(model: Any, trial: _Trial) -> None:
+def _check_width(use: Use, trial: _Trial) -> None:
     """Name the encoding as the cause, if the model would have run with one input a column."""
     columns = len(trial.inputs.columns)
-    if any(_use(model, trial.x[:, :n]).error is None for n in {columns, len(trial.inputs.used)}):
+    if any(use(trial.x[:, :n]).error is None for n in {columns, len(trial.inputs.used)}):
         raise ValueError(
             f"The model fails on rows of {trial.x.shape[1]} encoded inputs, from {columns} "
             f"columns: {trial.use.error}. They are {positions(trial.inputs)}. Size the model for "
@@ -208,14 +195,14 @@ def _check_width(model: Any, trial: _Trial) -> None:
         ) from trial.use.error
 
 
-def _refuse_blind_reads(model: Any, trial: _Trial) -> None:
+def _refuse_blind_reads(use: Use, trial: _Trial) -> None:
     """Refuse a function that takes added columns along with others, as ``x.mean(1)`` does.
 
     One that gives each column parameters of its own has more of them on a wider `x`.
     """
     added = {place for span in trial.inputs.spans.values() for place in span[1:]}
     if any(read.columns & added and len(read.columns) > 1 for read in trial.use.reads):
-        wider = _use(model, np.column_stack([trial.x, trial.x[:, -1]]))
+        wider = use(np.column_stack([trial.x, trial.x[:, -1]]))
         widens = wider.reads != trial.use.reads and isinstance(wider.result, Trace)
         if widens and _size(wider.result) == _size(trial.use.result):
             raise ValueError(

@@ -1,0 +1,271 @@
+"""What the kinds of model that predict targets from inputs share."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_mlp._internal.warning import DataWarning, warn
+from ppl_mlp.adapters.base import Adapter, Parts, Preparation, Problem
+from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
+from ppl_mlp.analysis.mixing import stuck_chains
+from ppl_mlp.analysis.probes import probe
+from ppl_mlp.data.account import account
+from ppl_mlp.data.checks import Floats, scalar
+from ppl_mlp.data.encoding import Encoding, Inputs
+from ppl_mlp.data.extent import Extent
+from ppl_mlp.data.outliers import WildCells
+from ppl_mlp.data.row_encoding import RowEncoding
+from ppl_mlp.data.rows import FOR_SCORES, Rows
+from ppl_mlp.data.sketch import Sketch
+from ppl_mlp.data.tables.values import ParseOptions
+from ppl_mlp.data.targets import Targets, describe_impossible, impossible, with_merged_labels
+from ppl_mlp.density import Program
+from ppl_mlp.density.program import Model
+from ppl_mlp.density.target import Start
+from ppl_mlp.density.validation import Validation
+from ppl_mlp.inference.method import Method
+from ppl_mlp.models.likelihoods import by_task
+from ppl_mlp.prediction.state import FitState
+
+_FEWEST_KEPT = 0.6
+"""A warm start warns under this share of the earlier rows. A sliding window keeps more."""
+
+
+class Built(NamedTuple):
+    """What a kind of model makes of the training rows."""
+
+    model: Any
+    program: Program
+    encoding: Encoding
+    x: Tensor
+    unscaled: Floats
+    """The encoded inputs in the user's units."""
+    wild: WildCells
+    reasons: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """These lines of the account follow the `reasons`."""
+    hint: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class TableAdapter(Adapter):
+    reads_columns: ClassVar[bool] = True
+    """Whether the user's own code reads the encoded columns, so that their positions matter."""
+
+    def check_arguments(self, function: Callable[..., Any], given: Mapping[str, Any]) -> None:
+        if given["X"] is None:
+            raise ValueError(
+                "Got no X; give both X and y, or else the model's own arguments as data={...}, "
+                "which may be empty."
+            )
+
+    def read(self, X: Any, y: Any, options: RowEncoding, given: Mapping[str, Any]) -> Rows:
+        return options.labelled(X, y, given)
+
+    def prepare(self, rows: Rows, how: Preparation) -> Problem:
+        usable, options = _usable(self.model, rows, how.options)
+        usable = usable._replace(y=with_merged_labels(usable.y, options.values(usable).weight))
+        built = self._build(usable, replace(how, options=options))
+        return self._problem(built, usable, rows.rows, how)
+
+    @abstractmethod
+    def _build(self, rows: Rows, how: Preparation) -> Built: ...
+
+    def resume(self, model: Model, earlier: FitState, rows: Rows, how: Preparation) -> Problem:
+        if not (earlier.program.predicts and self._may_become(model, earlier.program)):
+            raise ValueError("`start` is a fit of another model; pass start.model as the model.")
+        usable, options = _usable(model, rows, how.options)
+        encoding = replace(earlier.encoding, rows=replace(options, unit=earlier.encoding.rows.unit))
+        if (cells := impossible(encoding.targets, usable.y)).any() and self._chooses_likelihood:
+            warn(
+                f"{describe_impossible(encoding.targets, usable.y, cells)}, as `start` chose from "
+                "its own rows. So this fit starts afresh. Name a likelihood to keep it fixed.",
+                DataWarning,
+            )
+            return self.prepare(rows, replace(how, **encoding.inputs.scaling.options))
+        unscaled, weight = encoding.inputs.unscaled(usable.x), options.values(usable).weight
+        program, inputs = self._resumed(earlier.program, encoding.inputs, unscaled, usable, weight)
+        x = as_tensor(inputs.scaled(unscaled), program.dtype)
+        wild = inputs.wild_cells(unscaled, usable.y, weight)
+        notes = tuple(self._describe(model, inputs))
+        built = Built(
+            model, program, replace(encoding, inputs=inputs), x, unscaled, wild, (), notes
+        )
+        problem = self._problem(built, usable, rows.rows, how, is_resumed=True)
+        _warn_if_forgetting(earlier.extent, *_sketched(inputs, unscaled, problem.data))
+        found, positions = earlier.approximation, earlier.approximation.typical()
+        if found.kind == "chains" and earlier.data.rows:
+            positions = positions[~stuck_chains(probe(earlier))]
+        return replace(problem, start=Start.of(found, positions))
+
+    def _may_become(self, model: Any, program: Program) -> bool:
+        """Say whether this model is the resolved `model`, but for what it leaves to the data."""
+        return self.model == model
+
+    @property
+    def _chooses_likelihood(self) -> bool:
+        return False
+
+    def _resumed(
+        self, program: Program, inputs: Inputs, unscaled: Floats, rows: Rows, weight: Any
+    ) -> tuple[Program, Inputs]:
+        """Update what must suit the new `rows`, in an earlier fit's program and inputs."""
+        return program, inputs
+
+    def _describe(self, model: Any, inputs: Inputs) -> Iterable[str]:
+        return ()
+
+    def _learn_inputs(
+        self, rows: Rows, how: Preparation, **options: Any
+    ) -> tuple[Inputs, Floats, WildCells]:
+        """Learn the encoding of a table's columns, and return what `Inputs.learn` does."""
+        return Inputs.learn(
+            rows.x,
+            targets=rows.y,
+            weight=how.options.values(rows).weight,
+            reserved={name: f"the {option}" for option, name in how.options.named.items()},
+            left_out=how.left_out,
+            parse_options=ParseOptions.of(how.parse_options, rows.x),
+            **options,
+            **how.scaling,
+        )
+
+    def _problem(
+        self, built: Built, rows: Rows, given: int, how: Preparation, is_resumed: bool = False
+    ) -> Problem:
+        """Encode the `rows` that were usable among so many `given`, and check them."""
+        model, program, encoding, x, unscaled, wild, reasons, notes, hint = built
+        data, weight = encoded(program, encoding, rows, x), encoding.rows.values(rows).weight
+        _check_options(program, data, encoding.targets)
+        program.check(data)
+        wild = wild.among_numbers(encoding.targets, rows.y, weight)
+        extent = Extent.of(unscaled, encoding.inputs.indicators, wild.inputs, weight)
+        extent = replace(extent, sketch=Sketch.of(*_sketched(encoding.inputs, unscaled, data)))
+        if (
+            not encoding.targets.is_labels
+            and not encoding.targets.has_tasks
+            and rows.y.shape[1] == 1
+        ):
+            y = rows.y.to_numpy(float)[~wild.targets]
+            extent = replace(extent, targets=(float(y.min()), float(y.max())))
+        lines = (*reasons, *notes)
+        told = account(encoding, len(x), given - len(x), hint, lines, self.reads_columns)
+        problem = Problem(self, model, program, data, told, encoding, extent, rows, reasons)
+        problem = replace(problem, validation=_validation(problem, how))
+        is_pulled_in = not is_resumed and encoding.inputs.scaling.fences is not None
+        wild.warn(unscaled, encoding.inputs.names, rows.y, is_pulled_in=is_pulled_in)
+        return problem
+
+    def diagnose(self, state: FitState, method: Method) -> Diagnosis:
+        return diagnose(state, method)
+
+    def saved(self, state: FitState) -> Parts:
+        parts = {"encoding": state.encoding, "sites": sites_of(state.program)}
+        return parts | {"extent": state.extent, "fused": state.fused}
+
+
+def loaded_state(program: Program, parts: Parts) -> FitState:
+    no_rows = Rows(program.example[:0], torch.empty(0))
+    saved = parts["encoding"], parts["approximation"], no_rows, parts["extent"]
+    return FitState(program, *saved, fused=parts["fused"])
+
+
+def sites_of(program: Program) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((name, site.shape) for name, site in program.sites.items())
+
+
+def held_out(problem: Problem, pair: Any, role: str) -> Rows:
+    """Read held-out ``(X, y)``, with the row options that its named columns give.
+
+    Rows are left out if the training rows chose a likelihood that cannot give their targets.
+    """
+    options, inputs, targets = (
+        problem.encoding.rows,
+        problem.encoding.inputs,
+        problem.encoding.targets,
+    )
+    named = {option: name for option, name in options.named.items() if option in FOR_SCORES}
+    optional = {"weights"} - options.neutral.keys()
+    for option in (options.columns.keys() & FOR_SCORES) - named.keys() - optional:
+        raise ValueError(
+            f"The {role} rows need their own {option}. Make it a column of X, and name that."
+        )
+    rows = problem.adapter.read(
+        inputs.table(pair[0]) if named else pair[0], pair[1], options, named
+    )
+    rows = options.usable(rows, gaps=_has_tasks(problem.model))
+    if problem.reasons and (cells := impossible(targets, rows.y)).any():
+        fault = describe_impossible(targets, rows.y, cells)
+        remedy = 'To allow any number, set likelihood="heteroscedastic".'
+        if cells.any(1).all():
+            raise ValueError(f"No {role} row can be scored: {fault}. {remedy}")
+        warn(
+            f"In the {role} rows, {fault}, as the training rows suggested. Such rows are left out: "
+            f"{cells.any(1).sum()} of {len(cells)}. {remedy}",
+            DataWarning,
+        )
+        return rows.take(~cells.any(1))
+    return rows
+
+
+def encoded(program: Program, encoding: Encoding, rows: Rows, x: Tensor | None = None) -> Rows:
+    """Encode `rows` and their targets for `program`. `x` is their inputs, if already encoded."""
+    x = as_tensor(encoding.inputs.encode(rows.x), program.dtype) if x is None else x
+    y = as_tensor(encoding.targets.encode(rows.y), program.y_dtype).reshape(-1, *program.row_shape)
+    options = encoding.rows.encode(rows._replace(x=None, y=None))
+    return options.to(program.dtype)._replace(x=x, y=y)
+
+
+def as_tensor(values: Any, dtype: torch.dtype) -> Tensor:
+    tensor = torch.from_numpy(values).to(dtype).contiguous()
+    if tensor.isinf().any():
+        raise ValueError("The data overflow single precision. Rescale them, or standardize them.")
+    return tensor
+
+
+def _has_tasks(model: Any) -> bool:
+    return bool(by_task(getattr(model, "likelihood", None)))
+
+
+def _usable(model: Any, rows: Rows, options: RowEncoding) -> tuple[Rows, RowEncoding]:
+    """Return the rows that `model` can learn from, and the options with the weights' unit."""
+    rows = options.usable(rows, gaps=_has_tasks(model))
+    noise = getattr(getattr(model, "likelihood", None), "noise", None)
+    return rows, options.learned(rows, has_fixed_noise=isinstance(noise, int | float | tuple))
+
+
+def _check_options(program: Program, data: Rows, targets: Targets) -> None:
+    program.likelihood.check_rows(data, targets)
+    if data.censored is not None or data.precision is not None:  # The distribution may refuse them.
+        outputs = program.outputs(data.x.new_zeros(1, program.dim), data.x[:2])
+        program.log_likelihoods(outputs, data.take(slice(2)))
+
+
+def _validation(problem: Problem, how: Preparation) -> Validation:
+    if isinstance(given := scalar(how.validation), float) and 0 < given < 1:
+        return Validation(given, shuffle=how.shuffle)
+    if not (isinstance(given, tuple | list) and len(given) == 2):
+        raise ValueError(f"Got validation={given!r}; expected a fraction such as 0.2, or (X, y).")
+    rows = encoded(problem.program, problem.encoding, held_out(problem, given, "validation"))
+    _check_options(problem.program, rows, problem.encoding.targets)
+    return Validation(given=rows, shuffle=how.shuffle)
+
+
+def _sketched(inputs: Inputs, unscaled: Floats, data: Rows) -> tuple[Floats, Floats]:
+    """Leave out a frozen module's features, whose rounding depends on the neighbouring rows."""
+    return unscaled if inputs.columns else unscaled[:, :0], np.asarray(data.y)
+
+
+def _warn_if_forgetting(earlier: Extent | None, x: Floats, y: Floats) -> None:
+    if earlier and earlier.sketch and (share := earlier.sketch.share_in(x, y)) < _FEWEST_KEPT:
+        warn(
+            f"These rows hold only about {share:.0%} of the {earlier.sketch.rows:,} that `start` "
+            "was fitted to. It sets the starting point, not the prior, so the new fit forgets the "
+            "rest. Unless they are here, rounded or grouped, pass them together with the new ones.",
+            DataWarning,
+        )
