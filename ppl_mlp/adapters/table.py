@@ -23,7 +23,7 @@ from ppl_mlp.data.row_encoding import RowEncoding
 from ppl_mlp.data.rows import FOR_SCORES, Rows
 from ppl_mlp.data.sketch import Sketch
 from ppl_mlp.data.tables.values import ParseOptions
-from ppl_mlp.data.targets import Targets, describe_impossible, impossible, with_merged_labels
+from ppl_mlp.data.targets import Targets, with_merged_labels
 from ppl_mlp.density import Program
 from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
@@ -81,9 +81,9 @@ class TableAdapter(Adapter):
             raise ValueError("`start` is a fit of another model; pass start.model as the model.")
         usable, options = _usable(model, rows, how.options)
         encoding = replace(earlier.encoding, rows=replace(options, unit=earlier.encoding.rows.unit))
-        if (cells := impossible(encoding.targets, usable.y)).any() and self._chooses_likelihood:
+        if (cells := encoding.targets.impossible(usable.y)).any() and self._chooses_likelihood:
             warn(
-                f"{describe_impossible(encoding.targets, usable.y, cells)}, as `start` chose from "
+                f"{encoding.targets.describe_impossible(usable.y, cells)}, as `start` chose from "
                 "its own rows. So this fit starts afresh. Name a likelihood to keep it fixed.",
                 DataWarning,
             )
@@ -199,8 +199,8 @@ def held_out(problem: Problem, pair: Any, role: str) -> Rows:
         inputs.table(pair[0]) if named else pair[0], pair[1], options, named
     )
     rows = options.usable(rows, gaps=_has_tasks(problem.model))
-    if problem.reasons and (cells := impossible(targets, rows.y)).any():
-        fault = describe_impossible(targets, rows.y, cells)
+    if problem.reasons and (cells := targets.impossible(rows.y)).any():
+        fault = targets.describe_impossible(rows.y, cells)
         remedy = 'To allow any number, set likelihood="heteroscedastic".'
         if cells.any(1).all():
             raise ValueError(f"No {role} row can be scored: {fault}. {remedy}")

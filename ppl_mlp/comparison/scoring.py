@@ -21,7 +21,6 @@ from ppl_mlp.comparison.figures import Distances, Figures, Scores
 from ppl_mlp.comparison.losses import row_losses
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.targets import with_probabilities
 from ppl_mlp.findings import Verdict
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Draws
@@ -99,7 +98,7 @@ def score_baseline(
     seconds = time.perf_counter() - started
     with silenced():
         batch = problem.encoding.encode(test)
-    prediction = prediction_of(fitted, batch, with_probabilities(problem.encoding.targets))
+    prediction = prediction_of(fitted, batch, problem.encoding.targets.with_probabilities())
     log_probs, figures = _held_out(prediction, test.y)
     figures.seconds, losses = seconds, row_losses(prediction, test.y)
     return Entry(label, baseline, log_probs=log_probs, losses=losses, figures=figures)

@@ -84,6 +84,16 @@ def _name_the_kind_of_model(tree: Tree, arrays: Arrays) -> None:
             known[key] = tree["scaled_model"].pop(key, default)
 
 
+def _flatten_a_diagonal_precision(tree: Tree, arrays: Arrays) -> None:
+    """Up to version 3, a diagonal precision was a factored one whose blocks had no eigenvectors."""
+    found = tree["approximation"]
+    blocks = found.get("precision", {}).get("blocks")
+    if blocks and blocks[0]["left"] is None:
+        values = [block["values"] for block in blocks]
+        arrays[values[0]["key"]] = np.concatenate([arrays[each["key"]].ravel() for each in values])
+        found["precision"] = {"$": "diagonal", "values": values[0]}
+
+
 _OF_THE_MODEL = "A predictive check failed|The residuals have structure|Under .* its support"
 _OF_THE_METHOD = (
     "Some predictions are not finite|The fit has collapsed|The chains are too short"
@@ -130,7 +140,7 @@ def _finding(code: str, severity: str, **figures: Any) -> Tree:
 MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
     1: (_name_the_scheme_of_draws,),
     2: (_add_later_keys,),
-    3: (_name_the_kind_of_model, _turn_prose_into_findings),
+    3: (_name_the_kind_of_model, _flatten_a_diagonal_precision, _turn_prose_into_findings),
 }
 """Each older version lists the steps that turn its tree into the next version's, in place."""
 

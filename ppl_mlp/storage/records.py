@@ -43,6 +43,7 @@ RECORDS = {
     "linearized": Record(results.Linearized, f"{_SEEDED} varying precision log_evidence"),
     "dropped": Record(results.DropoutMasks, f"{_SEEDED} sources rates gaussian"),
     "dense": Record(precisions.Dense, "root"),
+    "diagonal": Record(precisions.Diagonal, "values"),
     "factored": Record(precisions.Factored, "blocks"),
     "block": Record(precisions.Eigenbasis, "values left right"),
     "model_inputs": Record(ModelInputs, "roles linear_scale categories knots"),
