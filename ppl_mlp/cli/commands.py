@@ -11,17 +11,11 @@ from typing import TypeVar
 import pandas as pd
 
 from ppl_mlp import comparison
-from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.warning import FitWarning
-from ppl_mlp.cli.columns import find, folded, spelled
 from ppl_mlp.cli.options import Compare, Explain, Export, Fit, Predict, Training
+from ppl_mlp.cli.tables import find, new_rows, training_rows
 from ppl_mlp.cli.wording import as_flags
-from ppl_mlp.data.checks import is_named
-from ppl_mlp.data.columns import Categories
-from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.rows import FOR_SCORES
-from ppl_mlp.data.tables.reading import read_table
-from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.fitting.fit import fit as fit_model
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
@@ -32,8 +26,6 @@ from ppl_mlp.storage.recipes import load_recipe
 
 T = TypeVar("T")
 
-_AS_GIVEN = ("separator", "decimal", "day_first", "sheet", "encoding")
-"""These options go to `read_table` unchanged."""
 _PRINTED_ROWS = 20
 """Of contributions that go to a file, only so many rows are printed too."""
 
@@ -41,7 +33,7 @@ _PRINTED_ROWS = 20
 def compare(given: Compare) -> Iterator[str]:
     methods = _labelled(given.method, _method, "method") if given.method else "auto"
     models = _labelled(given.model or ["mlp"], partial(_model, given=given), "model")
-    X, y, groups = _examples(given, given.groups)
+    X, y, groups = training_rows(given, given.groups)
     for name in ("report.html", "comparison.csv"):
         _check_output(given.out / name, given.file)
     warnings.simplefilter("ignore", FitWarning)
@@ -73,7 +65,7 @@ def compare(given: Compare) -> Iterator[str]:
 
 def fit(given: Fit) -> Iterator[str]:
     model, method = _model(given.model, given), _method(given.method)
-    X, y, _ = _examples(given)
+    X, y, _ = training_rows(given)
     _check_output(given.out, given.file, Path(given.model), Path(given.method))
     warnings.simplefilter("ignore", FitWarning)
     posterior = fit_model(
@@ -87,7 +79,7 @@ def fit(given: Fit) -> Iterator[str]:
 
 def predict(given: Predict) -> Iterator[str]:
     posterior = load(given.fit)
-    table = _new_rows(given, posterior._of_table.encoding)
+    table = new_rows(given, posterior._of_table.encoding)
     kept = table[find(given.keep, table.columns)]
     _check_output(given.out, given.file, given.fit)
     if given.suggest is not None:
@@ -142,7 +134,7 @@ def _question(given: Explain) -> str:
 
 
 def _answer(given: Explain, question: str, posterior: Posterior) -> pd.DataFrame:
-    table = _new_rows(given, encoding := posterior._of_table.encoding)
+    table = new_rows(given, encoding := posterior._of_table.encoding)
     if question == "importance":
         y = table[find(list(map(str, encoding.targets.columns)), table.columns)]
         known = y.notna().all(axis="columns")
@@ -150,7 +142,7 @@ def _answer(given: Explain, question: str, posterior: Posterior) -> pd.DataFrame
     options: dict = {"above": given.above, "cap": given.cap}
     if question == "contributions":
         others = replace(given, file=given.background or given.file, contributions=False)
-        background = _new_rows(others, encoding, quiet=not given.background)
+        background = new_rows(others, encoding, quiet=not given.background)
         found = posterior.contributions(table, background, seed=given.seed, **options)
         if isinstance(names := found.columns, pd.MultiIndex):
             return found.set_axis([f"{output}_{column}" for output, column in names], axis=1)
@@ -167,19 +159,6 @@ def _row_options(given: Training, X: pd.DataFrame) -> dict:
     names = {k: getattr(given, k) for k in FOR_SCORES}
     found = {option: find([name], X.columns)[0] for option, name in names.items() if name}
     return found | {"weight_type": given.weight_type}
-
-
-def _new_rows(given: Predict | Explain, encoding: Encoding, quiet: bool = False) -> pd.DataFrame:
-    """Read a table as the fit's own was read. Columns that it has no use for stay text."""
-    inputs = encoding.inputs
-    measured = {name for name, own in inputs.used.items() if not isinstance(own, Categories)}
-    measured.update(encoding.rows.named.values())
-    if isinstance(given, Explain):
-        measured.update(encoding.targets.columns)
-    by_name = is_named(inputs.columns)
-    table = _read(given, lambda name: by_name and name not in measured, inputs.parse_options, quiet)
-    _check_width(table, inputs)
-    return table
 
 
 def _labelled(sources: Sequence[str], load: Callable[[str], T], option: str) -> dict[str, T]:
@@ -199,70 +178,6 @@ def _model(source: str, given: Training) -> MLP:
     if given.task and model.likelihood != "auto":
         raise ValueError("The model's file sets a likelihood already; leave --task out.")
     return replace(model, likelihood=given.task) if given.task else model
-
-
-def _read(
-    given: Compare | Fit | Predict | Explain,
-    is_text: Callable[[str], bool],
-    before: ParseOptions = ParseOptions(),
-    quiet: bool = False,
-) -> pd.DataFrame:
-    assert given.file is not None
-    as_text = spelled(given.text)
-    table = read_table(
-        given.file,
-        header="auto" if given.header is None else given.header or False,
-        skip=given.skip or (),
-        missing=given.missing or (),
-        _before=before,
-        # Predictions must line up with the file's rows, even with those that are empty.
-        _keep_bare_rows=_is_by_row(given),
-        text=lambda name: folded(name) in as_text or is_text(name),
-        **{name: getattr(given, name) for name in _AS_GIVEN},
-    )
-    for note in table.attrs.pop("notes", ()):
-        Progress(not quiet).say(note)
-    return table.astype(dict.fromkeys(find(given.text, table.columns), "category"))
-
-
-def _is_by_row(given: Compare | Fit | Predict | Explain) -> bool:
-    if isinstance(given, Explain):
-        return given.contributions
-    return isinstance(given, Predict) and given.suggest is None
-
-
-def _examples(
-    given: Compare | Fit, groups: str | None = None
-) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series | None]:
-    if given.file is None:
-        from sklearn.datasets import load_diabetes  # It is slow to import.
-
-        table = load_diabetes(as_frame=True, scaled=False).frame
-        given.target = given.target or ["target"]
-    else:
-        unread = spelled(given.drop)
-        if any(re.fullmatch(r"-?\d+", name) for name in unread):  # Positions need the names first.
-            unread = spelled(find(given.drop, _read(given, lambda _: True, quiet=True).columns))
-        table = _read(given, lambda name: folded(name) in unread)
-    if not given.target:
-        raise ValueError(f"Name the column to predict with --target: {', '.join(table.columns)}.")
-    targets, dropped = find(given.target, table.columns), find(given.drop, table.columns)
-    for name in set(targets) & set(dropped):
-        raise ValueError(f"{name!r} is given to both --target and --drop.")
-    grouping = find([groups], table.columns)[:1] if groups else []
-    X = table.drop(columns=targets + dropped + grouping)
-    return X, table[targets], table[grouping[0]] if grouping else None
-
-
-def _check_width(table: pd.DataFrame, inputs: Inputs) -> None:
-    """Refuse a headerless table of another width, whose columns would be silently shifted."""
-    width, fitted = ParseOptions.of(table).width, inputs.parse_options.width
-    in_front = list(inputs.columns) == list(table.columns)
-    if width and fitted and width != fitted and not in_front:
-        raise ValueError(
-            f"The table has no header and {width} columns, where the fit's had {fitted}. Keep "
-            "every column in its place, with ? for the target."
-        )
 
 
 def _check_output(path: Path, *inputs: Path | None) -> None:

@@ -29,8 +29,6 @@ _DATE_FIELDS = {
 }
 """This maps the fields of Java's SimpleDateFormat to those of strptime."""
 
-Line = tuple[int, str]
-
 
 class _Attribute(NamedTuple):
     name: str
@@ -45,8 +43,8 @@ class _Attribute(NamedTuple):
         return self.labels[0] if self.labels else "0" if self.kind == "numeric" else "?"
 
 
-def read_arff(data: bytes, encoding: str | None, given: Conventions) -> pd.DataFrame:
-    lines, attributes = _lines(decoded(data, encoding)), []
+def read_arff(data: bytes, given: Conventions) -> pd.DataFrame:
+    lines, attributes = _lines(decoded(data, given.encoding)), []
     for number, line in lines:
         if line.lower().startswith("@data"):
             break
@@ -70,7 +68,7 @@ def read_arff(data: bytes, encoding: str | None, given: Conventions) -> pd.DataF
     return frame
 
 
-def _lines(text: str) -> Iterator[Line]:
+def _lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines that hold more than a comment, without their comments."""
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         if line := (_QUOTED_OR_COMMENT.sub(r"\1", line) if "%" in line else line).strip():

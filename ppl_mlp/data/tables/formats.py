@@ -99,14 +99,14 @@ def unpacked(data: bytes, compression: str) -> bytes:
         return read_within_limit(file)
 
 
-def _parquet(data: bytes, encoding: str | None, given: Conventions) -> pd.DataFrame:
+def _parquet(data: bytes, given: Conventions) -> pd.DataFrame:
     about = pyarrow.parquet.read_metadata(io.BytesIO(data))
     size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
     check_size(size, about.num_rows * about.num_columns)
     return pd.read_parquet(io.BytesIO(data))
 
 
-def _feather(data: bytes, encoding: str | None, given: Conventions) -> pd.DataFrame:
+def _feather(data: bytes, given: Conventions) -> pd.DataFrame:
     reader, size, cells = pyarrow.ipc.open_file(data), 0, 0
     for batch in map(reader.get_batch, range(reader.num_record_batches)):
         size, cells = size + batch.nbytes, cells + batch.num_rows * batch.num_columns
@@ -114,11 +114,11 @@ def _feather(data: bytes, encoding: str | None, given: Conventions) -> pd.DataFr
     return pd.read_feather(io.BytesIO(data))
 
 
-TYPED: dict[str, Callable[[bytes, str | None, Conventions], pd.DataFrame]] = {
+TYPED: dict[str, Callable[[bytes, Conventions], pd.DataFrame]] = {
     "Parquet": _parquet,
     "Feather": _feather,
     "Stata": read_stata,
     "ARFF": read_arff,
     "JSON": read_json,
 }
-"""Each takes a file's bytes, the encoding that the user named, and what they said of its cells."""
+"""Each takes a file's bytes, and what the user said of its cells."""

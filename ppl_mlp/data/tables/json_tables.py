@@ -18,8 +18,8 @@ _ROW_LABEL = re.compile(r"-?\d+(\.\d+)?|\d{4}-\d\d-\d\d.*|\(.*,.*\)")
 _YEAR = re.compile(r"(19|20)\d\d")
 
 
-def read_json(data: bytes, encoding: str | None, given: Conventions) -> pd.DataFrame:
-    text = decoded(data, encoding)
+def read_json(data: bytes, given: Conventions) -> pd.DataFrame:
+    text = decoded(data, given.encoding)
     documents = list(_documents(text))
     match documents:
         case [{"schema": {"fields": list()}, "data": list()}]:

@@ -16,7 +16,7 @@ from python_calamine import CalamineError
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.data.tables import files, formats
-from ppl_mlp.data.tables.layout import Header, Table, find_table
+from ppl_mlp.data.tables.locating import Header, Table, find_table
 from ppl_mlp.data.tables.spellings import TEXT
 from ppl_mlp.data.tables.values import Conventions, ParseOptions, typed
 from ppl_mlp.data.wording import listed
@@ -70,7 +70,7 @@ def read_table(
         )
     is_text = text if callable(text) else _as_list(text).__contains__
     path, markers = Path(path), (*map(str, _as_list(missing)), *_before.missing)
-    given = Conventions(decimal, day_first, markers, is_text, before=_before)
+    given = Conventions(decimal, day_first, markers, is_text, encoding=encoding, before=_before)
     kind = "text"
     try:
         files.check_size(path.stat().st_size)
@@ -79,7 +79,7 @@ def read_table(
             data = formats.unpacked(data, kind)
             kind = formats.format_of(data)
         if kind in formats.TYPED:
-            return _tidied(formats.TYPED[kind](data, encoding, given), given)
+            return _tidied(formats.TYPED[kind](data, given), given)
         if kind == "workbook":
             grid = files.read_workbook(data, sheet)
         elif kind == "text":
@@ -98,9 +98,8 @@ def read_table(
         named = "" if kind == "text" else f" as {kind}"
         cause = f"{error.strerror}." if isinstance(error, OSError) and error.strerror else error
         raise ValueError(f"Cannot read {path}{named}: {cause}") from error
-    if not callable(text):
-        for name in set(_as_list(text)) - set(frame):
-            raise ValueError(unknown("column", name, frame))
+    if not callable(text) and (absent := set(_as_list(text)) - set(frame)):
+        raise ValueError(unknown("column", absent.pop(), frame))
     _warn_of_markers(frame)
     width = None if table.has_header else frame.shape[1]
     replace(ParseOptions.of(frame), width=width).note_on(frame)

@@ -11,7 +11,7 @@ from ppl_mlp.data.tables.values import Conventions, ParseOptions
 from ppl_mlp.data.wording import listed
 
 
-def read_stata(data: bytes, encoding: str | None, given: Conventions) -> pd.DataFrame:
+def read_stata(data: bytes, given: Conventions) -> pd.DataFrame:
     reader: Any
     with pd.read_stata(io.BytesIO(data), convert_categoricals=False, iterator=True) as reader:
         frame, label_sets = reader.read(), reader.value_labels()

@@ -10,7 +10,8 @@ from ppl_mlp.data.tables import spellings
 from ppl_mlp.data.tables.alike import alike_columns
 from ppl_mlp.data.tables.spellings import MISSING_ANYWHERE, YEAR_LAST, is_missing, matches, mostly
 
-_PARSE_OPTIONS = "habits"
+_PARSE_OPTIONS = "parse_options"
+"""The key of a DataFrame's ``attrs`` under which `read_table` notes them."""
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -62,6 +63,7 @@ class Conventions:
     missing: tuple[str, ...] = ()
     is_text: Callable[[Any], bool] = lambda _: False
     separator: str | None = None
+    encoding: str | None = None
     in_file: bool = True
     before: ParseOptions = ParseOptions()
     """These are the parse options of a fit's training table, which settle what is ambiguous."""

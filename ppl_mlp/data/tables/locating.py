@@ -33,7 +33,7 @@ class Table(NamedTuple):
     """This is the line of the header, or else of the first row."""
 
 
-class _Rows:
+class _Ends:
     """Compares the first and last rows with the columns' usual contents."""
 
     def __init__(self, grid: Grid, missing: Collection[str]) -> None:
@@ -122,7 +122,7 @@ class _Rows:
 def find_table(grid: Grid, header: Header, missing: Collection[str]) -> Table:
     if grid.cells.empty:
         raise ValueError("it is empty.")
-    rows = _Rows(grid, missing)
+    rows = _Ends(grid, missing)
     if isinstance(header, bool):
         start, has_header = rows.cells.index[rows.full | (rows.values > 0)][0], header
     elif header == "auto":
