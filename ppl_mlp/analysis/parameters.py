@@ -5,6 +5,7 @@ The bounds are Stan's (Vehtari et al. 2021, Betancourt 2016).
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +22,7 @@ from ppl_mlp.density.joint_program import JointProgram
 from ppl_mlp.findings import Finding
 from ppl_mlp.inference.curvature.gauss_newton import negative_hessian
 from ppl_mlp.inference.method import Method, Remedies
-from ppl_mlp.inference.results import Linearized, LowRank
+from ppl_mlp.inference.results import Approximation, Linearized, LowRank
 from ppl_mlp.prediction.state import FitState
 
 _GOOD_R_HAT, _USABLE_R_HAT = 1.01, 1.1
@@ -31,8 +32,8 @@ _FEWEST_DRAWS, _MOST_OF_A_SITE, _LARGEST_HESSIAN = 8, 1000, 300
 """The last two bound the time: the values of one site that are judged, and a matrix's side."""
 _CHECKED_DRAWS = 100
 _MOST_UNSTABLE = 1e-3
-"""This bound is ours. MCLMC's share of unstable steps is about 4e-3 on the centred eight schools,
-where it misses half of the neck, and 2e-4 on the non-centred ones, where it is right.
+"""This bound is ours. MCLMC's share of unstable steps is 3e-3 to 6e-3 on the centred eight
+schools, where it misses half of the neck, and under 7e-4 on the non-centred ones.
 """
 _NEAR_A_MODE = 0.5
 """A Newton step from a mode gains less than this many nats, which is a move of one sd."""
@@ -40,38 +41,26 @@ _NEAR_A_MODE = 0.5
 
 def diagnose_parameters(state: FitState, method: Method | None) -> Diagnosis:
     approximation, program = state.approximation, cast(JointProgram, state.program)
-    stats, found = stats_of(approximation), list[Finding]()
-    each = None
+    stats, remedies, found = stats_of(approximation), remedies_of(method), list[Finding]()
     figures: Any = {}
+    if approximation.kind != "prior":
+        some = state.positions[:: math.ceil(state.draws / _CHECKED_DRAWS)]
+        for name, share in islice(program.impossible(some).items(), 1):
+            found.append(Finding.fault("outside_support", grave=True, site=name, share=share))
     if not all(values.isfinite().all() for values in state.parameters.values()):
         found.append(Finding.fault("draws_not_finite", grave=True))
     elif approximation.kind == "chains":
         each = by_parameter(state)
-        found += _of_divergences(stats, remedies_of(method))
-        found += _of_mixing(each, remedies_of(method))
-        found += _of_energy(stats)
-        found += _of_unstable_steps(stats)
+        found += [*_of_divergences(stats, remedies), *_of_mixing(each, remedies)]
+        found += [*_of_energy(stats), *_of_unstable_steps(stats)]
+        if len(each):
+            figures = _summary(each).drop("ess_tail").to_dict()
+            by_site = each.groupby(level="site", sort=False)
+            figures["table"] = pd.DataFrame({site: _summary(own) for site, own in by_site}).T
     elif approximation.kind != "prior":
         target = Target(program, program.data)
-        if approximation.kind == "points" or isinstance(approximation, Linearized | LowRank):
-            # SWAG's mean is only near the mode, as a draw would be.
-            slack = program.dim if isinstance(approximation, LowRank) else 0
-            with target.tempered(approximation.temperature):
-                found += _of_the_mode(target, approximation.typical()[0], _NEAR_A_MODE + slack)
-        if not (found or approximation.problems) and (log_q := approximation.log_q()) is not None:
-            with target.tempered(approximation.temperature):
-                found += _of_the_approximation(target, program, state.positions, log_q.flatten())
-    if approximation.kind != "prior":
-        some = state.positions[:: math.ceil(state.draws / _CHECKED_DRAWS)]
-        found[:0] = [
-            Finding.fault("outside_support", grave=True, site=name, share=share)
-            for name, share in program.impossible(some).items()
-        ][:1]
-    if each is not None and len(each):
-        figures = _summary(each).to_dict()
-        del figures["ess_tail"]
-        by_site = each.groupby(level="site", sort=False)
-        figures["table"] = pd.DataFrame({site: _summary(own) for site, own in by_site}).T
+        with target.tempered(approximation.temperature):
+            found += list(_of_the_mode(target, approximation)) or _of_the_ratios(target, state)
     return Diagnosis.of(approximation, found, _of_parameters=True, **figures)
 
 
@@ -79,11 +68,8 @@ def scalars(state: FitState) -> pd.DataFrame:
     """Tabulate the draws, with a column for each parameter, under its site and its own name."""
     columns = {}
     for site, values in state.parameters.items():
-        flat, indices = (
-            values.reshape(len(values), -1).double().numpy(),
-            np.ndindex(values.shape[1:]),
-        )
-        for i, index in enumerate(indices):
+        flat = values.reshape(len(values), -1).double().numpy()
+        for i, index in enumerate(np.ndindex(values.shape[1:])):
             if i % math.ceil(flat.shape[1] / _MOST_OF_A_SITE) == 0:
                 columns[site, f"{site}{list(index) or ''}"] = flat[:, i]
     return pd.DataFrame(columns).rename_axis(columns=["site", "parameter"])
@@ -154,23 +140,27 @@ def _of_unstable_steps(stats: Mapping[str, Tensor]) -> Iterator[Finding]:
         yield Finding.fault("unstable_steps", share=share)
 
 
-def _of_the_mode(target: Target, position: Tensor, gain: float) -> Iterator[Finding]:
-    if target.dim > _LARGEST_HESSIAN:
+def _of_the_mode(target: Target, found: Approximation) -> Iterator[Finding]:
+    """Test that a method which is centred on a mode has found one."""
+    is_at_a_mode = found.kind == "points" or isinstance(found, Linearized | LowRank)
+    if not is_at_a_mode or target.dim > _LARGEST_HESSIAN:
         return
-    position = position.to(target.program.output_dtype)
+    # SWAG's mean is only near the mode, as a draw would be.
+    gain = _NEAR_A_MODE + (target.dim if isinstance(found, LowRank) else 0)
+    position = found.typical()[0].to(target.program.output_dtype)
     gradient = target.precise_value_and_grad(position)[1].double()
     root, failed = torch.linalg.cholesky_ex(negative_hessian(target, position))
     if failed or not gradient @ torch.cholesky_solve(gradient[:, None], root) / 2 < gain:
         yield Finding.fault("no_mode", grave=True)
 
 
-def _of_the_approximation(
-    target: Target, program: JointProgram, positions: Tensor, log_q: Tensor
-) -> Iterator[Finding]:
-    """Judge by the tail of the importance ratios (Yao et al. 2018)."""
-    if len(positions) < 100:
+def _of_the_ratios(target: Target, state: FitState) -> Iterator[Finding]:
+    """Judge an approximation by the tail of its importance ratios (Yao et al. 2018)."""
+    positions, log_q = state.positions, state.approximation.log_q()
+    if log_q is None or state.approximation.problems or len(positions) < 100:
         return
-    log_prior, log_likelihood = program.log_densities(positions)
+    log_prior, log_likelihood = cast(JointProgram, state.program).log_densities(positions)
+    log_q = log_q.flatten()
     log_ratios = (log_prior + log_likelihood / target.temperature - log_q).nan_to_num(-1e30).numpy()
     if log_ratios.std() < 0.1:  # It is all but exact, and there is no tail to fit.
         return

@@ -1,14 +1,7 @@
 """Deep ensembles."""
 
-import torch
-
-from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, settings
-from ppl_mlp.density import Target
-from ppl_mlp.inference import defaults
 from ppl_mlp.inference.map import PointEstimate
-from ppl_mlp.inference.results import Approximation
-from ppl_mlp.inference.traits import Traits
 
 
 @settings
@@ -26,8 +19,6 @@ class Ensemble(PointEstimate):
 
     members: Count = 10
 
-    def _defaults(self, traits: Traits) -> defaults.Options:
-        return defaults.point_estimate(self, traits, self.members)
-
-    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
-        return self._points(target, self.members, generator, progress)
+    @property
+    def _count(self) -> int:
+        return self.members

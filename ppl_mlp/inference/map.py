@@ -16,14 +16,13 @@ from ppl_mlp.inference.optim.batches import GradientMethod
 from ppl_mlp.inference.optim.config import Optimizer, OptimizerConfig, stay
 from ppl_mlp.inference.optim.descent import descend
 from ppl_mlp.inference.optim.evidence import EvidenceSearch
-from ppl_mlp.inference.optim.lasso import lasso_rates
 from ppl_mlp.inference.optim.lbfgs import lbfgs_steps
 from ppl_mlp.inference.optim.newton import newton
 from ppl_mlp.inference.optim.quasi_newton import conjugate_gradients, lbfgs, precise_lbfgs
 from ppl_mlp.inference.optim.starts import LOOSE, warm_starts
 from ppl_mlp.inference.optim.stopping import STOPPED_EARLY, EarlyStopping, with_noise_of
-from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.inference.traits import Traits
+from ppl_mlp.inference.results import Draws
+from ppl_mlp.inference.traits import Traits, lasso_rates
 from ppl_mlp.models.requirements import Requirement
 
 # Each optimiser, with the options that it takes.
@@ -127,8 +126,8 @@ def _or_better_mode(config: OptimizerConfig, found: Tensor) -> Tensor:
 def _polish(config: OptimizerConfig, positions: Tensor) -> Tensor:
     """Refine `positions` by L-BFGS and then, for a small model, in double precision.
 
-    A network with hidden layers has many modes of like height, so the last digits of one would tell
-    nothing.
+    A network with hidden layers has many modes of similar height, so finding one of them to many
+    digits would gain nothing.
     """
     target, network = config.target, config.target.program.network
     has_lasso = lasso_rates(target.program).any()
@@ -152,9 +151,16 @@ class PointEstimate(ModeSearch):
 
     requires: ClassVar[tuple[Requirement, ...]] = ()
 
-    def _points(
-        self, target: Target, count: int, generator: torch.Generator, progress: Progress
-    ) -> Draws:
+    @property
+    def _count(self) -> int:
+        """The number of points to find."""
+        return 1
+
+    def _defaults(self, traits: Traits) -> defaults.Options:
+        return defaults.point_estimate(self, traits, self._count)
+
+    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Draws:
+        count = self._count
         if not self.early_stopping:
             positions, scales, history = self._find_modes(target, count, generator, progress)
             return Draws(positions[None], kind="points", scales=scales, history=history)
@@ -208,9 +214,3 @@ class MAP(PointEstimate):
         patience: The checks without improvement that end training. A check follows each epoch
             or 10 steps, whichever is longer, or each step of a second-order optimiser.
     """
-
-    def _defaults(self, traits: Traits) -> defaults.Options:
-        return defaults.point_estimate(self, traits, 1)
-
-    def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> Approximation:
-        return self._points(target, 1, generator, progress)

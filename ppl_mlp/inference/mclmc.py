@@ -85,7 +85,7 @@ class MCLMC(Sampler):
         state, steps = MCLMCState(point, normalize(direction)), lengths[0]
         parameters = tuned = initial_parameters(point)
 
-        def advance() -> tuple[State, dict[str, Tensor]]:
+        def advance(_: int) -> tuple[State, dict[str, Tensor]]:
             nonlocal state, parameters
             state, info = mclmc_step(target, state, parameters, steps, generator)
             parameters = back_off(parameters, info, tuned)

@@ -32,9 +32,9 @@ _POWER_STEPS = 6
 """The power iterations that estimate lambda_max. A heuristic: each costs a gradient."""
 _LARGEST_GROWTH = 3.0
 """The most that a step size grows in one warm-up cycle. A heuristic: faster risks divergence."""
-_BORNE_WITH_LOOKAHEAD, _HELD_WITH_LOOKAHEAD = 0.01, 0.8
-"""Lookahead cools a chain as it goes. So steps may be as long as this much friction would allow,
-and keep their length for this share of a cycle. Both were chosen on validation rows.
+_LOOKAHEAD_FRICTION, _LOOKAHEAD_PLATEAU = 0.01, 0.8
+"""Lookahead damps a chain by itself. With it, steps are sized as if the friction were at least
+0.01, and stay at full size for the first 80% of a cycle. Both were chosen on validation rows.
 """
 
 
@@ -92,28 +92,28 @@ class SGHMC(Sampler):
             generator=generator,
             reuse_noise=known(self.reuse_noise),
         )
-        sizes = cycle_sizes(known(self.steps), _HELD_WITH_LOOKAHEAD if self.lookahead else 0.0)
+        sizes = cycle_sizes(known(self.steps), _LOOKAHEAD_PLATEAU if self.lookahead else 0.0)
         scale = torch.ones_like(point.position)
         state = SGHMCState(point, torch.randn(scale.shape, generator=generator).to(scale))
         prior = least_precision(target.program, point.position)
         stride, squares = self._stride(target, point.position, scale, stream, generator), None
         _, at_rest = cycle(state, 0 * stride, prior, sizes[:100])
-        stride = stride.fmin(self._bearable(at_rest.squared_gradient))
+        stride = stride.fmin(self._longest_steps(at_rest.squared_gradient))
         for _ in progress(range(self.warmup), "warming up"):
-            state, (seen, sound) = cycle(state, stride, prior, sizes)
+            state, (latest, stable) = cycle(state, stride, prior, sizes)
             position = state.point.position
-            squares = seen if squares is None else squares.lerp(seen, 0.3)
+            squares = latest if squares is None else squares.lerp(latest, 0.3)
             prior = least_precision(target.program, position)
             scale = (squares + prior).rsqrt()
-            longest = stride * torch.where(sound, _LARGEST_GROWTH, 0.5)[:, None].to(stride)
+            longest = stride * torch.where(stable, _LARGEST_GROWTH, 0.5)[:, None].to(stride)
             stride = self._stride(target, position, scale, stream, generator).fmin(longest)
 
-        def advance() -> tuple[State, dict[str, Tensor]]:
+        def advance(_: int) -> tuple[State, dict[str, Tensor]]:
             nonlocal state, stride
-            state, (seen, sound) = cycle(state, stride, prior, sizes)
+            state, (latest, stable) = cycle(state, stride, prior, sizes)
             # A unit that was inactive in warm-up has far too large a step once it activates.
-            stride = stride.fmin(2 * self._bearable(seen)).where(sound[:, None], stride / 2)
-            return state.point, {"diverging": ~sound}
+            stride = stride.fmin(2 * self._longest_steps(latest)).where(stable[:, None], stride / 2)
+            return state.point, {"diverging": ~stable}
 
         return self._collect(advance, progress)
 
@@ -122,13 +122,13 @@ class SGHMC(Sampler):
         return Remedies(f"step_size={self.step_size / 4:g}")
 
     @property
-    def _borne(self) -> float:
+    def _noise_budget(self) -> float:
         """The variance that minibatch noise may add to a momentum in one step."""
-        return max(known(self.friction), _BORNE_WITH_LOOKAHEAD if self.lookahead else 0.0)
+        return max(known(self.friction), _LOOKAHEAD_FRICTION if self.lookahead else 0.0)
 
-    def _bearable(self, squared_gradient: Tensor) -> Tensor:
+    def _longest_steps(self, squared_gradient: Tensor) -> Tensor:
         """Return the largest step sizes at which the damping can offset this gradient noise."""
-        return self.step_size * (self._borne / squared_gradient).sqrt()
+        return self.step_size * (self._noise_budget / squared_gradient).sqrt()
 
     def _stride(
         self,
@@ -152,5 +152,5 @@ class SGHMC(Sampler):
             largest = change.norm(dim=1, keepdim=True).nan_to_num(1e12, 1e12).clamp(min=1e-12)
             change = (change / largest).nan_to_num(0.0, 0.0, 0.0)
             reach = largest.rsqrt().clamp(max=1)
-        stable = reach / (1 + 2 * known(self.lookahead)) ** 0.5
-        return self.step_size * stable.clamp(max=self._borne**0.5) * scale
+        limit = reach / (1 + 2 * known(self.lookahead)) ** 0.5
+        return self.step_size * limit.clamp(max=self._noise_budget**0.5) * scale

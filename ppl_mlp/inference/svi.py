@@ -21,12 +21,7 @@ from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.optim.stopping import STOPPED_EARLY, EarlyStopping
 from ppl_mlp.inference.results import MeanField
-from ppl_mlp.inference.variational.elbo import (
-    Estimator,
-    elbo_and_gradient,
-    elbo_steps,
-    local_elbo_and_gradient,
-)
+from ppl_mlp.inference.variational.elbo import elbo_steps, local_elbo_and_gradient
 from ppl_mlp.inference.variational.mean_field import MeanFieldMethod
 
 _VALIDATION_DRAWS = 8
@@ -82,12 +77,13 @@ class SVI(MeanFieldMethod):
             begun = self._begin(training, generator, progress)
             return self._fit(training, *begun, generator, progress, validation)
 
-    def _estimator(self, target: Target, generator: torch.Generator) -> Estimator:
+    def _estimator(self, target: Target, generator: torch.Generator) -> dict[str, Any]:
+        """Return the option that gives `elbo_steps` another estimator, if one is needed."""
         if not self.local:
-            return elbo_and_gradient
+            return {}
         remedy = "Leave `local` out for this model."
         network = of_mlp(target.program.network, "SVI(local=True)", remedy)
-        return partial(local_elbo_and_gradient, network, generator)
+        return {"estimator": partial(local_elbo_and_gradient, network, generator)}
 
     def _kl_shares(self, steps: int, epoch: int) -> Tensor:
         """Return each step's multiplier of the KL weight. After warm-up, an epoch's mean is 1."""
@@ -110,7 +106,6 @@ class SVI(MeanFieldMethod):
         epoch, stream = target.rows // size, Batches(target.rows, size, generator)
         seed, weights = draw_seed(generator), kl_weight * self._kl_shares(steps, epoch)
         estimator, reuse = self._estimator(target, generator), known(self.reuse_noise)
-        options: Any = {"estimator": estimator} if self.local else {}
 
         def found(parameters: Tensor, draws: int) -> MeanField:
             mu, rho = parameters.chunk(2)
@@ -129,7 +124,7 @@ class SVI(MeanFieldMethod):
             for part in block.split(length):
                 noise = normals(target, len(part), self.samples, generator, reuse=reuse)
                 arguments = (target, state, noise, schedule[part], weights[part], adam.DECAYS)
-                state, values = elbo_steps(*arguments, stream, **options)
+                state, values = elbo_steps(*arguments, stream, **estimator)
                 history.append(values)
             if callback and callback(state[:, 0], int(block[-1]) + 1):
                 break

@@ -2,13 +2,24 @@
 
 from typing import NamedTuple, Self
 
+import torch
+from torch import Tensor
+
 from ppl_mlp._internal import limits
-from ppl_mlp.density import Target
+from ppl_mlp.density import Program, Target
 from ppl_mlp.density.weights import MLPWeights
-from ppl_mlp.inference.optim.lasso import lasso_rates
 
 _COSTLY = 2e8
 """At so many rows times parameters, a thousand full-batch gradients take about a minute."""
+
+
+def lasso_rates(program: Program) -> Tensor:
+    """Return each coordinate's L1 penalty: the slope of a Laplace prior's kink at 0, or else 0."""
+    rates = torch.zeros(program.dim, dtype=program.dtype)
+    if network := program.network:
+        for block in network.blocks:
+            rates[network.span(block)] = network.resolved.prior_of(block).lasso_rate(block)
+    return rates
 
 
 class Traits(NamedTuple):
@@ -39,24 +50,23 @@ class Traits(NamedTuple):
 
     @classmethod
     def of(cls, target: Target) -> Self:
-        start, network = target.start, target.program.network
+        start, program, network = target.start, target.program, target.program.network
         kl_weight = start.kl_weight if start and start.resumed else None
-        traits = cls(target.rows, target.dim, len(target.program.linear), kl_weight)
-        traits = traits._replace(needs_all_rows=target.program.needs_all_rows)
-        if network:
-            traits = traits._replace(
-                is_network=True,
-                depth=network.depth,
-                learns_prior=network.learns_prior,
-                learns_noise=len(network.likelihood_coordinates) > 0,
-                has_lasso=bool(lasso_rates(target.program).any()),
-                widest_layer=max(map(max, network.factor_shapes)),
-                reuse=network.reuse,
-                is_pretrained=network.is_pretrained,
-            )
-        if isinstance(network, MLPWeights):
-            traits = traits._replace(hidden_units=sum(network.layers.hidden))
-        return traits
+        shared = target.rows, target.dim, len(program.linear), kl_weight
+        if not network:
+            return cls(*shared, needs_all_rows=program.needs_all_rows)
+        return cls(
+            *shared,
+            is_network=True,
+            depth=network.depth,
+            learns_prior=network.learns_prior,
+            learns_noise=len(network.likelihood_coordinates) > 0,
+            has_lasso=bool(lasso_rates(program).any()),
+            hidden_units=sum(network.layers.hidden) if isinstance(network, MLPWeights) else 0,
+            widest_layer=max(map(max, network.factor_shapes)),
+            reuse=network.reuse,
+            is_pretrained=network.is_pretrained,
+        )
 
     @property
     def resumed(self) -> bool:

@@ -1,4 +1,4 @@
-"""The log determinant of a network's curvature, and what its scales need to know to lower it."""
+"""The log determinant of a network's curvature, and its derivatives in the scales and noise."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

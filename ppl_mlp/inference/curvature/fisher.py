@@ -1,7 +1,5 @@
 """The Fisher information of y's distribution in a program's outputs."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,8 +18,14 @@ def row_information(program: Program, outputs: Tensor, batch: Rows, columns: int
     found = information(program, outputs, columns, batch)
     if batch.censored is None:
         return found
-    own = censored_information(program, outputs, batch, columns)
-    return torch.where((batch.censored == 0)[:, None, None], found, own)
+    # Censored rows get the observed information. Its matrix need not be definite, so only the
+    # positive part of its diagonal is kept.
+    with torch.enable_grad():
+        shift, rows = torch.zeros_like(outputs, requires_grad=True), batch.to(outputs)
+        fits = program.log_likelihoods((outputs + shift)[None], rows._replace(weight=None))
+        observed = -_hessians(fits, shift, columns, outputs.requires_grad).diagonal(dim1=1, dim2=2)
+        observed = observed.clamp(min=0).diag_embed()
+    return torch.where((batch.censored == 0)[:, None, None], found, observed)
 
 
 def row_scores(program: Program, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
@@ -51,31 +55,17 @@ def information(
             return _sampled(program, outputs, columns, batch)
         if not divergence.requires_grad:  # Torch overlooks parameters that are in equal transforms.
             return _sampled(program, outputs, columns, batch)
-        (gradient,) = torch.autograd.grad(divergence.sum(), shift, create_graph=True)
-        rows = [
-            torch.autograd.grad(
-                gradient[:, i].sum(), shift, retain_graph=True, create_graph=outputs.requires_grad
-            )[0]
-            for i in range(columns)
-        ]
+        return _hessians(divergence, shift, columns, outputs.requires_grad)
+
+
+def _hessians(by_row: Tensor, at: Tensor, columns: int, differentiable: bool) -> Tensor:
+    """Return each row's Hessian in its first `columns` of `at`, one backward pass a column."""
+    (gradient,) = torch.autograd.grad(by_row.sum(), at, create_graph=True)
+    rows = [
+        torch.autograd.grad(each.sum(), at, retain_graph=True, create_graph=differentiable)[0]
+        for each in gradient.T[:columns]
+    ]
     return torch.stack(rows, dim=1)[..., :columns]
-
-
-def censored_information(program: Program, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
-    """Return the observed information of censored rows, in the shape of `information`.
-
-    It is the positive part of the Hessian's diagonal, since the whole need not be definite.
-    """
-    with torch.enable_grad():
-        shift, rows = torch.zeros_like(outputs, requires_grad=True), batch.to(outputs)
-        total = program.log_likelihoods((outputs + shift)[None], rows._replace(weight=None)).sum()
-        (gradient,) = torch.autograd.grad(total, shift, create_graph=True)
-        options: Any = {"retain_graph": True, "create_graph": outputs.requires_grad}
-        diagonal = [
-            torch.autograd.grad(gradient[:, i].sum(), shift, **options)[0][:, i]
-            for i in range(columns)
-        ]
-    return (-torch.stack(diagonal, dim=1)).clamp(min=0).diag_embed()
 
 
 def _sampled(program: Program, outputs: Tensor, columns: int, batch: Rows) -> Tensor:

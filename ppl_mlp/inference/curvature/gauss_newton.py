@@ -19,7 +19,15 @@ from ppl_mlp.density.program import JacobianFactor, dense
 from ppl_mlp.density.weights import of_mlp
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.fisher import row_information
-from ppl_mlp.inference.curvature.precisions import Dense, Eigenbasis, Factored, Precision, jacobians
+from ppl_mlp.inference.curvature.precisions import (
+    Dense,
+    Diagonal,
+    Eigenbasis,
+    Factored,
+    Precision,
+    as_matrices,
+    jacobians,
+)
 from ppl_mlp.inference.traits import Traits
 
 Structure = Literal["full", "kronecker", "diagonal", "last_layer"]
@@ -73,7 +81,7 @@ def least_precision(program: Program, positions: Tensor) -> Tensor:
 
 
 class Part(NamedTuple):
-    """Holds a chunk of rows' share in the curvature."""
+    """The Jacobian and the Fisher information of one chunk of rows."""
 
     factors: list[JacobianFactor]
     fisher: Tensor
@@ -134,15 +142,14 @@ class Curvature:
                 (_add_by_unit if many_columns else _add_by_panel)(matrix, part, fisher[rows])
         return Dense(cholesky(matrix, damping))
 
-    def _diagonal(self) -> Factored:
+    def _diagonal(self) -> Diagonal:
         if self._hessian is not None:
-            return Factored((Eigenbasis(_finite(self._hessian).diagonal().abs()[:, None]),))
-        sums: dict[int, Tensor] = {}
-        for factors, fisher in self._terms():
-            for i, (deltas, sources) in enumerate(factors):
-                sums[i] = sums.get(i, 0) + ((fisher @ deltas) * deltas).sum(1).T @ sources.square()
-        priors = self._prior_diagonal([each.shape for each in sums.values()])
-        return Factored(tuple(Eigenbasis(sums[i] + prior) for i, prior in enumerate(priors)))
+            return Diagonal(_finite(self._hessian).diagonal().abs())
+        total = sum(
+            torch.cat([(((fisher @ d) * d).sum(1).T @ s.square()).ravel() for d, s in factors])
+            for factors, fisher in self._terms()
+        )
+        return Diagonal(total + self._prior_diagonal())
 
     def _kronecker(self) -> Factored:
         """Return the Kronecker-factored precision (K-FAC; Martens and Grosse 2015).
@@ -160,7 +167,7 @@ class Curvature:
                 lefts[i] = lefts.get(i, 0) + square.double()
                 rights[i] = rights.get(i, 0) + (sources.T @ sources).double() / self._batch.rows
         blocks, shapes = [], [(len(lefts[i]), len(rights[i])) for i in lefts]
-        for i, prior in enumerate(self._prior_diagonal(shapes)):
+        for i, prior in enumerate(as_matrices(self._prior_diagonal(), shapes)):
             (a, left), (b, right) = (
                 (part.to(prior).contiguous() for part in torch.linalg.eigh(_finite(m[i])))
                 for m in (lefts, rights)
@@ -194,11 +201,9 @@ class Curvature:
     def _information(self, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
         return row_information(self._program, outputs, batch, columns)
 
-    def _prior_diagonal(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    def _prior_diagonal(self) -> Tensor:
         prior = self._program.prior_precision(self._position)
-        diagonal = prior if prior.dim() == 1 else prior.diagonal().abs()
-        pieces = diagonal.split([units * fan_in for units, fan_in in shapes])
-        return [piece.reshape(*shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        return prior if prior.dim() == 1 else prior.diagonal().abs()
 
 
 def _add_by_panel(matrix: Tensor, factors: Sequence[JacobianFactor], fisher: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The precision matrix of a Gaussian over weights: in full, or in factors."""
+"""The precision matrix of a Gaussian over weights: in full, as a diagonal, or in factors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -143,23 +143,21 @@ class Eigenbasis(NamedTuple):
 
     values: Tensor
     """The eigenvalues, as ``(units, fan_in)``."""
-    left: Tensor | None = None
-    right: Tensor | None = None
-    """`left` and `right` are square, of sides `units` and `fan_in`; both are None if diagonal."""
+    left: Tensor
+    right: Tensor
+    """`left` and `right` are square, of sides `units` and `fan_in`."""
 
     def rotated(self, matrices: Tensor, power: int = 1) -> Tensor:
         """Rotate ``(..., units, fan_in)`` from the eigenbasis to the weights' basis.
 
         Use ``power=2`` to rotate variances.
         """
-        if self.left is None or self.right is None:
-            return matrices
         return self.left**power @ matrices @ self.right.T**power
 
 
 @dataclass(frozen=True, eq=False)
 class Factored(Precision):
-    """A block-diagonal precision, under which the weight blocks are independent."""
+    """A Kronecker-factored precision, under which the weight blocks are independent."""
 
     blocks: tuple[Eigenbasis, ...]
 
@@ -174,27 +172,13 @@ class Factored(Precision):
         return torch.cat([block.rotated(1 / block.values, 2).ravel() for block in self.blocks])
 
     def offsets(self, noise: Tensor) -> Tensor:
-        pieces = zip(self.blocks, self._split(noise.to(self.blocks[0].values)), strict=True)
+        shapes = [block.values.shape for block in self.blocks]
+        pieces = zip(self.blocks, as_matrices(noise.to(self.blocks[0].values), shapes), strict=True)
         return torch.cat([b.rotated(z * b.values.rsqrt()).flatten(1) for b, z in pieces], dim=1)
 
     def covariance(self, factors: Sequence[JacobianFactor]) -> Tensor:
-        terms, blocks = [], self._like(factors).blocks
-        for (deltas, sources), (values, left, right) in zip(factors, blocks, strict=True):
-            if left is not None and right is not None:
-                deltas, sources = deltas @ left.to(deltas), sources @ right.to(sources)
-            terms.append(
-                (deltas * (sources.square() @ (1 / values).T.to(sources))[:, None]) @ deltas.mT
-            )
+        terms = [
+            _covariance(deltas @ left.to(deltas), sources @ right.to(sources), 1 / values)
+            for (deltas, sources), (values, left, right) in zip(factors, self.blocks, strict=True)
+        ]
         return torch.stack(terms).sum(0)
-
-    def _like(self, factors: Sequence[JacobianFactor]) -> "Factored":
-        """Cut a diagonal precision into the blocks of `factors`. Older files hold it as one."""
-        if len(self.blocks) > 1 or self.blocks[0].left is not None:
-            return self
-        shapes = [(deltas.shape[2], sources.shape[1]) for deltas, sources in factors]
-        pieces = self.blocks[0].values.flatten().split([units * fan_in for units, fan_in in shapes])
-        return Factored(tuple(Eigenbasis(p.view(s)) for p, s in zip(pieces, shapes, strict=True)))
-
-    def _split(self, flat: Tensor) -> list[Tensor]:
-        pieces = flat.split([block.values.numel() for block in self.blocks], dim=1)
-        return [p.unflatten(1, b.values.shape) for p, b in zip(pieces, self.blocks, strict=True)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.density import Target
-from ppl_mlp.inference.optim.blas import one_blas_thread
+from ppl_mlp.inference.optim.quasi_newton import one_blas_thread
 
 
 def largest_eigenvalue(

@@ -20,7 +20,7 @@ from ppl_mlp.inference.method import Remedies
 from ppl_mlp.inference.results import Draws
 
 _BLOCK_WORK, _LONGEST_BLOCK = 2_000_000, 250
-"""A block's most transitions times rows times parameters, and its most transitions.
+"""Two caps on a block: its transitions times rows times parameters, and its transitions alone.
 
 Compiled trajectories of 1,000 steps then return to the progress bar within about half a second.
 """
@@ -53,27 +53,14 @@ class Hamiltonian(Sampler):
     ) -> Iterator[Draws]:
         state = self._start(target, generator, progress)
         state, step_size, scale = self._warm_up(target, state, generator, progress)
-        return self._sample(target, state, step_size, scale, generator, progress)
 
-    def _sample(
-        self,
-        target: Target,
-        state: State,
-        step_size: Tensor,
-        scale: Tensor,
-        generator: torch.Generator,
-        progress: Progress,
-    ) -> Iterator[Draws]:
-        while True:
-            positions, records = [], []
-            for block in progress(_blocks(target, 0, self.draws), "sampling"):
-                step_sizes = StepSizes.fixed(step_size, len(block))
-                state, visited, info = self._advance(target, state, scale, step_sizes, generator)
-                positions.append(visited.position)
-                more = {"step_size": step_sizes.planned, "lp": visited.log_density}
-                records.append(info._asdict() | more)
-            stats = {name: torch.cat([r[name] for r in records], dim=1) for name in records[0]}
-            yield Draws(torch.cat(positions, dim=1), stats=stats, notes=self._notes)
+        def advance(length: int) -> tuple[State, dict[str, Tensor]]:
+            nonlocal state
+            step_sizes = StepSizes.fixed(step_size, length)
+            state, visited, info = self._advance(target, state, scale, step_sizes, generator)
+            return visited, info._asdict() | {"step_size": step_sizes.planned}
+
+        return self._collect(advance, progress, list(map(len, _blocks(target, 0, self.draws))))
 
     def _advance(
         self,

@@ -12,7 +12,9 @@ from ppl_mlp.inference.mcmc.leapfrog import draw_momentum, energy, leapfrog
 from ppl_mlp.inference.method import draw_seed
 
 _ACCEPTANCE, _STEP_RANGE = 0.7, 6.0
-"""Each trajectory's step is log-uniform over this factor, since particles differ in stiffness."""
+"""The step size is tuned to this acceptance rate. Particles differ in stiffness, so each
+trajectory divides it by a log-uniform factor of up to 6.
+"""
 _MIXED = 0.2
 """Moves end once the log density's rank correlation with its first value is below this."""
 

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp.density import Target
 from ppl_mlp.models.observation import log_mixture
 
 _ROWS, _DRAWS = 128, 512
-"""These trade the precision of `drift` against its time."""
+"""The most rows and draws that `drift` reads. More would be more precise, and slower."""
 
 
 def drift(target: Target, positions: Tensor) -> float:
@@ -16,7 +17,7 @@ def drift(target: Target, positions: Tensor) -> float:
     To second order that is half the mean squared difference of their log densities at the targets.
     Two interleaved samples of each half keep the error of sampling them out of the square.
     """
-    rows = torch.linspace(0, target.rows - 1, min(target.rows, _ROWS)).long()
+    rows = spaced(target.rows, _ROWS)
     batch = target.data.take(rows)._replace(weight=None)
     each = max(1, _DRAWS // 4 // len(positions))
     chosen = torch.linspace(0, positions.shape[1] - 1, 4 * each).long()

@@ -77,14 +77,21 @@ class Sampler(BuiltIn):
         return state
 
     def _collect(
-        self, advance: Callable[[], tuple[State, dict[str, Tensor]]], progress: Progress
+        self,
+        advance: Callable[[int], tuple[State, dict[str, Tensor]]],
+        progress: Progress,
+        blocks: list[int] | None = None,
     ) -> Iterator[Draws]:
-        """Collect the states and statistics that `advance` returns, `draws` at a time."""
+        """Collect the states and statistics that `advance` returns, `draws` at a time.
+
+        It returns one iteration of each chain or, given the lengths of `blocks`, so many.
+        """
+        join = torch.cat if blocks else torch.stack
         while True:
             positions, records = [], []
-            for _ in progress(range(self.draws), "sampling"):
-                state, stats = advance()
+            for length in progress(blocks or [1] * self.draws, "sampling"):
+                state, stats = advance(length)
                 positions.append(state.position)
                 records.append({**stats, "lp": state.log_density})
-            stats = {name: torch.stack([r[name] for r in records], dim=1) for name in records[0]}
-            yield Draws(torch.stack(positions, dim=1), stats=stats, notes=self._notes)
+            stats = {name: join([r[name] for r in records], dim=1) for name in records[0]}
+            yield Draws(join(positions, dim=1), stats=stats, notes=self._notes)

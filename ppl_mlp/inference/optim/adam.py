@@ -85,7 +85,7 @@ def dropout_steps(
 def adam(config: OptimizerConfig, positions: Tensor) -> OptimizeResult:
     state, mask, history, steps = start(positions), config.mask(positions), [], 0
     stream = config.batches()
-    blocks = schedule(config.steps, config.learning_rate or 0.0).split(config.stride)
+    blocks = schedule(config.steps, config.learning_rate or 0.0).split(config.block_length)
     for rates in config.progress(blocks, "optimising"):
         state, values = adam_steps(config.target, state, mask, rates, DECAYS, stream)
         history.append(values[0])

@@ -31,11 +31,7 @@ class OptimizerConfig:
     callback: Callback | None = None
 
     @property
-    def full_batch(self) -> bool:
-        return self.batch_size is None or self.batch_size >= self.target.rows
-
-    @property
-    def stride(self) -> int:
+    def block_length(self) -> int:
         """The number of first-order steps between callbacks: an epoch, and at least 10.
 
         Without a callback, the steps run in blocks of 100. Both numbers are heuristics that

@@ -7,7 +7,7 @@ from ppl_mlp.density import Target, inner_loop
 from ppl_mlp.inference.curvature.spectrum import largest_eigenvalue
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.inference.optim.config import OptimizerConfig, one_at_a_time
-from ppl_mlp.inference.optim.lasso import lasso_rates
+from ppl_mlp.inference.traits import lasso_rates
 
 _ROWS_FOR_CURVATURE = 2000
 """The most rows used to estimate lambda_max. A heuristic that trades accuracy for time."""
@@ -34,7 +34,7 @@ def descend(config: OptimizerConfig, position: Tensor) -> tuple[Tensor, list[flo
         size = rate / (1 + step / config.tau) / target.rows
         moved = position + size * (gradient[0] * mask + kinks * position.sign())
         position = moved.sign() * (moved.abs() - size * kinks).clamp(min=0)
-        if (step + 1) % config.stride == 0 and config.stops(position[None], step + 1):
+        if (step + 1) % config.block_length == 0 and config.stops(position[None], step + 1):
             return position, history
     first = history[0]
     if not (position.isfinite().all() and history[-1] >= first - abs(first) - target.rows):

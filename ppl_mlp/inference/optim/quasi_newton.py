@@ -1,21 +1,30 @@
 """SciPy's L-BFGS and conjugate gradients, applied to some coordinates of a torch vector."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import scipy  # It imports each subpackage when that is first used.
+import threadpoolctl
 import torch
 from torch import Tensor
 
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.inference.optim.blas import one_blas_thread
 from ppl_mlp.inference.optim.config import OptimizerConfig, one_at_a_time
-from ppl_mlp.inference.optim.lasso import lasso_rates
+from ppl_mlp.inference.traits import lasso_rates
 
 Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
 """An objective maps a ``(dim,)`` position to its value and its gradient."""
+
+
+def one_blas_thread() -> Any:
+    """Return a context in which SciPy's idle BLAS threads do not spin against the gradient's."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+# Finding the pools takes milliseconds. SciPy has loaded its BLAS before a solver is called.
+_thread_pools = cache(threadpoolctl.ThreadpoolController)
 
 
 def maximize(

@@ -16,7 +16,7 @@ _LARGEST_LOG_CHANGE = 1.0
 _STEPS, _TOLERANCE = 8, 0.02
 """L-BFGS takes so many steps, or stops at this slope in nats for each unit of a log scale."""
 _NUDGE, _FAR = 1e-5, 8.0
-"""These are changes of a log scale: one to measure a slope, and one to see that it is constant."""
+"""Shifts of a log scale: a small one for a finite difference, and a large one to test linearity."""
 
 
 class _Slopes(NamedTuple):

@@ -34,7 +34,9 @@ LOOSE, CLOSE = InitScales(0.0, -1.0), InitScales(0.5, -2.5)
 _LEAST_RATE, _LARGEST_RATE, _QUASI_NEWTON_STEPS = 0.02, 0.5, 100
 """These limit the search among a function's starts, which need only reach the right basin."""
 _MOST_PRIOR_STARTS, _SEARCH_WORK = 96, 400_000
-"""96 draws find a basin of 5% prior mass 99 times in 100. Rows times coordinates cap the count."""
+"""With 96 draws, a basin of 5% prior mass is found 99 times in 100. A large problem takes fewer, so
+that draws times rows times coordinates stay within `_SEARCH_WORK`.
+"""
 _FINISHED = 4
 """The best starts from the prior that go on to L-BFGS, which takes them one at a time."""
 
@@ -54,8 +56,8 @@ def warm_starts(
     degenerate. So does a network's noise: optimised, it would shrink onto the training rows.
     Unless `init_scales` are given, a network's chains run from `LOOSE` to `CLOSE`.
 
-    A minibatch sampler gives its `batch_size`. It sheds only a few nats a step, too few to correct
-    the noise of a large table, so there half as many steps follow that also optimise the noise.
+    A minibatch sampler gives its `batch_size`. On a large table such a sampler moves too slowly to
+    correct a wrong noise, so there ``steps / 2`` more steps follow, which optimise the noise too.
     """
     positions, program = target.initial(chains, generator), target.program
     if steps == 0 or target.resumed:
@@ -64,7 +66,9 @@ def warm_starts(
     size = min(filter(None, (size, batch_size)), default=None)
     config = OptimizerConfig(target, program.linear, steps, generator, progress, rate, size)
     if not (network := program.network):
-        return _search(replace(config, moving=_in_likelihood(target, positions)), positions)
+        return _plausible_starts(
+            replace(config, moving=_in_likelihood(target, positions)), positions
+        )
     ends = torch.tensor([init_scales or LOOSE, init_scales or CLOSE], device="cpu").double()
     ladder = ends[0].lerp(ends[1], torch.linspace(0, 1, chains, device="cpu")[:, None].double())
     rungs = zip(positions.split(1), ladder.tolist(), strict=True)
@@ -76,7 +80,7 @@ def warm_starts(
     return positions
 
 
-def _search(config: OptimizerConfig, central: Tensor) -> Tensor:
+def _plausible_starts(config: OptimizerConfig, central: Tensor) -> Tensor:
     """Optimise a function's `central` starts and many from its prior, and keep the plausible ones.
 
     A lower mode may still hold much of the posterior if it is wider. So a start is plausible if its
