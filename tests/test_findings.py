@@ -21,7 +21,7 @@ FINE, PRIOR = "no fault found", "they rest on the prior"
 
 
 def standing(diagnosis):
-    return [line.rpartition(": ")[2].rstrip(".") for line in diagnosis._standing()]
+    return [line.rpartition(": ")[2].rstrip(".") for line in diagnosis._doubts_in_words()]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from typer.testing import CliRunner
 
 from ppl_mlp import MCLMC, MLP, DataWarning, FitWarning, compare, likelihoods, load, plots
 from ppl_mlp.cli import app
-from ppl_mlp.models.capped import capped_mean
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(
@@ -126,7 +125,7 @@ def test_a_capped_mean_is_the_integral(likelihood, parameters, exact):
     share = scipy.special.expit(-1) if isinstance(likelihood, likelihoods.Hurdle) else 1
     quantiles = exact.ppf((np.arange(200_000) + 0.5) / 200_000)
     for cap in (0.5, 2.5, 30.0):
-        found = capped_mean(likelihood, likelihood.given(heads, learned), heads.new_tensor(cap))
+        found = likelihood.capped_mean(likelihood.given(heads, learned), heads.new_tensor(cap))
         assert found.item() == pytest.approx(share * quantiles.clip(max=cap).mean(), rel=1e-3)
 
 

@@ -12,16 +12,11 @@ from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
 from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.targets import Labels
 from ppl_mlp.density.weights import MLPWeights, of_mlp
 from ppl_mlp.findings import Finding, show
 from ppl_mlp.inference.results import Linearized
-from ppl_mlp.models.layers import INPUT, LINEAR, NOISE_HEAD, OUTPUT, WeightBlock, plain_product
-from ppl_mlp.models.likelihoods import Categorical, Hurdle, Likelihood, Ordinal, Warped
-from ppl_mlp.models.likelihoods.continuous import EXCESS_DF, MIN_DF, NOISE
-from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
-from ppl_mlp.models.likelihoods.multivariate import CORRELATION, PARTIAL_ODDS
-from ppl_mlp.models.likelihoods.positive import LogLink
+from ppl_mlp.models.layers import INPUT, LINEAR, WeightBlock, plain_product
+from ppl_mlp.models.likelihoods.base import NOISE, NOISE_HEAD
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
 
@@ -44,12 +39,13 @@ def terms(state: FitState) -> list[Term]:
     network = of_mlp(state.program.network, "`coefficients`", "Read `draws` instead.")
     links = _links(state, network)
     found = [*_linear_terms(state, network, links), *_category_sds(state, network, links)]
-    if not (found := found + list(_parameters(state, network, {term.name for term in found}))):
+    found += _parameters(state, network, {term.name for term in found})
+    if not found:
         raise ValueError(
             "This model has no linear term, no category with a learned sd, and no parameter in its "
             "likelihood. Give columns a coefficient with MLP(linear=[...])."
         )
-    is_warped = any(isinstance(task.likelihood, Warped) for task in network.resolved.tasks)
+    is_warped = any(task.likelihood.link_name == "warped" for task in network.resolved.tasks)
     if is_warped and found[0].kind != "likelihood":
         show(Finding.fault("warped_coefficients"))
     return found
@@ -69,40 +65,13 @@ def tabulated(found: list[Term], level: float) -> pd.DataFrame:
     return table if len({term.output for term in found}) > 1 else table.droplevel("output")
 
 
-def _tasks(state: FitState, network: MLPWeights) -> Iterator[tuple[Likelihood, Any, str]]:
-    """Yield each task's likelihood, the encoding of its targets, and its prefix."""
-    targets = state.encoding.targets
-    for task, own in zip(network.resolved.tasks, getattr(targets, "parts", [targets]), strict=True):
-        yield task.likelihood, own, task.prefix
-
-
-def _units(likelihood: Likelihood, targets: Any) -> Floats:
-    """Return what one unit of each output is on the scale of the link."""
-    if isinstance(likelihood, LogLink | Warped):
-        return np.ravel(likelihood.spread or 1.0)
-    if len(targets.columns) > 1:
-        return np.ravel(getattr(targets, "scale", 1.0))
-    return np.ravel(likelihood.output_unit(targets))
-
-
 def _links(state: FitState, network: MLPWeights) -> dict[Hashable, Floats]:
-    """Map each linear predictor to the weights that form it from the heads' units."""
-    sizes, found = network.layers.heads, dict[Hashable, Floats]()
-    identity = np.split(np.eye(network.heads), np.cumsum([*sizes.values()])[:-1])
-    heads = dict(zip(sizes, identity, strict=True))
-    for likelihood, targets, prefix in _tasks(state, network):
-        own, names = heads[prefix + OUTPUT], list(targets.columns)
-        if isinstance(targets, Labels) and len(own) == len(targets.classes):
-            names = [f"{names[0]}: {label}" if prefix else label for label in targets.classes]
-        elif len(own) != len(names):
-            names = [f"{names[0]}: {unit}" for unit in range(len(own))]
-        if isinstance(likelihood, Categorical):  # Only differences between logits are identified.
-            own, names = own[1:] - own[0], names[1:]
-        found |= dict(zip(names, own * _units(likelihood, targets)[:, None], strict=True))
-        if isinstance(likelihood, Hurdle):
-            is_logit = likelihood.link == "logit"
-            head, unit = (ZERO_HEAD, 1.0) if is_logit else (SIZE_HEAD, likelihood._spread)
-            found[f"{names[0]}: {head}"] = heads[prefix + head][0] * unit
+    """Map each linear predictor to the weights that form it from all the heads' units."""
+    found, start = dict[Hashable, Floats](), 0
+    for task, targets in zip(network.resolved.tasks, state.encoding.targets.parts, strict=True):
+        for name, own in task.likelihood.predictors(targets, bool(task.prefix)).items():
+            found[name] = np.pad(own, (start, network.heads - start - len(own)))
+        start += sum(task.likelihood.heads(len(targets.columns)).values())
     return found
 
 
@@ -193,31 +162,16 @@ def _of_fresh_levels(
 
 def _parameters(state: FitState, network: MLPWeights, taken: set[Hashable]) -> Iterator[Term]:
     """Yield the likelihood's learned parameters, under the names of its options."""
-    for task, (likelihood, targets, prefix) in enumerate(_tasks(state, network)):
-        base = likelihood._base if isinstance(likelihood, Hurdle) else likelihood
-        for name in likelihood.priors():
-            span = state.program.sites[prefix + name].span
+    for i, task in enumerate(network.resolved.tasks):
+        targets = state.encoding.targets.parts[i]
+        for site in task.likelihood.priors():
+            span = state.program.sites[task.prefix + site].span
             draws = torch.cat([some[:, span].exp() for some in state.some_positions()]).numpy()
-            if name == PARTIAL_ODDS:
-                yield from _correlations(likelihood, draws, targets.columns)
-                continue
-            if name == NOISE and prefix + NOISE_HEAD in network.layers.heads:
-                draws = _noise_at_average_row(state, task)
-            if name == NOISE or isinstance(base, LogLink):
-                name, draws = NOISE, draws * _units(base, targets)
-            elif name == EXCESS_DF:
-                name, draws = "df", draws + MIN_DF
-            elif isinstance(base, Ordinal):
-                draws = draws * 4 / base.count
-            name = f"{name} of the likelihood" if name in taken else name
-            for output, own in zip(targets.columns, draws.T, strict=True):
+            if site == NOISE and task.prefix + NOISE_HEAD in network.layers.heads:
+                draws = _noise_at_average_row(state, i)
+            for name, output, own in task.likelihood.reported(site, draws, targets):
+                name = f"{name} of the likelihood" if name in taken else name
                 yield Term("likelihood", name, output, own)
-
-
-def _correlations(likelihood: Likelihood, odds: Floats, columns: Any) -> Iterator[Term]:
-    found = likelihood.derived({PARTIAL_ODDS: torch.from_numpy(odds)}, len(columns))[CORRELATION]
-    for i, j, draws in zip(*np.tril_indices(len(columns), -1), found.T.numpy(), strict=True):
-        yield Term("likelihood", f"correlation with {columns[j]}", columns[i], draws)
 
 
 def _noise_at_average_row(state: FitState, task: int) -> Floats:

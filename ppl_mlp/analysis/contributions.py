@@ -21,13 +21,12 @@ from ppl_mlp.analysis.effects import check_precisions, weighted_rows
 from ppl_mlp.analysis.quantities import Quantity, check_tail
 from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.columns import Categories
+from ppl_mlp.data.repeats import Indices
 from ppl_mlp.data.rows import Rows
 from ppl_mlp.findings import show
 from ppl_mlp.inference.results import Draws, Linearized
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.prediction.state import FitState
-
-Indices = NDArray[np.intp]
 
 _STEPS, _FEWEST_WALKS, _MOST_WALKS = 800, 32, 300
 """A row's walks take about this many steps each way. These trade noise for time."""
@@ -100,7 +99,7 @@ class _Game:
                 )
         shifts = {option: name for option, name in shifts.items() if name in table.columns}
         self.columns = [c for c in inputs.columns if c in inputs.used or c in shifts.values()]
-        with silenced():  # They were given.
+        with silenced():  # Predicting has raised their warnings.
             self._values = np.vstack([inputs.unscaled(each) for each in both])
             self._unseen = np.vstack([inputs.unseen(each) for each in both])
             self._row = state.predict_or_rate(table[:1])._batch

@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import Any, Self, get_args
 
 import pandas as pd
-import torch
+from torch import Tensor
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.pages import fragment
 from ppl_mlp.analysis import mixing
 from ppl_mlp.analysis.checks import Checks, no_checks, run_checks
 from ppl_mlp.analysis.health import Health, bullet, training_health
 from ppl_mlp.analysis.probes import Probes, probe
 from ppl_mlp.analysis.residuals import check_residuals
-from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.findings import Affects, Finding, Verdict, show
 from ppl_mlp.inference.method import BuiltIn, Method, Remedies
 from ppl_mlp.inference.results import Approximation, Draws
@@ -170,7 +170,7 @@ class Diagnosis:
         ]
         return _verdict_on([each for each in doubts if reach(each.affects) >= reach(affected)])
 
-    def _standing(self) -> list[str]:
+    def _doubts_in_words(self) -> list[str]:
         """Say apart what holds for predictions, and for the bands near the data and away."""
         bands = "untested" if self.table is None else "no fault found"
         clear = {"predictions": "no fault found", "bands": bands, "away": "they rest on the prior"}
@@ -201,7 +201,7 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         lines = [self._opening, *(bullet(text) for text in self.findings), ""]
-        lines += [] if self._of_parameters else [*self._standing(), ""]
+        lines += [] if self._of_parameters else [*self._doubts_in_words(), ""]
         if (cells := self._mixing_cells()) is not None:
             lines.append(cells.to_string())
         lines += [textwrap.fill(remark, 96) for remark in self._remarks()]
@@ -210,7 +210,7 @@ class Diagnosis:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        parts = self.findings, self._mixing_cells(), self._standing() + self._remarks()
+        parts = self.findings, self._mixing_cells(), self._doubts_in_words() + self._remarks()
         return fragment("diagnosis", self._opening, *parts, self._poor_health, self.checks)
 
 
@@ -225,7 +225,7 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     table = mixing.tabulate(probes) if chains else None
     figures: Any = {} if table is None else table.T["all"].to_dict()
     found, of_model, of_method = list[Finding](), list[Finding](), list[Finding]()
-    checks = Checks(no_checks(), {})
+    checks = Checks()
     if approximation.kind != "prior":
         found += [*_check_predictions(probes, chains), *_check_support(state)]
         if probes.finite:
@@ -244,7 +244,7 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     figures |= {"table": table, "checks": checks.table, "time": checks.time, "_health": state}
     diagnosis = Diagnosis.of(approximation, found, **figures)
     return (
-        diagnosis.adding(Finding.note("hinge")) if is_pseudo(state.encoding.targets) else diagnosis
+        diagnosis.adding(Finding.note("hinge")) if state.encoding.targets.is_pseudo else diagnosis
     )
 
 
@@ -252,11 +252,11 @@ def remedies_of(method: Method | None) -> Remedies:
     return method.remedies if isinstance(method, BuiltIn) else Remedies()
 
 
-def stats_of(approximation: Approximation) -> Mapping[str, torch.Tensor]:
+def stats_of(approximation: Approximation) -> Mapping[str, Tensor]:
     return approximation.stats if isinstance(approximation, Draws) else {}
 
 
-def _sampler_figures(stats: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def _sampler_figures(stats: Mapping[str, Tensor]) -> dict[str, Any]:
     diverging = stats.get("steps_undone", stats.get("diverging"))
     saturated = stats.get("reached_max_treedepth")
     return {
@@ -283,7 +283,7 @@ def _check_support(state: FitState) -> Iterator[Finding]:
     if state.program.network is not None:
         return
     batch = state.unmasked(_SUPPORT_ROWS)
-    draws = torch.linspace(0, state.draws - 1, min(state.draws, _SUPPORT_DRAWS)).long()
+    draws = spaced(state.draws, _SUPPORT_DRAWS)
     components = state.components(batch, draws, linearize=False)
     y = batch.y.reshape((components.batch_shape + components.event_shape)[1:])
     outside = ~state.likelihood.support(components).check(y).expand(components.batch_shape)

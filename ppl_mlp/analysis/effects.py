@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.analysis.quantities import Quantity, check_tail
@@ -17,10 +18,8 @@ from ppl_mlp.data.checks import Floats, scalar
 from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.data.labels import label_counts
 from ppl_mlp.data.rows import SHIFTS
-from ppl_mlp.data.targets import Labels
 from ppl_mlp.data.weighted import as_counts, ranked
 from ppl_mlp.findings import Finding, show
-from ppl_mlp.models.likelihoods import Counting, Hurdle
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.prediction import Prediction
 from ppl_mlp.prediction.base import tails
@@ -98,11 +97,8 @@ def effect(
     values = _usual_values(state, column, *rows) if values is None else values
     if np.ndim(values) != 1 or not len(values):
         raise ValueError(f"Got values={values!r}; expected a list of values of {column!r}.")
-    values = (
-        values
-        if hasattr(values, "dtype") and not torch.is_tensor(values)
-        else [*map(scalar, values)]
-    )
+    if torch.is_tensor(values) or not hasattr(values, "dtype"):
+        values = [scalar(each) for each in values]
     each = [_summary(draws, level) for draws in means_at(state, column, values, *rows, quantity)]
     found = pd.concat(each, keys=range(len(each)))
     index = pd.Index(values, name=column)
@@ -153,7 +149,7 @@ def pair_of_means(
         return found
     if (trials := state.predict_or_rate(table)._batch.trials) is not None:
         return [each / np.average(trials.numpy(), weights=counts) for each in found]
-    if isinstance(state.likelihood, Counting | Hurdle):
+    if not state.likelihood.has_odds:
         raise ValueError(
             'scale="odds_ratio" needs probabilities, and this fit predicts a count or an amount. '
             'Use scale="ratio", or above=0 for the odds of any at all.'
@@ -250,7 +246,7 @@ def _check_shrinkage(state: FitState, column: Hashable, changes: pd.DataFrame) -
         return
     is_clear = changes.mean().abs() > _OVERWHELMING * changes.std()
     # Classes share one effect, which may leave some of them as they were.
-    if not (is_clear.any() if isinstance(state.encoding.targets, Labels) else is_clear.all()):
+    if not (is_clear.any() if state.encoding.targets.is_labels else is_clear.all()):
         is_monotone = column in dict(model.monotone)
         yield Finding.fault("shrunk_effect", column=column, is_monotone=is_monotone)
 
@@ -288,7 +284,7 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
     batch = state.predict(table, **given)._batch
     with silenced():
         values = inputs.unscaled(table)
-    draws = torch.linspace(0, state.draws - 1, min(state.draws, _DRAWS)).long()
+    draws = spaced(state.draws, _DRAWS)
     weight = 1.0 if batch.weight is None else (batch.weight / batch.weight.mean()).numpy()
     count = min(_MOST_PERMUTATIONS, math.ceil(_PERMUTED_ROWS / len(table)))
     random = np.random.default_rng(0)

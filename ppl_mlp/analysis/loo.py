@@ -10,7 +10,6 @@ import torch
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.density import Target
 from ppl_mlp.inference.results import Approximation
 from ppl_mlp.prediction.state import FitState
@@ -72,7 +71,7 @@ def psis_loo(state: FitState) -> Loo:
         not applies(approximation)
         or state.program.needs_all_rows
         or (scales is not None and not ((scales == 0) | (scales == 1)).all())
-        or is_pseudo(state.encoding.targets)
+        or state.encoding.targets.is_pseudo
         or (not chains and (log_q is None or state.data.rows > _MOST_ROWS_TO_CORRECT))
     ):
         return Loo()

@@ -7,11 +7,13 @@ What they must agree on is the function: its values, its fit to the data, and it
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.analysis.joint import far_rows
+from ppl_mlp.data.checks import Floats
 from ppl_mlp.data.outliers import wild_cells
 from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.consistency import trial_positions
@@ -153,6 +155,31 @@ def _traces(state: FitState, batch: Rows) -> dict[str, Tensor]:
             logs = [moments.variance(part).log().mean(1).reshape(state.draws, -1) for part in noisy]
             traces[NOISE] = torch.cat(logs, dim=1).nan_to_num(0, 0)
     return traces
+
+
+def in_units(state: FitState, kind: str, index: int, trace: Floats) -> tuple[Floats, str, str]:
+    """Put the trace at `index` of a `kind` in the user's units.
+
+    Returns the values, what they are (such as "mean"), and the target or class that they are of.
+    """
+    if kind == LOG_LIKELIHOOD:
+        shift = float(state.log_jacobian(state.data).sum()) / total_weight(state)
+        return trace + shift, "mean log likelihood", "a row"
+    outputs: list[tuple[str, str, float, float]] = []
+    tasks = state.likelihood.parts(state.components(state.data.take(slice(1)), torch.tensor([0])))
+    for (likelihood, distribution), own in zip(tasks, state.encoding.targets.parts, strict=True):
+        if own.is_labels:  # Of two classes, the function may be the second's alone.
+            labels = own.classes[-likelihood.function(distribution).numel() :]
+            outputs += [("score" if own.is_pseudo else "probability", str(k), 0, 1) for k in labels]
+        else:
+            what = "mean" if likelihood.has_noise(distribution) else "probability"
+            names = [name if isinstance(name, str) else f"target {name}" for name in own.columns]
+            outputs += [(what, name, own.loc[i], own.scale[i]) for i, name in enumerate(names)]
+    if kind == NOISE:  # The trace is of the log variance.
+        _, name, _, scale = [each for each in outputs if each[0] == "mean"][index]
+        return scale * np.exp(trace / 2), "noise sd", name
+    what, name, loc, scale = outputs[index % len(outputs)]
+    return loc + scale * trace, what, name
 
 
 def _functions(tasks: list[tuple[Any, Any]]) -> list[Tensor]:

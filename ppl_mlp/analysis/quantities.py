@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.data.checks import Floats, scalar
-from ppl_mlp.data.targets import Labels
 from ppl_mlp.findings import Finding
-from ppl_mlp.models.capped import capped_mean
 from ppl_mlp.models.cdfs import NoCdfError
-from ppl_mlp.models.likelihoods import Ordinal
 from ppl_mlp.prediction import Prediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.prediction.state import FitState
 
@@ -29,7 +27,7 @@ _TAIL_DRAWS, _TAIL_ROWS = 50, 300
 
 @dataclass(frozen=True)
 class Quantity:
-    """Is the mean, unless one of `above` and `cap` is given: a value, or one for each target."""
+    """The mean, unless one of `above` and `cap` is given: a value, or one for each target."""
 
     above: Any = None
     cap: Any = None
@@ -60,10 +58,9 @@ class Quantity:
                 for name, values in own.items()
             }
         if self.threshold is None:
-            is_labels = isinstance(targets, Labels)
-            names = list(targets.classes if isinstance(targets, Labels) else targets.columns)
+            names = list(targets.classes if targets.is_labels else targets.columns)
             found = _by_name(names, prediction.function_draws)
-            return {names[1]: found[names[1]]} if is_labels and len(names) == 2 else found
+            return {names[1]: found[names[1]]} if len(targets.classes) == 2 else found
         if not isinstance(prediction, RegressionPrediction):
             return {name: self._of_classes(prediction, label) for name, label in chosen.items()}
         thresholds = [chosen.get(name, 0.0) for name in targets.columns]
@@ -88,7 +85,7 @@ class Quantity:
         return dict(self.threshold)
 
     def _of_classes(self, prediction: Any, label: Any) -> Floats:
-        if self.above is None or not isinstance(prediction._mixture.likelihood, Ordinal):
+        if self.above is None or not prediction._mixture.likelihood.is_ordered:
             raise ValueError(
                 f"Got {self.option}={label!r} for the classes of "
                 f"{list(prediction._targets.columns)}; it needs a numeric target, or for `above` "
@@ -114,7 +111,7 @@ class Quantity:
 
             def of(components: Distribution) -> Tensor:
                 if self.above is None:
-                    return capped_mean(likelihood, components, encoded)
+                    return likelihood.capped_mean(components, encoded)
                 shape = components.batch_shape[1:] + components.event_shape
                 return 1 - likelihood.cdf(components, encoded.expand(shape))
 
@@ -144,11 +141,6 @@ def _by_name(names: list[Hashable], draws: Floats) -> dict[Hashable, Floats]:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
-
-
-def spaced(count: int, most: int) -> Tensor:
-    """Return at most `most` evenly spaced indices below `count`."""
-    return torch.linspace(0, count - 1, min(count, most)).long()
 
 
 def check_tail(

@@ -16,6 +16,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.analysis.probes import is_network
 from ppl_mlp.data.checks import Floats
@@ -84,7 +85,7 @@ def residual_structure(state: FitState) -> list[Structure]:
     batch, shares = batch.take(torch.from_numpy(first)), (weight / weight.mean())[:, None]
     if batch.rows < _FEWEST_ROWS:
         return []
-    draws = torch.linspace(0, state.draws - 1, min(state.draws, _DRAWS)).long()
+    draws = spaced(state.draws, _DRAWS)
     tasks = state.likelihood.parts(state.components(batch, draws))
     targets = batch.y.double().reshape(batch.rows, -1).chunk(len(tasks), dim=1)
     with unvalidated():

@@ -8,6 +8,7 @@ import pandas as pd
 import scipy  # It imports each subpackage when that is first used.
 from numpy.typing import ArrayLike
 
+from ppl_mlp._internal.batching import chunks, spaced
 from ppl_mlp.data.checks import Floats, select
 from ppl_mlp.prediction import (
     ClassPrediction,
@@ -28,6 +29,8 @@ _SAMPLES = 1000
 """CRPS and distances use this many samples a row: a heuristic that trades noise for time."""
 _BINS = 10
 """The calibration error uses this many equal bins: a heuristic that trades bias for noise."""
+_MOST_RANKED = 5000
+"""Concordance compares every pair of rows, so it uses at most this many."""
 
 
 def standard_error(values: Floats, weight: Floats | None = None) -> float:
@@ -81,6 +84,27 @@ def _mean(values: ArrayLike, weight: Floats | None) -> float:
 def _effective_rows(rows: int, weight: Floats | None) -> int:
     """Return Kish's effective sample size."""
     return rows if weight is None else round(weight.sum() ** 2 / np.square(weight).sum())
+
+
+def concordance(prediction: Prediction, y: pd.DataFrame) -> float | None:
+    """Return Harrell's C: of the pairs whose order is known, the share that is predicted right.
+
+    Rows are ranked by their median, which depends less on the unobserved tail than a mean does. A
+    tie counts as half, and a pair by the product of its weights. Without censoring it is None.
+    """
+    if prediction._batch.censored is None or not isinstance(prediction, RegressionPrediction):
+        return None
+    rows = spaced(len(y), _MOST_RANKED).numpy()
+    some, time = prediction._of_rows(rows), y.to_numpy(float)[rows, 0]
+    side, median = np.asarray(some._batch.censored), some.quantile(0.5)
+    weight = np.ones(len(rows)) if some._batch.weight is None else some._batch.weight.numpy()
+    right = total = 0.0
+    for part in chunks(len(rows), len(rows)):
+        is_earlier = (time[part, None] < time) | ((time[part, None] == time) & (side > 0))
+        pairs = (is_earlier & (side[part, None] <= 0) & (side >= 0)) * weight[part, None] * weight
+        right += (pairs * (1 + np.sign(median - median[part, None])) / 2).sum()
+        total += pairs.sum()
+    return float(right / total) if total else np.nan
 
 
 def choices(

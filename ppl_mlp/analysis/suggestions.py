@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.analysis.quantities import MEAN
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.targets import is_pseudo
 from ppl_mlp.prediction import Prediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.prediction.state import FitState
 
@@ -25,7 +24,7 @@ def suggest(state: FitState, candidates: Any, n: int, goal: str, seed: int) -> N
         raise ValueError(
             f"Got n={n!r}; expected a whole number from 1 to the {len(prediction)} candidates."
         )
-    if is_pseudo(state.encoding.targets):
+    if state.encoding.targets.is_pseudo:
         raise ValueError(
             'The hinge gives no probabilities to act on; use likelihood="categorical".'
         )

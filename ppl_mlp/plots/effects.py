@@ -11,7 +11,6 @@ from ppl_mlp._internal.warning import public
 from ppl_mlp.analysis.effects import compared, no_change, pair_of_means
 from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.data.columns import Categories
-from ppl_mlp.data.targets import Labels
 from ppl_mlp.plots.style import axes, colour_of, colours, encoding_of, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 
@@ -114,7 +113,7 @@ def describe(posterior: Posterior, quantity: Quantity) -> str:
     if (at := quantity.threshold) is not None:
         at = f"{at:g}" if isinstance(at, float) else literal(at, 24)
         return f"mean {target} up to {at}" if quantity.above is None else f"P({target} > {at})"
-    if isinstance(targets, Labels):
+    if targets.is_labels:
         classes = targets.classes
         return f"P({literal(classes[1], 16)})" if len(classes) == 2 else "probability"
     return f"mean {target}" if named else "mean prediction"

@@ -1,23 +1,19 @@
 """How a fit went: its chains in function space, and its optimiser's curve."""
 
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import scipy.stats
-import torch
 from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.analysis import arviz_compat
 from ppl_mlp.analysis.parameters import by_parameter, scalars
-from ppl_mlp.analysis.probes import AT_DATA, AWAY, NOISE, probe, total_weight
+from ppl_mlp.analysis.probes import AT_DATA, AWAY, in_units, probe
 from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.targets import Labels, is_pseudo
 from ppl_mlp.plots.style import Fits, axes, colour_of, colours, legend, literal, name_of, styled
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.prediction.state import FitState
 
 _BINS, _MOST_POINTS = 12, 400
 """These heuristic counts, of rank bins and of points on a curve, trade detail for legibility."""
@@ -77,47 +73,10 @@ def _worst(posterior: Posterior, quantity: str) -> tuple[Floats, str, str]:
         raise ValueError(unknown("quantity", quantity, found))
     r_hat = np.nan_to_num(arviz_compat.r_hat_and_ess(found[quantity].numpy())[0])
     worst = int(r_hat.argmax())
-    values, what = _in_units(state, quantity, worst, found[quantity][worst].numpy())
-    return values, what, f"{name_of(posterior)}: R-hat {r_hat[worst]:.2f}"
-
-
-def _in_units(state: FitState, quantity: str, index: int, values: Floats) -> tuple[Floats, str]:
-    """Put the trace at `index` of a `quantity` in the user's units, and name it in their words."""
-    outputs = list(_outputs(state))
-    if quantity in (AT_DATA, AWAY):
-        what, _, loc, scale = outputs[index % len(outputs)]
-        where = "at a training row" if quantity == AT_DATA else "away from the data"
-        return loc + scale * values, f"{what}\n{where}"
-    if quantity == NOISE:  # The trace is of the log variance.
-        _, name, _, scale = [each for each in outputs if each.target][index]
-        return scale * np.exp(values / 2), f"noise sd of {name}"
-    shift = float(state.log_jacobian(state.data).sum()) / total_weight(state)
-    return values + shift, "mean log likelihood of a row"
-
-
-class _Output(NamedTuple):
-    """One column of the function. A noisy number has the name of its `target`."""
-
-    what: str
-    target: str = ""
-    loc: float = 0.0
-    scale: float = 1.0
-
-
-def _outputs(state: FitState) -> Iterator[_Output]:
-    tasks = state.likelihood.parts(state.components(state.data.take(slice(1)), torch.tensor([0])))
-    parts = getattr(state.encoding.targets, "parts", [state.encoding.targets])
-    for (likelihood, distribution), own in zip(tasks, parts, strict=True):
-        if isinstance(own, Labels):  # Of two classes, the function may be the second's alone.
-            kind = "score" if is_pseudo(own) else "probability"
-            labels = own.classes[-likelihood.function(distribution).numel() :]
-            yield from (_Output(f"{kind} of {literal(label, 24)}") for label in labels)
-            continue
-        is_noisy = likelihood.has_noise(distribution)
-        for i, column in enumerate(own.columns):
-            name = literal(column, 24) if isinstance(column, str) else f"target {column}"
-            what = f"mean of {name}" if is_noisy else f"probability of {name}"
-            yield _Output(what, name if is_noisy else "", own.loc[i], own.scale[i])
+    values, what, name = in_units(state, quantity, worst, found[quantity][worst].numpy())
+    where = {AT_DATA: "\nat a training row", AWAY: "\naway from the data"}.get(quantity, "")
+    title = f"{name_of(posterior)}: R-hat {r_hat[worst]:.2f}"
+    return values, f"{what} of {literal(name, 24)}{where}", title
 
 
 def training(

@@ -16,7 +16,6 @@ from ppl_mlp.data.checks import Floats, Mask, as_frame, is_named, select
 from ppl_mlp.data.columns import Categories, Number
 from ppl_mlp.data.encoding import Encoding, Inputs
 from ppl_mlp.data.rows import SHIFTS, Rows
-from ppl_mlp.data.targets import Amounts, Counts, Positives
 from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction, TaskPrediction
@@ -147,7 +146,7 @@ def _draw_rows(
     if rows.trials is not None:  # A share cannot be moved along the logit, since it may be 0 or 1.
         observed = observed / rows.trials
     elif rows.offset is not None:
-        has_log_link = isinstance(encoding.targets, Counts | Positives | Amounts)
+        has_log_link = encoding.targets.is_amount
         observed = observed * np.exp(-rows.offset) if has_log_link else observed - rows.offset
     shown = _thinned(len(at))
     sides = np.zeros(len(shown)) if rows.censored is None else rows.censored[shown]

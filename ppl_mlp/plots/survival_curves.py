@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import public
 from ppl_mlp.analysis.checks.censoring import kaplan_meier
-from ppl_mlp.analysis.quantities import Quantity, spaced
+from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.data.checks import Floats, as_numbers, select
 from ppl_mlp.plots.style import axes, colour_of, colours, legend, literal, name_of

@@ -5,6 +5,7 @@ and Stern 1996). A check fails only if the gap is both beyond chance and large e
 """
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +13,13 @@ import pandas as pd
 from scipy.special import ndtri
 from torch import Tensor
 
-from ppl_mlp.analysis.checks.causes import likeliest_cause
-from ppl_mlp.analysis.checks.drift import drifts
+from ppl_mlp.analysis.checks.causes import drifts, likeliest_cause
 from ppl_mlp.analysis.checks.replicates import Column, replicate
 from ppl_mlp.analysis.checks.rows import CheckedRows
 from ppl_mlp.analysis.checks.statistics import OF_A_COLUMN, Cause, Statistic, correlation_between
 from ppl_mlp.findings import Finding
 from ppl_mlp.prediction.state import FitState
 
-_COLUMNS = ["observed", "expected", "lower", "upper", "passed"]
 _FEWEST_ROWS = 10
 _LEVEL = 0.002
 """The chance that a right model's gap passes for real. Several targets share it (Bonferroni)."""
@@ -29,10 +28,15 @@ _GRAVE = 4.0
 _OF_ONE_TARGET = ("likelihood", "exposure", "function")
 
 
-class Checks(NamedTuple):
-    table: pd.DataFrame
-    findings: dict[tuple[Cause, str | None], Finding]
-    """There is one for each cause and target that a failed check points to, the plainest first."""
+def no_checks() -> pd.DataFrame:
+    return pd.DataFrame(columns=_Result._fields).astype(float).astype({"passed": bool})
+
+
+@dataclass(frozen=True)
+class Checks:
+    table: pd.DataFrame = field(default_factory=no_checks)
+    findings: dict[tuple[Cause, str | None], Finding] = field(default_factory=dict)
+    """There is one for each cause and target that a failed check points to, largest gap first."""
     time: int | None = None
     """If the noise persists over time, this is the encoded input that is time, if any."""
 
@@ -41,20 +45,16 @@ class Checks(NamedTuple):
         return {cause for cause, _ in self.findings}
 
 
-def no_checks() -> pd.DataFrame:
-    return pd.DataFrame(columns=_COLUMNS).astype(float).astype({"passed": bool})
-
-
 def run_checks(state: FitState, chains: Tensor | slice = slice(None)) -> Checks:
     if state.data.rows < _FEWEST_ROWS or not state.likelihood.is_generative:
-        return Checks(no_checks(), {})
+        return Checks()
     rows = CheckedRows.of(state)
     try:
         columns = [
             each for each in replicate(state, rows, chains) if len(each.observed) >= _FEWEST_ROWS
         ]
     except (NotImplementedError, RuntimeError):  # Not every distribution can be sampled.
-        return Checks(no_checks(), {})
+        return Checks()
     with np.errstate(all="ignore"):
         each = [(s, c, c.name) for check in OF_A_COLUMN for c in columns for s in check(c)]
         each += [(statistic, columns[0], None) for statistic in correlation_between(columns)]
@@ -69,12 +69,12 @@ def run_checks(state: FitState, chains: Tensor | slice = slice(None)) -> Checks:
         key: min((finding for _, finding in own), key=lambda each: not each.is_grave)
         for key, own in sorted(failed.items(), key=lambda pair: -max(e for e, _ in pair[1]))
     }
-    checks = Checks(pd.DataFrame(table.values(), list(table)) if table else no_checks(), findings)
-    persists = "time" in checks.causes or any(drifts(column, state) for column in columns)
-    return checks._replace(time=rows.time if persists else None)
+    persists = ("time", None) in findings or any(drifts(column, state) for column in columns)
+    results = pd.DataFrame(table.values(), list(table)) if table else no_checks()
+    return Checks(results, findings, rows.time if persists else None)
 
 
-class _Row(NamedTuple):
+class _Result(NamedTuple):
     observed: float
     expected: float
     lower: float
@@ -88,13 +88,11 @@ class _Row(NamedTuple):
         return abs(self.observed - self.expected) / (abs(bound - self.expected) + 1e-300)
 
 
-def _judged(statistic: Statistic, level: float) -> _Row:
+def _judged(statistic: Statistic, level: float) -> _Result:
     """Replicates are too few for so small a `level`, so their central 95% is stretched to it."""
     stretch, observed = ndtri(level / 2) / ndtri(0.025), float(statistic.values[0])
-    points, is_share = (
-        np.quantile(statistic.values[1:], [0.025, 0.5, 0.975]),
-        statistic.form == ".0%",
-    )
+    points = np.quantile(statistic.values[1:], [0.025, 0.5, 0.975])
+    is_share = statistic.form == ".0%"
     if is_share:  # A share is nearer to Gaussian on the arcsine scale.
         points = np.arcsin(points.clip(0, 1) ** 0.5)
     points = points[1] + stretch * (points - points[1])
@@ -104,11 +102,11 @@ def _judged(statistic: Statistic, level: float) -> _Row:
     lower, upper = min(low, expected - statistic.below), max(high, expected + statistic.above)
     if is_share:
         lower, upper = max(lower, 0.0), min(upper, 1.0) + 1e-9
-    return _Row(observed, expected, lower, upper, not (observed < lower or observed > upper))
+    return _Result(observed, expected, lower, upper, not (observed < lower or observed > upper))
 
 
 def _finding(
-    name: str, statistic: Statistic, row: _Row, column: Column, state: FitState
+    name: str, statistic: Statistic, row: _Result, column: Column, state: FitState
 ) -> Finding:
     gap = row.observed - row.expected
     if statistic.cause == "repeats":

@@ -1,27 +1,25 @@
 """What a failed predictive check most likely means, and what to do about it."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from ppl_mlp.analysis.checks.replicates import Column
 from ppl_mlp.analysis.checks.statistics import Cause
-from ppl_mlp.models.likelihoods import (
-    LIKELIHOODS,
-    Binomial,
-    Gamma,
-    Hurdle,
-    Likelihood,
-    LocationScale,
-    MultivariateGaussian,
-    Tasks,
-)
+from ppl_mlp.models.likelihoods import LIKELIHOODS, Likelihood
+from ppl_mlp.models.likelihoods.hurdle import ZERO_HEAD
 from ppl_mlp.prediction.state import FitState
+
+_TIME = re.compile(r"time|date|year|quarter|month|week|day|hour|period|^t$", re.IGNORECASE)
+_NOTABLE, _STANDARD_ERRORS = 0.3, 3.0
+"""A lag-1 correlation counts if it exceeds both of these. They are heuristics."""
 
 
 def likeliest_cause(cause: Cause, column: Column, state: FitState) -> tuple[str, dict[str, Any]]:
     """Return the code of the finding on a failed check, and the figures that its remedy needs."""
-    y, own, network = column.observed, _own_likelihood(column, state), state.program.network
+    y, network = column.observed, state.program.network
+    own = None if network is None else network.resolved.likelihood.of_column(column.position)
     match cause:
         case "repeats" if (
             state.data.weight is None or state.encoding.rows.weight_type != "frequency"
@@ -35,14 +33,12 @@ def likeliest_cause(cause: Cause, column: Column, state: FitState) -> tuple[str,
             code = "wrong_likelihood" if is_sampled else "likelihood_or_method"
             return code, _other_likelihoods(column, own)
         case "exposure":
-            spares_zeros = (
-                isinstance(own, Hurdle) and own.link == "logit" and not _are_whole(column)
-            )
+            spares_zeros = own and ZERO_HEAD in own.heads(1) and not _are_whole(column)
             return "exposure_of_zeros" if spares_zeros else "exposure", {}
         case "time":
             return "serial_correlation", {}
         case "targets":
-            is_modelled = isinstance(state.likelihood, MultivariateGaussian)
+            is_modelled = state.likelihood.correlates_targets
             return "non_gaussian_targets" if is_modelled else "correlated_targets", {}
     others = _other_likelihoods(column, own) if column.kind == "number" else {}
     is_linear = network is not None and not network.depth
@@ -50,9 +46,12 @@ def likeliest_cause(cause: Cause, column: Column, state: FitState) -> tuple[str,
 
 
 def _other_likelihoods(column: Column, own: Likelihood | None) -> dict[str, Any]:
-    """List the likelihoods that suit the observed values, apart from the one that failed."""
+    """List the likelihoods that suit the observed values, apart from the one that failed.
+
+    That is `own`, or None for a user's function.
+    """
     y = column.observed
-    if isinstance(own, Binomial):
+    if own and own.takes_trials:
         return {"options": (), "hints": ("dependent trials",)}
     has_precision = column.rows.batch.precision is not None
     if y.min() < 0 or (column.rows.censored < 0).any() or has_precision:
@@ -74,30 +73,39 @@ def _other_likelihoods(column: Column, own: Likelihood | None) -> dict[str, Any]
         return {"options": names, "hints": ("own model",)}
     options = [f'"{name}"' for name in names if name != LIKELIHOODS.name_of(own)]
     if "negative_binomial" in names:
-        options = [each.replace('"hurdle"', _hurdle("negative_binomial")) for each in options]
-    if isinstance(own, Hurdle) and not options:
-        options = [_hurdle("log_normal" if isinstance(own.base, Gamma) else "gamma", own.link)]
+        of_counts = 'likelihoods.Hurdle("negative_binomial")'
+        options = [of_counts if each == '"hurdle"' else each for each in options]
+    if not options:  # Only a hurdle would do, and it was one.
+        base = "log_normal" if LIKELIHOODS.name_of(own.inner) == "gamma" else "gamma"
+        link = "" if ZERO_HEAD in own.heads(1) else ', link="poisson"'
+        options = [f'likelihoods.Hurdle("{base}"{link})']
     has_offset = column.rows.batch.offset is not None
-    hints = ["exposure"] if isinstance(own, LocationScale) and has_offset and y.min() >= 0 else []
+    hints = ["exposure"] if own.link_name == "identity" and has_offset and y.min() >= 0 else []
     hints += ["trials"] if "negative_binomial" in names else []
     return {"options": options, "hints": hints, "target": column.name}
-
-
-def _hurdle(base: str, link: str = "logit") -> str:
-    return f'likelihoods.Hurdle("{base}"' + (")" if link == "logit" else f', link="{link}")')
 
 
 def _are_whole(column: Column) -> bool:
     return np.allclose(column.observed, column.observed.round(), rtol=0, atol=1e-3)
 
 
-def _own_likelihood(column: Column, state: FitState) -> Likelihood | None:
-    """Return the likelihood of this column, or None for a user's function."""
-    if state.program.network is None:
-        return None
-    own = state.program.network.resolved.likelihood
-    if isinstance(own, Tasks):
-        return LIKELIHOODS.parse(
-            own.likelihoods[list(map(str, own.columns)).index(str(column.name))]
-        )
-    return own
+def drifts(column: Column, state: FitState) -> bool:
+    """Say whether the targets are serially correlated around a linear function of the inputs.
+
+    A network can follow such a drift, so no check fails, and yet its forecasts go wrong.
+    """
+    rows, kept = column.rows, column.without_copies
+    if column.kind != "number" or rows.time is None or not _is_time(column, rows.time, state):
+        return False
+    x, y = rows.batch.x.double().numpy()[kept], column.observed[kept]
+    x = np.column_stack([np.ones(len(x)), x if x.shape[1] < len(x) / 3 else x[:, rows.time]])
+    errors = y - x @ np.linalg.lstsq(x, y)[0]
+    bound = max(_NOTABLE, _STANDARD_ERRORS / len(y) ** 0.5)
+    return bool(errors[1:] @ errors[:-1] > bound * errors @ errors)
+
+
+def _is_time(column: Column, time: int, state: FitState) -> bool:
+    """Any sorted input rises from row to row. Time is a date, is named so, or counts the rows."""
+    span = 0 if state.extent is None else state.extent.high[time] - state.extent.low[time]
+    is_named = _TIME.search(str(state.encoding.inputs.names[time])) is not None
+    return column.rows.dated or is_named or span == state.data.rows - 1

@@ -5,8 +5,7 @@ Arrays of values are ``(1 + replicates, rows)``, with the observed values first.
 
 import numpy as np
 
-from ppl_mlp.analysis.checks.rows import Mask
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
 
 
 def kaplan_meier(values: Floats, is_event: Mask, weight: Floats) -> tuple[Floats, Floats]:

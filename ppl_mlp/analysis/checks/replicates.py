@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal import limits
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.analysis.checks.censoring import censored_alike, filled_in
 from ppl_mlp.analysis.checks.rows import CheckedRows, Mask
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.repeats import Indices
-from ppl_mlp.data.targets import Indicators, Labels, Numbers, SoftLabels, TaskColumns
-from ppl_mlp.models.likelihoods import Tasks
 from ppl_mlp.prediction.state import FitState
+
+Kind = Literal["number", "class", "share"]
 
 _REPLICATES, _DRAWS_IF_WIDE, _FEWEST_FOR_LOO = 200, 25, 20
 _STABLE_SHARE = 0.5
@@ -36,14 +37,16 @@ class Column:
         values: ``(1 + replicates, rows)``, in the user's units. The observed values come first.
         left_out: Whether the replicates allow for the fit having seen each row.
         floored: Whether the fit's predictions take a negative replicate for a 0.
+        position: Its place among the target columns.
     """
 
     name: str | None
-    kind: Literal["number", "class", "share"]
+    kind: Kind
     values: Floats
     rows: CheckedRows
     left_out: bool
     floored: bool = False
+    position: int = 0
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     @property
@@ -118,7 +121,7 @@ def replicate(
     """Simulate each row again, from draws that are weighted as if the fit had not seen it."""
     most = _DRAWS_IF_WIDE if limits.is_wide(state.program.dim) else _REPLICATES
     draws = torch.arange(state.draws).reshape(state.approximation.shape)[chains].flatten()
-    draws = draws[torch.linspace(0, len(draws) - 1, min(len(draws), most)).long()]
+    draws = draws[spaced(len(draws), most)]
     batch = rows.batch.to(torch.float64)
     components, repeats = state.components(rows.batch, draws), math.ceil(_REPLICATES / len(draws))
     with isolated(0), unvalidated():
@@ -153,31 +156,28 @@ def _resampled(log_ratios: Tensor) -> tuple[Tensor, Tensor]:
 def _columns(state: FitState, values: Floats, rows: CheckedRows, left_out: bool) -> list[Column]:
     """Split ``(1 + replicates, rows, columns)`` by target, and decode each."""
     targets = state.encoding.targets
-    if isinstance(targets, SoftLabels) and values.shape[2] > 1:
+    if targets.is_soft and values.shape[2] > 1:
         likeliest = values[1:].mean(0).argmax(1)
         return [
             Column(None, "share", values[:, np.arange(len(likeliest)), likeliest], rows, left_out)
         ]
     found, span = [], (state.extent and state.extent.targets) or (-np.inf, np.inf)
-    for i, label in enumerate(targets.columns):
-        part, j = (targets.parts[i], 0) if isinstance(targets, TaskColumns) else (targets, i)
+    for i, (part, j) in enumerate(targets.by_column):
         present = ~np.isnan(values[0, :, i])
-        own, kind = values[:, present, i], "class"
-        if isinstance(part, Numbers) and not isinstance(part, Indicators):
+        own = values[:, present, i]
+        kind: Kind = "class"
+        if part.is_numeric:
             own, kind = own * part.scale[j] + part.loc[j], "number"
             # Single precision has blurred the observed values, and an exact 0 matters.
             near_zero = np.abs(own[0]) < 1e-6 * abs(part.loc[j])
             own[0, near_zero] = np.clip(0.0, *span)
-        elif isinstance(part, Labels) and len(part.classes) > 2:
+        elif len(part.classes) > 2:
             # Half the replicates name the likeliest class, so that no replicate favours itself.
             counts = [(own[1::2] == k).sum(0) for k in range(len(part.classes))]
             own = (np.vstack([own[:1], own[2::2]]) == np.argmax(counts, axis=0)).astype(float)
         elif (own[0] != own[0].round()).any():
             kind = "share"
-        name = str(label) if len(targets.columns) > 1 else None
-        of_part = (
-            state.likelihood[label] if isinstance(state.likelihood, Tasks) else state.likelihood
-        )
-        floored = bool(np.broadcast_to(of_part.floored, len(part.columns))[j])
-        found.append(Column(name, kind, own, rows.take(present), left_out, floored))  # type: ignore[arg-type]
+        name = str(targets.columns[i]) if len(targets.columns) > 1 else None
+        floored = bool(np.broadcast_to(state.likelihood.of_column(i).floored, len(part.columns))[j])
+        found.append(Column(name, kind, own, rows.take(present), left_out, floored, i))
     return found

@@ -5,15 +5,12 @@ from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.columns import Dates
 from ppl_mlp.data.repeats import Indices, merged, row_codes
 from ppl_mlp.data.rows import Rows
 from ppl_mlp.prediction.state import FitState
-
-Mask = NDArray[np.bool_]
 
 _MOST_ROWS, _STRETCHES = 2000, 40
 """A longer table is sampled in stretches of consecutive rows, which keep any serial correlation."""
@@ -108,7 +105,7 @@ def _time_order(state: FitState) -> tuple[int | None, bool, Indices]:
 def _is_sorted(y: Floats, inputs: Indices) -> bool:
     """Say whether each of a few values comes in one run, or nearly all changes go one way.
 
-    The latter may hold only within runs of equal `inputs`, as in a table sorted by every column.
+    A table that is sorted by every column has them go one way only within runs of equal `inputs`.
     """
     y, inputs = y[~np.isnan(y)], inputs[~np.isnan(y)]
     moves = np.sign(np.diff(y))

@@ -13,8 +13,7 @@ import numpy as np
 
 from ppl_mlp.analysis.checks.censoring import kaplan_meier
 from ppl_mlp.analysis.checks.replicates import Column
-from ppl_mlp.analysis.checks.rows import Mask
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.data.checks import Floats, Mask
 
 Cause = Literal["repeats", "likelihood", "exposure", "time", "function", "targets"]
 
@@ -22,7 +21,7 @@ _ALL: tuple[str, Mask | slice] = "", slice(None)
 _FEWEST_TO_SPLIT = 45
 """With fewer rows, a third of them says too little."""
 _REPETITION = 1.75
-"""If each input counts so many times, 90% bands that take the copies for evidence hold 79%."""
+"""If each input appears this often, 90% intervals that treat copies as evidence cover 79%."""
 
 
 class Statistic(NamedTuple):
