@@ -48,7 +48,7 @@ _FAR_APART = 2.0
 _SUPPORT_ROWS, _SUPPORT_DRAWS = 5000, 50
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False)
 class Diagnosis:
     """A `verdict` and its reasons. Figures that do not apply to the method are None.
 
@@ -78,15 +78,8 @@ class Diagnosis:
     checks: pd.DataFrame = field(default_factory=no_checks)
     _health: Health | FitState | None = field(default=None, repr=False)
     time: int | None = None
-    """If the noise persists over time, this is the encoded input that is time, if any."""
+    """If the noise is serially correlated, this is the index of the encoded input that is time."""
     _of_parameters: bool = False
-
-    def __init__(self, *old: Any, verdict: Any = None, findings: Any = (), **given: Any) -> None:
-        # Until the last callers that pass `verdict`, `findings` or `notes` have moved.
-        if (notes := given.pop("notes", None)) is not None:
-            faults = [each for each in given.get("records", ()) if each.severity != "note"]
-            given["records"] = (*faults, *(Finding.note("verbatim", text=each) for each in notes))
-        vars(self).update({"checks": no_checks()} | given)
 
     @classmethod
     def of(cls, approximation: Approximation, found: Iterable[Finding], **figures: Any) -> Self:
@@ -98,7 +91,12 @@ class Diagnosis:
             *(Finding.note("verbatim", text=each) for each in approximation.notes),
             *(Finding.note("tempered", option=k, value=v) for k, v in tempering.items() if v != 1),
         )
-        return cls(records=records, **_sampler_figures(stats_of(approximation)), **figures)
+        stats = stats_of(approximation)
+        if (diverging := stats.get("steps_undone", stats.get("diverging"))) is not None:
+            figures["divergences"] = int(diverging.sum())
+        if (saturated := stats.get("reached_max_treedepth")) is not None:
+            figures["depth_saturation"] = float(saturated.float().mean())
+        return cls(records, **figures)
 
     def adding(self, *more: Finding) -> Self:
         """Return this diagnosis with `more` findings."""
@@ -108,10 +106,9 @@ class Diagnosis:
         """Return this diagnosis for the same fit with so many `draws`, and warn if they are few."""
         found = [Finding.note("thinned", draws=draws, error=draws**-0.5)]
         if draws < ENOUGH:
-            found += [
-                Finding.fault("few_draws", enough=ENOUGH, for_new_levels=DRAWS_FOR_NEW_LEVELS)
-            ]
-            show(found[-1])
+            too_few = Finding.fault("few_draws", enough=ENOUGH, for_new_levels=DRAWS_FOR_NEW_LEVELS)
+            show(too_few)
+            found.append(too_few)
         kept = (each for each in self.records if each.code not in ("thinned", "few_draws"))
         # Measuring `health` now lets go of the state that holds every draw.
         return replace(self, records=(*kept, *found), _health=self.health)
@@ -163,7 +160,7 @@ class Diagnosis:
         return health if health and health.findings else None
 
     def _doubt(self, affected: Affects) -> Verdict | None:
-        """What is in doubt near the data is so away from them too, where even a note counts."""
+        """A doubt of predictions extends to the bands. Away from the data, a note is one too."""
         reach = get_args(Affects).index
         doubts = [
             each for each in self.records if each.severity != "note" or each.affects == "away"
@@ -171,7 +168,7 @@ class Diagnosis:
         return _verdict_on([each for each in doubts if reach(each.affects) >= reach(affected)])
 
     def _doubts_in_words(self) -> list[str]:
-        """Say apart what holds for predictions, and for the bands near the data and away."""
+        """Give separate verdicts on predictions, and on the bands near the data and away."""
         bands = "untested" if self.table is None else "no fault found"
         clear = {"predictions": "no fault found", "bands": bands, "away": "they rest on the prior"}
         lines = [f"{name}: {self._doubt(key) or clear[key]}." for key, name in _AFFECTED.items()]
@@ -254,15 +251,6 @@ def remedies_of(method: Method | None) -> Remedies:
 
 def stats_of(approximation: Approximation) -> Mapping[str, Tensor]:
     return approximation.stats if isinstance(approximation, Draws) else {}
-
-
-def _sampler_figures(stats: Mapping[str, Tensor]) -> dict[str, Any]:
-    diverging = stats.get("steps_undone", stats.get("diverging"))
-    saturated = stats.get("reached_max_treedepth")
-    return {
-        "divergences": None if diverging is None else int(diverging.sum()),
-        "depth_saturation": None if saturated is None else float(saturated.float().mean()),
-    }
 
 
 def _verdict_on(doubts: list[Finding]) -> Verdict | None:

@@ -34,7 +34,7 @@ _STEP = 5e-4
 _HEAP, _FEWEST_HEAPED = 0.2, 10
 """A column is heaped if one value has more than this share and number of rows: a heuristic."""
 _OVERWHELMING = 5.0
-"""A learned scale shrinks an effect of z sds by about 1 / z sds: here, by a fifth of one."""
+"""A learned scale shrinks an effect of z sds by about 1 / z sds, which is negligible from 5."""
 
 SCALES = {
     "difference": "{b} - {a}",

@@ -1,4 +1,4 @@
-"""The known-truth check: how often a method's bands hold a function that is known to be true.
+"""The known-truth check: how often a method's credible bands cover a known function.
 
 It is a relative of posterior simulation-based calibration (Sailynoja et al. 2025).
 """
@@ -43,7 +43,7 @@ class Check:
     """The result of `Posterior.check`. Print it.
 
     Attributes:
-        coverage: The share of rows at which the central 90% band of the function held the truth.
+        coverage: The share of rows at which the central 90% band of the function covered the truth.
         coverage_se: Its standard error over the trials; NaN for a single one.
         verdict: ``"good"`` from a coverage of 80%. Below that it is ``"rough"``, and below 60%
             ``"unreliable"``; but ``"unchecked"`` if the trials are too few to tell it from 90%.
@@ -106,7 +106,7 @@ def verdict_of(coverage: float, error: float) -> Verdict:
 def draw_truths(source: FitState, batch: Rows, trials: int, seed: int) -> list[Truth]:
     """Take draws of `source`, spread over its chains, as true functions of the rows in `batch`.
 
-    A network's draws are moved outside the model. A parametric model is taken at its word.
+    A network's draws are moved outside the model. A parametric model's are used as they are.
     """
     encoding, truths = source.encoding.targets, []
     with isolated(seed), unvalidated():

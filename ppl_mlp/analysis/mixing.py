@@ -25,7 +25,7 @@ _NOTABLE_R_HAT, _USABLE_R_HAT = 1.05, 2.0
 _APART_R_HAT = 1.5
 """Above this R-hat a network's bands are mostly the spread between its chains."""
 _ENOUGH_CHAINS, _GOOD_SHIFT = 8, 0.4
-"""Fewer chains give too narrow bands if another seed would move them by so many epistemic sds."""
+"""With fewer chains, bands are too narrow if another seed would shift them by 0.4 sds."""
 _MOVING_R_HAT, _NOTABLE_GAIN = 1.2, 0.1
 """Chains are still converging if their second halves fit better by this many nats a row."""
 _STUCK_NOISY, _STUCK_CLASSES = 0.7, 0.15
@@ -39,9 +39,12 @@ _INTERPOLATING = 2 / 3
 """Above this leverage a chain fits the noise, so its close fit says nothing of new rows."""
 _GOOD_DIVERGENCES, _USABLE_DIVERGENCES = 0.01, 0.1
 _NEARLY_LINEAR, _MOST_INPUTS = 1.55, 10
-"""A network is nearly linear below this many times a linear model's parameters, for ten inputs."""
+"""A network is nearly linear if its effective parameters are under 1.55 times a linear model's.
+
+That model has the same inputs, up to ten.
+"""
 _FEW_ROWS, _CLEAR_IN_FEW, _CLEAR_IN_MANY = 120, 8.0, 1.5
-"""Such a fit is believed if its predictions vary by so many epistemic sds over the rows."""
+"""Such a fit has a clear signal if its mean varies by 8 epistemic sds, or over 120 rows by 1.5."""
 
 
 class SeedEffect(NamedTuple):
@@ -54,7 +57,7 @@ class SeedEffect(NamedTuple):
 
     @classmethod
     def of(cls, probes: Probes, where: str = AT_DATA) -> "SeedEffect":
-        """Take the median training row, or the worst tenth of rows away, which differ widely."""
+        """Take the median over training rows. Rows away differ widely, so take their 90% point."""
         traces, level = probes.traces[where], 0.5 if where == AT_DATA else 0.9
         pieces = -(-4 // traces.shape[1])  # Fewer than four chains are cut into stretches.
         traces = traces[..., : traces.shape[2] // pieces * pieces].unflatten(2, (pieces, -1))

@@ -23,12 +23,12 @@ from ppl_mlp.prediction.state import FitState
 AT_DATA, AWAY, LOG_LIKELIHOOD, NOISE = "at the data", "away from it", "log likelihood", "noise"
 
 _AT_DATA, _AWAY = 24, 12
-"""Every draw is traced at so many training rows, and rows in their gaps or beyond their edges."""
+"""Every draw is traced at 24 training rows, and at 12 rows in gaps or beyond the edges."""
 _ROWS, _DRAWS = 200, 160
 """The fit to the data takes more rows and fewer draws. All these trade precision for time."""
 _MEDIAN_CHI_SQUARED = 0.455
 _COLLAPSED, _CLEAR_SIGNAL = 0.005, 2.0
-"""A collapsed fit explains less of the targets' variance, and varies by fewer epistemic sds."""
+"""A collapsed fit explains under 0.5% of the variance, and varies by under 2 epistemic sds."""
 
 
 class Probes(NamedTuple):

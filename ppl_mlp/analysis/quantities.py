@@ -159,7 +159,7 @@ def check_tail(
         (at,) = quantity._thresholds(prediction).values()
         upper = value(Quantity(above=high)) * (at > high)
         lower = (1 - value(Quantity(above=low))) * (at < low)
-    else:  # Each tail's part in the mean, against the part of the observed range.
+    else:  # Compare each tail's contribution to the mean with that of the observed range.
         within, shortfall = value(Quantity(cap=high)), low - value(Quantity(cap=low))
         upper = (value(quantity) - within) / max(within + shortfall - low, 1e-300)
         lower = shortfall / max(high - within - shortfall, 1e-300)

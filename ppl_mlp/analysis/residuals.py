@@ -34,7 +34,7 @@ _BINS, _FREQUENCIES, _OVERSAMPLING = 512, 64, 4
 """The periodogram bins an input's range, and looks for up to 64 cycles across it."""
 _SUSPECT_P, _CERTAIN_P, _LEAST_SHARE = 0.02, 0.001, 0.1
 _GOOD_RATIO, _USABLE_RATIO = 1.25, 1.8
-"""An error of so many epistemic sds leaves about 80% and 60% of rows within a 90% band."""
+"""With errors of 1.25 and 1.8 epistemic sds, a 90% band covers about 80% and 60% of rows."""
 
 
 class Structure(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,9 @@ from ppl_mlp.analysis.scores import standard_error
 from ppl_mlp.comparison.figures import Distances, Figures, Scores
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.data.checks import Floats
+from ppl_mlp.findings import Verdict
 
 F = TypeVar("F", Figures, Scores, Distances)
-
-_GRAVITY = ("good", "unchecked", "rough", "unreliable")
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ def _pooled(fits: Sequence[Entry], design: Design) -> Entry:
     if failures := [entry for entry in fits if entry.error]:
         error = f"{failures[0].error} (in {len(failures)} of {len(fits)} splits)"
         return replace(failures[0], error=error)
-    worst = max(fits, key=lambda entry: _GRAVITY.index(entry.diagnosed))
+    worst = max(fits, key=lambda entry: get_args(Verdict).index(entry.diagnosed))
     each = [entry.figures for entry in fits]
     scores = {t: [f.scores.get(t, Scores()) for f in each] for own in each for t in own.scores}
     distances = {

@@ -13,7 +13,7 @@ from ppl_mlp.findings import Finding
 _SIGNIFICANCE = 0.01
 """A fit is overconfident below this p-value, a conventional level that keeps false alarms rare."""
 ALIKE = 0.75
-"""Epistemic sds are alike if the smaller is this share of the larger: 90% bands then hold 78%."""
+"""Epistemic sds are alike if the smaller is this share of the larger: 90% bands then cover 78%."""
 _NARROW = 0.5
 """Below this share they differ grossly, and even away from the data. It is a heuristic."""
 _LARGEST_SHIFT = 0.3

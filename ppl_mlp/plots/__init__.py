@@ -4,8 +4,7 @@ A method has one colour in all of them. Where several fits go in one picture, pa
 ``{label: posterior}``, such as a comparison's `posteriors`.
 """
 
-from ppl_mlp.plots.effects import contrast, effect, importance
-from ppl_mlp.plots.explanations import coefficients, contributions
+from ppl_mlp.plots.effects import coefficients, contrast, contributions, effect, importance
 from ppl_mlp.plots.fitting import ranks, traces, training
 from ppl_mlp.plots.model_checks import checks
 from ppl_mlp.plots.parameters import relevance, signal_to_noise, weights

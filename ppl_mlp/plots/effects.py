@@ -1,4 +1,4 @@
-"""What a fit says of a column."""
+"""A fit's conclusions: each column's effect, coefficient, importance and contributions."""
 
 from collections.abc import Hashable
 from typing import Any, Literal
@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import public
+from ppl_mlp.analysis.coefficients import tabulated, terms
 from ppl_mlp.analysis.effects import compared, no_change, pair_of_means
 from ppl_mlp.analysis.quantities import Quantity
 from ppl_mlp.data.columns import Categories
@@ -51,7 +53,7 @@ def effect(
             ax.fill_between(at, curve["lower"], curve["upper"], color=colour, alpha=0.3, lw=0)
             ax.plot(at, curve["mean"], color=colour, label=label)
             ax.tick_params(axis="x", labelrotation=30 if at.dtype.kind == "M" else 0)
-    ylabel = f"{describe(posterior, Quantity(above, cap))}, {level:.0%} interval"
+    ylabel = f"{_describe(posterior, Quantity(above, cap))}, {level:.0%} interval"
     ax.set(xlabel=literal(column), ylabel=ylabel, title=name_of(posterior))
     return legend(ax) if several else ax
 
@@ -83,7 +85,7 @@ def contrast(
     ax.axvline(null, color="k", linewidth=0.7)
     change = f"{literal(column, 20)} from {literal(a, 14)} to {literal(b, 14)}"
     kind = f"{scale.replace('_', ' ')} of" if null else "change in"
-    xlabel = f"{kind} {describe(posterior, quantity)}, for {change}"
+    xlabel = f"{kind} {_describe(posterior, quantity)}, for {change}"
     ax.set(xlabel=xlabel, ylabel="draws", title=name_of(posterior))
     return legend(ax)
 
@@ -105,7 +107,93 @@ def bars(posterior: Posterior, found: pd.DataFrame, ax: Axes | None) -> Axes:
     return ax
 
 
-def describe(posterior: Posterior, quantity: Quantity) -> str:
+def coefficients(posterior: Posterior, *, level: float = 0.9, ax: Axes | None = None) -> Axes:
+    """Plot the linear terms and the categories' sds of `Posterior.coefficients`, against 0."""
+    shown = [term for term in terms(posterior._of_table) if term.kind != "likelihood"]
+    if not shown:
+        raise ValueError("This fit has no coefficient to plot. Fit MLP(linear=[...]).")
+    found, ax, colour = tabulated(shown, level), axes(ax), colour_of(posterior)
+    labels = [
+        literal(term.name, 26)
+        + (f" [{literal(term.output, 16)}]" if found.index.nlevels > 1 else "")
+        + (", sd between levels" if term.kind == "category" else "")
+        for term in shown
+    ]
+    places = np.arange(len(found))
+    ax.hlines(places, found["lower"], found["upper"], color=colour)
+    ax.plot(found["mean"], places, "o", color=colour)
+    return _against_zero(
+        ax, posterior, labels, f"coefficient on the link's scale, {level:.0%} interval"
+    )
+
+
+@public
+def contributions(
+    posterior: Posterior,
+    X: Any,
+    background: Any,
+    *,
+    output: Hashable | None = None,
+    most: int = 15,
+    ax: Axes | None = None,
+    **options: Any,
+) -> Axes:
+    """Plot the `most` largest of `Posterior.contributions`, which `options` are passed to.
+
+    One row gets bars. Several get a point each, coloured by the rank of a number's value.
+
+    Args:
+        output: The target or class to show, if there are several. By default it is the first.
+    """
+    found: Any = posterior.contributions(X, background, **options)
+    what = _describe(posterior, Quantity(options.get("above"), options.get("cap")))
+    if found.columns.nlevels > 1:
+        outputs = found.columns.unique(0)
+        if (output := outputs[0] if output is None else output) not in outputs:
+            raise ValueError(unknown("output", output, outputs))
+        found, what = found[output], f"{what} of {literal(output, 16)}"
+    names = found.abs().mean().sort_values(ascending=False, kind="stable").index[:most]
+    inputs, ax = encoding_of(posterior).inputs, axes(ax)
+    cells = dict(inputs.table(X).items()) | inputs.read(X)
+    labels = [literal(name, 26) for name in names]
+    if len(found) == 1:
+        ax.barh(range(len(names)), found[names].iloc[0], color=colour_of(posterior))
+        values = [cells[name].iloc[0] for name in names]
+        texts = [f"{each:.4g}" if isinstance(each, float) else each for each in values]
+        labels = [f"{k} = {literal(text, 14)}" for k, text in zip(labels, texts, strict=True)]
+    else:
+        _points(ax, found[names], cells)
+    return _against_zero(ax, posterior, labels, f"contribution to {what}")
+
+
+def _against_zero(ax: Axes, posterior: Posterior, labels: list[str], xlabel: str) -> Axes:
+    """Finish a picture that has one row for each label, from the top down."""
+    ax.axvline(0, color="k", linewidth=0.7)
+    ax.set_yticks(range(len(labels)), labels)
+    ax.set(xlabel=xlabel, ylim=(len(labels) - 0.5, -0.5), title=name_of(posterior))
+    return ax
+
+
+def _points(ax: Axes, found: pd.DataFrame, cells: dict[Hashable, pd.Series]) -> None:
+    """Draw labels and missing cells in grey, since they have no rank."""
+    ranks = np.full(found.T.shape, np.nan)
+    for i, name in enumerate(found):
+        if cells[name].dtype.kind in "biufmM":
+            rank = pd.Series(cells[name].rank().to_numpy(float, na_value=np.nan))
+            ranks[i] = (rank - rank.min()) / (rank.max() - rank.min() or 1)
+    values, is_ranked = found.to_numpy().T, ~np.isnan(ranks)
+    jitter = np.random.default_rng(0).uniform(-0.3, 0.3, values.shape)
+    places = np.arange(len(values))[:, None] + jitter
+    style: Any = {"s": 9, "linewidths": 0, "rasterized": True}
+    ax.scatter(values[~is_ranked], places[~is_ranked], color="#999999", **style)
+    if is_ranked.any():
+        points = ax.scatter(values[is_ranked], places[is_ranked], c=ranks[is_ranked], **style)
+        points.set(cmap="viridis", clim=(0, 1))
+        bar = ax.figure.colorbar(points, ax=ax, label="the column's value")
+        bar.set_ticks([0, 1], labels=["low", "high"])
+
+
+def _describe(posterior: Posterior, quantity: Quantity) -> str:
     """Name the `quantity` for an axis."""
     targets = encoding_of(posterior).targets
     named = len(targets.columns) == 1 and isinstance(targets.columns[0], str)

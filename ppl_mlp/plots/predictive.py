@@ -24,7 +24,7 @@ from ppl_mlp.prediction.base import tails
 _ALONG, _ACROSS, _MOST_POINTS = 200, 60, 2000
 """The grid points of a band and of a surface's side, and the rows drawn: detail against time."""
 _MARGIN, _MOST_GRADES = 0.1, 12
-"""The usual margin of a band. Whole numbers within so narrow a range are grades, and get none."""
+"""The default margin. Whole numbers that span at most 12 are taken for grades, and get none."""
 
 
 @public
@@ -90,9 +90,8 @@ def bands(
     at = table[name].to_numpy()
     if as_points:
         codes = pd.Index(grid).get_indexer(pd.Index(at))
-        at = np.where(codes < 0, np.nan, codes) + np.random.default_rng(0).uniform(
-            -0.15, 0.15, len(at)
-        )
+        jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(at))
+        at = np.where(codes < 0, np.nan, codes) + jitter
         ax.use_sticky_edges = False
         ax.set_xticks(
             places, [literal(f"{v:.4g}" if isinstance(v, float) else v, 14) for v in grid]

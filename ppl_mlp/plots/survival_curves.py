@@ -55,9 +55,7 @@ def survival(
         raise ValueError(f"y has {len(times)} rows, but X has {len(prediction)}.")
     rows = prediction._batch
     side = np.zeros(len(times)) if rows.censored is None else rows.censored.numpy()
-    weight = np.ones(len(times))
-    if rows.weight is not None:
-        weight = rows.weight.numpy() * state.encoding.rows.weight_unit
+    weight = np.ones(len(times)) if rows.weight is None else rows.weight.numpy()
     if (side < 0).any():
         raise ValueError("Some rows are censored from below (-1); Kaplan-Meier takes only 0 and 1.")
     groups, ax = _groups(state.encoding.inputs.table(X), by, weight > 0), axes(ax)

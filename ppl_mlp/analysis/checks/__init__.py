@@ -22,9 +22,9 @@ from ppl_mlp.prediction.state import FitState
 
 _FEWEST_ROWS = 10
 _LEVEL = 0.002
-"""The chance that a right model's gap passes for real. Several targets share it (Bonferroni)."""
+"""Each check's false alarm rate. It is divided among several targets (Bonferroni)."""
 _GRAVE = 4.0
-"""A gap of this many tolerances, or as many repeats of each row, makes the fit unreliable."""
+"""A gap of this many tolerances, or this many repeats of each row, makes the fit unreliable."""
 _OF_ONE_TARGET = ("likelihood", "exposure", "function")
 
 
@@ -38,7 +38,7 @@ class Checks:
     findings: dict[tuple[Cause, str | None], Finding] = field(default_factory=dict)
     """There is one for each cause and target that a failed check points to, largest gap first."""
     time: int | None = None
-    """If the noise persists over time, this is the encoded input that is time, if any."""
+    """If the noise is serially correlated, this is the index of the encoded input that is time."""
 
     @property
     def causes(self) -> set[Cause]:
@@ -89,7 +89,7 @@ class _Result(NamedTuple):
 
 
 def _judged(statistic: Statistic, level: float) -> _Result:
-    """Replicates are too few for so small a `level`, so their central 95% is stretched to it."""
+    """There are too few replicates for so small a `level`, so extrapolate their central 95%."""
     stretch, observed = ndtri(level / 2) / ndtri(0.025), float(statistic.values[0])
     points = np.quantile(statistic.values[1:], [0.025, 0.5, 0.975])
     is_share = statistic.form == ".0%"

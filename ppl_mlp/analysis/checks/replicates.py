@@ -14,7 +14,7 @@ from ppl_mlp._internal import limits
 from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.analysis.checks.censoring import censored_alike, filled_in
-from ppl_mlp.analysis.checks.rows import CheckedRows, Mask
+from ppl_mlp.analysis.checks.rows import CheckedRows
 from ppl_mlp.data.checks import Floats, Mask
 from ppl_mlp.data.repeats import Indices
 from ppl_mlp.prediction.state import FitState
@@ -32,8 +32,8 @@ class Column:
 
     Attributes:
         name: The column's name if there are several, and else None.
-        kind: A class is coded 1 or 0: of two, whether it is the second, and of more, whether it is
-            the likeliest. A share is the observed probability of that.
+        kind: A "class" is coded 1 or 0. With two classes, 1 is the second; with more, it is the
+            likeliest. A "share" is the observed probability of that class.
         values: ``(1 + replicates, rows)``, in the user's units. The observed values come first.
         left_out: Whether the replicates allow for the fit having seen each row.
         floored: Whether the fit's predictions take a negative replicate for a 0.

@@ -18,12 +18,12 @@ _MOST_ROWS, _STRETCHES = 2000, 40
 
 @dataclass(frozen=True, eq=False)
 class CheckedRows:
-    """Some training rows. One whose frequency is 3 appears three times, as far as there is room.
+    """Some training rows. One with a frequency weight of 3 appears three times, if it fits.
 
     Attributes:
         batch: The rows as the model sees them.
         places: Each one's position among the training rows.
-        weight: What each one counts for.
+        weight: Each one's share of its training row's weight.
         inputs: A code for each one's inputs, which is equal where they repeat.
         agreement: Among the pairs of training rows that have each one's inputs, the share whose
             targets are identical. It is NaN if the inputs do not repeat.

@@ -19,7 +19,7 @@ Cause = Literal["repeats", "likelihood", "exposure", "time", "function", "target
 
 _ALL: tuple[str, Mask | slice] = "", slice(None)
 _FEWEST_TO_SPLIT = 45
-"""With fewer rows, a third of them says too little."""
+"""With fewer rows, a third of them is too small to check."""
 _REPETITION = 1.75
 """If each input appears this often, 90% intervals that treat copies as evidence cover 79%."""
 
@@ -27,7 +27,7 @@ _REPETITION = 1.75
 class Statistic(NamedTuple):
     name: str
     values: Floats
-    """It holds the statistic of the observed rows, and then that of each replicate."""
+    """The statistic of the observed rows, and then that of each replicate."""
     cause: Cause
     """This is the likeliest cause of a gap."""
     below: float
@@ -208,4 +208,4 @@ OF_A_COLUMN = (
     calibration,
     serial_correlation,
 )
-"""Of several that fail for one cause, the first of the gravest is reported."""
+"""If several fail for one cause, the gravest is reported, or among equals the first here."""
