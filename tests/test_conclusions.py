@@ -9,6 +9,7 @@ from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, sine,
 from test_row_options import CONJUGATE
 
 from ppl_mlp import MLP, DataWarning, load, plots
+from ppl_mlp.analysis import contributions
 
 matplotlib.use("agg")
 
@@ -148,7 +149,8 @@ def test_each_probability_has_an_interval():
     np.testing.assert_allclose(prediction.to_frame(0.8)[["lower_up", "upper_up"]].T, expected)
 
 
-def test_no_warning_is_given_twice():
+def test_no_warning_is_given_twice(monkeypatch):
+    monkeypatch.setattr(contributions, "_MOST_WALKS", 4)
     X, y = linear()
     posterior, X[0, 0] = quiet_fit(MLP(()), X, y, ROUGH["laplace"]), np.nan
     for call in (

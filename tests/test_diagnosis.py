@@ -22,6 +22,12 @@ from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 
 
+@pytest.fixture(autouse=True)
+def few_prior_draws(monkeypatch):
+    """Each one runs the Pyro model, and no test here reads them."""
+    monkeypatch.setattr(export, "_PRIOR_DRAWS", 4)
+
+
 @pytest.fixture(scope="module")
 def sampled():
     return quiet_fit(MLP((4,), prior="normal"), *sine(40), NUTS(target_accept=0.9))
@@ -79,7 +85,10 @@ def test_too_few_draws_are_not_trusted():
         quiet_fit(MLP((4,)), *sine(40), NUTS(chains=1, warmup=0, draws=3))
 
 
-@pytest.mark.parametrize("method", ["nuts", "laplace", PyroSVI(AutoMultivariateNormal, steps=1500)])
+GUIDED = PyroSVI(AutoMultivariateNormal, steps=500, learning_rate=0.05, draws=500)
+
+
+@pytest.mark.parametrize("method", ["nuts", "laplace", GUIDED])
 def test_loo_matches_refitting_without_each_row(method):
     X, y = linear(rows=30)
     design, exact = with_ones(X), []
@@ -107,8 +116,14 @@ def test_every_method_exports_its_pointwise_log_likelihood(method, outputs, tmp_
     x, y = sine(30)
     y = pd.DataFrame({"a/b": 5 * y + 9, "c": y**2}).iloc[:, :outputs]
     posterior = quiet_fit(MLP((4,)), x, y, ROUGH[method])
-    posterior.to_arviz().to_netcdf(str(tmp_path / "fit.nc"), engine="h5netcdf")
-    data = arviz.from_netcdf(str(tmp_path / "fit.nc"))
+    data, path = posterior.to_arviz(), str(tmp_path / "fit.nc")
+    if method == "nuts":
+        data.to_netcdf(path, engine="h5netcdf")
+        data = arviz.from_netcdf(path)
+    elif (
+        outputs == 1
+    ):  # Other methods' files differ only in these, and in every group's attributes.
+        getattr(data, "sample_stats", data.observed_data).to_netcdf(path, engine="h5netcdf")
 
     functions = posterior.predict(x).function_draws.reshape(-1, 30, outputs)
     noise = posterior.draws["noise"].reshape(-1, 1, outputs) * y.to_numpy().std(0)

@@ -11,7 +11,7 @@ from ppl_mlp import DataWarning, Diagnosis, FitWarning
 from ppl_mlp.findings import Finding, catalogue, show
 from ppl_mlp.storage.codec import decode, encode
 from ppl_mlp.storage.container import read_container
-from ppl_mlp.storage.migrations import migrate
+from ppl_mlp.storage.migrations import _turn_prose_into_findings, migrate
 
 CHAINS = pd.DataFrame({"r_hat": [1.0], "ess": [900.0]}, ["all"])
 STUCK = Finding.fault("stuck", chains=(1, 3), shortfall=0.8, best=0)
@@ -35,11 +35,11 @@ def standing(diagnosis):
     ],
 )
 def test_the_verdict_and_headline_derive_from_the_findings(records, verdict, headline, doubts):
-    diagnosis = Diagnosis(records=records, table=CHAINS)
+    diagnosis = Diagnosis(records, table=CHAINS)
     assert diagnosis.verdict == verdict and diagnosis.headline.startswith(headline)
     assert standing(diagnosis) == doubts
     assert len(diagnosis.findings) + len(diagnosis.notes) == len(records)
-    assert Diagnosis(records=records).verdict == verdict.replace("good", "unchecked")
+    assert Diagnosis(records).verdict == verdict.replace("good", "unchecked")
 
 
 def test_a_finding_gets_its_scope_and_words_from_the_catalogue():
@@ -65,13 +65,13 @@ def test_a_conclusions_finding_is_a_warning_at_the_users_call():
 
 def test_thinning_again_replaces_what_the_first_thinning_said():
     with pytest.warns(FitWarning, match="understate"):
-        diagnosis = Diagnosis(records=(APART,)).thinned(200).thinned(50).thinned(25)
+        diagnosis = Diagnosis((APART,)).thinned(200).thinned(50).thinned(25)
     assert [each.code for each in diagnosis.records] == ["apart_away", "thinned", "few_draws"]
     assert diagnosis.notes[1].startswith("Thinned to 25 draws, which adds an error of about 0.20")
 
 
 def test_findings_are_saved_as_data():
-    diagnosis, arrays = Diagnosis(records=(STUCK, DIVERGED, APART)), {}
+    diagnosis, arrays = Diagnosis((STUCK, DIVERGED, APART)), {}
     text = json.dumps(encode(diagnosis, arrays))
     assert "worse mode" not in text
     assert decode(json.loads(text), arrays).records == diagnosis.records
@@ -111,8 +111,8 @@ def test_prose_on_predictions_bands_and_health_is_told_apart():
         "health": {"$": "health", "layers": None, "largest_eigenvalue": 1, "condition_number": 1},
     }
     old["health"]["findings"] = ["The curvature is ill conditioned."]
-    found = decode(migrate({"diagnosis": json.loads(json.dumps(old))}, arrays, 3), arrays)
-    assert_comes_back_whole(old, diagnosis := found["diagnosis"])
+    _turn_prose_into_findings(tree := json.loads(json.dumps({"diagnosis": old})), arrays)
+    assert_comes_back_whole(old, diagnosis := decode(tree["diagnosis"], arrays))
     assert [each.scope for each in diagnosis.faults] == ["model", "method", "method"]
     assert diagnosis.faults[0].figures["check"] == "a (b): total"
     assert len(diagnosis.thinned(500).notes) == 3

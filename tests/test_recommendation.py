@@ -14,7 +14,7 @@ from test_verdicts import CONJUGATE, Shrunk
 
 from ppl_mlp import MLP, NUTS, Diagnosis, Laplace, compare
 from ppl_mlp.analysis.joint import far_rows, joint_gain
-from ppl_mlp.comparison import report
+from ppl_mlp.comparison import baselines, report
 from ppl_mlp.comparison.figures import Distances, Figures
 from ppl_mlp.comparison.losses import row_losses
 from ppl_mlp.comparison.pooling import Design, Pool
@@ -28,17 +28,35 @@ from ppl_mlp.inference import Draws
 
 @pytest.fixture(scope="module")
 def study():
-    methods = {"nuts": NUTS(), "exact": Shrunk(1), "narrow": Shrunk(0.2), "map": "map"}
+    """Right methods pass by a wide margin, whatever the seed.
+
+    With so many rows, each predictive check's tolerance is over three standard errors. With so many
+    inputs, a trial's coverage has an sd of 5%. The test rows have a little less noise.
+    """
+    methods = {"nuts": NUTS(warmup=150, draws=300), "exact": Shrunk(1), "narrow": Shrunk(0.2)}
     options = {"check": True, "baselines": True, "standardize": False, "progress": False}
-    return compare(CONJUGATE, *linear(200, inputs=8), methods=methods, **options)
+    X, y = linear(800, inputs=20)
+    options["test"] = linear(100, inputs=20, noise=0.4, seed=1000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(baselines, "_TREES", (20, 60))
+        return compare(CONJUGATE, X, y, methods=methods | {"map": QUICK["map"]}, **options)
 
 
-def test_a_sound_method_is_recommended_first(study, tmp_path):
+@pytest.fixture(scope="module")
+def reported(study, tmp_path_factory):
+    """The report's page, and the axes of its pictures."""
+    path, pictures = tmp_path_factory.mktemp("report") / "report.html", []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "_svg", lambda ax: pictures.append(ax) or "")
+        study.report(path)
+    return path.read_text("utf-8"), pictures
+
+
+def test_a_sound_method_is_recommended_first(study, reported):
     assert re.match(r"Use (nuts|exact) \(", study.summary)
     assert "narrow holds a known truth at only" in study.summary
     assert "map has no epistemic uncertainty" in study.summary
-    study.report(tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text("utf-8")
+    page, _ = reported
     assert page.index(study.summary[:8]) < page.index("<table")
     assert re.search("Sound: (nuts, exact|exact, nuts)", page)
     assert "Usable predictions, with bands that are too narrow" in page
@@ -50,10 +68,8 @@ def test_a_sound_method_is_recommended_first(study, tmp_path):
     assert "CRPS</th>" in folded and "CRPS</th>" not in leading
 
 
-def test_the_report_gives_all_bands_one_scale(study, monkeypatch, tmp_path):
-    pictures = []
-    monkeypatch.setattr(report, "_svg", lambda ax: pictures.append(ax) or "")
-    study.report(tmp_path / "report.html")
+def test_the_report_gives_all_bands_one_scale(reported):
+    _, pictures = reported
     bands = [ax for ax in pictures if "other inputs held" in ax.get_xlabel()]
     assert len(bands) == 4
     assert len({ax.get_ylim() for ax in bands}) == 1
@@ -156,7 +172,7 @@ def test_a_study_sets_its_choice_against_the_baselines(study):
 
 
 def test_a_rows_losses_match_a_gaussians_closed_forms(study):
-    X, y = linear(20, inputs=8)
+    X, y = linear(20, inputs=20)
     prediction = study.posteriors["map"].predict(X)
     z, normal = (y - prediction.mean) / prediction.std, scipy.stats.norm
     crps = prediction.std * (z * (2 * normal.cdf(z) - 1) + 2 * normal.pdf(z) - np.pi**-0.5)

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from ppl_mlp import MCLMC, MLP, DataWarning, FitWarning, compare, likelihoods, load, plots
+from ppl_mlp.analysis import contributions
 from ppl_mlp.cli import app
 
 RNG = np.random.default_rng(0)
@@ -50,6 +51,12 @@ def poisson():
     return quiet_fit(model, EXPOSED, COUNTS, SAMPLER, exposure="years")
 
 
+@pytest.fixture
+def few_walks(monkeypatch):
+    """For tests that do not depend on how precise the Shapley values are."""
+    monkeypatch.setattr(contributions, "_MOST_WALKS", 4)
+
+
 def assert_agrees(found, estimates, errors):
     np.testing.assert_array_less(np.abs(found["mean"] - estimates), 0.15 * errors)
     np.testing.assert_allclose(found["sd"], errors, rtol=0.15)
@@ -75,7 +82,7 @@ def test_an_odds_ratio_and_logits_are_those_of_logistic_regression():
     np.testing.assert_allclose(odds[1:3], np.exp(found.loc["arm"][2:]), rtol=0.01)
 
 
-def test_each_task_and_class_has_coefficients_in_its_own_units():
+def test_each_task_and_class_has_coefficients_in_its_own_units(few_walks):
     y = pd.DataFrame({"t": TIME, "log": 7 * np.log(TIME), "k": np.digitize(TIME, [2.5, 6])})
     tasks = {"t": "log_normal", "log": "gaussian", "k": "categorical"}
     fit = quiet_fit(MLP((), linear=list(X), likelihood=tasks), X, y, QUICK["map"])
@@ -249,7 +256,7 @@ def test_survival_curves_are_the_fits_and_kaplan_meiers(survival):
         plots.survival(survival, X, SEEN)
 
 
-def test_coefficients_and_contributions_are_drawn_as_tabulated(poisson):
+def test_coefficients_and_contributions_are_drawn_as_tabulated(poisson, few_walks):
     ax = plots.coefficients(poisson, ax=blank())
     np.testing.assert_allclose(ax.lines[0].get_xdata(), poisson.coefficients()["mean"])
     row = X[:1].assign(site="$\\frac$")
@@ -302,7 +309,7 @@ def test_concordance_is_the_share_of_known_pairs_in_order():
 
 
 @pytest.mark.filterwarnings("always:.*(unobserved tail|training rows did not)")
-def test_the_command_line_gives_the_same_answers(survival, tmp_path, monkeypatch):
+def test_the_command_line_gives_the_same_answers(survival, few_walks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     survival.save("fit")
     STUDY.to_csv("rows.csv", index=False)

@@ -274,8 +274,9 @@ def test_the_check_takes_classes(classes):
     labels = np.array(["a", "b", "c"])[np.digitize(y, [0, 2][: classes - 1])]
     labels[::4] = np.random.default_rng(0).permutation(labels[::4])
     model = MLP((), prior="normal")
-    assert quiet_fit(model, X, labels, Laplace()).check(trials=6).coverage > 0.75
-    assert quiet_fit(model, X, labels, QUICK["map"]).check(trials=1).coverage == 0
+    laplace = quiet_fit(model, X, labels, Laplace())
+    assert laplace.check(trials=6).coverage > 0.75
+    assert quiet_fit(model, X, labels, QUICK["map"]).check(trials=1, truth=laplace).coverage == 0
 
 
 @pytest.mark.parametrize("rows", [100, 3000])
