@@ -76,7 +76,7 @@ class FitState:
     def summaries(self, batch: Rows, levels: Floats, moments: bool) -> Floats | None:
         """Return the fused kernel's moments and quantiles, or None where it does not apply."""
         is_linearized = isinstance(self.approximation, Linearized)
-        if is_linearized or batch.offset is not None or not (fused := self._predictor_for(batch)):
+        if is_linearized or batch.conditions or not (fused := self._predictor_for(batch)):
             return None
         is_new, found = self._has_new_level(batch), np.empty((3 + len(levels), batch.rows))
         known, new = (~is_new).nonzero()[:, 0], is_new.nonzero()[:, 0]
