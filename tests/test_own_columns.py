@@ -133,7 +133,8 @@ def test_an_index_with_gaps_is_refused():
 
 
 def test_thresholds_and_bins_are_no_indices():
-    prepare(reading(lambda x: (x[:, 0] > 0).long() + x[:, 1].floor().long()), table(CODES), Y)
+    model = reading(lambda x: (x[:, 0] > 0).long() + x[:, 1].floor().long())
+    assert prepare(model, table(CODES), Y, standardize=True).encoding.inputs.scaling.rescales
 
 
 def test_standardising_for_a_function_warns_unless_it_was_asked_for():

@@ -17,7 +17,7 @@ from saved.make import FITS, FOLDER, X, line
 
 from ppl_mlp import MLP, load
 from ppl_mlp.inference import results
-from ppl_mlp.storage import container, records
+from ppl_mlp.storage import container, migrations, records
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_version_3_files_open_whole_and_predict_what_they_did(name, tmp_path):
 
 @pytest.mark.parametrize("kind", records.RECORDS)
 def test_every_attribute_of_a_record_has_a_key(kind):
-    cls, attributes, _ = records.RECORDS[kind]
+    cls, attributes = records.RECORDS[kind].cls, records.RECORDS[kind].attributes
     names = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
     rebuilt = {"frozen"}  # Frozen layers are the user's code, and come from the module on loading.
     if kind == "shaped_inputs":  # It has no columns, so what it inherits is always empty.
@@ -131,8 +131,8 @@ def test_a_new_attribute_takes_its_default_from_the_format(monkeypatch):
     class Later(records.RECORDS["number"].cls):
         added: str = "the default for new fits"
 
-    layout = records._layout(Later, "fill flagged", added="what older files meant")
-    monkeypatch.setitem(records.RECORDS, "number", layout)
+    monkeypatch.setitem(records.RECORDS, "number", records.Record(Later, "fill flagged added"))
+    monkeypatch.setitem(migrations._ADDED, "number", {"added": "what older files meant"})
     encoder = load(FOLDER / "chains.v1.fit")._state.encoding.inputs.used["size"]
     assert encoder.added == "what older files meant"
 
