@@ -327,15 +327,6 @@ class TaskColumns(Targets):
         return np.stack(each, axis=-1, dtype=float)
 
 
-def impossible(encoding: Targets, values: Any) -> Mask:
-    """Mark the cells that the likelihood's support leaves out, as ``(rows, columns)``."""
-    return encoding.impossible(values)
-
-
-def describe_impossible(encoding: Targets, values: Any, cells: Mask) -> str:
-    return encoding.describe_impossible(values, cells)
-
-
 def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> pd.DataFrame:
     """Give each label of a column of text its commonest spelling, and warn if any had several."""
     for i, (name, column) in enumerate(targets.items()):
@@ -354,7 +345,3 @@ def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> p
 def is_pseudo(targets: Targets) -> bool:
     """Return whether any of the targets is modelled by a pseudo-likelihood."""
     return targets.is_pseudo
-
-
-def with_probabilities(targets: Targets) -> Targets:
-    return targets.with_probabilities()

@@ -180,14 +180,17 @@ class Warped(Wrapper):
         options = {k: v for k, v in found._asdict().items() if getattr(self, k) is None}
         return replace(resolved, **options)
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def check_rows(self, rows: Rows, targets: Targets) -> None:
         if rows.offset is not None:
             raise ValueError(
                 'An offset has no meaning on a warped scale. Use likelihood="gaussian" to add it '
                 'to the mean, or "gamma" or "log_normal" to add it to the logarithm.'
             )
+        Wrapper.check_rows(self, rows, targets)
+
+    def encoding(
+        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
+    ) -> tuple[Likelihood, Targets]:
         encoding = Numbers.learn(targets, standardize=standardize, rows=rows)
         warp = self.warp.standardized(float(encoding.loc[0]), float(encoding.scale[0]))
         return replace(self, base=self.base.standardized(np.ones(1)), **warp._asdict()), encoding
