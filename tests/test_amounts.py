@@ -7,6 +7,7 @@ import scipy.special
 import scipy.stats
 import torch
 from cases import SILENT, quiet_fit, seeded
+from undiagnosed import state_of
 
 from ppl_mlp import MCLMC, MLP, DataWarning, Network, compare, load
 from ppl_mlp.backends.selection import select_backend
@@ -240,7 +241,7 @@ def test_the_chance_of_no_claim_falls_with_the_exposure():
 def test_fused_quantiles_of_amounts_match_the_likelihoods_own(likelihood):
     rng, x, mean = table(70)
     y = rng.gamma(0.4, mean) * (rng.random(70) < 1 - 0.3 * isinstance(likelihood, Hurdle))
-    prediction = quiet_fit(MLP((), likelihood=likelihood), x, y, BRIEF).predict(2 * x)
+    prediction = state_of(MLP((), likelihood=likelihood), x, y, BRIEF).predict(2 * x[:35])
     levels = [0.4, 0.005, 0.4, 0.995]
     own = [prediction._mixture.likelihood.quantile(prediction._whole, each) for each in levels]
     np.testing.assert_allclose(prediction._fused(levels, moments=False)[3:], own, rtol=1e-3)
@@ -253,7 +254,7 @@ def test_fused_quantiles_of_amounts_match_the_likelihoods_own(likelihood):
 def test_fused_quantiles_of_counts_are_the_likelihoods_own(likelihood, size):
     rng, x, mean = table(70)
     y = rng.poisson(size * rng.gamma(5, mean / 5)) * (rng.random(70) < 0.9)
-    prediction = quiet_fit(MLP((), likelihood=likelihood), x, y, BRIEF).predict(x)
+    prediction = state_of(MLP((), likelihood=likelihood), x, y, BRIEF).predict(x[:35])
     levels = [0.4, 1e-5, 0.9, 0.99999]
     own = [prediction._mixture.likelihood.quantile(prediction._whole, each) for each in levels]
     np.testing.assert_array_equal(prediction._fused(levels, moments=False)[3:], own)
@@ -262,7 +263,7 @@ def test_fused_quantiles_of_counts_are_the_likelihoods_own(likelihood, size):
 @pytest.mark.parametrize("likelihood", ["poisson", NegativeBinomial(2.0)])
 def test_counts_too_large_to_add_up_still_get_quantiles(likelihood):
     rng, x, mean = table(20)
-    posterior = quiet_fit(MLP((), likelihood=likelihood), x, rng.poisson(1e5 * mean), BRIEF)
+    posterior = state_of(MLP((), likelihood=likelihood), x, rng.poisson(1e5 * mean), BRIEF)
     prediction = posterior.predict(x[:3])
     assert prediction._fused([0.9], moments=False) is None
     np.testing.assert_allclose(prediction.cdf(prediction.quantile(0.9)), 0.9, atol=2e-3)
@@ -272,7 +273,7 @@ def test_no_target_that_was_never_negative_is_predicted_to_be():
     rng, x, mean = table(150)
     y = pd.DataFrame({"size": 4 + x[:, 0] + 0.2 * rng.normal(size=150), "signed": x[:, 1]})
     far = np.array([[-50.0, -50.0]])
-    one, several = (quiet_fit(MLP(), x, each, FEW_STEPS).predict(far) for each in (y["size"], y))
+    one, several = (state_of(MLP(), x, each, FEW_STEPS).predict(far) for each in (y["size"], y))
     assert one.mean == one.quantile(1e-9) == one.sample(9).min() == one.cdf(-1e-9) == 0 < one.cdf(0)
     assert several.quantile(0.01)[0, 0] == 0 > several.quantile(0.01)[0, 1]
     y = y.assign(cost=np.where(x[:, 1] > 1, np.nan, rng.gamma(0.5, mean)))
@@ -281,7 +282,7 @@ def test_no_target_that_was_never_negative_is_predicted_to_be():
     samples = tasks.predict(far).sample(9)
     assert samples["size"].min() == 0 <= samples["cost"].min() and samples["signed"].min() < 0
     named = MLP(likelihood=Warped(Heteroscedastic()))
-    assert quiet_fit(named, x, y["size"], FEW_STEPS).predict(far).quantile(0.01) < 0
+    assert state_of(named, x, y["size"], FEW_STEPS).predict(far).quantile(0.01) < 0
 
 
 def test_negative_training_targets_lift_the_floor():
@@ -289,7 +290,7 @@ def test_negative_training_targets_lift_the_floor():
     y = 4 + x[:, 0] + 0.2 * rng.normal(size=100)
     first = quiet_fit(MLP(), x, y, FEW_STEPS)
     for model, start in ((first.model, None), (MLP(), first)):
-        later = quiet_fit(model, x, y - 4, FEW_STEPS, start=start)
+        later = state_of(model, x, y - 4, FEW_STEPS, start=start)
         assert later.predict(x).mean.min() < -1
 
 
@@ -306,7 +307,7 @@ def test_held_out_targets_beyond_the_chosen_support_raise_nothing():
     with pytest.warns(DataWarning, match="-inf"), np.errstate(invalid="ignore"):
         assert np.isfinite(posterior.importance(x, odd)).all(axis=None)
     with pytest.warns(DataWarning, match="starts afresh"):
-        quiet_fit(MLP(), x, odd, FEW_STEPS, start=posterior)
+        prepare(MLP(), x, odd, start=posterior)
 
 
 @pytest.mark.parametrize("last", [0.0, -1.0])

@@ -9,6 +9,7 @@ import scipy.special
 import torch
 from cases import QUICK, SILENT, linear, quiet_fit, seeded, target_of
 from scipy import stats
+from undiagnosed import state_of
 
 from ppl_mlp import MAP, MLP, SVI, likelihoods
 from ppl_mlp._internal.handlers import unvalidated
@@ -216,7 +217,7 @@ class Trials(likelihoods.Likelihood):
 
 def test_censoring_uses_a_likelihoods_own_cdf():
     y, model = scipy.special.expit(Y / 3), MLP((), prior="normal", likelihood=Shares())
-    prediction = quiet_fit(model, X, y, MAP(steps=30), censored=SIDE).predict(X)
+    prediction = state_of(model, X, y, MAP(steps=30), censored=SIDE).predict(X)
     law = stats.beta(prediction.mean / (1 - prediction.mean), 1)
     expected = np.choose(SIDE + 1, [law.logcdf(y), law.logpdf(y), law.logsf(y)])
     np.testing.assert_allclose(prediction.log_prob(y, censored=SIDE), expected, atol=1e-5)
@@ -225,7 +226,7 @@ def test_censoring_uses_a_likelihoods_own_cdf():
 
 def test_a_cdf_without_a_gradient_scores_censored_rows_but_cannot_fit_them():
     y, model = scipy.special.expit(Y / 3), MLP((), prior="normal", likelihood=SharesBySciPy())
-    prediction = quiet_fit(model, X, y, MAP(steps=30)).predict(X)
+    prediction = state_of(model, X, y, MAP(steps=30)).predict(X)
     np.testing.assert_allclose(prediction.log_prob(y, censored=-1), np.log(prediction.cdf(y)))
     with pytest.raises(ValueError, match="torch operations"):
         quiet_fit(model, X, y, MAP(steps=30), censored=SIDE)
@@ -250,7 +251,7 @@ def test_a_counts_own_cdf_has_accurate_tails(unchecked):
 )
 def test_cdf_and_censored_scores_agree_with_simulated_targets(name, y):
     side, model = SIDE * (y != 0), MLP((), likelihood=name)
-    prediction = quiet_fit(model, X, y, ROUGH).predict(X)
+    prediction = state_of(model, X, y, ROUGH).predict(X)
     samples = prediction.sample(3000)
     for values in (y, y + 0.5, 0, -1e3):
         np.testing.assert_allclose(prediction.cdf(values), (samples <= values).mean(0), atol=0.04)
@@ -267,7 +268,7 @@ def test_cdf_and_censored_scores_agree_with_simulated_targets(name, y):
 
 def test_the_fused_quantiles_invert_the_cdf():
     method = SVI(steps=20, warm_start=0, draws=500, kl_weight=1)
-    prediction = quiet_fit(MLP((3,), likelihood="warped"), X, AMOUNTS, method).predict(X)
+    prediction = state_of(MLP((3,), likelihood="warped"), X, AMOUNTS, method).predict(X)
     assert prediction._fused([0.1], moments=False) is not None
     for level in (0.002, 0.5, 0.95):
         np.testing.assert_allclose(prediction.cdf(prediction.quantile(level)), level, rtol=1e-3)
@@ -275,7 +276,7 @@ def test_the_fused_quantiles_invert_the_cdf():
 
 def test_cdf_of_several_outputs_is_in_their_own_units():
     y = pd.DataFrame({"a": 100 + 30 * Y, "b": X[:, 0]})
-    prediction = quiet_fit(MLP(()), X, y, ROUGH).predict(X)
+    prediction = state_of(MLP(()), X, y, ROUGH).predict(X)
     point = prediction._of_draws(torch.tensor([0]))
     law = stats.norm(point.mean, point.std)
     for values, expected in [(y[["b", "a"]], y), (0.5, 0.5), (Y, Y[:, None])]:
@@ -292,7 +293,7 @@ def test_cdf_of_tasks_and_of_ordered_classes():
     size = pd.Categorical.from_codes(grade, ["S", "M", "L"], ordered=True)
     y = pd.DataFrame({"y": Y, "grade": grade, "size": size, "kind": Y > 0})
     kinds = {"y": "gaussian", "grade": "ordinal", "size": "ordinal", "kind": "bernoulli"}
-    prediction = quiet_fit(MLP((), likelihood=kinds), X, y, ROUGH).predict(X)
+    prediction = state_of(MLP((), likelihood=kinds), X, y, ROUGH).predict(X)
     found = prediction.cdf({"y": prediction["y"].quantile(0.3), "grade": 1.5, "size": size})
     np.testing.assert_allclose(found["y"], 0.3)
     np.testing.assert_allclose(found["grade"], prediction["grade"].probs[:, :2].sum(1))

@@ -7,9 +7,11 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
+import scipy.stats
 import torch
 from cases import QUICK, linear, quiet_fit, sine
 from sklearn.linear_model import BayesianRidge
+from undiagnosed import state_of
 
 from ppl_mlp import MCLMC, MLP, NUTS, FitWarning, Until, compare, fit, likelihoods
 from ppl_mlp.analysis.diagnosis import Diagnosis
@@ -25,10 +27,9 @@ def test_the_default_follows_noise_that_varies():
 
     posterior = fit(MLP(), *data(600, 0), progress=False)
     assert (type(posterior.method), posterior.gradient_path) == (MCLMC, "fused")
-    x, y = data(2000, 1)
-    low, high = posterior.predict(x).interval(0.9)
-    for half in (x[:, 0] < 0, x[:, 0] > 0):
-        assert 0.85 < np.mean(((low < y) & (y < high))[half]) < 0.95
+    for x, sd in ((np.linspace(-2.98, -0.02, 75), 0.05), (np.linspace(0.02, 2.98, 75), 0.5)):
+        low, high = scipy.stats.norm(np.sin(x), sd).cdf(posterior.predict(x).interval(0.9))
+        assert 0.85 < np.mean(high - low) < 0.95
     assert "no Metropolis correction" in str(posterior.diagnose())
 
 
@@ -39,7 +40,7 @@ def test_the_default_model_does_not_overfit_a_noisy_line(method):
     ridge = torch.distributions.Normal(torch.tensor(mean), torch.tensor(sd)).log_prob(
         torch.tensor(y[150:])
     )
-    found = quiet_fit(MLP(), X[:150], y[:150], method).predict(X[150:]).log_prob(y[150:])
+    found = state_of(MLP(), X[:150], y[:150], method).predict(X[150:]).log_prob(y[150:])
     assert found.mean() > ridge.mean() - 0.1
 
 
@@ -54,10 +55,10 @@ def test_a_few_distinct_values_do_not_collapse_the_noise():
 def test_student_t_ignores_outliers():
     X, y = linear(rows=200)
     spoiled = y + 30 * (np.arange(200) % 20 == 0)
-    clean = quiet_fit(MLP(()), X, y, QUICK["map"]).predict(X).mean
+    clean = state_of(MLP(()), X, y, QUICK["map"]).predict(X).mean
     errors = [
         abs(
-            quiet_fit(MLP((), likelihood=name), X, spoiled, QUICK["mclmc"]).predict(X).mean - clean
+            state_of(MLP((), likelihood=name), X, spoiled, QUICK["mclmc"]).predict(X).mean - clean
         ).mean()
         for name in ("student_t", "gaussian")
     ]
@@ -82,7 +83,7 @@ def test_a_noise_head_does_not_hide_the_weights_that_a_mode_has_spent():
     """With as many effective weights as inputs, least squares divides by rows less those."""
     X, y = linear(rows=60, inputs=20, noise=0.5)
     model = MLP((), likelihood="heteroscedastic")
-    prediction = quiet_fit(model, X, y, "map").predict(X)
+    prediction = state_of(model, X, y, "map").predict(X)
     spent = len(y) - np.sum(((y - prediction.mean) / prediction.std) ** 2)
     assert spent == pytest.approx(21, abs=4)
 
@@ -128,9 +129,7 @@ def test_long_chains_are_thinned_evenly_within_the_budget():
             made.append(torch.arange(start, start + 7.0)[None])
             yield Draws(made[-1][..., None], stats={"lp": made[-1]})
 
-    draws, _ = sample_until(
-        Until(seconds=50.5), segments(), lambda _: Diagnosis("good", (), ()), made.__len__
-    )
+    draws, _ = sample_until(Until(seconds=50.5), segments(), lambda _: Diagnosis(), made.__len__)
     assert len(made) == 50
     assert (
         draws.positions.ravel().tolist()

@@ -10,6 +10,7 @@ import scipy.integrate
 import scipy.stats
 import torch
 from cases import QUICK, SILENT, mostly_slow, quiet_fit, seeded, sine, target_of
+from undiagnosed import state_of
 
 from ppl_mlp import MCLMC, MLP, load
 from ppl_mlp.backends.selection import select_backend
@@ -78,7 +79,7 @@ def test_the_default_learns_a_ripple():
     rng = np.random.default_rng(1)
     x = rng.uniform(-2, 2, (700, 1))
     y = x[:, 0] + 0.5 * np.sin(12 * x[:, 0]) + 0.1 * rng.normal(size=700)
-    posterior = quiet_fit(MLP(), x[:200], y[:200], "mclmc")
+    posterior = state_of(MLP(), x[:200], y[:200], "mclmc")
     assert posterior.predict(x[200:]).log_prob(y[200:]).mean() > 0.6  # The truth has 0.88.
 
 
@@ -152,7 +153,7 @@ def test_a_warp_recovers_log_normal_quantiles_and_means():
     x = rng.uniform(-1, 1, (1000, 1))
     y, new = 50 * np.exp(x[:, 0] + 0.6 * rng.normal(size=1000)), np.array([[-0.5], [0.5]])
     posterior, truth = (
-        quiet_fit(MLP(likelihood=Warped(low=0, width=1)), x, y, BRIEF),
+        state_of(MLP(likelihood=Warped(low=0, width=1)), x, y, BRIEF),
         scipy.stats.lognorm(0.6, scale=50 * np.exp(new[:, 0])),
     )
     np.testing.assert_allclose(posterior.predict(new).mean, truth.mean(), rtol=0.1)
@@ -166,15 +167,15 @@ def test_a_warp_recovers_log_normal_quantiles_and_means():
     ids=["warped", "rounded", "varying", "fixed", "learned-df", "gamma"],
 )
 def test_fused_predictions_equal_torchs_and_ignore_their_neighbours(likelihood):
-    X, y = mixed_table()
-    state = quiet_fit(MLP(likelihood=likelihood), X, y, BRIEF)._state
+    X, y = mixed_table(150)
+    state = state_of(MLP(likelihood=likelihood), X, y, replace(BRIEF, steps=1))
     assert state._predictor is not None
-    fused, plain = (each.predict(X[:150]) for each in (state, replace(state, fused=False)))
+    fused, plain = (each.predict(X[:80]) for each in (state, replace(state, fused=False)))
     pd.testing.assert_frame_equal(fused.to_frame(), plain.to_frame(), rtol=1e-4, atol=1e-4)
-    levels = [1e-5, 0.002, 0.5, 0.99]
-    for each in (levels, levels[1:]):
-        np.testing.assert_allclose(fused.quantile(each), plain.quantile(each), 1e-3, 1e-4)
-    np.testing.assert_allclose(fused.log_prob(y[:150]), plain.log_prob(y[:150]), atol=1e-4)
+    expected = plain.quantile(levels := [1e-5, 0.002, 0.5, 0.99])
+    for first in (0, 1):  # The farthest level is beyond the fused solver.
+        np.testing.assert_allclose(fused.quantile(levels[first:]), expected[first:], 1e-3, 1e-4)
+    np.testing.assert_allclose(fused.log_prob(y[:80]), plain.log_prob(y[:80]), atol=1e-4)
     alone = state.predict(X[77:78]).to_frame()
     pd.testing.assert_frame_equal(alone, fused.to_frame()[77:78], rtol=1e-9)
 

@@ -8,6 +8,7 @@ import torch
 from cases import QUICK, linear, quiet_fit, sine, target_of
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, QuantileRegressor
 from sklearn.svm import SVC
+from undiagnosed import state_of
 
 from ppl_mlp import MCLMC, MLP, PriorPredictive, compare, priors
 
@@ -20,15 +21,15 @@ def test_median_regression_ignores_gross_outliers():
     x, y = linear(rows=200, inputs=2)
     clean = y.copy()
     y[:20] += 500
-    median = quiet_fit(MLP((), prior="flat", likelihood="laplace"), x, y, "map").predict(x).mean
-    mean = quiet_fit(MLP((), prior="flat"), x, y, "map").predict(x).mean
+    median = state_of(MLP((), prior="flat", likelihood="laplace"), x, y, "map").predict(x).mean
+    mean = state_of(MLP((), prior="flat"), x, y, "map").predict(x).mean
     np.testing.assert_allclose(median, QuantileRegressor(alpha=0).fit(x, y).predict(x), atol=0.05)
     assert np.abs(median - clean).mean() < 0.5 < 20 < np.abs(mean - clean).mean()
 
 
 def test_poisson_regression_matches_scikit_learn():
     y = np.random.default_rng(1).poisson(40 * np.exp(0.5 * SCORE))
-    prediction = quiet_fit(MLP((), prior="flat", likelihood="poisson"), X, y, "map").predict(X)
+    prediction = state_of(MLP((), prior="flat", likelihood="poisson"), X, y, "map").predict(X)
     expected = PoissonRegressor(alpha=0, tol=1e-10).fit(X, y).predict(X)
     np.testing.assert_allclose(prediction.mean, expected, rtol=1e-4)
     np.testing.assert_allclose(
@@ -74,7 +75,7 @@ def test_the_hinge_is_ranked_apart_and_has_no_loo():
 def test_multi_label_is_one_logistic_regression_for_each_label():
     noisy = X + np.random.default_rng(4).normal(size=X.shape)
     y = pd.DataFrame(noisy > 0, columns=["red", "round"])
-    prediction = quiet_fit(MLP((), prior="flat"), X, y, "map").predict(X)
+    prediction = state_of(MLP((), prior="flat"), X, y, "map").predict(X)
     assert list(prediction.classes) == ["red", "round"]
     for probs, label in zip(prediction.probs.T, y, strict=True):
         reference = LogisticRegression(C=1e9, tol=1e-10).fit(X, y[label])
@@ -85,13 +86,13 @@ def test_soft_targets_are_recovered():
     shares = scipy.special.softmax(np.column_stack([X, SCORE]), axis=1)
     y = pd.DataFrame(shares, columns=list("abc"))
     model = MLP((), prior="flat", likelihood="categorical")
-    prediction = quiet_fit(model, X, y, "map").predict(X)
+    prediction = state_of(model, X, y, "map").predict(X)
     np.testing.assert_allclose(prediction.probs, shares, atol=1e-3)
     np.testing.assert_allclose(prediction.log_prob(y), -prediction.entropy, atol=1e-2)
     np.testing.assert_allclose(prediction.log_prob(["b"] * 300), np.log(prediction.probs[:, 1]))
     assert set(prediction.sample(3).ravel()) == set("abc")
     share = scipy.special.expit(SCORE)
-    binary = quiet_fit(MLP((), prior="flat", likelihood="bernoulli"), X, share, "map").predict(X)
+    binary = state_of(MLP((), prior="flat", likelihood="bernoulli"), X, share, "map").predict(X)
     np.testing.assert_allclose(binary.probs[:, 1], share, atol=1e-3)
 
 
@@ -117,8 +118,9 @@ def test_a_shared_layer_helps_a_task_with_few_rows():
     truth = features @ [[1, 2], [1, -1]]
     y = pd.DataFrame(truth + 0.1 * rng.normal(size=(300, 2)), columns=["many", "few"])
     y.loc[15:, "few"] = np.nan
-    shared = quiet_fit(MLP((3,), likelihood=dict.fromkeys(y, "gaussian")), x, y, "mclmc")
-    alone = quiet_fit(MLP((3,)), x[:15], y["few"][:15], "mclmc")
+    method = MCLMC(chains=4, steps=20)
+    shared = state_of(MLP((3,), likelihood=dict.fromkeys(y, "gaussian")), x, y, method)
+    alone = state_of(MLP((3,)), x[:15], y["few"][:15], method)
     errors = [np.std(p.mean - truth[:, 1]) for p in (shared.predict(x)["few"], alone.predict(x))]
     assert errors[0] < 0.7 * errors[1]
 
@@ -138,11 +140,11 @@ def mixed_tasks():
 
 def test_tasks_that_share_nothing_equal_separate_fits():
     model, y = mixed_tasks()
-    joint = quiet_fit(model, X, y[["visits", "price", "kind"]], QUICK["laplace"], standardize=False)
+    joint = state_of(model, X, y[["visits", "price", "kind"]], QUICK["laplace"], standardize=False)
     for column, summary in [("kind", "probs"), ("visits", "mean")]:
         rows = y[column].notna()
         single = MLP((), prior="normal", likelihood=model.likelihood[column])
-        alone = quiet_fit(single, X[rows], y[column][rows], QUICK["laplace"], standardize=False)
+        alone = state_of(single, X[rows], y[column][rows], QUICK["laplace"], standardize=False)
         found, expected = (
             getattr(p, summary) for p in (joint.predict(X)[column], alone.predict(X))
         )
@@ -207,7 +209,7 @@ def test_whitening_decorrelates_and_survives_duplicate_columns():
     whitened = target_of(MLP(()), x, y, whiten=True).x
     np.testing.assert_allclose(whitened.T @ whitened / 200, np.eye(3), atol=1e-5)
     doubled = np.column_stack([x, x[:, 0], np.ones(200)])
-    prediction = quiet_fit(MLP(()), doubled, y, QUICK["laplace"], whiten=True).predict(doubled)
+    prediction = state_of(MLP(()), doubled, y, QUICK["laplace"], whiten=True).predict(doubled)
     assert np.std(prediction.mean - y) < 0.6
 
 
@@ -216,5 +218,5 @@ def test_squashing_keeps_order_and_rescues_a_column_with_a_wild_value():
     x[0] = 1e7
     squashed = target_of(MLP(()), x, y, squash=True).x[:, 0].numpy()
     np.testing.assert_array_equal(squashed.argsort(), x[:, 0].argsort())
-    rescued = quiet_fit(MLP((8,)), x, y, QUICK["map"], squash=True).predict(x).mean
+    rescued = state_of(MLP((8,)), x, y, QUICK["map"], squash=True).predict(x).mean
     assert np.std(rescued - y) < 0.15

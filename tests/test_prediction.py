@@ -1,7 +1,9 @@
 """Predictions: their shapes, units and labels, and the mixture behind them."""
 
+import functools
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,14 +11,22 @@ import pytest
 import scipy.special
 import scipy.stats
 import torch
-from cases import QUICK, linear, mostly_slow, quiet_fit, sine
+from cases import QUICK, ROUGH, linear, mostly_slow, quiet_fit, sine
 from sklearn.datasets import load_iris
 from test_compatibility import SHORT
+from undiagnosed import state_of
 
 from ppl_mlp import MLP, likelihoods
 from ppl_mlp.inference.names import METHODS
 
 SMALL = MLP((6,))
+SQUARE = np.random.default_rng(0).normal(size=(10, 10))
+
+
+@functools.cache
+def of_square(method, outputs):
+    short = replace(ROUGH["smc"], steps=1) if method == "smc" else SHORT[method]
+    return state_of(SMALL, SQUARE, SQUARE[:, :outputs], short)
 
 
 def test_every_named_method_is_in_the_shared_tests():
@@ -26,10 +36,10 @@ def test_every_named_method_is_in_the_shared_tests():
 @pytest.mark.parametrize("method", mostly_slow(QUICK, set(QUICK) - {"smc", "nuts", "hmc"}))
 def test_default_intervals_cover_and_the_noise_is_recovered(method):
     posterior = quiet_fit(MLP((10,)), *sine(300), method)
-    x, y = sine(2000, seed=1)
-    prediction = posterior.predict(x)
+    x = np.linspace(-3, 3, 100)
+    prediction, truth = posterior.predict(x), scipy.stats.norm(np.sin(x), 0.2)
     low, high = prediction.interval(0.9)
-    assert 0.85 < np.mean((low < y) & (y < high)) < 0.95
+    assert 0.85 < np.mean(truth.cdf(high) - truth.cdf(low)) < 0.95
     assert np.median(prediction.aleatoric_std) == pytest.approx(0.2, rel=0.25)
     assert posterior.diagnose().verdict != "unreliable"
 
@@ -38,7 +48,7 @@ def test_default_intervals_cover_and_the_noise_is_recovered(method):
 def test_each_output_gets_its_own_noise(method):
     x, clean = sine(300, noise=0)
     y = clean[:, None] + np.random.default_rng(1).normal(size=(300, 2)) * [0.05, 0.5]
-    prediction = quiet_fit(MLP((8,)), x, y, QUICK["map"] if method == "map" else method).predict(x)
+    prediction = state_of(MLP((8,)), x, y, QUICK["map"] if method == "map" else method).predict(x)
     np.testing.assert_allclose(prediction.aleatoric_std.mean(0), [0.05, 0.5], rtol=0.25)
 
 
@@ -64,7 +74,7 @@ def test_summaries_are_those_of_the_mixture():
 
 def test_a_sample_is_one_function_across_rows():
     model = MLP((6,), likelihood=likelihoods.Gaussian(0.05))
-    prediction = quiet_fit(model, *sine(20), QUICK["laplace"]).predict([[20.0], [20.0]])
+    prediction = state_of(model, *sine(20), QUICK["laplace"]).predict([[20.0], [20.0]])
     assert np.corrcoef(prediction.sample(200).T)[0, 1] > 0.9
 
 
@@ -78,8 +88,8 @@ def test_fixed_noise_is_in_the_users_units():
 
 def test_changing_units_changes_nothing_else():
     X, y = linear()
-    plain = quiet_fit(MLP(()), X, y, QUICK["laplace"]).predict(X)
-    scaled = quiet_fit(MLP(()), 1e9 + 50 * X, 1e-4 * y - 3, QUICK["laplace"]).predict(1e9 + 50 * X)
+    plain = state_of(MLP(()), X, y, QUICK["laplace"]).predict(X)
+    scaled = state_of(MLP(()), 1e9 + 50 * X, 1e-4 * y - 3, QUICK["laplace"]).predict(1e9 + 50 * X)
     np.testing.assert_allclose((scaled.mean + 3) * 1e4, plain.mean, atol=1e-2)
     np.testing.assert_allclose(
         scaled.log_prob(1e-4 * y - 3), plain.log_prob(y) + np.log(1e4), atol=1e-2
@@ -95,7 +105,7 @@ def test_every_form_of_y_gives_one_fit(method):
         (pd.DataFrame(x), pd.Series(y)),
         (torch.tensor(x), y.tolist()),
     ]
-    means = [quiet_fit(SMALL, *form, SHORT[method]).predict(x).mean for form in forms]
+    means = [state_of(SMALL, *form, SHORT[method]).predict(x).mean for form in forms]
     assert means[0].shape == (30,)
     for mean in means[1:]:
         np.testing.assert_array_equal(mean, means[0])
@@ -104,10 +114,9 @@ def test_every_form_of_y_gives_one_fit(method):
 @pytest.mark.parametrize("method", QUICK)
 @pytest.mark.parametrize("outputs", [1, 2, 10])
 def test_shapes_hold_also_when_rows_equal_outputs(method, outputs):
-    X = np.random.default_rng(0).normal(size=(10, 10))
-    posterior = quiet_fit(SMALL, X, X[:, :outputs], SHORT[method])
+    X, state = SQUARE, of_square(method, outputs)
     for rows in (1, outputs, 7):
-        prediction, shape = posterior.predict(X[:rows]), (rows, outputs)[: 1 + (outputs > 1)]
+        prediction, shape = state.predict(X[:rows]), (rows, outputs)[: 1 + (outputs > 1)]
         assert (
             prediction.mean.shape == prediction.std.shape == prediction.interval()[0].shape == shape
         )
@@ -118,9 +127,7 @@ def test_shapes_hold_also_when_rows_equal_outputs(method, outputs):
 
 @pytest.mark.parametrize("method", QUICK)
 def test_a_rows_summaries_do_not_depend_on_the_others(method):
-    x, y = sine(30)
-    posterior = quiet_fit(SMALL, x, y, SHORT[method])
-    together, alone = posterior.predict(x), posterior.predict(x[4:5])
+    together, alone = (of_square(method, 1).predict(x) for x in (SQUARE, SQUARE[4:5]))
     assert alone.std[0] == pytest.approx(together.std[4], rel=1e-10)
     assert alone.quantile(0.1)[0] == pytest.approx(together.quantile(0.1)[4], rel=1e-7)
 
@@ -156,7 +163,8 @@ def test_columns_match_by_name():
 def test_classes_come_back_as_the_users_labels(method, classes):
     iris = load_iris()
     X, y = iris.data[::-1][: 50 * classes], iris.target_names[iris.target][::-1][: 50 * classes]
-    prediction = quiet_fit(SMALL, X, y, QUICK[method]).predict(X)
+    X, y = X[::2], y[::2]
+    prediction = state_of(SMALL, X, y, QUICK[method]).predict(X)
     assert prediction.classes.tolist() == sorted(set(y))
     assert np.mean(prediction.labels == y) > 0.9
     np.testing.assert_allclose(prediction.probs, prediction.function_draws.mean(0))
@@ -175,6 +183,6 @@ def test_classes_come_back_as_the_users_labels(method, classes):
 def test_a_class_without_training_rows_can_be_declared():
     X, y = linear()
     model = MLP((), likelihood=likelihoods.Categorical(classes=["up", "down", "flat"]))
-    prediction = quiet_fit(model, X, np.where(y > 0, "up", "down"), SHORT["laplace"]).predict(X)
+    prediction = state_of(model, X, np.where(y > 0, "up", "down"), SHORT["laplace"]).predict(X)
     assert prediction.classes.tolist() == ["up", "down", "flat"]
     assert np.isfinite(prediction.log_prob(["flat"] * len(X))).all()

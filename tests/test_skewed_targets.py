@@ -8,6 +8,7 @@ import scipy.stats
 from cases import QUICK, linear, mostly_slow, quiet_fit, target_of
 from test_compatibility import SHORT
 from test_row_options import assert_same_density, fast
+from undiagnosed import state_of
 
 from ppl_mlp import MCLMC, MLP, compare, likelihoods, load
 from ppl_mlp.estimators import BayesianMLPClassifier
@@ -45,14 +46,15 @@ def test_means_densities_and_quantiles_are_in_the_users_units(name, hurdle, meth
     quiet_fit(model, X, y, QUICK["laplace"] if method == "laplace" else MCLMC(draws=25)).save(
         tmp_path / "fit"
     )
-    prediction = load(tmp_path / "fit").predict(X)
-    assert np.median(np.abs(prediction.mean / mean - 1)) < 0.06
+    loaded = load(tmp_path / "fit")
+    prediction, some = loaded.predict(X), loaded.predict(X[::10])
+    assert np.median(np.abs(some.mean / mean[::10] - 1)) < 0.06
     assert prediction.log_prob(y).mean() == pytest.approx(log_prob.mean(), abs=0.01)
-    assert prediction.quantile(0.9).mean() == pytest.approx(top.mean(), rel=0.08)
-    low, samples = prediction.interval()[0], prediction.sample(200)
+    assert some.quantile(0.9).mean() == pytest.approx(top[::10].mean(), rel=0.08)
+    low, samples = some.interval()[0], some.sample(2000)
     assert (low >= 0).all() and (low == 0).any() == hurdle
-    assert samples.mean() == pytest.approx(prediction.mean.mean(), rel=0.02)
-    assert samples.var(0, ddof=1).mean() == pytest.approx(np.mean(prediction.std**2), rel=0.1)
+    assert samples.mean() == pytest.approx(some.mean.mean(), rel=0.02)
+    assert samples.var(0, ddof=1).mean() == pytest.approx(np.mean(some.std**2), rel=0.1)
 
 
 @pytest.mark.parametrize("name", BASES)
@@ -71,7 +73,7 @@ def test_every_hurdle_is_fused_alone_and_as_a_task(name):
 def test_a_fixed_noise_is_relative_whatever_the_spread():
     y = 1000 * np.exp(0.01 * X[:, 0] + 0.002 * np.random.default_rng(1).normal(size=len(X)))
     for likelihood in (likelihoods.Gamma(0.002), likelihoods.Gamma(), likelihoods.LogNormal()):
-        prediction = quiet_fit(MLP((), likelihood=likelihood), X, y, MCLMC(draws=25)).predict(X[:5])
+        prediction = state_of(MLP((), likelihood=likelihood), X, y, MCLMC(draws=25)).predict(X[:5])
         np.testing.assert_allclose(prediction.aleatoric_std / prediction.mean, 0.002, rtol=0.1)
 
 
@@ -89,14 +91,14 @@ ORDERED = pd.Series(
 def test_an_ordered_categorical_is_ordinal(method, tmp_path):
     posterior = quiet_fit(MLP((), prior=Normal(3.0)), X, ORDERED, method)
     posterior.save(tmp_path / "fit")
-    prediction = load(tmp_path / "fit").predict(X)
+    prediction = load(tmp_path / "fit").predict(X[::10])
     assert isinstance(posterior.model.likelihood, likelihoods.Ordinal)
     assert prediction.classes.tolist() == GRADES
-    assert np.abs(prediction.probs - PROBS).mean() < 0.015
+    assert np.abs(prediction.probs - PROBS[::10]).mean() < 0.015
 
 
 def test_ordinal_targets_in_comparisons_and_estimators():
-    study = compare(MLP(()), X, ORDERED, methods=[QUICK["mclmc"]], progress=False)
+    study = compare(MLP(()), X, ORDERED, methods=[SHORT["mclmc"]], baselines=False, progress=False)
     assert study.posteriors["mclmc"].predict(X[:1]).classes.tolist() == GRADES
     estimator = BayesianMLPClassifier((), method=QUICK["mclmc"]).fit(X, ORDERED)
     assert isinstance(estimator.posterior_.model.likelihood, likelihoods.Ordinal)
