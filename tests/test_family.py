@@ -11,6 +11,7 @@ from sklearn.svm import SVC
 from undiagnosed import state_of
 
 from ppl_mlp import MCLMC, MLP, PriorPredictive, compare, priors
+from ppl_mlp.models.likelihoods import LIKELIHOODS, Tasks
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 2))
@@ -136,6 +137,22 @@ def mixed_tasks():
     )
     likelihood = {"price": "gaussian", "kind": "auto", "visits": "poisson"}
     return MLP((), prior="normal", likelihood=likelihood), y.mask(rng.random(y.shape) < 0.3)
+
+
+@pytest.mark.parametrize("name", ["gamma", "log_normal", "weibull", "beta", "hurdle"])
+def test_a_missing_target_adds_nothing_to_the_gradient(name):
+    own, heads = LIKELIHOODS.parse(name), torch.full((1, 2, 4), 0.1, requires_grad=True)
+    tasks = Tasks(columns=("a", "b"), likelihoods=(own, own))
+    units, y = len(own.heads(1)), torch.tensor([[0.3, 0.6], [torch.nan, 0.4]])
+    learned = dict.fromkeys([*tasks.priors(), *own.priors()], value := heads[:, :1, 3:] + 0.4)
+    joint = tasks.given(heads[..., : 2 * units], learned).log_prob(y).sum()
+    first = own.given(heads[:, :1, :units], learned).log_prob(y[:1, 0]).sum()
+    second = own.given(heads[..., units : 2 * units], learned).log_prob(y[:, 1]).sum()
+    found, expected = (
+        torch.autograd.grad(total, [heads, value], retain_graph=True)
+        for total in (joint, first + second)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 def test_tasks_that_share_nothing_equal_separate_fits():

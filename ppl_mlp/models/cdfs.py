@@ -73,19 +73,23 @@ def is_discrete(distribution: Distribution) -> bool:
     return bool(distribution.support and distribution.support.is_discrete)
 
 
-def split_by_support(distribution: Distribution, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a stand-in for `value` inside the support, and masks of where the CDF is 0 and 1."""
+def inner_value(distribution: Distribution) -> Tensor | float:
+    """Return a value inside the support, at which the density and its gradient are finite."""
     low = getattr(distribution.support, "lower_bound", None)
     high = getattr(distribution.support, "upper_bound", None)
-    if high is None:
-        inner = 0.0 if low is None else low + 1
-    else:
-        inner = high - 1 if low is None else (low + high) / 2
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if low is None:
+        return 0.0 if high is None else high - 1
+    return low if is_discrete(distribution) else low + 1 if high is None else (low + high) / 2
+
+
+def split_by_support(distribution: Distribution, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a stand-in for `value` inside the support, and masks of where the CDF is 0 and 1."""
+    low = getattr(distribution.support, "lower_bound", -math.inf)
+    high = getattr(distribution.support, "upper_bound", math.inf)
     if is_discrete(distribution):
-        value, inner, low = value.floor(), low, low - 1
+        value, low = value.floor(), low - 1
     below, above = value <= low, value >= high
-    return value.where(~(below | above), inner), below, above
+    return value.where(~(below | above), inner_value(distribution)), below, above
 
 
 def _transformed(distribution: distributions.TransformedDistribution, value: Tensor) -> Tensor:

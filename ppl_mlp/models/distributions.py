@@ -8,7 +8,7 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ppl_mlp.models.cdfs import is_discrete
+from ppl_mlp.models.cdfs import inner_value, is_discrete
 
 Shape = torch.Size | list[int] | tuple[int, ...]
 
@@ -40,7 +40,7 @@ class Joint(Unchecked):
 
     def log_prob(self, value: Tensor) -> Tensor:
         terms = [
-            torch.where(y.isnan(), 0.0, part.log_prob(y.nan_to_num(0.0)))
+            torch.where(y.isnan(), 0.0, part.log_prob(y.where(~y.isnan(), inner_value(part))))
             for part, y in zip(self.parts, value.unbind(-1), strict=True)
         ]
         return sum(terms[1:], terms[0])

@@ -92,8 +92,11 @@ class LogNormal(LogLink):
 
 
 class PreciseGamma(dist.Gamma):
+    """Scores positive values in double precision, and without `xlogy`, which is slow to trace."""
+
     def log_prob(self, value: Tensor) -> Tensor:
-        return super().log_prob(value.double())
+        shape, rate, value = self.concentration, self.rate, value.double()
+        return shape * rate.log() + (shape - 1) * value.log() - rate * value - shape.lgamma()
 
     def with_precision(self, precision: Tensor) -> "PreciseGamma":
         return PreciseGamma(self.concentration * precision, self.rate * precision, False)
