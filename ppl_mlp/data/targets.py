@@ -29,7 +29,7 @@ from ppl_mlp.data.weighted import mean_and_sd
 
 
 class Targets(ABC):
-    """An encoding of the target columns. Its flags say what kind of thing they hold."""
+    """An encoding of the target columns. Its flags say what kind of target they are."""
 
     columns: tuple[Hashable, ...]
     classes: NDArray[Any] = np.empty(0)
@@ -340,8 +340,3 @@ def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> p
             targets = targets.copy()
             targets.isetitem(i, mended)
     return targets
-
-
-def is_pseudo(targets: Targets) -> bool:
-    """Return whether any of the targets is modelled by a pseudo-likelihood."""
-    return targets.is_pseudo

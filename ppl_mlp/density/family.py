@@ -22,7 +22,7 @@ class Family:
     blueprint: Call
     slots: tuple[Slot, ...]
     row_shape: tuple[int, ...]
-    """This is the shape of one row's target."""
+    """The shape of one row's target."""
 
     @classmethod
     def of(cls, distribution: Distribution, rows: int) -> Self:

@@ -85,7 +85,7 @@ def choose(
     """
     suited = defaults.for_row_options(given, targets, options, chose_layers=chose_layers)
     usual = defaults.likelihood(suited, targets, rows.weight, chose_layers=chose_layers)
-    if not chose_layers and suited is given:  # Named layers go with the plain Gaussian.
+    if not chose_layers and suited is given:  # A user who sets `hidden` gets a plain Gaussian.
         return Choice(usual, usual)
     may_warp = given in OPEN and all(each is None for each in rows._replace(weight=None))
     if may_warp and usual.link_name == "identity" and targets.shape[1] == 1:

@@ -174,7 +174,7 @@ def _for_classes(targets: pd.DataFrame) -> Likelihood:
 
 
 def _for_numbers(targets: pd.DataFrame, weight: Floats, chose_layers: bool) -> Likelihood:
-    """A user who names the layers gets the plain Gaussian likelihood that goes with them."""
+    """Choose the noise of real targets. If the user set `hidden`, it is plain Gaussian."""
     if not chose_layers:
         return Gaussian()
     columns = [np.unique(column, return_inverse=True) for column in as_numbers(targets, "y").T]

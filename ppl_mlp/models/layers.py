@@ -17,9 +17,9 @@ from ppl_mlp.models.roles import SIGNS, Roles
 
 INPUT = "input"
 LINEAR = "linear"
-"""This names the inputs that have one coefficient each."""
+"""The source of the inputs that have one coefficient each."""
 EMBEDDING, PERIODIC = "embedding", "periodic"
-"""These name the shifts of the embedded inputs, and the cosines that the shifts are sums of."""
+"""The layer that shifts the embedded inputs, and its source: the cosines that it sums."""
 
 _EMBEDDING_GAIN = 0.1
 """At scales of 1, an embedding shifts its input by about this many sds. Set on validation rows."""
@@ -85,11 +85,11 @@ class ForwardPass(NamedTuple):
     """Holds the results of a forward pass. Each tensor is ``(..., rows, units)``."""
 
     outputs: Tensor
-    """These are the heads, concatenated along the last axis."""
+    """The heads, concatenated along the last axis."""
     preactivations: dict[str, Tensor]
-    """These are the pre-activations of each hidden layer and head."""
+    """The pre-activations of each hidden layer and head."""
     activations: dict[str, Tensor]
-    """These are the inputs, and the activations of each hidden layer."""
+    """The inputs, and the activations of each hidden layer."""
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,9 @@ from ppl_mlp.models.cdfs import Cdf, is_discrete
 _STEP, _END = 1 / 6, 8.0
 """The trapezoid rule takes 97 nodes at ``sinh(t)`` scales from the centre, out to 1,490 scales."""
 _PILOT = 16
-"""This many samples locate the nodes, which needs only the right order of magnitude."""
+"""The samples that centre and scale the nodes. Only their order of magnitude matters."""
 _TOLERANCE = 0.01
-"""The nodes must find all the mass but this, and the outermost must hold less of a moment."""
+"""The share of the mass that the nodes may miss, and of a moment that the end nodes may give."""
 _SAMPLES = 1024
 """What cannot be integrated is sampled, which leaves an error of 1/32 sd in each draw's mean."""
 _NODES, _REACH = 32, 1e4

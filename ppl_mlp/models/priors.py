@@ -37,7 +37,7 @@ class Prior(ABC):
     """
 
     unmet: ClassVar[Unmet] = {}
-    """These are the requirements of inference methods that this prior does not meet."""
+    """The requirements of inference methods that this prior does not meet."""
 
     @abstractmethod
     def sample(self, blocks: Sequence[WeightBlock], like: Tensor) -> dict[str, Tensor]:

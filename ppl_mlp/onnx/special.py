@@ -49,7 +49,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.special.gammainc: _gamma,
     torch.special.ndtri: _ndtri,
 }
-"""These replace Python functions. The CDFs come from the quadrature that censoring uses."""
+"""Stand-ins for Python functions. The CDFs come from the quadrature that censoring uses."""
 
 
 def _erfc(x: Tensor) -> Tensor:
@@ -112,4 +112,4 @@ OPERATORS: dict[Any, Callable[..., Any]] = {
     aten.log_sigmoid_forward.default: lambda x: (-_softplus(-x), x),
     aten.linalg_solve_triangular.default: _solve_triangular,
 }
-"""These replace ATen operators."""
+"""Stand-ins for ATen operators."""

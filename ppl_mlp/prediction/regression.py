@@ -114,7 +114,7 @@ class RegressionPrediction(Prediction):
         return np.concatenate(found, axis=1)
 
     def interval(self, level: float = 0.9) -> tuple[Floats, Floats]:
-        """Return the central interval that holds a new observation with probability `level`."""
+        """Return the central interval that covers a new observation with probability `level`."""
         low, high = self.quantile(tails(level))
         return low, high
 

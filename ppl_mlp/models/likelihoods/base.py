@@ -22,7 +22,7 @@ from ppl_mlp.models.requirements import Unmet
 from ppl_mlp.models.scale_priors import ScalePrior, parse_scale_prior
 
 OUTPUT, NOISE_HEAD = "output", "log_noise"
-"""These name the first head of every likelihood, and a head that scales the noise."""
+"""The names of every likelihood's first head, and of a head that scales the noise."""
 NOISE = "noise"
 
 Reported = Iterator[tuple[str, Hashable, Floats]]
@@ -68,7 +68,7 @@ class Likelihood(ObservationModel, ABC):
     """
 
     unmet: ClassVar[Unmet] = {}
-    """These are the requirements of inference methods that this likelihood does not meet."""
+    """The requirements of inference methods that this likelihood does not meet."""
     is_binary: ClassVar[bool] = False
     """Whether one head is the logit of two classes, for which a module may give two scores."""
     is_count: ClassVar[bool] = False
@@ -133,6 +133,7 @@ class Likelihood(ObservationModel, ABC):
 
     @property
     def description(self) -> str:
+        """Name the family more fully, where it is the one that was chosen."""
         return self.short_name
 
     def of_column(self, column: int) -> "Likelihood":
@@ -162,6 +163,7 @@ class Likelihood(ObservationModel, ABC):
         return {head: int(head == OUTPUT) for head in heads}
 
     def tasks(self, outputs: int) -> list[Task]:
+        """Divide the target columns into tasks. All but `Tasks` have just one."""
         return [Task(self, range(outputs), "")]
 
     @property
@@ -188,7 +190,7 @@ class Likelihood(ObservationModel, ABC):
         return self
 
     def for_outputs(self, outputs: int) -> "Likelihood":
-        """Return the likelihood that serves a target of so many columns."""
+        """Return the likelihood to use for a target with `outputs` columns."""
         return self
 
     def encoding(

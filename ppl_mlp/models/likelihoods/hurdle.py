@@ -115,10 +115,6 @@ class Hurdle(Wrapper):
             )
 
     @property
-    def _base(self) -> Likelihood:
-        return self.base
-
-    @property
     def short_name(self) -> str:
         return f"zeros plus {self.base.short_name}"
 
