@@ -8,7 +8,7 @@ import numpy as np
 from ppl_mlp.backends.compiled import unbounded
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.jit import inline
-from ppl_mlp.backends.native.simd import Tile, floor, if_equal, if_less, sqrt
+from ppl_mlp.backends.native.simd import Tile, absolute, floor, if_equal, if_less, is_double, sqrt
 from ppl_mlp.backends.native.special import digamma
 
 # Truth values are 0 and 1, and whole numbers are floats. Code compares members by this order.
@@ -17,9 +17,12 @@ Op = IntEnum(
     # These are elementwise, and have a tiled twin.
     "ADD SUB MUL FMA COPY DIV MAXIMUM MINIMUM LESS LESS_EQUAL EQUAL WHERE ABS FLOOR SQRT "
     "EXP EXPM1 LOG LOG1P TANH TANH_BACKWARD THRESHOLD_BACKWARD SIGMOID SIGMOID_BACKWARD "
+    # Their twins take only positive numbers.
+    "LGAMMA DIGAMMA "
+    # Their twins are accurate only to single precision.
     "GELU GELU_BACKWARD ERF SIN COS "
     # These are elementwise, and run one number at a time.
-    "POW FMOD LGAMMA DIGAMMA ERFC ATAN ASINH "
+    "POW FMOD ERFC ATAN ASINH "
     # These are not elementwise.
     "LINEAR GATHER BROADCAST MASK SUM OUTER SCATTER",
 )
@@ -127,7 +130,7 @@ def tiled(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
         case Op.WHERE:
             return if_equal(a, 0.0, c, b)
         case Op.ABS:
-            return elementary.absolute(a)
+            return absolute(a)
         case Op.FLOOR:
             return floor(a)
         case Op.SQRT:
@@ -143,7 +146,7 @@ def tiled(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
         case Op.TANH:
             return unbounded.tanh(a)
         case Op.TANH_BACKWARD:
-            return a * elementary.tanh_slope(b)
+            return a * (1.0 - b * b if is_double(b) else elementary.tanh_slope(b))
         case Op.SIGMOID:
             return 1.0 / (1.0 + unbounded.exp(0.0 - a))
         case Op.GELU:

@@ -19,7 +19,7 @@ Units = tuple[int, int, int]
 
 
 @inline
-def _finish(stack: Floats, at: int, value: Tile, activation: int, deltas: int) -> None:
+def _finish(stack: Reals, at: int, value: Tile, activation: int, deltas: int) -> None:
     """Store a unit's activation if `deltas` is 0, and else its delta, `deltas` units later."""
     if deltas == 0:
         if activation == TANH:
@@ -37,7 +37,7 @@ def _finish(stack: Floats, at: int, value: Tile, activation: int, deltas: int) -
 
 @inline
 def _sweep(
-    stack: Floats, tile: int, weights: Floats, layer: Record, products: Table, deltas: int
+    stack: Reals, tile: int, weights: Reals, layer: Record, products: Table, deltas: int
 ) -> None:
     """Sum `products` into every unit of a layer, four units at a time."""
     units, activation = layer.units, layer.activation
@@ -75,7 +75,7 @@ def _sweep(
 
 @kernel
 def forward(
-    layers: Table, products: Table, stack: Floats, tile: int, weights: Floats, deltas: int
+    layers: Table, products: Table, stack: Reals, tile: int, weights: Reals, deltas: int
 ) -> None:
     for index in range(len(layers)):
         layer = layers[index]
@@ -86,7 +86,7 @@ def forward(
 
 @kernel
 def backward(
-    layers: Table, products: Table, stack: Floats, tile: int, weights: Floats, deltas: int
+    layers: Table, products: Table, stack: Reals, tile: int, weights: Reals, deltas: int
 ) -> None:
     """Compute the hidden layers' deltas from the heads'."""
     for index in range(len(layers) - 1, -1, -1):
@@ -96,7 +96,7 @@ def backward(
 
 
 @inline
-def _add_sums(gradients: Floats, at: int, step: int, count: int, products: Tile) -> None:
+def _add_sums(gradients: Reals, at: int, step: int, count: int, products: Tile) -> None:
     sums = simd.part_sums(products)
     for part in range(simd.PARTS):
         if part < count:
@@ -105,7 +105,7 @@ def _add_sums(gradients: Floats, at: int, step: int, count: int, products: Tile)
 
 @kernel
 def inner_products(
-    stack: Floats, tiles: int, stride: int, gradients: Reals, offset: int, few: Units, many: Units
+    stack: Reals, tiles: int, stride: int, gradients: Reals, offset: int, few: Units, many: Units
 ) -> None:
     """Add the inner product of each unit of `few` with each of `many` to `gradients`.
 
@@ -141,7 +141,7 @@ def inner_products(
 
 
 @inline
-def add_weight_gradients(plan: Plan, stack: Floats, tiles: int, gradients: Floats) -> None:
+def add_weight_gradients(plan: Plan, stack: Reals, tiles: int, gradients: Floats) -> None:
     for panel in plan.panels:
         few, many = (panel.source, panel.columns, 1), (panel.delta, panel.units, panel.per_unit)
         if panel.columns > panel.units:

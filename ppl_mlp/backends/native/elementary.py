@@ -1,9 +1,20 @@
-"""Elementary functions of tiles, each within a few units of single precision. NaN stays NaN."""
+"""Elementary functions of tiles, each within a few units of single precision. NaN stays NaN.
+
+Given a tile in double precision, `expm1_near_zero` and `log` are accurate to that.
+"""
 
 import math
 
 from ppl_mlp.backends.native.jit import inline
-from ppl_mlp.backends.native.simd import Tile, exponent, if_less, power_of_two, truncate
+from ppl_mlp.backends.native.simd import (
+    Tile,
+    absolute,
+    exponent,
+    if_less,
+    is_double,
+    power_of_two,
+    truncate,
+)
 
 _LOG_2 = math.log(2)
 
@@ -41,7 +52,11 @@ def tanh_slope(value: Tile) -> Tile:
 
 @inline
 def expm1_near_zero(r: Tile) -> Tile:
-    series = ((r * (1 / 5040) + 1 / 720) * r + 1 / 120) * r + 1 / 24
+    series = r * (1 / 5040)
+    if is_double(r):
+        series = ((r * (1 / 479001600) + 1 / 39916800) * r + 1 / 3628800) * r + 1 / 362880
+        series = ((series * r + 1 / 40320) * r + 1 / 5040) * r
+    series = ((series + 1 / 720) * r + 1 / 120) * r + 1 / 24
     return (((series * r + 1 / 6) * r + 0.5) * r + 1.0) * r
 
 
@@ -58,11 +73,14 @@ def exp(x: Tile) -> Tile:
 @inline
 def log(x: Tile) -> Tile:
     """For positive x, sum ``2 atanh((m - 1) / (m + 1))`` for a mantissa m near 1."""
-    whole = clamp(exponent(x * math.sqrt(2)), 126.0)
+    whole = clamp(exponent(x * math.sqrt(2)), 1022.0 if is_double(x) else 126.0)
     mantissa = x * power_of_two(0.0 - whole)
     t = (mantissa - 1.0) / (mantissa + 1.0)
     s = t * t
-    return t * ((((s * (2 / 9) + 2 / 7) * s + 2 / 5) * s + 2 / 3) * s + 2.0) + whole * _LOG_2
+    series = s * (2 / 9)
+    if is_double(x):
+        series = ((((s * (2 / 17) + 2 / 15) * s + 2 / 13) * s + 2 / 11) * s + 2 / 9) * s
+    return t * ((((series + 2 / 7) * s + 2 / 5) * s + 2 / 3) * s + 2.0) + whole * _LOG_2
 
 
 @inline
@@ -70,11 +88,6 @@ def log1p(x: Tile) -> Tile:
     """The second term restores what rounding ``1 + x`` lost."""
     rounded = 1.0 + x
     return log(rounded) + if_less(x, 1.0, x - (rounded - 1.0), 0.0)
-
-
-@inline
-def absolute(x: Tile) -> Tile:
-    return if_less(x, 0.0, 0.0 - x, x)
 
 
 @inline

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import numba
 from numba import types
-from numba.extending import overload
 
 from ppl_mlp.backends.native.cache import CheckedCache
 
@@ -74,22 +73,3 @@ def address_of(function: Any, signature: Any) -> int:
 def _addressed(function: Any) -> Any:
     """Return the function's one dispatcher, which keeps its machine code alive."""
     return _cached_if_possible(function, _INNER)
-
-
-def by_precision(single: Any, double: Any) -> Callable[..., Any]:
-    """Return a function that is `single` if its first argument holds float32, and else `double`."""
-
-    def either(memory: Any, *arguments: Any) -> Any:
-        raise NotImplementedError(f"Only compiled code can choose {single} or {double}.")
-
-    def choose(memory: Any, *arguments: Any) -> Any:
-        function = single if memory.dtype == numba.float32 else double
-
-        def call(memory: Any, *arguments: Any) -> Any:
-            return function(memory, *arguments)
-
-        call.__qualname__ = f"either_{single.__name__}"  # Numba names machine code after this.
-        return call
-
-    overload(either, jit_options=_OPTIONS | {"forceinline": True})(choose)
-    return either

@@ -1,8 +1,11 @@
-"""A vector type for Numba: `TILE` single-precision numbers that live in registers.
+"""A vector type for Numba: `TILE` numbers that live in registers.
 
 Numba's own loops reload their accumulators from memory, and its `np.dot` is only as fast as the
 BLAS that SciPy ships. Explicit vectors avoid both. A tile spans `PARTS` hardware registers of
 `LANES` numbers, and takes ``+ - * /`` with tiles and scalars. LLVM lowers it for any processor.
+
+A tile has the precision of the array that it was loaded from, and `fill` gives single precision. An
+operation computes in the precision of its widest tile. Double precision takes twice the registers.
 
 Each operation below emits LLVM instructions through `builder`, which callers do not pass.
 Nothing here checks an index.
@@ -16,7 +19,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, config
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin, lower_cast, models, register_model
 
 Tile = Any
 """For annotations only: a tile exists in compiled code alone."""
@@ -38,22 +41,33 @@ def _register_shape() -> tuple[int, int]:
 LANES, PARTS = _register_shape()
 TILE = LANES * PARTS
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-_VECTOR, _BITS = ir.VectorType(_FLOAT, TILE), ir.VectorType(_INT, TILE)
+_INT = ir.IntType(32)
 
 
 class _TileType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name=f"tile{TILE}")
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(name=f"tile{TILE}_{dtype}")
+
+    def unify(self, context: Any, other: Any) -> Any:
+        """A variable that is assigned both precisions has the wider."""
+        return _DOUBLE if isinstance(other, _TileType) else None
 
 
 @register_model(_TileType)
 class _TileModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+    def __init__(self, manager: Any, tile: Any) -> None:
+        number = manager.lookup(tile.dtype).get_value_type()
+        super().__init__(manager, tile, ir.VectorType(number, TILE))
 
 
-_TILE = _TileType()
+_SINGLE, _DOUBLE = _TileType(types.float32), _TileType(types.float64)
+
+
+@lower_cast(_TileType, _TileType)
+def _convert(context: Any, builder: Builder, given: Any, wanted: Any, tile: Value) -> Value:
+    convert = builder.fpext if wanted == _DOUBLE else builder.fptrunc
+    return convert(tile, context.get_value_type(wanted))
 
 
 def _pick(builder: Builder, a: Value, b: Value, indices: Iterable[int]) -> Value:
@@ -61,27 +75,35 @@ def _pick(builder: Builder, a: Value, b: Value, indices: Iterable[int]) -> Value
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(mask)), mask))
 
 
-def _coerce(context: Any, builder: Builder, kind: str, given: Any, value: Value) -> Value:
+def _precision(arguments: Any) -> _TileType:
+    """Return the tile in which an operation computes: its array's, or else its widest."""
+    arrays = [each for each in arguments if isinstance(each, types.Array)]
+    return _TileType(arrays[0].dtype) if arrays else _DOUBLE if _DOUBLE in arguments else _SINGLE
+
+
+def _coerce(context: Any, builder: Builder, tile: Any, kind: str, given: Any, value: Any) -> Value:
     if kind == "array":
         return context.make_array(given)(context, builder, value).data
     if kind == "index":
         return context.cast(builder, value, given, types.intp)
-    if given == _TILE:
-        return value
-    return _broadcast(builder, context.cast(builder, value, given, types.float32))
+    if isinstance(given, _TileType):
+        return context.cast(builder, value, given, tile)
+    return _broadcast(builder, context.cast(builder, value, given, tile.dtype))
 
 
 def _broadcast(builder: Builder, scalar: Value) -> Value:
-    first = builder.insert_element(ir.Constant(_VECTOR, None), scalar, _INT(0))
+    empty = ir.Constant(ir.VectorType(scalar.type, TILE), None)
+    first = builder.insert_element(empty, scalar, _INT(0))
     return _pick(builder, first, first, [0] * TILE)
 
 
 def _operation(
-    kinds: str, returns: Any = _TILE, symbol: Any = None
+    kinds: str, returns: Any = None, symbol: Any = None
 ) -> Callable[[Callable[..., Value]], Any]:
     """Let compiled code call an emitter, by its name or as the operator `symbol`.
 
-    `kinds` lists its arguments: a float32 ``array``, an ``index``, or a ``tile`` or scalar.
+    `kinds` lists its arguments: an ``array``, an ``index``, or a ``tile`` or scalar. It returns a
+    tile, unless `returns` gives another type. If that is a tile too, it computes in that one.
     """
 
     def define(emit: Callable[..., Value]) -> Any:
@@ -89,15 +111,19 @@ def _operation(
             key = staticmethod(symbol or emit)
 
             def generic(self, args: Any, options: Any) -> Any:
-                return returns(*args) if symbol is None or _TILE in args else None
+                applies = symbol is None or _SINGLE in args or _DOUBLE in args
+                return (
+                    (_precision(args) if returns is None else returns)(*args) if applies else None
+                )
 
         def lower(context: Any, builder: Builder, signature: Any, args: Any) -> Value:
+            tile = returns if isinstance(returns, _TileType) else _precision(signature.args)
             given = zip(kinds.split(), signature.args, args, strict=True)
-            result = emit(builder, *(_coerce(context, builder, *arg) for arg in given))
+            result = emit(builder, *(_coerce(context, builder, tile, *arg) for arg in given))
             return context.get_dummy_value() if returns == types.none else result
 
         infer_global(Typing.key, types.Function(Typing))
-        mixed = [(_TILE, _TILE), (_TILE, types.Number), (types.Number, _TILE)]
+        mixed = [(_TileType, _TileType), (_TileType, types.Number), (types.Number, _TileType)]
         for arguments in mixed if symbol else [(types.VarArg(types.Any),)]:
             lower_builtin(symbol or emit, *arguments)(lower)
         return emit
@@ -119,13 +145,30 @@ _arithmetic("fdiv", operator.truediv)
 
 
 def _address(builder: Builder, array: Value, index: Value, width: int) -> Value:
-    return builder.bitcast(builder.gep(array, [index]), ir.VectorType(_FLOAT, width).as_pointer())
+    vector = ir.VectorType(array.type.pointee, width)
+    return builder.bitcast(builder.gep(array, [index]), vector.as_pointer())
 
 
-@_operation("tile")
+@_operation("tile", returns=_SINGLE)
 def fill(builder: Builder, value: Value) -> Value:
-    """Return a tile of one number."""
+    """Return a tile in single precision, from one number or from another tile."""
     return value
+
+
+@_operation("tile", returns=_DOUBLE)
+def widened(builder: Builder, value: Value) -> Value:
+    """Do as `fill` does, in double precision."""
+    return value
+
+
+def _bits(tile: Value) -> int:
+    return 64 if tile.type.element == ir.DoubleType() else 32
+
+
+@_operation("tile", returns=types.boolean)
+def is_double(builder: Builder, tile: Value) -> Value:
+    """This is a constant, so a branch on it costs nothing."""
+    return ir.IntType(1)(_bits(tile) == 64)
 
 
 @_operation("array index")
@@ -171,19 +214,17 @@ def _fold(builder: Builder, tile: Value, groups: int) -> Value:
     return tile
 
 
-@_operation("tile", returns=types.UniTuple(types.float32, PARTS))
+@_operation("tile", returns=types.UniTuple(types.float64, PARTS))
 def part_sums(builder: Builder, tile: Value) -> Value:
     """Return the sum of each register."""
-    sums, result = _fold(builder, tile, PARTS), ir.Constant(ir.ArrayType(_FLOAT, PARTS), None)
-    for part in range(PARTS):
-        result = builder.insert_value(result, builder.extract_element(sums, _INT(part)), part)
-    return result
+    sums = _fold(builder, tile, PARTS)
+    parts = (builder.extract_element(sums, _INT(part)) for part in range(PARTS))
+    return cgutils.pack_array(builder, [builder.fpext(each, ir.DoubleType()) for each in parts])
 
 
 @_operation("tile", returns=types.float64)
 def total(builder: Builder, tile: Value) -> Value:
-    single = builder.extract_element(_fold(builder, tile, 1), _INT(0))
-    return builder.fpext(single, ir.DoubleType())
+    return builder.fpext(builder.extract_element(_fold(builder, tile, 1), _INT(0)), ir.DoubleType())
 
 
 @_operation("tile tile tile tile")
@@ -199,39 +240,47 @@ def if_equal(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value
 
 
 def _llvm_function(name: str) -> Any:
-    kind, full_name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.{name}.v{TILE}f32"
-
     def emit(builder: Builder, tile: Value) -> Value:
+        kind, full_name = (
+            ir.FunctionType(tile.type, [tile.type]),
+            f"llvm.{name}.v{TILE}f{_bits(tile)}",
+        )
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), [tile])
 
     return _operation("tile")(emit)
 
 
-floor, sqrt = _llvm_function("floor"), _llvm_function("sqrt")
-
-
-_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
-
-
-def _bits(value: int) -> Value:
-    return ir.Constant(_BITS, [value] * TILE)
+floor, sqrt, absolute = map(_llvm_function, ("floor", "sqrt", "fabs"))
 
 
 @_operation("tile")
 def truncate(builder: Builder, tile: Value) -> Value:
     """Round towards zero."""
-    return builder.sitofp(builder.fptosi(tile, _BITS), _VECTOR)
+    return builder.sitofp(builder.fptosi(tile, ir.VectorType(_INT, TILE)), tile.type)
+
+
+def _format(tile: Value) -> tuple[Value, Value]:
+    """Return tiles of the mantissa's length, and of a float whose low bits are the exponent's bias.
+
+    Adding a whole number to that float adds it to those bits, which saves a conversion.
+    """
+    length, bias = (52, 1023) if _bits(tile) == 64 else (23, 127)
+    integers = ir.VectorType(ir.IntType(_bits(tile)), TILE)
+    return integers([length] * TILE), tile.type([2.0**length + bias] * TILE)
 
 
 @_operation("tile")
 def power_of_two(builder: Builder, whole: Value) -> Value:
-    """Return ``2 ** whole``, for whole numbers from -126 to 127."""
-    biased = builder.add(builder.fptosi(whole, _BITS), _bits(_EXPONENT_BIAS))
-    return builder.bitcast(builder.shl(biased, _bits(_MANTISSA_BITS)), _VECTOR)
+    """Return ``2 ** whole``, for whole numbers at which that is a normal float."""
+    length, biased = _format(whole)
+    bits = builder.bitcast(builder.fadd(whole, biased), length.type)
+    return builder.bitcast(builder.shl(bits, length), whole.type)
 
 
 @_operation("tile")
 def exponent(builder: Builder, positive: Value) -> Value:
     """Return ``floor(log2(positive))``."""
-    biased = builder.lshr(builder.bitcast(positive, _BITS), _bits(_MANTISSA_BITS))
-    return builder.sitofp(builder.sub(biased, _bits(_EXPONENT_BIAS)), _VECTOR)
+    length, biased = _format(positive)
+    field = builder.lshr(builder.bitcast(positive, length.type), length)
+    unit = builder.shl(builder.lshr(builder.bitcast(biased, length.type), length), length)
+    return builder.fsub(builder.bitcast(builder.or_(field, unit), positive.type), biased)
