@@ -6,12 +6,16 @@ import sys
 
 import numba
 import numpy as np
+import pyro.distributions as dist
 import pyro.poutine
 import pytest
+import scipy.stats
 import torch
 from cases import QUICK, ROOT, SILENT, quiet_fit, regression_function, seeded, sine, target_of
 
 from ppl_mlp import MLP, SVI, likelihoods, priors
+from ppl_mlp.backends.fused import handwritten
+from ppl_mlp.backends.fused.generated import GeneratedStep
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.backends.selection import select_backend
@@ -85,7 +89,10 @@ def random_problem(seed):
 
 
 def assert_matches_pyro(seed):
-    target = random_problem(seed)
+    assert_target_matches(random_problem(seed), seed)
+
+
+def assert_target_matches(target, seed):
     fused = select_backend(target, required=True, progress=SILENT)
     position = target.initial(3, seeded(seed)) + 0.3 * torch.randn(
         3, target.dim, generator=seeded()
@@ -97,6 +104,7 @@ def assert_matches_pyro(seed):
         torch.testing.assert_close(
             fused_gradient, gradient, rtol=0, atol=1e-4 * gradient.abs().max()
         )
+    return fused
 
 
 @pytest.mark.parametrize("seed", range(144))
@@ -112,6 +120,79 @@ def test_extreme_positions_give_no_exception_and_no_high_density(likelihood):
     extremes = torch.tensor([-1e3, 1e3, -3e38, 3e38, -torch.inf, torch.inf, torch.nan])
     positions = torch.cat([torch.full((target.dim,), each).diag() for each in extremes.tolist()])
     assert not (fused.value_and_grad(positions)[0] > -100).any()
+
+
+class Lifetime(likelihoods.Likelihood):
+    """A user's likelihood, with two heads and a parameter."""
+
+    def heads(self, outputs):
+        return {"output": 1, "stretch": 1}
+
+    def parameters(self):
+        return {"shape": priors.LogNormal(0.0, 0.5)}
+
+    def distribution(self, heads, parameters):
+        shape = parameters["shape"][..., 0] * (1 + heads[..., 1].sigmoid())
+        return dist.Weibull(heads[..., 0].exp(), shape)
+
+
+class Events(likelihoods.Likelihood):
+    def distribution(self, heads, parameters):
+        return dist.Poisson(1e6 * heads.squeeze(-1).exp())
+
+
+def generated_problems(rows=300):
+    rng = np.random.default_rng(0)
+    amounts, sides = rng.gamma(3, 0.4, rows), rng.integers(-1, 2, rows)
+    weights = rng.uniform(0.5, 2, rows)
+    options = {"censored": sides, "weights": weights, "offset": 0.2 * rng.normal(size=rows)}
+    return {
+        "own": (Lifetime(), amounts, {"weights": weights}),
+        "own, censored": (Lifetime(), amounts, options),
+        "trials": ("binomial", rng.binomial(7, 0.3, rows), {"trials": rng.integers(7, 12, rows)}),
+        "precision": ("gamma", amounts, {"weights": weights, "weight_type": "precision"}),
+        "beta": ("beta", rng.beta(2, 3, rows), options),
+        "correlated": ("multivariate_gaussian", rng.normal(size=(rows, 3)), {}),
+        "censored counts": ("negative_binomial", 1 + rng.poisson(4, rows), options),
+        "censored hurdle": (
+            likelihoods.Hurdle("log_normal"),
+            amounts * (weights > 1),
+            {"censored": sides > 0},
+        ),
+        "warped tasks": ({0: "warped", 1: "laplace"}, np.column_stack([amounts, weights]), {}),
+    }
+
+
+@pytest.mark.parametrize("name", generated_problems())
+def test_any_likelihood_and_row_option_gets_a_generated_step(name):
+    likelihood, y, options = generated_problems()[name]
+    target = target_of(MLP((3,), likelihood=likelihood), sine(len(y))[0], y, **options)
+    assert isinstance(assert_target_matches(target, 0)._runner.kernel._step, GeneratedStep)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 10])
+def test_a_generated_step_can_stand_in_for_a_hand_written_one(seed, monkeypatch):
+    monkeypatch.setattr(handwritten, "covers", lambda *_: False)
+    assert_matches_pyro(seed)
+
+
+def test_a_users_likelihood_keeps_the_digits_of_huge_counts():
+    y = np.random.default_rng(0).poisson(1e6, 50)
+    target = target_of(MLP((), likelihood=Events()), sine(50)[0], y)
+    fused = select_backend(target, required=True, progress=SILENT)
+    value, _ = fused.value_and_grad(torch.zeros(1, target.dim), prior_weight=0.0)
+    assert float(value) == pytest.approx(scipy.stats.poisson(1e6).logpmf(y).sum(), abs=1e-4)
+
+
+def test_a_likelihood_that_cannot_be_traced_runs_on_pyro():
+    class Circular(likelihoods.Likelihood):
+        def distribution(self, heads, parameters):
+            return dist.Normal(heads.squeeze(-1).acos().nan_to_num(), 1.0)
+
+    target = target_of(MLP((), likelihood=Circular()), *sine(30))
+    with pytest.raises(ValueError, match="cannot take this likelihood, since it uses torch's acos"):
+        select_backend(target, required=True, progress=SILENT)
+    assert select_backend(target, required=False, progress=SILENT).path == "pyro"
 
 
 @pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"], ids=["128-bit", "256-bit"])

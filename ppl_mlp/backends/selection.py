@@ -8,10 +8,12 @@ from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.warning import warn
 from ppl_mlp.backends.agreement import mismatch
-from ppl_mlp.backends.fused import planner
+from ppl_mlp.backends.compiled.kernel import CompiledKernel
+from ppl_mlp.backends.fused import handwritten, planner
+from ppl_mlp.backends.fused.generated import GeneratedStep
 from ppl_mlp.backends.fused.kernel import FusedKernel
 from ppl_mlp.backends.fused.wide import WideTarget
-from ppl_mlp.backends.native.runner import KernelRunner
+from ppl_mlp.backends.native.runner import Compiler, KernelRunner
 from ppl_mlp.backends.native.target import NativeTarget
 from ppl_mlp.density import NetworkProgram, Target
 from ppl_mlp.density.recording import RecordingError
@@ -30,12 +32,10 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
     A model that no fast path supports gets only the note. A fault in a fast path also warns. With
     `required`, anything but the fused kernel is an error.
     """
-    fused = planner.supports(target.program, target.data) and target.data.precision is None
+    fused = planner.supports(target.program)
     if required and not fused:
         raise ValueError(
-            "The fused kernel knows only MLP itself with the built-in priors and likelihoods, "
-            "and censoring only of Gaussian noise or of positive amounts. It lacks precision "
-            "weights, Binomial, Beta and MultivariateGaussian. "
+            "The fused kernel knows only MLP itself, with the built-in priors and activations. "
             'Use gradient="auto" for this model.'
         )
     if limits.is_wide(target.dim) and not fused:  # Its time goes into products, as torch's does.
@@ -50,6 +50,11 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
             f"tolerance). {_CAUSES[path]}, and so do data on an extreme scale."
         )
     except RecordingError as reason:
+        if required:
+            raise ValueError(
+                f"The fused kernel cannot take this likelihood, since it {reason}. "
+                'Use gradient="auto".'
+            ) from reason
         target.notes += (f"The model runs on Pyro's gradient, which is slower, since it {reason}.",)
         progress.say(target.notes[-1])
         return target
@@ -68,14 +73,15 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
 
 
 def _fused(target: Target, progress: Progress) -> Target:
-    program = cast(NetworkProgram, target.program)
-    runner = KernelRunner(FusedKernel(program, target.data), program.dtype, progress)
-    return (WideTarget if limits.is_wide(target.dim) else NativeTarget)(target, runner)
+    if limits.is_wide(target.dim):
+        return WideTarget(target, Compiler(progress))
+    program, data = cast(NetworkProgram, target.program), target.data
+    step = handwritten.HandWrittenStep if handwritten.covers(program, data) else GeneratedStep
+    kernel = FusedKernel(program, data, step(program, data))
+    return NativeTarget(target, KernelRunner(kernel, program.dtype, progress))
 
 
 def _compiled(target: Target, progress: Progress) -> Target:
-    from ppl_mlp.backends.compiled.kernel import CompiledKernel  # An MLP need not wait for this.
-
     program = target.program
     if program.needs_all_rows:
         raise RecordingError("has a prior, a factor or a scale that depends on the rows")

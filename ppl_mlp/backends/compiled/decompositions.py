@@ -32,7 +32,7 @@ def _pow(x: Any, power: Any) -> Any:
     """Compute common powers by products and roots, as torch does, so as to round alike."""
     if isinstance(power, Tensor):
         return NotImplemented
-    if power in (-0.5, -1, -2):
+    if power in (-0.5, -1, -2, -3):
         return 1 / _pow(x, -power)
     if power in (0, 1, 2, 3, 4):
         return math.prod([x] * int(power), start=torch.ones_like(x))
@@ -164,6 +164,12 @@ def _cholesky(matrix: Tensor, *, upper: bool = False, check_errors: bool = False
     return root.mT if upper else root, torch.zeros(matrix.shape[:-2], dtype=torch.int32)
 
 
+def _log_sigmoid_backward(gradient: Tensor, x: Tensor, _: Tensor) -> Tensor:
+    """This shares its exponential with the forward pass, and is shorter than torch's."""
+    odds = (-x.abs()).exp()
+    return gradient * (torch.where(x < 0, 1.0, odds) / (odds + 1))
+
+
 _OWN: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: NotImplemented if alpha == 1 else a + alpha * b,
     "sub": lambda a, b, alpha=1: NotImplemented if alpha == 1 else a - alpha * b,
@@ -181,6 +187,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
     "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
     "special_log_ndtr": log_ndtr,
+    "log_sigmoid_backward": _log_sigmoid_backward,
     "hypot": lambda a, b: (a * a + b * b).sqrt(),
     "relu": lambda x: _clamp(x, 0),
     "gelu": _if_approximate(aten.gelu.default),

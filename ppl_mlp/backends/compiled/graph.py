@@ -83,6 +83,7 @@ class Graph:
         self._known: dict[object, int] = {}
         self._definitions: dict[int, tuple[int, ...]] = {}
         self._zero, self.one = ids_of(self.constant([0.0, 1.0])).tolist()
+        self._minus_one = int(ids_of(self.constant(-1.0)))
 
     def new(self, stage: int, count: int) -> Codes:
         """Return the ids of `count` new scalars."""
@@ -136,6 +137,8 @@ class Graph:
             return a
         if (op, a) in ((Op.ADD, zero), (Op.MUL, one)):
             return b
+        if (simpler := self._without_signs(op, a, b, groups)) is not None:
+            return simpler
         if op == Op.WHERE and a in self.constants:
             return arguments[1 if self.constants[a] else 2]
         stage = 0
@@ -154,6 +157,19 @@ class Graph:
                 self.bounds[new] = bound
             groups[op, self.stages[new]].append((new, *arguments))
         return self._known[key]
+
+    def _without_signs(self, op: Op, a: int, b: int, groups: _Groups) -> int | None:
+        """Cancel negations, so that, say, ``logsigmoid(x)`` and ``logsigmoid(-x)`` share work."""
+        inner, *operands = self._definitions.get(a, (None,))
+        is_negated = inner == Op.MUL and operands[1] == self._minus_one
+        if is_negated and op == Op.ABS:
+            return self._scalar(op, (operands[0],), groups)
+        if is_negated and (op, b) == (Op.MUL, self._minus_one):
+            return operands[0]
+        if op == Op.ABS and inner == Op.SUB:
+            opposite = self._known.get((inner, *operands[::-1], self.single))
+            return self._known.get((op, opposite, self.single))
+        return None
 
     def _bound_of(self, op: Op, arguments: tuple[int, ...]) -> float | None:
         """Return a result's entry in `bounds`, or None if it varies smoothly with the position."""

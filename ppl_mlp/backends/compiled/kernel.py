@@ -12,7 +12,7 @@ from ppl_mlp.backends.compiled.operations import Op
 from ppl_mlp.backends.compiled.planner import plan
 from ppl_mlp.backends.compiled.tape import Compiled, Memory, Tape
 from ppl_mlp.backends.compiled.tracing import Rewriting, Tracer
-from ppl_mlp.backends.native.arrays import Reals, tiled_rows
+from ppl_mlp.backends.native.arrays import Doubles, Reals, observed, tiled_rows
 from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.recording import RecordingError, recordable
 
@@ -29,9 +29,8 @@ class CompiledKernel:
     log_density = staticmethod(interpreter.log_density)
 
     def __init__(self, densities: Densities, position: Tensor, example: Rows) -> None:
-        rows = example.take(torch.zeros(ROWS, dtype=torch.long))
-        self._compiled = _compile(densities, position, rows)
-        self.row_dtype, self.row_cost = self._compiled.dtype, _row_cost(self._compiled.tape)
+        self._compiled = compile_tape(densities, position, example)
+        self.row_dtype, self.row_cost = self._compiled.dtype, row_cost(self._compiled.tape)
 
     def context(self) -> tuple[Tape, Memory]:
         return self._compiled.tape, self._compiled.memory()
@@ -40,18 +39,24 @@ class CompiledKernel:
         return True
 
     def pack(self, batch: Rows, call: Callable[..., object]) -> Reals:
-        compiled = self._compiled
-        table = np.empty((compiled.table_size, batch.rows))
-        fields = [each.numpy().reshape(batch.rows, -1).T for each in _fields(batch)]
-        filled = sum(map(len, fields))
-        np.concatenate(fields, out=table[:filled])
-        table[filled : filled + len(compiled.constants)] = compiled.constants[:, None]
-        if len(compiled.preparation):
-            call(interpreter.prepare, compiled.preparation, table.ravel(), batch.rows)
-        return tiled_rows([table[compiled.kept].T], compiled.dtype)
+        return tiled_rows([prepared(self._compiled, batch, call)], self.row_dtype)
 
 
-def _row_cost(tape: Tape) -> int:
+def prepared(compiled: Compiled, batch: Rows, call: Callable[..., object]) -> Doubles:
+    """Return the ``(rows, columns)`` that a tape reads, which depend on the data alone."""
+    table = np.empty((compiled.table_size, batch.rows))
+    fields = [
+        each.numpy().reshape(batch.rows, -1).T for each in (batch.x, *observed(batch).values())
+    ]
+    filled = sum(map(len, fields))
+    np.concatenate(fields, out=table[:filled])
+    table[filled : filled + len(compiled.constants)] = compiled.constants[:, None]
+    if len(compiled.preparation):
+        call(interpreter.prepare, compiled.preparation, table.ravel(), batch.rows)
+    return table[compiled.kept].T
+
+
+def row_cost(tape: Tape) -> int:
     """Estimate `Kernel.row_cost`. Each weight is in a forward and a backward layer."""
     ops, layers = tape.rows["op"], tape.layers
     costs = np.select([ops < Op.POW, ops < Op.LINEAR], [_TILED_COST, _SCALAR_COST], 0)
@@ -59,21 +64,23 @@ def _row_cost(tape: Tape) -> int:
     return int(costs @ tape.rows["count"] + units @ tape.products["terms"] // 2)
 
 
-def _fields(batch: Rows) -> list[Tensor]:
-    """Return the tensors that a tape reads, with the rows' weights last."""
-    weight = batch.x.new_ones(batch.rows) if batch.weight is None else batch.weight
-    fields = (batch.x, batch.y, *batch.conditions, batch.censored, weight)
-    return [field for field in fields if field is not None]
+def compile_tape(
+    densities: Densities, position: Tensor, example: Rows, *, heads: bool = False
+) -> Compiled:
+    """Trace `densities` and their gradient, on a row like those of `example`.
 
-
-def _compile(densities: Densities, position: Tensor, batch: Rows) -> Compiled:
-    graph = Graph()
+    With `heads`, `x` holds a network's outputs. They change with the position, so the
+    caller writes them to the stack for every gradient, and the tape gives their gradient too.
+    """
+    graph, batch = Graph(), example.take(torch.zeros(ROWS, dtype=torch.long))
     tracer, position = Tracer(graph), position.detach().clone().requires_grad_()
     inputs, data = graph.new(Stage.SHARED, len(position) + 2), []
     tracer.write(position, coded(inputs[:-2]))
-    for field in _fields(batch):
-        data.append(graph.new(Stage.DATA, field[0].numel()))
+    for field in (batch.x, *observed(batch).values()):
+        stage = Stage.ROW if heads and field is batch.x else Stage.DATA
+        data.append(graph.new(stage, field[0].numel()))
         tracer.write(field, coded(data[-1], np.arange(1, ROWS + 1)[:, None]).reshape(field.shape))
+    varying = [position, batch.x.requires_grad_()] if heads else [position]
     with torch.enable_grad(), recordable(tracer.varies), Rewriting(), tracer.mode:
         parts = densities(position, batch._replace(weight=None))
     log_prior, by_row = map(tracer.read, parts)
@@ -93,7 +100,9 @@ def _compile(densities: Densities, position: Tensor, batch: Rows) -> Compiled:
     outputs = [part for part in parts if part.requires_grad]
     seeds = [seed for seed, part in zip(seeds, parts, strict=True) if part.requires_grad]
     with tracer.mode:
-        (gradient,) = torch.autograd.grad(outputs, position, seeds)
+        gradient, *by_heads = torch.autograd.grad(outputs, varying, seeds, materialize_grads=True)
     results = ids_of(np.append(tracer.read(gradient), value))
+    deltas = [ids_of(tracer.read(each))[0] for each in by_heads]
+    copies = graph.node(Op.COPY, Stage.ROW, len(data[0]), *deltas) if heads else results[:0]
     dtype = np.float64 if tracer.needs_double else np.float32
-    return plan(graph, inputs, np.concatenate(data), results, dtype)
+    return plan(graph, inputs, np.concatenate(data), results, copies, dtype)

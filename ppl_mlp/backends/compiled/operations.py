@@ -20,9 +20,9 @@ Op = IntEnum(
     # Their twins take only positive numbers.
     "LGAMMA DIGAMMA "
     # Their twins are accurate only to single precision.
-    "GELU GELU_BACKWARD ERF SIN COS "
+    "GELU GELU_BACKWARD ERF ERFC SIN COS "
     # These are elementwise, and run one number at a time.
-    "POW FMOD ERFC ATAN ASINH "
+    "POW FMOD ATAN ASINH "
     # These are not elementwise.
     "LINEAR GATHER BROADCAST MASK SUM OUTER SCATTER",
 )
@@ -155,6 +155,8 @@ def tiled(op: int, a: Tile, b: Tile, c: Tile) -> Tile:
             return a * (elementary.normal_cdf(b) + b * elementary.normal_density(b))
         case Op.ERF:
             return elementary.erf(a)
+        case Op.ERFC:
+            return unbounded.erfc(a)
         case Op.SIN:
             return unbounded.sine(a, 0.0)
         case Op.COS:

@@ -17,18 +17,25 @@ Instruction = tuple[int, ...]
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2**18, (512, 1024)
 """A block of rows stays in the second-level cache, and is long enough to hide the interpreter."""
+_ROWS_FOR_HEADS = 256
+"""A tape from heads has few slots, and shares the cache with the network's own block."""
 _SUMS = (Op.SUM, Op.OUTER, Op.SCATTER)
 
 
-def plan(graph: Graph, inputs: Codes, data: Codes, results: Codes, dtype: type) -> Compiled:
+def plan(
+    graph: Graph, inputs: Codes, data: Codes, results: Codes, deltas: Codes, dtype: type
+) -> Compiled:
     """Plan the tape that computes `results`, with rows in the precision `dtype`.
 
     The arrays hold ids. `inputs` are the position, the prior's weight and the likelihood's weight.
-    `data` are the fields of a row, of which the last is the row's weight.
+    `data` are the fields of a row, of which the last is the row's weight. If the first are a
+    network's heads, `deltas` are their gradients, and the outputs of the graph's last node.
     """
-    nodes, live = _live(graph, np.append(results, data[-1]))
+    nodes, live = _live(graph, _joined([results, deltas, data[-1:]]))
     nodes = fuse_layers(graph, nodes, activations=dtype == np.float32)
     stages = np.array(graph.stages)
+    if len(deltas) and dtype == np.float64:  # Heads round otherwise than torch's in any case.
+        nodes = [n._replace(single=False) if n.stage == Stage.ROW else n for n in nodes]
     live[graph.one] = True
     constants = np.flatnonzero(live & (stages == Stage.CONSTANT))
     sums = [node for node in nodes if node.op in _SUMS]
@@ -46,10 +53,13 @@ def plan(graph: Graph, inputs: Codes, data: Codes, results: Codes, dtype: type) 
     table = _Places(len(stages), data, fixed, nodes=prepared)
     read = np.setdiff1d(_joined(i for node in rows + sums for i in _slots_read(node)), data[-1])
     columns = np.append(read[stages[read] == Stage.DATA], data[-1])
-    stack = _Stack(shared, columns, read[stages[read] <= Stage.SHARED])
+    stack = _Stack(
+        shared, np.append(columns, data[: len(deltas)]), read[stages[read] <= Stage.SHARED]
+    )
     by_row, over_rows = stack.run(rows, keep=sums), [i for node in sums for i in stack.sum(node)]
     stride = (stack.size + PARTS) * TILE
     block = np.clip(_BLOCK_BYTES * TILE // (stride * np.dtype(dtype).itemsize), *_BLOCK_ROWS)
+    block = _ROWS_FOR_HEADS if len(deltas) else block
     masked = np.unique(stack.of[_joined(i for node in sums for i in node.inputs)])
     weights = _joined(stack.weights)
     tables = {
@@ -69,6 +79,7 @@ def plan(graph: Graph, inputs: Codes, data: Codes, results: Codes, dtype: type) 
         first_sum=first_sum,
         end_sum=end_sum,
         columns=len(columns),
+        deltas=stack.of[deltas],
         stride=stride,
         tiles=int(block) // TILE,
     )

@@ -36,6 +36,8 @@ class Tape(NamedTuple):
     end_sum: int
     columns: int
     """The leading slots of the stack are copied from the data. The last is the row's weight."""
+    deltas: NDArray[np.int64]
+    """If a network's heads follow those slots, these slots receive their gradients."""
     stride: int
     tiles: int
 

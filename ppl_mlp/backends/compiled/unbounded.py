@@ -1,7 +1,8 @@
 """Elementary functions of tiles over the whole line, with infinities and NaNs where torch has them.
 
-Those of `native.elementary` clamp their arguments instead, which is a little faster. `sine` is accurate
-to single precision, and the rest to that of their tile, which for the gamma functions is double.
+Those of `native.elementary` clamp their arguments instead, which is a little faster. `sine` and
+`erfc` are accurate to single precision, and the rest to that of their tile. The gamma functions
+need a tile in double precision.
 """
 
 import math
@@ -9,7 +10,15 @@ import math
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.elementary import absolute, clamp, expm1_near_zero
 from ppl_mlp.backends.native.jit import inline
-from ppl_mlp.backends.native.simd import Tile, floor, if_equal, if_less, is_double, power_of_two
+from ppl_mlp.backends.native.simd import (
+    Tile,
+    all_zero,
+    floor,
+    if_equal,
+    if_less,
+    is_double,
+    power_of_two,
+)
 
 # Each constant is split in parts whose products with a whole number are exact (Cody and Waite).
 _LOG_2 = (0.693359375, math.log(2) - 0.693359375)
@@ -42,7 +51,9 @@ def log(x: Tile) -> Tile:
 
 @inline
 def log1p(x: Tile) -> Tile:
-    """The second term restores what rounding ``1 + x`` lost."""
+    """The second term restores what rounding ``1 + x`` lost. A clamp often leaves only zeros."""
+    if all_zero(x):
+        return x
     rounded = 1.0 + x
     return log(rounded) + if_less(absolute(x), 0.5, (x - (rounded - 1.0)) * (1.0 - x), 0.0)
 
@@ -53,6 +64,16 @@ def tanh(x: Tile) -> Tile:
         growth = expm1(2.0 * clamp(x, 20.0))
         return growth / (growth + 2.0)
     return if_less(9.0, absolute(x), if_less(x, 0.0, -1.0, 1.0), clamp(elementary.tanh(x), 1.0))
+
+
+@inline
+def erfc(x: Tile) -> Tile:
+    """This uses a polynomial that was fitted to ``log(erfcx(x) / t)`` in ``t``, to 1e-7."""
+    t = 2.0 / (2.0 + absolute(x))
+    high = (((0.00816601034 * t + 0.130042902) * t - 0.735390839) * t + 1.38644894) * t - 1.06264747
+    middle = ((high * t + 0.246948155) * t - 0.177740296) * t + 0.095469744
+    tail = t * exp(((middle * t + 0.37419456) * t + 1.00002058) * t - 1.26551221 - x * x)
+    return if_less(x, 0.0, 2.0 - tail, tail)
 
 
 @inline

@@ -1,27 +1,49 @@
 """The log density of one position and its gradient, in a single pass over the rows."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
+import numba
 import numpy as np
+from numba import types
 
-from ppl_mlp._internal import limits
 from ppl_mlp.backends.fused.backprop import add_weight_gradients, backward, forward
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.effects import add_effect_gradients, add_effects
 from ppl_mlp.backends.fused.embedding import add_embedding_gradients, embed, prepare_embeddings
 from ppl_mlp.backends.fused.gather import add_table_gradients, fill_table, gather, scatter
-from ppl_mlp.backends.fused.likelihoods import log_likelihood, with_addresses
 from ppl_mlp.backends.fused.plan import Plan, Scratch, make_scratch
 from ppl_mlp.backends.fused.planner import make_plan
 from ppl_mlp.backends.fused.priors import log_prior
 from ppl_mlp.backends.fused.scales import add_gradients, scale_weights
-from ppl_mlp.backends.native.arrays import Floats
-from ppl_mlp.backends.native.calls import as_array
-from ppl_mlp.backends.native.jit import inline
+from ppl_mlp.backends.native.arrays import Floats, Reals
+from ppl_mlp.backends.native.calls import Pinned, as_array, call_at
+from ppl_mlp.backends.native.jit import address_of, inline
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram
+
+
+class Step(Protocol):
+    """The step from a network's heads to the log likelihood, which the kernel calls by address."""
+
+    log_likelihood: Callable[..., float]
+    """Takes a pointer to a `context`, the plan, the scratch and a number of tiles in its stack.
+
+    It returns their sum, stores the heads' deltas, and adds the gradient by the logarithms of the
+    likelihood's parameters to the scratch's.
+    """
+    columns: int
+    """The number of observed columns in the stack."""
+    constants: Sequence[float]
+    """These follow the weights in the scratch."""
+    row_cost: int
+
+    def context(self, plan: Plan) -> Any:
+        """Return the step's tables, and fresh working memory for one thread."""
+
+    def pack(self, batch: Rows, call: Callable[..., object]) -> Sequence[Reals]:
+        """Return the observed columns, in blocks of ``(rows,)`` or ``(rows, columns)``."""
 
 
 @inline
@@ -39,8 +61,8 @@ def log_density(
     context: Any, data: Any, count: int, at: Any, out: Any, prior_weight: float, weight: float
 ) -> float:
     """Compute ``prior_weight * log prior + weight * log likelihood``, as `native.calls` says."""
-    plan, scratch = context[0]
-    dim, size = len(scratch.weights) - len(plan.constants), plan.columns * TILE
+    plan, scratch, step, step_context = context[0]
+    dim, size = plan.dim, plan.columns * TILE
     position, gradient, rows = as_array(at, dim), as_array(out, dim), as_array(data, count * size)
     stack, weights = scratch.stack, scratch.weights
     scale_weights(plan, position, weights, scratch.factors)
@@ -55,7 +77,7 @@ def log_density(
         for t in range(tiles):
             forward_tile(plan, scratch, t * plan.stride, rows, (start + t) * size)
         add_effects(plan, stack, tiles, weights)
-        value += log_likelihood(plan, scratch, tiles)
+        value += call_at(step, (step_context, plan, scratch, tiles))
         add_effect_gradients(plan, stack, tiles, scratch.gradients)
         for t in range(tiles):
             backward(plan.layers, plan.products, stack, t * plan.stride, weights, plan.deltas)
@@ -75,20 +97,24 @@ class FusedKernel:
     path, row_dtype = "fused", np.float32
     log_density = staticmethod(log_density)
 
-    def __init__(self, program: NetworkProgram, data: Rows) -> None:
-        self._columns = Columns(program, data, gather=not limits.is_wide(program.dim))
-        self._plan, self._dim = make_plan(program, self._columns), program.dim
-        self.row_cost = int(self._plan.panels["units"] @ self._plan.panels["columns"])
-        self.row_cost += int(self._plan.embedded["frequencies"].sum())
-        self.row_cost += len(self._plan.gathered) * len(self._plan.fed)
+    def __init__(self, program: NetworkProgram, data: Rows, step: Step) -> None:
+        self._columns, self._step = Columns(program, data.x, gather=True), step
+        self._plan = plan = make_plan(program, self._columns, step.columns)
+        self._step_contexts: list[Pinned] = []
+        self.row_cost = step.row_cost + int(plan.panels["units"] @ plan.panels["columns"])
+        self.row_cost += int(plan.embedded["frequencies"].sum()) + len(plan.gathered) * len(
+            plan.fed
+        )
 
     def context(self) -> Any:
-        scratch = make_scratch(self._plan, self._dim)
-        is_wide = limits.is_wide(self._dim)  # Its likelihood is torch's.
-        return self._plan if is_wide else with_addresses(self._plan, scratch), scratch
+        self._step_contexts.append(own := Pinned(self._step.context(self._plan)))
+        scratch = make_scratch(self._plan, self._step.constants)
+        pointer, plan, memory = map(numba.typeof, (own.context, self._plan, scratch))
+        signature = types.float64(types.CPointer(pointer), plan, memory, types.int64)
+        return self._plan, scratch, address_of(self._step.log_likelihood, signature), own.address
 
     def can_pack(self, batch: Rows) -> bool:
-        return self._columns.can_pack(batch)
+        return self._columns.can_pack(batch.x)
 
     def pack(self, batch: Rows, call: Callable[..., Any]) -> Floats:
-        return self._columns.pack(batch)
+        return self._columns.pack(batch.x, self._step.pack(batch, call))

@@ -40,7 +40,7 @@ def one_less_exp(x: Tile) -> Tile:
 @inline
 def _excess(term: Record, head: Tile) -> Tile:
     """Return how far the log mean lies outside the range in which the link is exact."""
-    log_mean = head * term.spread + term.first
+    log_mean = head * term.spread + term.log_baseline
     below = if_less(log_mean, term.low, log_mean - term.low, 0.0)
     return if_less(term.high, log_mean, log_mean - term.high, below)
 
@@ -53,7 +53,7 @@ def limit(term: Record, stack: Floats, starts: range) -> None:
         excess = _excess(term, head)
         kept = log1p(absolute(excess))
         edge = if_less(0.0, excess, term.high + kept, term.low - kept)
-        limited = if_equal(excess, 0.0, head, (edge - term.first) * (1 / term.spread))
+        limited = if_equal(excess, 0.0, head, (edge - term.log_baseline) * (1 / term.spread))
         store(stack, tile + term.head * TILE, limited)
 
 

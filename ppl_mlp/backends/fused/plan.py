@@ -2,14 +2,16 @@
 
 Rows travel in tiles of `TILE`. The *stack* holds, for each tile of a block, one vector per unit:
 
-    ones | inputs | targets | indices, cosines, offset, ... | weight | units | deltas | padding
+    ones | inputs | indices, cosines, ... | observed | units | deltas | padding
 
-The inputs leave out the one-hot columns of a gathered category, which has an index instead.
+The inputs leave out the one-hot columns of a gathered category, which has an index instead. The
+observed columns are whatever the likelihood's step reads: targets, weights and other row options.
 
 A delta is the gradient of the log likelihood by a unit's sum. A row's weight is 0 if it
 pads the last tile. Weights keep the layout of the flat position; fixed parameters follow them.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,18 +42,8 @@ EMBEDDED = record("input cosine offset frequencies outgoing end")
 FED = record("unit offset")
 # A gathered one-hot column, which is `low` plus `height` in the rows of its level.
 LEVEL = np.dtype([("input", "i8"), ("low", "f4"), ("height", "f4")])
-# `kind` selects a function of `priors`, and the rest are that function's constants.
-PRIOR = record("kind start stop", "first second third")
-# One target column. `kind` selects a function of `likelihoods`, whose code is at `address`. Heads
-# are places in the stack, and the parameters are those of their logarithms in the weights.
-# `offset` and `censored` are places in the stack too, and `hurdle` is the head of exact zeros.
-# Under a Poisson link, `events` is the head of their number instead, and `head` that of their size.
-# A log link is ``first + spread * head``, and is exact from `low` to `high`: see `links`.
-TERM = record(
-    "kind address target units head second_head parameter second_parameter offset censored hurdle "
-    "events",
-    "first second third fourth log_rate spread low high",
-)
+# `kind` selects a function of `priors`, which reads some of the constants.
+PRIOR = record("kind start stop", "loc scale df pi other_scale")
 
 
 class Plan(NamedTuple):
@@ -60,8 +52,6 @@ class Plan(NamedTuple):
     panels: Table
     blocks: Table
     priors: Table
-    terms: Table
-    constants: Floats
     lookups: Table
     """These are the rows of `blocks` that add to a head by a category's index."""
     scale_of: Table
@@ -72,8 +62,11 @@ class Plan(NamedTuple):
     levels: Table
     gathered: Table
     """These places in the stack hold 1 plus a row of `levels`, or 0 for none."""
-    log_slope: int
-    """The place in the stack of the weighted log Jacobian of warped targets, if there are any."""
+    dim: int
+    observed: int
+    """The place in the stack of the first observed column."""
+    heads: int
+    """The place of the first head. The heads are the last units."""
     columns: int
     """The leading units of the stack, which are copied from the data."""
     deltas: int
@@ -99,10 +92,10 @@ class Scratch(NamedTuple):
     """A tile for each frequency of an embedding."""
 
 
-def make_scratch(plan: Plan, dim: int) -> Scratch:
-    size = dim + len(plan.constants)
+def make_scratch(plan: Plan, constants: Sequence[float] = ()) -> Scratch:
+    size = plan.dim + len(constants)
     table = 2 * (len(plan.levels) + 1 + TILE) * (len(plan.fed) + LANES) if len(plan.levels) else 0
     stack, sums = plan.tiles * plan.stride, TILE * plan.embedded["frequencies"].max(initial=0)
     scratch = Scratch(*map(aligned_zeros, (stack, size, size, size, table, sums)))
-    scratch.weights[dim:] = plan.constants
+    scratch.weights[plan.dim :] = constants
     return scratch

@@ -6,7 +6,6 @@ import numpy as np
 
 from ppl_mlp.backends.fused.activations import ACTIVATIONS, IN_REGISTERS
 from ppl_mlp.backends.fused.columns import Columns
-from ppl_mlp.backends.fused.likelihoods import LIKELIHOODS, takes_censoring
 from ppl_mlp.backends.fused.plan import (
     ABSENT,
     EMBEDDED,
@@ -17,20 +16,14 @@ from ppl_mlp.backends.fused.plan import (
     PANEL,
     PRIOR,
     PRODUCT,
-    TERM,
     WEIGHT_BLOCK,
     Plan,
 )
 from ppl_mlp.backends.fused.priors import PRIORS
 from ppl_mlp.backends.native.arrays import Floats, Table
 from ppl_mlp.backends.native.simd import PARTS, TILE
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram, Program
-from ppl_mlp.models import likelihoods
 from ppl_mlp.models.layers import EMBEDDING, INPUT, WeightBlock
-from ppl_mlp.models.likelihoods import Likelihood
-from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
-from ppl_mlp.models.likelihoods.links import log_range
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import LearnedScales, scale_site
 
@@ -40,38 +33,28 @@ Places = dict[Any, int]
 """Maps each layer, and each kind of column, to its first unit in the kernel's stack."""
 
 
-def supports(program: Program, data: Rows) -> TypeGuard[NetworkProgram]:
-    """Say whether the kernel knows every part. Types must match: a subclass may differ."""
+def supports(program: Program) -> TypeGuard[NetworkProgram]:
+    """Say whether the kernel knows the layers and priors, by exact type: a subclass may differ."""
     if type(program.model) is not MLP or program.network is None:
         return False
-    network, given = program.network.resolved, program.model.likelihood
-    each = network.tasks + (given.tasks(network.outputs) if isinstance(given, Likelihood) else [])
-    if len(network.tasks) > 1 and any(type(t.likelihood) is likelihoods.Warped for t in each):
-        return False
+    network = program.network.resolved
     if network.layers.signs and any(getattr(p, "widest", np.inf) < np.inf for p in network.priors):
         return False  # The slab's gradient reads multipliers that a sign of 0 would have cleared.
     priors = [*network.priors, *network.likelihood.priors().values()]
     return (
         all(type(prior) in PRIORS.rows for prior in priors)
-        and all(type(_base(task.likelihood)) in LIKELIHOODS.rows for task in each)
-        and (data.censored is None or takes_censoring(network.likelihood))
         and network.layers.activation in IN_REGISTERS | ACTIVATIONS.rows
     )
 
 
-def _base(likelihood: Any) -> Any:
-    wraps = type(likelihood) in (likelihoods.Hurdle, likelihoods.Warped)
-    return likelihood.base if wraps else likelihood
-
-
-def make_plan(program: NetworkProgram, columns: Columns) -> Plan:
+def make_plan(program: NetworkProgram, columns: Columns, observed: int = 0) -> Plan:
+    """Plan a stack with room for the inputs' `columns`, and for so many `observed` ones."""
     layers, first = program.network.layers, dict(columns.first)
-    top = packed = first["weight"] + 1
+    top = packed = first["observed"] + observed
     for layer, units in list(layers.units.items())[1:]:
         first[layer], top = top, top + units
     deltas = top - packed
     stride = (top + deltas + PARTS) * TILE
-    terms, constants = _terms(program, first)
     blocks, scale_of = _blocks(program, first, deltas)
     panels = _panels(program, columns, first, deltas)
     passes, products = _passes(program, panels, first, deltas, seeded=bool(columns.spans))
@@ -94,8 +77,6 @@ def make_plan(program: NetworkProgram, columns: Columns) -> Plan:
         np.concatenate(list(panels.values())),
         blocks,
         _priors(program),
-        terms,
-        constants,
         blocks[blocks["is_lookup"] == 1],
         scale_of,
         _signs(program),
@@ -103,7 +84,9 @@ def make_plan(program: NetworkProgram, columns: Columns) -> Plan:
         np.array(fed, FED),
         columns.levels,
         first["gathered"] + np.arange(len(columns.spans)),
-        first.get("log_slope", ABSENT),
+        program.dim,
+        first["observed"],
+        top - program.network.heads,
         packed,
         deltas,
         stride,
@@ -192,61 +175,19 @@ def _blocks(program: NetworkProgram, first: Places, deltas: int) -> tuple[Table,
 
 
 def _priors(program: NetworkProgram) -> Table:
-    network = program.network.resolved
-    priors = {site: _prior(prior) for site, prior in network.likelihood.priors().items()}
+    network, table = program.network.resolved, np.zeros(len(program.sites), PRIOR)
+    priors: dict[str, Any] = {site: (p, None) for site, p in network.likelihood.priors().items()}
     for block in program.network.layers.blocks:
         prior = network.prior_of(block)
-        priors[prior.site(block)] = _prior(prior, block)
+        priors[prior.site(block)] = prior, block
         if isinstance(prior, LearnedScales):
             if own := prior.layer_prior(block):
-                priors[scale_site(block.name)] = _prior(own)
+                priors[scale_site(block.name)] = own, None
             if block.source:
-                priors[scale_site(block.source)] = _prior(prior.unit_prior)
-    rows = [
-        (priors[n][0], s.span.start, s.span.stop, *priors[n][1:]) for n, s in program.sites.items()
-    ]
-    return np.array(rows, PRIOR)
-
-
-def _prior(prior: Any, block: WeightBlock | None = None) -> tuple[float, ...]:
-    """Return the fields of PRIOR, less the span."""
-    row = PRIORS.rows[type(prior)]
-    return (row.index, *row.constants(prior, block), 0.0, 0.0, 0.0)[:4]
-
-
-def _terms(program: NetworkProgram, first: Places) -> tuple[Table, Floats]:
-    fixed: list[float] = []
-    terms = [_task_terms(program, task, first, fixed) for task in program.network.resolved.tasks]
-    return np.concatenate(terms), np.array(fixed, np.float32)
-
-
-def _task_terms(
-    program: NetworkProgram, task: likelihoods.Task, first: Places, fixed: list[float]
-) -> Table:
-    """Make the task's rows of TERM, and append the logs of its fixed parameters to `fixed`."""
-    likelihood, columns, prefix = task
-    rate, likelihood = getattr(likelihood, "rate", None), _base(likelihood)
-    row, heads = LIKELIHOODS.rows[type(likelihood)], likelihood.heads(len(columns))
-    count = 1 if isinstance(likelihood, likelihoods.AmongClasses) else len(columns)
-    each, terms = np.arange(count), np.full(count, ABSENT, TERM)
-    terms["kind"], terms["units"] = row.index, heads[likelihoods.OUTPUT] // count
-    terms["target"] = first["targets"] + columns.start + each
-    terms["offset"] = first.get("offset", ABSENT)
-    terms["censored"] = first.get("censored", ABSENT)
-    terms["hurdle"] = first.get(prefix + ZERO_HEAD, ABSENT)
-    for field, head in zip(("head", "second_head"), heads, strict=False):
-        terms[field] = first[prefix + head] + each
-    if prefix + SIZE_HEAD in first:
-        terms["events"], terms["head"] = terms["head"], first[prefix + SIZE_HEAD]
-    terms["log_rate"], terms["spread"] = np.log(rate or 1.0), getattr(likelihood, "spread", 1) or 1
-    terms["low"], terms["high"] = log_range(getattr(likelihood, "high", None))
-    parameters = likelihood.parameters().items()
-    for field, (site, value) in zip(("parameter", "second_parameter"), parameters, strict=False):
-        if prefix + site in program.sites:
-            terms[field] = program.sites[prefix + site].start + each
-        else:
-            terms[field] = program.dim + len(fixed) + each
-            fixed.extend(np.log(np.broadcast_to(value, count)))
-    constants = (*row.constants(likelihood), 0.0, 0.0, 0.0, 0.0)
-    terms["first"], terms["second"], terms["third"], terms["fourth"] = constants[:4]
-    return terms
+                priors[scale_site(block.source)] = prior.unit_prior, None
+    for line, (name, site) in zip(table, program.sites.items(), strict=True):
+        row = PRIORS.rows[type(priors[name][0])]
+        line["kind"], line["start"], line["stop"] = row.index, site.span.start, site.span.stop
+        for field, value in row.constants(*priors[name]).items():
+            line[field] = value
+    return table

@@ -26,10 +26,9 @@ from ppl_mlp.backends.fused.scales import scale_weights
 from ppl_mlp.backends.native.arrays import Doubles, Floats, aligned_zeros
 from ppl_mlp.backends.native.jit import entry
 from ppl_mlp.backends.native.simd import TILE, load, store
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram
 from ppl_mlp.models import likelihoods
-from ppl_mlp.models.warping import standard_nodes
+from ppl_mlp.models.likelihoods.warped import standard_nodes
 
 _SMALLEST_TAIL = 1e-3
 """Farther out, a distribution function in single precision has too few digits."""
@@ -53,7 +52,7 @@ def _heads(
     plan: Plan, own: Scratch, weights: Floats, draws: Any, rows: Floats, count: int, out: Floats
 ) -> None:
     """Fill each row of `out` with the last `count` units, for one tile of `rows` and one draw."""
-    first = (plan.columns + plan.deltas - count) * TILE
+    first = plan.heads * TILE
     for i in range(len(draws)):
         scratch = Scratch(own[0], weights[draws[i]], own[2], own[3], own[4], own[5])
         forward_tile(plan, scratch, 0, rows, 0)
@@ -67,13 +66,13 @@ class FusedPredictor:
 
     def __init__(self, program: NetworkProgram, positions: Tensor) -> None:
         self._program, self._positions = program, positions.float().contiguous()
-        self._columns = Columns(program, Rows(program.example), gather=False)
+        self._columns = Columns(program, program.example, gather=False)
         self._plan = make_plan(program, self._columns)._replace(tiles=1)
         self._weights = aligned_zeros(*positions.shape)
         _scale(self._plan, self._scratch(), self._positions.numpy(), self._weights)
 
     def _scratch(self) -> Scratch:
-        return make_scratch(self._plan, self._program.dim)
+        return make_scratch(self._plan)
 
     def agrees_with_pyro(self, x: Tensor) -> bool:
         """Check outputs, moments and quantiles on the rows `x` and around them. A fault warns."""
@@ -134,7 +133,7 @@ class FusedPredictor:
 
     def _each_tile(self, x: Tensor, draws: Any, units: int, finish: Any) -> None:
         """Call ``finish(rows, heads)`` for each tile, with `heads` as ``(draws, units * TILE)``."""
-        tiles = self._columns.pack(Rows(x)).reshape(math.ceil(len(x) / TILE), -1)
+        tiles = self._columns.pack(x).reshape(math.ceil(len(x) / TILE), -1)
         threads = max(1, min(torch.get_num_threads(), len(tiles) // 2))
 
         def work(first: int) -> None:

@@ -6,6 +6,7 @@ the block of weights, if there is one.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,18 +18,23 @@ from ppl_mlp.backends.native.special import log_t_centre
 from ppl_mlp.backends.native.table import KernelTable
 from ppl_mlp.backends.native.vectors import rescale
 from ppl_mlp.models import priors, scale_priors
+from ppl_mlp.models.layers import WeightBlock
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 PRIORS = KernelTable("prior")
 
 
-@PRIORS.fuses(priors.Normal, constants=lambda p, block: (0.0, p.scale_of(block)))
-@PRIORS.fuses(priors.Hierarchical, priors.Horseshoe, constants=lambda p, block: (0.0, 1.0))
-@PRIORS.fuses(scale_priors.LogNormal, constants=lambda p, _: (p.loc, p.scale))
+def _scale(prior: Any, block: WeightBlock) -> dict[str, float]:
+    return {"scale": prior.scale_of(block)}
+
+
+@PRIORS.fuses(priors.Normal, constants=_scale)
+@PRIORS.fuses(priors.Hierarchical, priors.Horseshoe, constants=lambda *_: {"scale": 1.0})
+@PRIORS.fuses(scale_priors.LogNormal, constants=lambda p, _: {"loc": p.loc, "scale": p.scale})
 @vectorised
 def _normal(prior: Record, x: Floats, gradient: Floats) -> float:
-    loc, scale = np.float32(prior.first), prior.second
+    loc, scale = np.float32(prior.loc), prior.scale
     pull, squares = np.float32(-1 / scale**2), 0.0
     for i in range(len(x)):
         gradient[i] = pull * (x[i] - loc)
@@ -44,10 +50,10 @@ def _flat(prior: Record, x: Floats, gradient: Floats) -> float:
     return 0.0
 
 
-@PRIORS.fuses(priors.Laplace, constants=lambda p, block: (p.scale_of(block),))
+@PRIORS.fuses(priors.Laplace, constants=_scale)
 @vectorised
 def _laplace(prior: Record, x: Floats, gradient: Floats) -> float:
-    scale = prior.first
+    scale = prior.scale
     rate, size = np.float32(1 / scale), 0.0
     for i in range(len(x)):
         gradient[i] = -rate * np.sign(x[i])
@@ -55,10 +61,10 @@ def _laplace(prior: Record, x: Floats, gradient: Floats) -> float:
     return -size / scale - len(x) * math.log(2 * scale)
 
 
-@PRIORS.fuses(priors.StudentT, constants=lambda p, block: (p.scale_of(block), p.df))
+@PRIORS.fuses(priors.StudentT, constants=lambda p, block: _scale(p, block) | {"df": p.df})
 @vectorised
 def _student_t(prior: Record, x: Floats, gradient: Floats) -> float:
-    scale, df = prior.first, prior.second
+    scale, df = prior.scale, prior.df
     width, spread = df * scale**2, 0.0
     for i in range(len(x)):
         square = np.float64(x[i]) ** 2
@@ -67,10 +73,13 @@ def _student_t(prior: Record, x: Floats, gradient: Floats) -> float:
     return len(x) * (log_t_centre(df) - math.log(scale)) - 0.5 * (df + 1) * spread
 
 
-@PRIORS.fuses(priors.ScaleMixture, constants=lambda p, _: (p.pi, p.scale1, p.scale2))
+@PRIORS.fuses(
+    priors.ScaleMixture,
+    constants=lambda p, _: {"pi": p.pi, "scale": p.scale1, "other_scale": p.scale2},
+)
 @kernel
 def _scale_mixture(prior: Record, x: Floats, gradient: Floats) -> float:
-    pi, scale1, scale2 = prior.first, prior.second, prior.third
+    pi, scale1, scale2 = prior.pi, prior.scale, prior.other_scale
     first = math.log(pi / scale1), 1 / scale1**2
     second = math.log((1 - pi) / scale2), 1 / scale2**2
     slab, spike = (first, second) if first[1] < second[1] else (second, first)
@@ -94,24 +103,24 @@ def _slab_and_spike(x: Tile, slab: Sequence[float], spike: Sequence[float]) -> t
     return softplus(log_odds) - half_square * slab[1], x * (-slab[1] - sigmoid(log_odds) * excess)
 
 
-@PRIORS.fuses(scale_priors.HalfNormal, constants=lambda p, _: (math.log(p.scale),))
+@PRIORS.fuses(scale_priors.HalfNormal, constants=lambda p, _: {"loc": math.log(p.scale)})
 @vectorised
 def _log_half_normal(prior: Record, x: Floats, gradient: Floats) -> float:
     value = 0.0
     for i in range(len(x)):
-        log_ratio = x[i] - prior.first
+        log_ratio = x[i] - prior.loc
         square = math.exp(2 * log_ratio)
         value += math.log(2) - _LOG_SQRT_2PI + log_ratio - 0.5 * square
         gradient[i] = 1 - square
     return value
 
 
-@PRIORS.fuses(scale_priors.HalfCauchy, constants=lambda p, _: (math.log(p.scale),))
+@PRIORS.fuses(scale_priors.HalfCauchy, constants=lambda p, _: {"loc": math.log(p.scale)})
 @vectorised
 def _log_half_cauchy(prior: Record, x: Floats, gradient: Floats) -> float:
     value = 0.0
     for i in range(len(x)):
-        log_ratio = x[i] - prior.first
+        log_ratio = x[i] - prior.loc
         square = math.exp(2 * log_ratio)
         value += math.log(2 / math.pi) + log_ratio - math.log1p(square)
         gradient[i] = (1 - square) / (1 + square)

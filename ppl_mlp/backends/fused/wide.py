@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks
-from ppl_mlp.backends.fused.plan import Plan, Scratch
+from ppl_mlp.backends.fused.columns import Columns
+from ppl_mlp.backends.fused.plan import Plan, Scratch, make_scratch
+from ppl_mlp.backends.fused.planner import make_plan
 from ppl_mlp.backends.fused.priors import log_prior
 from ppl_mlp.backends.fused.scales import add_gradients, scale_weights
 from ppl_mlp.backends.native.arrays import Floats
 from ppl_mlp.backends.native.jit import entry
-from ppl_mlp.backends.native.runner import KernelRunner
+from ppl_mlp.backends.native.runner import Compiler
 from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import NetworkProgram, Target
 
@@ -42,16 +44,17 @@ class WideTarget(Target):
     path = "fused"
     program: NetworkProgram
 
-    def __init__(self, target: Target, runner: KernelRunner) -> None:
+    def __init__(self, target: Target, compiler: Compiler) -> None:
         super().__init__(target.program, target.data, target.holdout, target.start)
-        self._runner, self._context = runner, runner.kernel.context()
+        plan = make_plan(self.program, Columns(self.program, self.program.example, gather=False))
+        self._compiler, self._context = compiler, (plan, make_scratch(plan))
 
     @property
     def compile_seconds(self) -> float:
-        return self._runner.compile_seconds
+        return self._compiler.compile_seconds
 
     def _on(self, data: Rows) -> Target:
-        return WideTarget(super()._on(data), self._runner)
+        return WideTarget(super()._on(data), self._compiler)
 
     def _evaluate(
         self, position: Tensor, batch: Rows, weight: float, prior_weight: float
@@ -59,18 +62,16 @@ class WideTarget(Target):
         positions = position.detach().float().contiguous()
         values, gradients = [], torch.empty_like(positions)
         for at, gradient in zip(positions.numpy(), gradients.numpy(), strict=True):
-            self._runner.call(set_weights, *self._context, at)
+            self._compiler.call(set_weights, *self._context, at)
             log_likelihood = self._backprop(batch) if weight else 0.0
             task = (*self._context, at, gradient, float(prior_weight), float(weight))
-            values.append(weight * log_likelihood + self._runner.call(add_prior, *task))
+            values.append(weight * log_likelihood + self._compiler.call(add_prior, *task))
         return torch.tensor(values, dtype=torch.float64), gradients.to(position.dtype)
 
     def _backprop(self, batch: Rows) -> float:
         """Return the log likelihood at the scratch's weights, and leave its gradient there."""
         network, scratch = self.program.network, self._context[1]
-        flat, gradients = (
-            torch.from_numpy(a[: self.dim]) for a in (scratch.weights, scratch.gradients)
-        )
+        flat, gradients = map(torch.from_numpy, (scratch.weights, scratch.gradients))
         first_own = self.dim - len(network.likelihood_coordinates)
         weights, own = network.by_block(flat), flat[first_own:]
         leaves = [leaf.requires_grad_() for leaf in (*weights.values(), own)]

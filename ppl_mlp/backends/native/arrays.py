@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ppl_mlp.backends.native.simd import TILE
+from ppl_mlp.data.rows import Rows
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
@@ -31,8 +33,16 @@ def aligned_zeros(*shape: int, dtype: type = np.float32) -> Reals:
     return zeros
 
 
+def observed(batch: Rows) -> dict[str, Tensor]:
+    """Return the targets and each row option that a likelihood may read, with the weights last."""
+    others = batch._replace(x=None, group=None, outside=None, unseen=None, weight=None)._asdict()
+    weight = batch.x.new_ones(batch.rows) if batch.weight is None else batch.weight
+    return {name: each for name, each in others.items() if each is not None} | {"weight": weight}
+
+
 def tiled_rows(blocks: Sequence[Reals], dtype: type = np.float32) -> Reals:
-    """Join `blocks` of ``(rows, columns)`` as ``(tiles, columns, TILE)``, padded with zeros."""
+    """Join `blocks` of one or more columns as ``(tiles, columns, TILE)``, padded with zeros."""
+    blocks = [each if each.ndim == 2 else each[:, None] for each in blocks]
     rows, column = len(blocks[0]), 0
     data = aligned_zeros(math.ceil(rows / TILE), sum(b.shape[1] for b in blocks), TILE, dtype=dtype)
     whole, rest = divmod(rows, TILE)

@@ -120,20 +120,3 @@ def normal_cdf(x: Tile) -> Tile:
 @inline
 def normal_density(x: Tile) -> Tile:
     return if_less(10.0, absolute(x), 0.0, exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
-
-
-@inline
-def log_normal_cdf(x: Tile) -> tuple[Tile, Tile]:
-    """Return the normal's log CDF and its derivative, in which the terms ``x * x / 2`` cancel.
-
-    This uses a polynomial that was fitted to ``log(erfcx(z) / t)`` in ``t = 2 / (2 + z)``, to 1e-7.
-    """
-    t = 2.0 / (2.0 + absolute(x) * 0.5**0.5)
-    high = (((0.00816601034 * t + 0.130042902) * t - 0.735390839) * t + 1.38644894) * t - 1.06264747
-    middle = ((high * t + 0.246948155) * t - 0.177740296) * t + 0.095469744
-    fitted = ((middle * t + 0.37419456) * t + 1.00002058) * t - 1.26551221
-    scaled, half_square = fitted + log(0.5 * t), 0.5 * x * x
-    tail = scaled - half_square
-    upper = log(1.0 - exp(tail))
-    log_slope = if_less(x, 0.0, scaled, upper + half_square) * -1.0 - 0.5 * math.log(2 * math.pi)
-    return if_less(x, 0.0, tail, upper), exp(log_slope)

@@ -20,21 +20,41 @@ _WORTH_A_THREAD = 2e6
 """The least work, in rows times weights, that repays waking a thread: about 0.1 ms."""
 
 
-class KernelRunner:
-    """Each task runs on one thread from start to end, so results do not depend on their number."""
+class Compiler:
+    """Compiles functions on their first call, and counts the time that this takes."""
 
-    def __init__(self, kernel: Kernel, dtype: torch.dtype, progress: Progress) -> None:
-        self.kernel, self.compile_seconds = kernel, 0.0
-        self._dtype, self._progress = torch.empty(0, dtype=dtype).numpy().dtype, progress
-        self._helpers = torch.get_num_threads() - 1
-        self._pool = ThreadPoolExecutor(max(1, self._helpers))
-        self._local = threading.local()
+    def __init__(self, progress: Progress) -> None:
+        self.compile_seconds, self._progress = 0.0, progress
         self._ready: set[object] = set()
 
     def call(self, function: Any, *arguments: Any) -> Any:
         """Call a compiled function on this thread."""
         self._compile(function, arguments)
         return function(*arguments)
+
+    def _compile(self, function: Any, arguments: Sequence[object]) -> None:
+        if function not in self._ready:
+            with self._compiling():
+                function.compile(tuple(map(numba.typeof, arguments)))
+            self._ready.add(function)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        started = time.perf_counter()
+        with event.install_listener("numba:compile", _Notice(self._progress)):
+            yield
+        self.compile_seconds += time.perf_counter() - started
+
+
+class KernelRunner(Compiler):
+    """Each task runs on one thread from start to end, so results do not depend on their number."""
+
+    def __init__(self, kernel: Kernel, dtype: torch.dtype, progress: Progress) -> None:
+        super().__init__(progress)
+        self.kernel, self._dtype = kernel, torch.empty(0, dtype=dtype).numpy().dtype
+        self._helpers = torch.get_num_threads() - 1
+        self._pool = ThreadPoolExecutor(max(1, self._helpers))
+        self._local = threading.local()
 
     def run(
         self, function: Any, tasks: Sequence[tuple[Any, ...]], work: float, weight: float = 1.0
@@ -70,19 +90,6 @@ class KernelRunner:
         if not hasattr(self._local, "pinned"):
             self._local.pinned = Pinned(self.kernel.context())
         return Problem(address, self._local.pinned.address, data.ctypes.data, len(data), weight)
-
-    def _compile(self, function: Any, arguments: Sequence[object]) -> None:
-        if function not in self._ready:
-            with self._compiling():
-                function.compile(tuple(map(numba.typeof, arguments)))
-            self._ready.add(function)
-
-    @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        started = time.perf_counter()
-        with event.install_listener("numba:compile", _Notice(self._progress)):
-            yield
-        self.compile_seconds += time.perf_counter() - started
 
 
 class _Notice(event.Listener):

@@ -239,6 +239,14 @@ def if_equal(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value
     return builder.select(builder.fcmp_ordered("==", a, b), then, otherwise)
 
 
+@_operation("tile", returns=types.boolean)
+def all_zero(builder: Builder, tile: Value) -> Value:
+    others = builder.fcmp_unordered("!=", tile, tile.type(None))
+    return builder.icmp_unsigned(
+        "==", builder.bitcast(others, ir.IntType(TILE)), ir.IntType(TILE)(0)
+    )
+
+
 def _llvm_function(name: str) -> Any:
     def emit(builder: Builder, tile: Value) -> Value:
         kind, full_name = (

@@ -10,7 +10,7 @@ class Row(NamedTuple):
     index: int  # type: ignore[assignment]
     """What a plan holds to select the function."""
     constants: Callable[..., Any]
-    """Reads the numbers that the function needs from the part of the model."""
+    """Reads the numbers that the function needs from the part of the model, by their field."""
 
 
 class KernelTable:
@@ -22,7 +22,7 @@ class KernelTable:
         self.functions: list[Any] = []
 
     def fuses(
-        self, *keys: Hashable, constants: Callable[..., Any] = lambda *_: ()
+        self, *keys: Hashable, constants: Callable[..., Any] = lambda *_: {}
     ) -> Callable[[F], F]:
         """Register the decorated function for `keys`."""
 
