@@ -10,7 +10,7 @@ import scipy.stats
 import torch
 from cases import quiet_fit, seeded, sine, target_of
 from pyro.infer import MCMC, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoDelta, init_to_sample
 
 from ppl_mlp import MLP, NUTS, likelihoods, priors
 from ppl_mlp._internal.handlers import isolated
@@ -109,15 +109,15 @@ def test_weights_start_at_glorots_scale(prior):
 def test_pyros_vectorised_algorithms_see_the_same_model(y):
     model, x, y = MLP((4, 3), skip=True).resolve(X, y), torch.tensor(X).float(), torch.tensor(y)
     with isolated(0):
-        guide = AutoNormal(model, init_scale=1e-6)
+        guide = AutoDelta(model, init_to_sample)
         losses = [
-            Trace_ELBO(40, max_plate_nesting=1, vectorize_particles=vectorize).loss(
+            Trace_ELBO(3, max_plate_nesting=1, vectorize_particles=vectorize).loss(
                 model, guide, x, y
             )
             for vectorize in (False, True)
         ]
         samples = Predictive(model, guide=guide, num_samples=5, parallel=True)(x)
-    assert losses[0] == pytest.approx(losses[1], abs=6)  # The guide's own density has an sd near 1.
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert samples["y"].shape == (5, *y.shape)
 
 
