@@ -22,7 +22,7 @@ from cases import (
 from ppl_mlp import MCLMC, MLP, FitWarning, PriorPredictive, load
 from ppl_mlp.analysis.checks.censoring import kaplan_meier
 from ppl_mlp.analysis.checks.replicates import replicate
-from ppl_mlp.analysis.checks.rows import Rows
+from ppl_mlp.analysis.checks.rows import CheckedRows
 from ppl_mlp.likelihoods import Gaussian, Hurdle
 from ppl_mlp.priors import Normal
 
@@ -133,7 +133,7 @@ def test_replicates_come_from_the_leave_one_out_predictions():
     for row in range(20):
         others = np.arange(20) != row
         exact.append(design[row] @ exact_linear_posterior(design[others], y[others], 1.0, 0.5)[0])
-    (column,) = replicate(posterior._state, Rows.of(posterior._state))
+    (column,) = replicate(posterior._state, CheckedRows.of(posterior._state))
     error, in_sample = (np.std(m - exact) for m in (column.prediction, posterior.predict(x).mean))
     assert error < 0.5 * in_sample
 

@@ -26,8 +26,8 @@ def blank():
 
 @pytest.fixture(scope="module")
 def data():
-    x, y = sine(150)
-    X = pd.DataFrame({"noise": np.cos(np.arange(150)), NASTY: x[:, 0], "kind": ["a", "b"] * 75})
+    x, y = sine(300, low=-2, high=2)  # A brief fit follows this much of a sine to its ends.
+    X = pd.DataFrame({"noise": np.cos(np.arange(300)), NASTY: x[:, 0], "kind": ["a", "b"] * 150})
     return X, pd.Series(y, name=f"{NASTY} y")
 
 

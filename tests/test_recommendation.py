@@ -33,9 +33,15 @@ def study():
     With so many rows, each predictive check's tolerance is over three standard errors. With so many
     inputs, a trial's coverage has an sd of 5%. The test rows have a little less noise.
     """
-    methods = {"nuts": NUTS(warmup=150, draws=300), "exact": Shrunk(1), "narrow": Shrunk(0.2)}
+    methods = {
+        "nuts": NUTS(warmup=100, draws=250, warm_start=200),
+        "exact": Shrunk(1),
+        "narrow": Shrunk(0.2),
+    }
     options = {"check": True, "baselines": True, "standardize": False, "progress": False}
     X, y = linear(800, inputs=20)
+    # The trees spend most of their time binning inputs that have many values.
+    X, y = X.round(1), y + (X.round(1) - X) @ np.linspace(-1, 2, 20)
     options["test"] = linear(100, inputs=20, noise=0.4, seed=1000)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(baselines, "_TREES", (20, 60))
@@ -244,7 +250,7 @@ def test_far_rows_lie_in_gaps_and_beyond_the_edges():
 def test_baselines_take_every_kind_of_target(kind, monkeypatch):
     monkeypatch.setattr("ppl_mlp.comparison.baselines._TREES", (20, 60))
     rng = np.random.default_rng(0)
-    X = rng.uniform(-1, 1, (300, 2))
+    X = rng.uniform(-1, 1, (300, 2)).round(2)
     bump = (np.abs(X[:, 0]) < 0.5).astype(int)
     y, likelihood = {
         "steps": (bump + 0.1 * rng.normal(size=300), "auto"),
