@@ -323,8 +323,9 @@ class TaskColumns(Targets):
         return {name: self.parts[i].decode(values[..., i]) for i, name in enumerate(self.columns)}
 
     def in_units(self, values: NDArray[Any]) -> NDArray[Any]:
-        each = [part.in_units(values[..., i]) for i, part in enumerate(self.parts)]
-        return np.stack(each, axis=-1, dtype=float)
+        pairs = zip(self.parts, np.moveaxis(values, -1, 0), strict=True)
+        # A class is not cast to an integer, since a missing one is NaN.
+        return np.stack([own if part.is_labels else part.decode(own) for part, own in pairs], -1)
 
 
 def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> pd.DataFrame:
