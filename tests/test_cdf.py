@@ -262,7 +262,7 @@ def test_cdf_and_censored_scores_agree_with_simulated_targets(name, y):
 
     target = target_of(model, X, y, censored=side)
     fast = select_backend(target, required=False, progress=SILENT)
-    assert fast.path == ("fused" if name == "hurdle" else "compiled"), fast.notes
+    assert fast.path == "fused", fast.notes
     assert fast.value_and_grad(target.initial(2, seeded()))[1].isfinite().all()
 
 
