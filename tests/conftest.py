@@ -52,6 +52,11 @@ def fused():
     prediction.log_prob(np.tile(Y, 50))
 
 
+def generated_steps():
+    for likelihood in ("laplace", "poisson"):  # These are in single and in double precision.
+        quiet_fit(MLP((2,), likelihood=likelihood), X, Y.round() ** 2, SAMPLERS[0])
+
+
 def tape():
     for method in (*SAMPLERS, SVI(steps=2, warm_start=2, draws=4, kl_weight=1)):
         quiet_fit(regression_function, X, Y, method)
@@ -73,7 +78,8 @@ def compiled_kernels(tmp_path_factory):
     if "PYTEST_XDIST_WORKER" not in os.environ:
         return
     shared = tmp_path_factory.getbasetemp().parent
-    jobs = {job: shared / job.__name__ for job in (fused, tape, tape_in_double_precision)}
+    each = (fused, generated_steps, tape, tape_in_double_precision)
+    jobs = {job: shared / job.__name__ for job in each}
     for job, claim in jobs.items():
         lock = FileLock(claim.with_suffix(".lock"))
         with suppress(Timeout), lock.acquire(blocking=False):

@@ -7,9 +7,9 @@ import numpy as np
 
 from ppl_mlp.backends.compiled import unbounded
 from ppl_mlp.backends.native import elementary
+from ppl_mlp.backends.native.elementary import digamma
 from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import Tile, absolute, floor, if_equal, if_less, is_double, sqrt
-from ppl_mlp.backends.native.special import digamma
 
 # Truth values are 0 and 1, and whole numbers are floats. Code compares members by this order.
 Op = IntEnum(

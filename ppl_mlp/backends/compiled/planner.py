@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ppl_mlp.backends.compiled.fusion import fuse_layers
 from ppl_mlp.backends.compiled.graph import Codes, Graph, Node, Stage
 from ppl_mlp.backends.compiled.operations import Op
 from ppl_mlp.backends.compiled.tape import INSTRUCTION, Compiled, Tape
@@ -32,7 +31,7 @@ def plan(
     network's heads, `deltas` are their gradients, and the outputs of the graph's last node.
     """
     nodes, live = _live(graph, _joined([results, deltas, data[-1:]]))
-    nodes = fuse_layers(graph, nodes, activations=dtype == np.float32)
+    nodes = _fuse_layers(graph, nodes, activations=dtype == np.float32)
     stages = np.array(graph.stages)
     if len(deltas) and dtype == np.float64:  # Heads round otherwise than torch's in any case.
         nodes = [n._replace(single=False) if n.stage == Stage.ROW else n for n in nodes]
@@ -225,3 +224,26 @@ def _instruction(
     op: Op, count: int, out: int, a: int, a_step: int = 0, b: int = 0, c: int = 0
 ) -> Instruction:
     return op, False, count, out, a, a_step, b, 0, c, 0
+
+
+def _fuse_layers(graph: Graph, nodes: Sequence[Node], *, activations: bool) -> list[Node]:
+    """Fold a layer's bias and its tanh into its product, if nothing else reads the product."""
+    stages, fused = np.array(graph.stages), list(nodes)
+    read = np.concatenate([ids.ravel() for node in nodes for ids in node.inputs])
+    readers, layers = np.bincount(read, minlength=len(stages)), dict[bytes, int]()
+    merged = set()
+    for index, node in enumerate(nodes):
+        source = layers.get(node.inputs[0].tobytes())
+        if source is not None and (readers[node.inputs[0]] == 1).all():
+            layer = fused[source]
+            (sources, matrix), bias = layer.inputs, node.inputs[-1]
+            if node.op == Op.ADD and (stages[bias] <= Stage.SHARED).all():
+                inputs = np.append(sources, graph.one), np.column_stack([matrix, bias])
+                fused[index] = layer._replace(outputs=node.outputs, inputs=inputs)
+                merged.add(source)
+            elif node.op == Op.TANH and activations:
+                fused[index] = layer._replace(outputs=node.outputs, tanh=True)
+                merged.add(source)
+        if fused[index].op == Op.LINEAR and not fused[index].tanh:
+            layers[node.outputs.tobytes()] = index
+    return [node for index, node in enumerate(fused) if index not in merged]

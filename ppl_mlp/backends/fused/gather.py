@@ -1,14 +1,18 @@
-"""Products with one-hot columns, as a gather of one level's weights for each row, and its scatter.
+"""Categories, as a gather of one level's weights for each row, and its scatter.
 
+A category that is given by index adds its effects to a head. One-hot columns feed hidden units too.
 The scratch's table has a row for each level, with its term in every unit that the inputs feed. Row
 0 is for no level. Each row also holds an equal share of what the columns add at their low values.
 """
 
+from typing import Any
+
 import numpy as np
-from numba import uint64
+from llvmlite import ir
+from numba import types, uint64
+from numba.extending import intrinsic
 
 from ppl_mlp.backends.fused.plan import Plan, Scratch
-from ppl_mlp.backends.fused.transposes import transpose
 from ppl_mlp.backends.native.arrays import Floats
 from ppl_mlp.backends.native.jit import inline, kernel
 from ppl_mlp.backends.native.simd import LANES, TILE, add_register, fill, load, store
@@ -85,3 +89,53 @@ def add_table_gradients(plan: Plan, scratch: Scratch) -> None:
         for k in range(len(plan.levels)):
             level, own = plan.levels[k], by_level[uint64((k + 1) * width + u)]
             gradients[uint64(level.input)] += level.height * own + level.low * whole
+
+
+@intrinsic
+def transpose(_: Any, into: Any, at: Any, step: Any, values: Any, start: Any, stride: Any) -> Any:
+    """Copy ``values[start + i * stride + j]`` to ``into[at + j * step + i]``, up to `LANES`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def register(first: int, line: int) -> Any:
+            array, offset, gap = args[first : first + 3]
+            data = context.make_array(signature.args[first])(context, builder, array).data
+            place = builder.gep(data, [builder.add(offset, builder.mul(gap, gap.type(line)))])
+            return builder.bitcast(place, ir.VectorType(ir.FloatType(), LANES).as_pointer())
+
+        lines, half = [builder.load(register(3, i), align=4) for i in range(LANES)], LANES // 2
+        orders = [[first + i // 2 + i % 2 * LANES for i in range(LANES)] for first in (0, half)]
+        masks = [ir.Constant(ir.VectorType(ir.IntType(32), LANES), order) for order in orders]
+        for _ in range(LANES.bit_length() - 1):  # Each round interleaves the two halves.
+            pairs = zip(lines[:half], lines[half:], strict=True)
+            lines = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in masks]
+        for i, line in enumerate(lines):
+            builder.store(line, register(0, i), align=4)
+        return context.get_dummy_value()
+
+    return types.none(into, types.intp, types.intp, values, types.intp, types.intp), emit
+
+
+@inline
+def _exchange(plan: Plan, stack: Floats, tiles: int, table: Floats, backward: bool) -> None:
+    for block in plan.lookups:
+        first = block.delta if backward else block.delta - plan.deltas
+        for tile in range(0, tiles * plan.stride, plan.stride):
+            indices = stack[tile + block.source * TILE :]
+            for unit in range(block.units):
+                effects = table[block.offset + unit * block.fan_in :]
+                head = stack[tile + (first + unit) * TILE :]
+                for lane in range(TILE):
+                    if indices[lane] >= 0 and backward:
+                        effects[uint64(indices[lane])] += head[lane]
+                    elif indices[lane] >= 0:
+                        head[lane] += effects[uint64(indices[lane])]
+
+
+@inline
+def add_effects(plan: Plan, stack: Floats, tiles: int, weights: Floats) -> None:
+    _exchange(plan, stack, tiles, weights, False)
+
+
+@inline
+def add_effect_gradients(plan: Plan, stack: Floats, tiles: int, gradients: Floats) -> None:
+    _exchange(plan, stack, tiles, gradients, True)

@@ -9,9 +9,15 @@ from numba import types
 
 from ppl_mlp.backends.fused.backprop import add_weight_gradients, backward, forward
 from ppl_mlp.backends.fused.columns import Columns
-from ppl_mlp.backends.fused.effects import add_effect_gradients, add_effects
 from ppl_mlp.backends.fused.embedding import add_embedding_gradients, embed, prepare_embeddings
-from ppl_mlp.backends.fused.gather import add_table_gradients, fill_table, gather, scatter
+from ppl_mlp.backends.fused.gather import (
+    add_effect_gradients,
+    add_effects,
+    add_table_gradients,
+    fill_table,
+    gather,
+    scatter,
+)
 from ppl_mlp.backends.fused.plan import Plan, Scratch, make_scratch
 from ppl_mlp.backends.fused.planner import make_plan
 from ppl_mlp.backends.fused.priors import log_prior

@@ -11,14 +11,23 @@ from typing import Any
 import numpy as np
 
 from ppl_mlp.backends.fused import gamma, links
-from ppl_mlp.backends.fused.links import one_less_exp, target
+from ppl_mlp.backends.fused.links import target
 from ppl_mlp.backends.fused.plan import ABSENT, Scratch
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.arrays import Record, record
-from ppl_mlp.backends.native.elementary import absolute, exp, log, maximum, sigmoid, softplus
+from ppl_mlp.backends.native.elementary import (
+    absolute,
+    digamma,
+    exp,
+    log,
+    log_t_centre,
+    maximum,
+    one_less_exp,
+    sigmoid,
+    softplus,
+)
 from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, load, store, total
-from ppl_mlp.backends.native.special import digamma, log_t_centre
 from ppl_mlp.backends.native.table import KernelTable
 from ppl_mlp.models import likelihoods
 

@@ -12,9 +12,9 @@ from ppl_mlp.backends.native.elementary import (
     absolute,
     clamp,
     exp,
-    expm1_near_zero,
     log,
     log1p,
+    one_less_exp,
     sigmoid,
     softplus,
 )
@@ -28,13 +28,6 @@ def target(term: Record, stack: Floats, tile: int, present: int) -> tuple[Tile, 
     """Return the targets and the rows' weights, which are 0 where a target is missing."""
     y, mask = load(stack, tile + term.target * TILE), load(stack, tile + present)
     return if_less(y, math.inf, y, 0.0), if_less(y, math.inf, mask, 0.0)
-
-
-@inline
-def one_less_exp(x: Tile) -> Tile:
-    """Return ``1 - exp(-x)`` for a positive `x`, accurately even near 0."""
-    near = 0.0 - expm1_near_zero(0.0 - if_less(x, 0.3, x, 0.0))
-    return if_less(x, 0.3, near, 1.0 - exp(0.0 - x))
 
 
 @inline

@@ -1,4 +1,4 @@
-"""Moments and quantiles of a mixture of normals or of Student-t's, for a tile of rows.
+"""Moments and quantiles of a mixture within one location-scale family, for a tile of rows.
 
 This is only a fast path: `ObservationModel.cdf` and `quantile` define the results, and the tests
 compare the two. `heads` holds each draw's location and then its log-noise head, which is
@@ -9,39 +9,60 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ppl_mlp.backends.native.arrays import Floats
+from ppl_mlp.backends.native.arrays import Floats, aligned_zeros
 from ppl_mlp.backends.native.elementary import (
     absolute,
     exp,
+    expm1_near_zero,
     maximum,
     normal_cdf,
     normal_density,
+    one_less_exp,
     tanh,
 )
 from ppl_mlp.backends.native.jit import entry, inline
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_less, load, sqrt, store, total
 
+NORMAL, STUDENT_T, GUMBEL, LOG_GAMMA = range(4)
+"""The last two are the logarithms of a Weibull variable, and of a gamma variable of mean 1."""
+
+_NONE = np.zeros(0, np.float32)
+_MOST_TERMS = 400
 _MOST_STEPS, _FREE_STEPS = 100, 10
 """Newton's method can cycle, so after the free steps every other one bisects."""
-_TOLERANCE = 2e-4
+_TOLERANCE = 1e-3
 """A last Newton step from within this share of the tail's probability is exact to rounding."""
 
 
 class Noise(NamedTuple):
-    df: int
-    """The degrees of freedom: an even number, or 0 for Gaussian noise."""
-    bound: float
-    """The `bound` of a heteroscedastic likelihood, or 0 if the noise does not vary."""
-    ceiling: float
-    """A varying scale is at most this."""
+    family: int
     scales: Floats
     """The noise under each draw."""
-    nodes: Floats
-    weights: Floats
-    """These are the quadrature rule of a warped target. They are empty otherwise."""
-    warp: tuple[float, float, float, float]
+    df: int = 0
+    """A Student-t's degrees of freedom, which must be even."""
+    bound: float = 0.0
+    """The `bound` of a heteroscedastic likelihood, or 0 if the noise does not vary."""
+    ceiling: float = math.inf
+    """A varying scale is at most this."""
+    nodes: Floats = _NONE
+    weights: Floats = _NONE
+    """These are the quadrature rule of a warped target."""
+    warp: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
     """A warp's centre and spread, and the range in which it is logarithmic."""
+    gamma: Floats = _NONE
+    """For each draw of a log-gamma: its log density at 0, and where its CDF rounds to 1."""
+    shares: Floats = _NONE
+    """Unless the draws count equally, a tile for each with its weights, whose mean is 1."""
+
+
+def packed_goals(levels: ArrayLike, low: ArrayLike, high: ArrayLike) -> Floats:
+    """Pack each level with bounds on its quantile of the standard noise: one, or a tile of each."""
+    found = aligned_zeros(np.shape(levels)[0], 3, TILE)
+    for i, each in enumerate((levels, low, high)):
+        found[:, i] = each if np.ndim(each) == 2 else np.asarray(each)[:, None]
+    return found.ravel()
 
 
 @inline
@@ -75,10 +96,31 @@ def _component(noise: Noise, loc: Tile, scale: Tile) -> tuple[Tile, Tile]:
 
 
 @inline
-def _distribution(z: Tile, df: int, height: float) -> tuple[Tile, Tile]:
-    """Return the CDF and the density of the standard noise. `height` is the density at 0."""
-    if df == 0:
-        return normal_cdf(z), normal_density(z)
+def _log_gamma(z: Tile, scale: float, log_height: float, most: float) -> tuple[Tile, Tile]:
+    """The CDF is a power series, summed four terms to a division."""
+    shape = fill(1 / (scale * scale))
+    r = if_less(most, z * scale, most, z * scale)
+    ratio, near = exp(r), if_less(absolute(r), 0.3, r, 0.0)
+    growth = if_less(absolute(r), 0.3, expm1_near_zero(near), ratio - 1.0)
+    density, term, series = exp((r - growth) * shape + log_height), fill(1.0), fill(1.0)
+    x = if_less(ratio, 1e-8, 1e-8, ratio) * shape
+    square = x * x
+    for k in range(1, _MOST_TERMS, 4):
+        last = shape + (k + 3)
+        two = last * (shape + (k + 2))
+        three = two * (shape + (k + 1))
+        term = term * x / (three * (shape + k))
+        series += term * (((x + last) * x + two) * x + three)
+        term *= square * x
+        term = if_less(term, series * 2e-8, 0.0, term)
+        if total(term) == 0:
+            break
+    return density * series / shape, density * scale
+
+
+@inline
+def _student_t(z: Tile, df: int, height: float) -> tuple[Tile, Tile]:
+    """The CDF is a finite series. `height` is the density at 0."""
     root = 1.0 / sqrt(z * z * (1 / df) + 1.0)
     square, series, density = root * root, fill(1.0), root * height
     for k in range(df // 2 - 1, 0, -1):
@@ -88,32 +130,45 @@ def _distribution(z: Tile, df: int, height: float) -> tuple[Tile, Tile]:
 
 
 @inline
-def _quantile(
-    noise: Noise, heads: Floats, level: float, standard: float, shift: Tile
-) -> tuple[Tile, Tile]:
+def _standard(noise: Noise, draw: int, z: Tile, height: float) -> tuple[Tile, Tile]:
+    """Return the CDF and the density of the standard noise."""
+    if noise.family == NORMAL:
+        return normal_cdf(z), normal_density(z)
+    if noise.family == STUDENT_T:
+        return _student_t(z, noise.df, height)
+    if noise.family == LOG_GAMMA:
+        return _log_gamma(z, noise.scales[draw], noise.gamma[2 * draw], noise.gamma[2 * draw + 1])
+    hazard = exp(if_less(z, 3.5, z, 3.5))
+    return one_less_exp(hazard), hazard * exp(0.0 - hazard)
+
+
+@inline
+def _quantile(noise: Noise, heads: Floats, goal: Floats, shift: Tile) -> tuple[Tile, Tile]:
     """Run Newton's method inside the range of the draws' own quantiles, or else bisect it.
 
     It starts `shift` above the mean of those. Returns the result, and its own shift.
     """
-    draws, df = len(noise.scales), noise.df
-    side, tail = (1.0, level) if level < 0.5 else (-1.0, 1 - level)
+    draws, df, level = len(noise.scales), noise.df, load(goal, 0)
+    allowed = if_less(level, 0.5, level, 1.0 - level) * (_TOLERANCE * draws)
     height = math.exp(math.lgamma((df + 1) / 2) - math.lgamma(df / 2)) / math.sqrt(df * math.pi)
     low, high, value, done = fill(math.inf), fill(-math.inf), fill(0.0), fill(0.0)
     for at in range(0, 2 * TILE * draws, 2 * TILE):
-        own = load(heads, at) + load(heads, at + TILE) * standard
-        low, high = if_less(own, low, own, low), maximum(high, own)
-        value += own * (1 / draws)
+        least = load(heads, at) + load(heads, at + TILE) * load(goal, TILE)
+        most = load(heads, at) + load(heads, at + TILE) * load(goal, 2 * TILE)
+        low, high = if_less(least, low, least, low), maximum(high, most)
+        value += (least + most) * (0.5 / draws)
     centre, value = value, maximum(low, if_less(value + shift, high, value + shift, high))
     for step in range(_MOST_STEPS):
-        mass, slope = (fill(0.0), fill(0.0)), fill(0.0)
-        for at in range(0, 2 * TILE * draws, 2 * TILE):
-            precision = 1.0 / load(heads, at + TILE)
-            cdf, density = _distribution((value - load(heads, at)) * precision * side, df, height)
-            mass, slope = _add(mass, cdf), slope + density * precision
-        miss = (mass[0] - tail * draws) * side
+        miss = slope = fill(0.0)
+        for draw in range(draws):
+            precision = 1.0 / load(heads, (2 * draw + 1) * TILE)
+            z = (value - load(heads, 2 * draw * TILE)) * precision
+            cdf, density = _standard(noise, draw, z, height)
+            share = load(noise.shares, draw * TILE) if len(noise.shares) else fill(1.0)
+            miss, slope = miss + share * (cdf - level), slope + share * density * precision
         low, high = if_less(miss, 0.0, value, low), if_less(miss, 0.0, high, value)
         newton = value - miss / (slope + 1e-30)
-        middle, close = (low + high) * 0.5, if_less(absolute(miss), _TOLERANCE * tail * draws, 1, 0)
+        middle, close = (low + high) * 0.5, if_less(absolute(miss), allowed, 1, 0)
         inside = if_less(newton, low, 0.0, if_less(high, newton, 0.0, 1.0))
         if step >= _FREE_STEPS and step % 2 == 0:
             inside *= close
@@ -125,10 +180,10 @@ def _quantile(
 
 
 @entry
-def summarise(noise: Noise, heads: Floats, levels: np.ndarray, moments: bool, out: Floats) -> None:
+def summarise(noise: Noise, heads: Floats, goals: Floats, moments: bool, out: Floats) -> None:
     """Fill `out` with tiles: the mean, its variance, the noise's variance, then each quantile.
 
-    `levels` pairs each level with its quantile of the standard noise. Quantiles stay warped.
+    Quantiles stay warped. The moments are those of normal or Student-t noise.
     """
     draws = len(noise.scales)
     for draw in range(draws):
@@ -138,11 +193,11 @@ def summarise(noise: Noise, heads: Floats, levels: np.ndarray, moments: bool, ou
             scale = if_less(noise.ceiling, scale, noise.ceiling, scale)
         store(heads, at, scale)
     shift = slope = fill(0.0)  # Each search starts on the line through the last two results.
-    for i in range(len(levels)):
-        gap = levels[i, 1] - levels[max(i - 1, 0), 1]
-        value, reached = _quantile(noise, heads, levels[i, 0], levels[i, 1], shift + slope * gap)
+    for i in range(len(goals) // (3 * TILE)):
+        gap = load(goals, (3 * i + 1) * TILE) - load(goals, (3 * max(i - 1, 0) + 1) * TILE)
+        value, reached = _quantile(noise, heads, goals[3 * i * TILE :], shift + slope * gap)
         store(out, (3 + i) * TILE, value)
-        shift, slope = reached, (reached - shift) * (1 / gap) if abs(gap) > 1e-3 else slope
+        shift, slope = reached, if_less(1e-3, absolute(gap), (reached - shift) / gap, slope)
     if not moments:
         return
     means = squares = variances = fill(0.0), fill(0.0)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.special
@@ -16,10 +16,10 @@ from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.warning import warn
 from ppl_mlp.backends.fused import amounts, counts
 from ppl_mlp.backends.fused.columns import Columns
-from ppl_mlp.backends.fused.effects import add_effects
 from ppl_mlp.backends.fused.embedding import prepare_embeddings
+from ppl_mlp.backends.fused.gather import add_effects
 from ppl_mlp.backends.fused.kernel import forward_tile
-from ppl_mlp.backends.fused.mixtures import Noise, summarise
+from ppl_mlp.backends.fused.mixtures import NORMAL, STUDENT_T, Noise, packed_goals, summarise
 from ppl_mlp.backends.fused.plan import Plan, Scratch, make_scratch
 from ppl_mlp.backends.fused.planner import make_plan
 from ppl_mlp.backends.fused.scales import scale_weights
@@ -165,8 +165,8 @@ class FusedPredictor:
     @cached_property
     def _noise(self) -> Noise | None:
         """Describe one target's noise, if it is Gaussian, or Student-t of a fixed even `df`."""
-        program, whole = self._program, self._program.likelihood
-        base: Any = whole.base if isinstance(whole, likelihoods.Warped) else whole
+        program, whole = self._program, cast(Any, self._program.likelihood)
+        base = whole.base if type(whole) is likelihoods.Warped else whole
         known = likelihoods.Gaussian, likelihoods.StudentT, likelihoods.Heteroscedastic
         if (
             type(base) not in known
@@ -179,19 +179,13 @@ class FusedPredictor:
         ceiling = float(np.ravel(getattr(base, "ceiling", None) or math.inf)[0])
         base = replace(base, ceiling=None) if ceiling < math.inf else base
         scales = base.given(own.new_zeros(len(own), 1, program.network.heads), learned).scale[:, 0]
-        rule, warp = (np.zeros(0), np.zeros(0)), (0.0,) * 4
-        if isinstance(whole, likelihoods.Warped):
-            rule = standard_nodes(base.tails)
-            warp = (whole.warp.centre, whole.warp.spread, *whole.warp.log_range)
-        arrays = [np.array(each, np.float32) for each in (scales.numpy(), *rule)]
-        options: Any = (
-            int(base.tails or 0),
-            float(getattr(base, "bound", 0)),
-            ceiling,
-            *arrays,
-            warp,
-        )
-        return Noise(*options)
+        df, bound = int(base.tails or 0), float(getattr(base, "bound", 0))
+        noise = Noise(STUDENT_T if df else NORMAL, scales.float().numpy(), df, bound, ceiling)
+        if whole.inner is whole:
+            return noise
+        nodes, weights = (each.astype(np.float32) for each in standard_nodes(base.tails))
+        warp = (whole.warp.centre, whole.warp.spread, *whole.warp.log_range)
+        return noise._replace(nodes=nodes, weights=weights, warp=warp)
 
     @cached_property
     def _solver(self) -> tuple[Solver, float] | None:
@@ -208,7 +202,7 @@ class FusedPredictor:
             else base.output_unit(None)
             * float(self._positions[:, program.network.likelihood_coordinates].min().exp())
         )
-        solver = partial(amounts.quantiles, amounts.FAMILIES[type(base)])
+        solver = partial(amounts.quantiles, type(base))
         return (solver, amounts.SMALLEST_TAIL) if noise >= amounts.SMALLEST_NOISE else None
 
     def _solved(
@@ -250,11 +244,11 @@ class FusedPredictor:
         standard = (
             scipy.special.stdtrit(noise.df, levels) if noise.df else scipy.special.ndtri(levels)
         )
-        pairs, found = np.column_stack([levels, standard]), np.zeros((3 + len(levels), len(x)))
+        goals, found = packed_goals(levels, standard, standard), np.zeros((3 + len(levels), len(x)))
 
         def finish(rows: slice, heads: Floats) -> None:
             out = np.zeros((len(found), TILE), np.float32)
-            summarise(noise, heads.ravel(), pairs, moments, out.ravel())
+            summarise(noise, heads.ravel(), goals, moments, out.ravel())
             found[:, rows] = out[:, : rows.stop - rows.start]
 
         if given is None:
@@ -265,7 +259,8 @@ class FusedPredictor:
                 heads = aligned_zeros(len(draws), 2, TILE)
                 heads[:, : own.shape[1], : own.shape[2]] = own
                 finish(slice(start, start + own.shape[2]), heads)
-        if isinstance(likelihood := self._program.likelihood, likelihoods.Warped):
-            found[0] += likelihood.warp.low - likelihood.warp.width
-            found[3:] = likelihood.warp.inverse(torch.from_numpy(found[3:])).numpy()
+        if len(noise.nodes):
+            warp = cast(Any, self._program.likelihood).warp
+            found[0] += warp.low - warp.width
+            found[3:] = warp.inverse(torch.from_numpy(found[3:])).numpy()
         return found

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from ppl_mlp.backends.native.arrays import Floats, Record, Table
-from ppl_mlp.backends.native.elementary import sigmoid, softplus
+from ppl_mlp.backends.native.elementary import log_t_centre, sigmoid, softplus
 from ppl_mlp.backends.native.jit import inline, kernel, vectorised
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, load, store, total
-from ppl_mlp.backends.native.special import log_t_centre
 from ppl_mlp.backends.native.table import KernelTable
 from ppl_mlp.backends.native.vectors import rescale
 from ppl_mlp.models import priors, scale_priors

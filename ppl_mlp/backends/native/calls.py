@@ -15,8 +15,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ppl_mlp.backends.native.arrays import Reals
-from ppl_mlp.backends.native.jit import address_of, entry
+from ppl_mlp.backends.native.arrays import Reals, Table
+from ppl_mlp.backends.native.jit import address_of, entry, inline
+from ppl_mlp.backends.native.simd import TILE
 from ppl_mlp.data.rows import Rows
 
 
@@ -39,8 +40,8 @@ class Kernel(Protocol):
         """Return the rows as ``(tiles, columns, TILE)``. `call` runs any compiled function."""
 
 
-class Problem(NamedTuple):
-    """All that a gradient needs besides the position. The first three are addresses."""
+class BoundDensity(NamedTuple):
+    """A kernel with all that it needs besides the position. The first three are addresses."""
 
     function: int
     context: int
@@ -52,9 +53,9 @@ class Problem(NamedTuple):
 
 @intrinsic
 def log_density(
-    _: Any, problem: Any, position: Any, gradient: Any, prior_weight: Any, weight: Any
+    _: Any, density: Any, position: Any, gradient: Any, prior_weight: Any, weight: Any
 ) -> Any:
-    """Call the problem's kernel on contiguous arrays."""
+    """Call the kernel on contiguous arrays."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         function, *leading, own = (builder.extract_value(args[0], i) for i in range(5))
@@ -66,7 +67,7 @@ def log_density(
         kinds = (pointer, pointer, types.int64, pointer, pointer, real, real)
         return _emit_call(context, builder, function, kinds, values)
 
-    return types.float64(problem, position, gradient, types.float64, types.float64), emit
+    return types.float64(density, position, gradient, types.float64, types.float64), emit
 
 
 @intrinsic
@@ -107,9 +108,9 @@ def as_array(_: Any, pointer: Any, size: Any) -> Any:
 
 @entry
 def evaluate(
-    problem: Problem, position: Reals, gradient: Reals, prior_weight: float, weight: float
+    density: BoundDensity, position: Reals, gradient: Reals, prior_weight: float, weight: float
 ) -> float:
-    return log_density(problem, position, gradient, prior_weight, weight)
+    return log_density(density, position, gradient, prior_weight, weight)
 
 
 @intrinsic
@@ -145,3 +146,28 @@ def compile_density(kernel: Kernel, context: Any, dtype: Any) -> int:
     pointer, real = types.CPointer(numba.typeof(context)), types.float64
     signature = real(pointer, rows, types.int64, vector, vector, real, real)
     return address_of(kernel.log_density, signature)
+
+
+class Steps(NamedTuple):
+    """The steps that one call of a loop takes. Later calls go on from its arrays."""
+
+    start: int
+    stop: int
+    stride: int
+    """The bytes from one step's rows to the next one's, or 0 if each step reads all the rows."""
+
+
+@inline
+def at_step(density: BoundDensity, steps: Steps, step: int) -> BoundDensity:
+    data = density.data + (step - steps.start) * steps.stride
+    return BoundDensity(density.function, density.context, data, density.tiles, density.weight)
+
+
+@entry
+def gather(table: Reals, rows: Table, into: Reals) -> None:
+    """Copy ``(steps, size)`` `rows` of `table` into ``(steps, tiles, columns, TILE)``."""
+    for step in range(rows.shape[0]):
+        for i in range(rows.shape[1]):
+            row, tile = table[rows[step, i]], into[step, i // TILE]
+            for column in range(len(row)):
+                tile[column, i % TILE] = row[column]

@@ -1,11 +1,14 @@
 """Elementary functions of tiles, each within a few units of single precision. NaN stays NaN.
 
-Given a tile in double precision, `expm1_near_zero` and `log` are accurate to that.
+Given a tile in double precision, `expm1_near_zero` and `log` are accurate to that. The last two
+functions, which Numba lacks, take one number in double precision.
 """
 
 import math
 
-from ppl_mlp.backends.native.jit import inline
+import numpy as np
+
+from ppl_mlp.backends.native.jit import inline, kernel
 from ppl_mlp.backends.native.simd import (
     Tile,
     absolute,
@@ -71,6 +74,13 @@ def exp(x: Tile) -> Tile:
 
 
 @inline
+def one_less_exp(x: Tile) -> Tile:
+    """Return ``1 - exp(-x)`` for a positive `x`, accurately even near 0."""
+    near = 0.0 - expm1_near_zero(0.0 - if_less(x, 0.3, x, 0.0))
+    return if_less(x, 0.3, near, 1.0 - exp(0.0 - x))
+
+
+@inline
 def log(x: Tile) -> Tile:
     """For positive x, sum ``2 atanh((m - 1) / (m + 1))`` for a mantissa m near 1."""
     whole = clamp(exponent(x * math.sqrt(2)), 1022.0 if is_double(x) else 126.0)
@@ -120,3 +130,22 @@ def normal_cdf(x: Tile) -> Tile:
 @inline
 def normal_density(x: Tile) -> Tile:
     return if_less(10.0, absolute(x), 0.0, exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
+
+
+@kernel
+def digamma(x: float) -> float:
+    """Use the reflection below 0, the recurrence up to 6, and then the asymptotic series."""
+    value = 0.0
+    if x < 0:
+        value, x = math.nan if x == np.floor(x) else -math.pi / math.tan(math.pi * x), 1 - x
+    while 0 <= x < 6:
+        value -= 1 / x
+        x += 1
+    s = 1 / (x * x)
+    return value + math.log(x) - 0.5 / x - s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s / 240)))
+
+
+@kernel
+def log_t_centre(df: float) -> float:
+    """Return the log of the standard Student-t density at 0."""
+    return math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - 0.5 * math.log(df * math.pi)

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from ppl_mlp.backends.native.arrays import Doubles, Floats
-from ppl_mlp.backends.native.calls import Problem, log_density
+from ppl_mlp.backends.native.calls import BoundDensity, log_density
 from ppl_mlp.backends.native.jit import entry, inline, vectorised
 from ppl_mlp.backends.native.vectors import add_product, copy, copy_rows, squared_norm
 
@@ -24,19 +24,21 @@ _FIRST, _LAST, _TOTAL = 2, 3, 4
 
 
 @vectorised
-def _step(problem: Problem, point: Floats, stride: Floats, sign: float) -> float:
+def _step(density: BoundDensity, point: Floats, stride: Floats, sign: float) -> float:
     position, gradient, momentum = point[0], point[1], point[2]
     add_product(momentum, 0.5 * sign, stride, gradient)
     add_product(position, sign, stride, momentum)
-    value = log_density(problem, position, gradient, 1.0, 1.0)
+    value = log_density(density, position, gradient, 1.0, 1.0)
     add_product(momentum, 0.5 * sign, stride, gradient)
     return value
 
 
 @entry
-def leapfrog(problem: Problem, point: Floats, value: Doubles, stride: Floats, steps: int) -> None:
+def leapfrog(
+    density: BoundDensity, point: Floats, value: Doubles, stride: Floats, steps: int
+) -> None:
     for _ in range(steps):
-        value[0] = _step(problem, point, stride, 1.0)
+        value[0] = _step(density, point, stride, 1.0)
 
 
 @vectorised
@@ -59,7 +61,7 @@ def _energy(value: float, momentum: Floats) -> float:
 
 @entry
 def hmc_transitions(
-    problem: Problem,
+    density: BoundDensity,
     visited: Floats,
     records: Doubles,
     stride: Floats,
@@ -80,7 +82,7 @@ def hmc_transitions(
         record, value = records[t + 1], records[t, _VALUE]
         before, reached = _energy(value, momenta[t]), value
         for _ in range(steps):
-            reached = _step(problem, point, stride, 1.0)
+            reached = _step(density, point, stride, 1.0)
         after = _energy(reached, point[2])
         record[_ACCEPTANCE] = math.exp(min(before - after, 0.0))
         record[_DIVERGING] = after - before > divergence
@@ -132,7 +134,7 @@ def _plant(tree: Floats, numbers: Doubles, point: Floats, value: float, initial:
 
 @entry
 def nuts_transitions(
-    problem: Problem,
+    density: BoundDensity,
     visited: Floats,
     records: Doubles,
     stride: Floats,
@@ -162,7 +164,7 @@ def nuts_transitions(
             copy(trees[0, _LAST], edge[2])
             top = leaf = 0
             while growing and leaf < 1 << depth:
-                top, value = top + 1, _step(problem, edge, stride, sign)
+                top, value = top + 1, _step(density, edge, stride, sign)
                 gain = _plant(trees[top], numbers[top], edge, value, initial)
                 accepted += math.exp(min(gain, 0.0))
                 diverged = -gain > divergence

@@ -6,10 +6,9 @@ import numpy as np
 from numba import uint64
 
 from ppl_mlp.backends.native.arrays import Doubles, Floats, Table
-from ppl_mlp.backends.native.calls import Problem, log_density
+from ppl_mlp.backends.native.calls import BoundDensity, Steps, at_step, log_density
 from ppl_mlp.backends.native.elementary import log, sigmoid, softplus
 from ppl_mlp.backends.native.jit import entry, vectorised
-from ppl_mlp.backends.native.minibatches import Steps, at_step
 from ppl_mlp.backends.native.noise import fill_normal, fill_uniform
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.backends.native.vectors import add_product, add_scaled, copy, rescale, summed
@@ -30,7 +29,7 @@ def _adam(state: Floats, gradient: Floats, rate: float, decays: tuple[float, flo
 
 @entry
 def adam_steps(
-    problem: Problem,
+    density: BoundDensity,
     steps: Steps,
     state: Floats,
     gradient: Floats,
@@ -40,7 +39,7 @@ def adam_steps(
     decays: tuple[float, float],
 ) -> None:
     for step in range(steps.start, steps.stop):
-        values[step] = log_density(at_step(problem, steps, step), state[0], gradient, 1.0, 1.0)
+        values[step] = log_density(at_step(density, steps, step), state[0], gradient, 1.0, 1.0)
         for i in range(len(gradient)):
             gradient[i] *= moving[i]
         _adam(state, gradient, rates[step], decays)
@@ -48,7 +47,7 @@ def adam_steps(
 
 @entry
 def elbo_steps(
-    problem: Problem,
+    density: BoundDensity,
     steps: Steps,
     state: Floats,
     work: Floats,
@@ -78,7 +77,7 @@ def elbo_steps(
             for i in range(dim):
                 position[i] = mu[i] + sd[i] * eps[i]
             value += (
-                log_density(at_step(problem, steps, step), position, gradient, kl_weight, 1.0)
+                log_density(at_step(density, steps, step), position, gradient, kl_weight, 1.0)
                 / samples
             )
             for i in range(dim):
@@ -101,7 +100,7 @@ def _softplus(values: Floats, logs: Floats, slopes: Floats, count: int) -> None:
 
 @entry
 def dropout_steps(
-    problem: Problem,
+    density: BoundDensity,
     steps: Steps,
     state: Floats,
     work: Floats,
@@ -117,14 +116,14 @@ def dropout_steps(
     """`work` has five rows, each with room for the dimension, or for the units and a tile."""
     dim, units = state.shape[1], work[0][: len(chances) + TILE - 1]
     mask, position, gradient, by_prior = work[1][:dim], work[2][:dim], work[3][:dim], work[4][:dim]
-    no_rows = Problem(problem.function, problem.context, problem.data, 0, problem.weight)
+    no_rows = BoundDensity(density.function, density.context, density.data, 0, density.weight)
     for step in range(steps.start, steps.stop):
         _fill_factors(units, seeds[step], chances, gaussian)
         for i in range(dim):
             mask[i] = units[uint64(sources[i])]
         for i in range(dim):
             position[i] = state[0, i] * mask[i]
-        values[step] = log_density(at_step(problem, steps, step), position, gradient, 0.0, 1.0)
+        values[step] = log_density(at_step(density, steps, step), position, gradient, 0.0, 1.0)
         values[step] += log_density(no_rows, state[0], by_prior, 1.0, 0.0)
         for i in range(dim):
             gradient[i] = (gradient[i] * mask[i] + by_prior[i]) * moving[i]
@@ -146,7 +145,7 @@ def _fill_factors(units: Floats, seed: int, chances: Floats, gaussian: bool) -> 
 
 @entry
 def ivon_steps(
-    problem: Problem,
+    density: BoundDensity,
     steps: Steps,
     state: Floats,
     work: Floats,
@@ -163,7 +162,7 @@ def ivon_steps(
         fill_normal(eps, seeds[step, 0])
         for i in range(dim):
             position[i] = state[0, i] + state[1, i] * eps[i]
-        values[step] = log_density(at_step(problem, steps, step), position, gradient, 1.0, weight)
+        values[step] = log_density(at_step(density, steps, step), position, gradient, 1.0, weight)
         _ivon(state, gradient, eps, schedule[step], widest)
 
 
@@ -182,7 +181,7 @@ def _ivon(state: Floats, gradient: Floats, eps: Floats, now: Doubles, widest: Fl
 
 @entry
 def sgd_steps(
-    problem: Problem,
+    density: BoundDensity,
     steps: Steps,
     position: Floats,
     gradient: Floats,
@@ -191,14 +190,14 @@ def sgd_steps(
     gap: int,
 ) -> None:
     for step in range(steps.start, steps.stop):
-        log_density(at_step(problem, steps, step), position, gradient, 1.0, 1.0)
+        log_density(at_step(density, steps, step), position, gradient, 1.0, 1.0)
         add_product(position, 1.0, rates, gradient)
         copy(iterates[step // gap], position)
 
 
 @entry
 def lbfgs_steps(
-    problem: Problem,
+    density: BoundDensity,
     position: Floats,
     work: Floats,
     pairs: Floats,
@@ -212,7 +211,7 @@ def lbfgs_steps(
     """
     gradient, step, trial, slope = work[0], work[1], work[2], work[3]
     curvatures, shares, taken = numbers[0], numbers[1], numbers[2]
-    value, stored = log_density(problem, position, gradient, 1.0, 1.0), 0
+    value, stored = log_density(density, position, gradient, 1.0, 1.0), 0
     for i in range(len(gradient)):
         gradient[i] *= moving[i]
     scale, taken[0] = 1 / math.sqrt(_dot(gradient, gradient)), 1
@@ -232,7 +231,7 @@ def lbfgs_steps(
                 return
             for i in range(len(trial)):
                 trial[i] = position[i] + step[i]
-            reached = log_density(problem, trial, slope, 1.0, 1.0)
+            reached = log_density(density, trial, slope, 1.0, 1.0)
             taken[0] += 1
             if reached > value + LEAST_GAIN * abs(_dot(gradient, step)):
                 value = reached

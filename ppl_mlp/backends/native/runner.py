@@ -14,7 +14,7 @@ from numba.core import event
 
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.backends.native.arrays import Reals
-from ppl_mlp.backends.native.calls import Kernel, Pinned, Problem, compile_density
+from ppl_mlp.backends.native.calls import BoundDensity, Kernel, Pinned, compile_density
 
 _WORTH_A_THREAD = 2e6
 """The least work, in rows times weights, that repays waking a thread: about 0.1 ms."""
@@ -59,18 +59,18 @@ class KernelRunner(Compiler):
     def run(
         self, function: Any, tasks: Sequence[tuple[Any, ...]], work: float, weight: float = 1.0
     ) -> list[Any]:
-        """Call ``function(problem, *arguments)`` for each task ``(data, *arguments)``.
+        """Call ``function(density, *arguments)`` for each task ``(data, *arguments)``.
 
-        `work` estimates the rows times weights of all the tasks, and `weight` is the problem's.
+        `work` estimates the rows times weights of all the tasks, and `weight` is the density's.
         """
         if function not in self._ready:
-            self._compile(function, (self._problem(tasks[0][0], weight), *tasks[0][1:]))
+            self._compile(function, (self._bound(tasks[0][0], weight), *tasks[0][1:]))
         results: list[Any] = [None] * len(tasks)
         queue = iter(list(enumerate(tasks)))
 
         def drain() -> None:
             for index, (data, *arguments) in queue:
-                results[index] = function(self._problem(data, weight), *arguments)
+                results[index] = function(self._bound(data, weight), *arguments)
 
         helpers = min(self._helpers, len(tasks) - 1) if work > _WORTH_A_THREAD else 0
         helping = [self._pool.submit(drain) for _ in range(helpers)]
@@ -85,11 +85,13 @@ class KernelRunner(Compiler):
             self._local.pinned = Pinned(self.kernel.context())
             return compile_density(self.kernel, self._local.pinned.context, self._dtype)
 
-    def _problem(self, data: Reals, weight: float) -> Problem:
+    def _bound(self, data: Reals, weight: float) -> BoundDensity:
         address = self._address
         if not hasattr(self._local, "pinned"):
             self._local.pinned = Pinned(self.kernel.context())
-        return Problem(address, self._local.pinned.address, data.ctypes.data, len(data), weight)
+        return BoundDensity(
+            address, self._local.pinned.address, data.ctypes.data, len(data), weight
+        )
 
 
 class _Notice(event.Listener):

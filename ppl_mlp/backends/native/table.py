@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ppl_mlp.backends.native.jit import F, inline
 
 
-class Row(NamedTuple):
+class Entry(NamedTuple):
     index: int  # type: ignore[assignment]
     """What a plan holds to select the function."""
     constants: Callable[..., Any]
@@ -17,7 +17,7 @@ class KernelTable:
     """The kernel function for each class or name of one kind. Their order has no meaning."""
 
     def __init__(self, name: str) -> None:
-        self.rows: dict[Any, Row] = {}
+        self.rows: dict[Any, Entry] = {}
         self._name = name
         self.functions: list[Any] = []
 
@@ -29,7 +29,7 @@ class KernelTable:
         def register(function: F) -> F:
             if function not in self.functions:
                 self.functions.append(function)
-            self.rows |= dict.fromkeys(keys, Row(self.functions.index(function), constants))
+            self.rows |= dict.fromkeys(keys, Entry(self.functions.index(function), constants))
             return function
 
         return register

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp.backends.native import hamiltonian_twins, optimizer_twins, sghmc_twin
+from ppl_mlp.backends.native import optimizer_twins, sampler_twins
 from ppl_mlp.backends.native.arrays import Reals, aligned_zeros
-from ppl_mlp.backends.native.calls import evaluate
-from ppl_mlp.backends.native.minibatches import Steps, gather
+from ppl_mlp.backends.native.calls import Steps, evaluate, gather
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.simd import TILE
 from ppl_mlp.data.rows import Rows
@@ -44,8 +43,8 @@ class NativeTarget(Target):
         self._shares_rows = self.rows * runner.kernel.row_cost > _LARGEST_FOR_LOOPS
         twins = [*optimizer_twins.IN_ANY_PRECISION]
         if self.x.dtype == torch.float32:
-            twins += [*optimizer_twins.IN_SINGLE_PRECISION, sghmc_twin.langevin_steps]
-        twins += [] if self._shares_rows else hamiltonian_twins.TWINS
+            twins += [*optimizer_twins.IN_SINGLE_PRECISION, sampler_twins.langevin_steps]
+        twins += [] if self._shares_rows else sampler_twins.FULL_BATCH
         self.loops = {twin.__name__: twin for twin in twins}
 
     @property

@@ -1,4 +1,4 @@
-"""The twins of the full-batch samplers' inner loops, whose docstrings are their contract."""
+"""The twins of the samplers' inner loops in `inference`, whose docstrings are their contract."""
 
 from __future__ import annotations
 
@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ppl_mlp.backends.native import hamiltonian_loops, isokinetic_loop
+from ppl_mlp.backends.native import hamiltonian_loops, langevin_loops
+from ppl_mlp.backends.native.simd import TILE
 from ppl_mlp.density import State
 from ppl_mlp.inference.hmc import HMCInfo
 from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo
+from ppl_mlp.inference.mcmc.sghmc_cycle import Damping
 from ppl_mlp.inference.mcmc.transitions import StepSizes
+from ppl_mlp.inference.noise import Normals
+from ppl_mlp.inference.optim.batches import Batches
 
 if TYPE_CHECKING:
     from ppl_mlp.backends.native.target import NativeTarget
@@ -107,9 +111,30 @@ def isokinetic_steps(
     point, value = _point(state, velocity)
     errors = value.new_empty(len(point), steps)
     own = (point, torch.empty_like(point), value, errors, scale, step_size, kicks)
-    target.each_chain(isokinetic_loop.isokinetic_steps, own, (period, divergence), steps)
+    target.each_chain(langevin_loops.isokinetic_steps, own, (period, divergence), steps)
     target.gradient_evaluations += errors.numel()
     return _state(point, value), point[:, 2], errors
 
 
-TWINS: list[Any] = [leapfrog, hmc_transitions, nuts_transitions, isokinetic_steps]
+def langevin_steps(
+    target: NativeTarget,
+    packed: Tensor,
+    stride: Tensor,
+    extra_variance: Tensor,
+    noises: Normals,
+    sizes: Tensor,
+    damping: Damping,
+    stream: Batches,
+) -> Any:
+    if not target.compiles(stream, noises):
+        return NotImplemented
+    packed, (values, temperatures) = packed.clone(), sizes.new_empty(2, len(packed), len(sizes))
+    work = packed.new_zeros(len(packed), target.dim + TILE - 1)
+    own = (packed, stride, extra_variance, work, values, temperatures, noises.seeds.T[..., None])
+    shared = (sizes, 1.0 - damping.friction, float(damping.lookahead))
+    target.each_chain_on(stream, len(sizes), langevin_loops.langevin_steps, own, shared)
+    target.gradient_evaluations += values.numel()
+    return packed, values[:, -1], temperatures.amax(1)
+
+
+FULL_BATCH: list[Any] = [leapfrog, hmc_transitions, nuts_transitions, isokinetic_steps]
