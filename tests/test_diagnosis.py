@@ -63,11 +63,11 @@ def test_the_summary_fits_on_one_screen(sampled):
     assert max(map(len, lines)) <= 100
 
 
-@pytest.mark.parametrize("method", ["map", "laplace", "svi"])
+@pytest.mark.parametrize("method", [QUICK["map"], QUICK["laplace"], "svi"])
 def test_r_hat_does_not_apply_without_chains(method):
     # No method underfits a line, and with so many rows no predictive check fails by chance.
     model = MLP((), likelihood="gaussian")
-    diagnosis = quiet_fit(model, *linear(1000, inputs=1, noise=1.0), QUICK[method]).diagnose()
+    diagnosis = quiet_fit(model, *linear(1000, inputs=1, noise=1.0), method).diagnose()
     assert (diagnosis.verdict, diagnosis.r_hat, diagnosis.ess) == ("unchecked", None, None)
     assert "not applicable" in str(diagnosis)
 
