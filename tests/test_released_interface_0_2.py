@@ -18,7 +18,7 @@ ROWS = "weights offset exposure censored"
 OPTIONS = {
     "fit": f"{ROWS} groups shuffle",
     "compare": f"{ROWS} check baselines",
-    "MLP": "frequencies categories knots",
+    "MLP": "frequencies",
     "Network": "module prior likelihood outputs",
     "SMC": "runs particles ess moves steps temperature",
     "SWAG": f"{STEPS} optimizer tau sgd_steps sgd_rate sgd_batch_size rank draws",
