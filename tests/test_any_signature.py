@@ -62,7 +62,12 @@ def schools(sigma, y, centred):
         pyro.sample("y", dist.Normal(theta, sigma), obs=y)
 
 
-def quiet(model, data, method="auto", **options):
+# The default's draws, after a shorter search for starts, which is most of a small fit's time.
+BRISK = {"warm_start": 100}
+SAMPLER = NUTS(warmup=150, draws=1000, **BRISK)
+
+
+def quiet(model, data, method=SAMPLER, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.simplefilter("ignore", FitWarning)
@@ -77,7 +82,7 @@ def assert_moments(draws, mean, sd, within=0.12):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return quiet(line, LINE)
+    return quiet(line, LINE, "auto")
 
 
 def test_the_default_is_exact_and_takes_the_tape_row_by_row(fitted):
@@ -90,12 +95,12 @@ def test_the_default_is_exact_and_takes_the_tape_row_by_row(fitted):
 @pytest.mark.parametrize(
     "method",
     [
-        MCLMC(),
-        HMC(steps=5, draws=1500),
-        SMC(particles=256),
-        SGHMC(steps=40, draws=400, batch_size=20),
-        SVI(steps=8000),
-        Laplace(),
+        MCLMC(**BRISK),
+        HMC(steps=5, draws=1500, **BRISK),
+        SMC(runs=4, particles=256),
+        SGHMC(steps=40, draws=400, batch_size=20, **BRISK),
+        SVI(steps=8000, **BRISK),
+        Laplace(steps=200),
         pytest.param(PyroSVI(AutoMultivariateNormal, steps=600, samples=2, draws=600), marks=SLOW),
     ],
     ids=lambda method: type(method).__name__,
@@ -135,7 +140,7 @@ def test_the_export_has_each_term_of_the_density(fitted):
 
 
 def test_a_saved_fit_has_its_draws_and_predicts_alike(tmp_path):
-    posterior = quiet(line, LINE, NUTS(warmup=100, draws=20))
+    posterior = quiet(line, LINE, NUTS(warmup=100, draws=20, **BRISK))
     posterior.save(tmp_path / "fit")
     loaded, new = load(tmp_path / "fit", model=line), LINE | {"y": None}
     np.testing.assert_equal(dict(loaded.draws), dict(posterior.draws))
@@ -156,7 +161,7 @@ def test_one_parameter_and_no_inputs():
         p = pyro.sample("p", dist.Beta(2.0, 2.0))
         pyro.sample("heads", dist.Binomial(10, p), obs=torch.tensor(9.0))
 
-    found = quiet(coin, {})
+    found = quiet(coin, {}, "auto")
     assert_moments(found.draws["p"], stats.beta(11, 3).mean(), stats.beta(11, 3).std())
     assert found.diagnose().verdict == "good"
 
@@ -188,7 +193,9 @@ def test_a_latent_for_each_row_and_the_funnel_that_centring_makes():
     variances = (np.diag(SCHOOLS["sigma"] ** 2 + t**2) + 25 for t in tau[::10])
     density = [stats.multivariate_normal(cov=v).pdf(SCHOOLS["y"]) for v in variances]
     weights = np.interp(tau, tau[::10], density) * stats.halfcauchy(0, 5).pdf(tau)
-    found = quiet(schools, SCHOOLS | {"centred": False}, NUTS(draws=1500, target_accept=0.99))
+    found = quiet(
+        schools, SCHOOLS | {"centred": False}, NUTS(draws=3000, target_accept=0.99, **BRISK)
+    )
     assert (found.draws["tau"] < 1).mean() == pytest.approx(
         weights[:100].sum() / weights.sum(), 0.12
     )
@@ -214,7 +221,7 @@ def test_mclmc_says_so_if_it_misses_the_neck_of_a_funnel(centred):
 
 
 def test_mclmc_is_not_doubted_on_the_non_centred_schools():
-    found = quiet(schools, SCHOOLS | {"centred": False}, MCLMC(draws=1000))
+    found = quiet(schools, SCHOOLS | {"centred": False}, MCLMC(draws=1000, **BRISK))
     assert found.diagnose().verdict == "good"
 
 
@@ -230,7 +237,7 @@ def test_a_gaussian_process(rows, path):
     covariances = (np.exp(-0.5 * (gaps / np.exp(at)) ** 2) + 0.1 * np.eye(rows) for at in logs)
     fits = [stats.multivariate_normal(cov=each).logpdf(y) for each in covariances]
     weights = special.softmax(fits - logs**2 / 2)
-    found = quiet(process, {"x": x, "y": y}, NUTS(warmup=100, draws=400))
+    found = quiet(process, {"x": x, "y": y}, NUTS(warmup=100, draws=400, **BRISK))
     mean = weights @ logs
     assert_moments(np.log(found.draws["length"]), mean, (weights @ (logs - mean) ** 2) ** 0.5, 0.2)
     assert found.gradient_path == path
@@ -296,7 +303,7 @@ def test_double_precision_data_and_ordinary_parameters():
         level = pyro.param("level", torch.tensor(0.0))
         pyro.sample("y", dist.Normal(level, 1.0), obs=torch.as_tensor(table["y"]))
 
-    found = quiet(model, {"table": {"y": Y.double().numpy()}}, "laplace")
+    found = quiet(model, {"table": {"y": Y.double().numpy()}}, Laplace(steps=50))
     assert_moments(found.draws["level"], float(Y.mean()), 40**-0.5, 0.02)
 
 
@@ -315,9 +322,11 @@ def test_lost_precision_is_noticed_and_mended(as_table):
     y = np.random.default_rng(0).negative_binomial(20, 20 / 3020, 500).astype("float32")
     x = np.random.default_rng(1).normal(size=(500, 1)).astype("float32")
     if as_table:
-        found = fit(learned, x, y, standardize=False, progress=False)
+        method = MCLMC(steps=10, warmup=60, **BRISK)
+        found = fit(learned, x, y, method=method, standardize=False, progress=False)
     else:
-        found = quiet(learned, {"x": torch.tensor(x), "y": torch.tensor(y)})
+        method = NUTS(warmup=100, draws=500, **BRISK)
+        found = quiet(learned, {"x": torch.tensor(x), "y": torch.tensor(y)}, method)
     assert_moments(found.draws["level"], np.log(y.mean()), y.std() / y.mean() / 500**0.5, 0.15)
     assert found.diagnose().r_hat < 1.02
     assert any("in double precision" in note for note in found.diagnose().notes)
@@ -327,7 +336,7 @@ def test_a_comparison_ranks_by_loo_and_measures_distances(tmp_path):
     def flat(x, n, noise, y):
         line(0 * x, n, noise, y)
 
-    methods = ["nuts", "laplace", MAP(), "dropout"]
+    methods = [SAMPLER, Laplace(steps=200), MAP(steps=200), "dropout"]
     with pytest.warns(FitWarning, match="line/dropout"):
         study = compare({"flat": flat, "line": line}, data=LINE, methods=methods, progress=False)
     table = study.table
@@ -371,7 +380,7 @@ def test_draws_that_make_an_observation_impossible_are_unreliable(as_table):
         with pyro.plate("rows", len(x)):
             pyro.sample("y", dist.Pareto(least + 0 * x[:, 0], 2.0), obs=y)
 
-    x, y, method = X[:10, None], 2.1 + torch.arange(10.0), NUTS(warmup=50, draws=50)
+    x, y, method = X[:10, None], 2.1 + torch.arange(10.0), NUTS(warmup=50, draws=50, **BRISK)
     given = {"X": x, "y": y, "standardize": False} if as_table else {"data": {"x": x, "y": y}}
     with pytest.warns(FitWarning, match="outside its support"):
         fit(model, **given, method=method, progress=False)

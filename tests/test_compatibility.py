@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cases import QUICK, ROOT, mostly_slow, quiet_fit
+from cases import QUICK, ROOT, ROUGH, mostly_slow, quiet_fit
 
 from ppl_mlp import MLP
 from ppl_mlp.models.likelihoods import LIKELIHOODS
@@ -16,10 +16,10 @@ HEADER, _, *ROWS = (
     [cell.strip(" `") for cell in line.strip("|").split("|")]
     for line in re.search(r"(^\|.*\n)+", SECTION, re.M)[0].splitlines()
 )
-LENGTHS = ("warmup", "draws", "warm_start", "steps")
+LENGTHS = {"warmup": 3, "draws": 10, "warm_start": 3, "steps": 3, "sgd_steps": 40}
 SHORT = {
-    name: replace(method, **{option: 10 for option in LENGTHS if hasattr(method, option)})
-    for name, method in QUICK.items()
+    name: replace(method, **{key: value for key, value in LENGTHS.items() if hasattr(method, key)})
+    for name, method in ROUGH.items()
 }
 
 
@@ -42,10 +42,13 @@ def test_each_cell(row):
     model = MLP((3,), **{"prior": "normal", "likelihood": "bernoulli", part: name})
     for methods, cell in zip(HEADER[2:-1], cells, strict=True):
         for method in methods.lower().split(", "):
+            short = SHORT[method]
+            if (part, name) == ("prior", "laplace") and hasattr(short, "polish"):
+                short = replace(short, optimizer="lbfgs")  # Adam would reach no exact zeros.
             if cell == "no":
                 with pytest.raises(ValueError, match=" needs "):
-                    quiet_fit(model, X, y, SHORT[method])
+                    quiet_fit(model, X, y, short)
                 continue
-            posterior = quiet_fit(model, X, y, SHORT[method])
+            posterior = quiet_fit(model, X, y, short)
             assert np.isfinite(posterior.predict(X).log_prob(y)).all()
             assert (posterior.gradient_path == "fused") == (fused == "yes")

@@ -1,5 +1,6 @@
 """Every method against its own right answer on conjugate linear regression."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +34,11 @@ from ppl_mlp import (
     Laplace,
     PyroMCMC,
     PyroSVI,
+    load,
 )
 from ppl_mlp._internal import limits
 from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
+from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.mcmc.sghmc_cycle import Damping, SGHMCState, cycle_sizes, sghmc_cycle
 from ppl_mlp.inference.optim.batches import Batches
 from ppl_mlp.likelihoods import Gaussian
@@ -45,23 +48,30 @@ PRIOR_SD, NOISE = 0.7, 0.5
 X, Y = linear(rows=30)
 MEAN, PRECISION, LOG_EVIDENCE = exact_linear_posterior(with_ones(X), Y, PRIOR_SD, NOISE)
 EXACT_SD = np.sqrt(np.diag(np.linalg.inv(PRECISION)))
-RIGHT_SD = {"mode": 0 * EXACT_SD, "exact": EXACT_SD, "mean-field": np.diag(PRECISION) ** -0.5}
 
 STANDARD_ERRORS = 4
 SGD_RATE = 0.02
 
 
-def stationary_sd_of_sgd():
+def stationary_sd_of_sgd(mean, noise):
     """A step on one row maps the error e to A e + b, so its covariance is E[A S A' + b b']."""
     design, prior = with_ones(X), np.eye(4) / (len(X) * PRIOR_SD**2)
-    kept = np.eye(4) - SGD_RATE * (np.einsum("ri,rj->rij", design, design) / NOISE**2 + prior)
-    kicks = SGD_RATE * (design * (Y - design @ MEAN)[:, None] / NOISE**2 - prior @ MEAN)
+    kept = np.eye(4) - SGD_RATE * (np.einsum("ri,rj->rij", design, design) / noise**2 + prior)
+    kicks = SGD_RATE * (design * (Y - design @ mean)[:, None] / noise**2 - prior @ mean)
     step = np.mean([np.kron(a, a) for a in kept], axis=0)
     covariance = np.linalg.solve(np.eye(16) - step, (kicks.T @ kicks).ravel() / len(X))
     return np.diag(covariance.reshape(4, 4)) ** 0.5
 
 
-RIGHT_SD["sgd"] = stationary_sd_of_sgd()
+def right_answer(kind, noise):
+    """The mean and the sd that a method of this `kind` should find."""
+    mean, precision, _ = exact_linear_posterior(with_ones(X), Y, PRIOR_SD, noise)
+    return mean, {
+        "mode": 0 * mean,
+        "exact": np.diag(np.linalg.inv(precision)) ** 0.5,
+        "mean-field": np.diag(precision) ** -0.5,
+        "sgd": stationary_sd_of_sgd(mean, noise),
+    }[kind]
 
 
 class Case(NamedTuple):
@@ -88,15 +98,15 @@ CASES = {
     ),
     "ivon": Case(IVON(steps=20_000), "mean-field", 0.05),
     "ensemble": Case(Ensemble(members=3, steps=1000), "mode", 1e-3),
-    "pyro-delta": Case(PyroSVI(AutoDelta, steps=600, draws=2), "mode", 0.01),
+    "pyro-delta": Case(PyroSVI(AutoDelta, steps=250, draws=2), "mode", 0.01),
     "pyro-normal": Case(PyroSVI(AutoNormal, steps=2000), "mean-field", 0.1, monte_carlo=True),
     "pyro-full": Case(PyroSVI(AutoMultivariateNormal, steps=2000), "exact", 0.1, monte_carlo=True),
     "pyro-nuts": Case(PyroMCMC(pyro.infer.NUTS, chains=2, warmup=100, draws=200), "exact", 0, True),
 }
 
 
-def network(noise=NOISE):
-    return MLP((), prior=Normal(PRIOR_SD, fan_in=False), likelihood=Gaussian(noise=noise))
+def network():
+    return MLP((), prior=Normal(PRIOR_SD, fan_in=False), likelihood=Gaussian(noise=NOISE))
 
 
 def function(x, y=None):
@@ -106,7 +116,7 @@ def function(x, y=None):
         pyro.sample("y", dist.Normal(x @ weight + bias, NOISE), obs=y)
 
 
-def check(posterior, case):
+def check(posterior, case, noise=NOISE):
     sites = [posterior.draws[name] for name in ("output_weight", "output_bias")]
     draws = np.concatenate([s.reshape(*s.shape[:2], -1) for s in sites], axis=2).transpose(2, 0, 1)
     mean, sd = draws.mean((1, 2), dtype=float), draws.std((1, 2), dtype=float)
@@ -114,7 +124,8 @@ def check(posterior, case):
     if case.monte_carlo:
         mean_error = r_hat_and_ess(draws)[1] ** -0.5
         sd_error = (2 * r_hat_and_ess((draws - mean[:, None, None]) ** 2)[1]) ** -0.5
-    for found, right, error in [(mean, MEAN, mean_error), (sd, RIGHT_SD[case.answer], sd_error)]:
+    answer = right_answer(case.answer, noise)
+    for found, right, error in zip((mean, sd), answer, (mean_error, sd_error), strict=True):
         np.testing.assert_array_less(
             abs(found - right) / EXACT_SD, case.allowance + STANDARD_ERRORS * error
         )
@@ -123,25 +134,29 @@ def check(posterior, case):
 @pytest.mark.parametrize(
     "name", mostly_slow(CASES, set(CASES) - {"pyro-full", "pyro-normal", "pyro-nuts"})
 )
-def test_mlp(name):
+def test_mlp(name, tmp_path):
     posterior = quiet_fit(network(), X, Y, CASES[name].method, standardize=False)
     assert posterior.gradient_path == ("pyro" if name.startswith("pyro") else "fused")
     assert posterior.gradient_evaluations > 0
     check(posterior, CASES[name])
+    with pytest.raises(AssertionError):  # The control: the check must fail on another target.
+        check(posterior, CASES[name], 1.5 * NOISE)
+    if name == "smc":
+        posterior.save(tmp_path / "fit")
+        loaded = load(tmp_path / "fit")
+        assert 0 < loaded.log_evidence_se < 0.1
+        assert loaded.log_evidence == pytest.approx(LOG_EVIDENCE, abs=4 * loaded.log_evidence_se)
+        assert loaded.diagnose().verdict == "good"
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "-" not in name] + ["pyro-delta"])
 def test_users_function(name):
-    posterior = quiet_fit(function, X, Y, CASES[name].method, standardize=False)
+    method = CASES[name].method
+    if isinstance(method, Sampler):  # A function's starts are sought among 96 draws of its prior.
+        method = replace(method, warm_start=100)
+    posterior = quiet_fit(function, X, Y, method, standardize=False)
     assert posterior.gradient_path == ("pyro" if name.startswith("pyro") else "compiled")
     check(posterior, CASES[name])
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if "-" not in name])
-def test_the_check_fails_on_the_wrong_target(name):
-    posterior = quiet_fit(network(1.5 * NOISE), X, Y, CASES[name].method, standardize=False)
-    with pytest.raises(AssertionError):
-        check(posterior, CASES[name])
 
 
 @pytest.mark.parametrize("model", [network(), function], ids=["mlp", "function"])

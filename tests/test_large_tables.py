@@ -1,5 +1,7 @@
 """The default on many rows: which sampler it is, and that its answers are right."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -96,7 +98,7 @@ def test_nothing_chooses_minibatches_for_a_model_that_needs_all_rows(rows, dim):
 
 def test_svi_fits_a_long_table_whole_if_the_prior_depends_on_its_rows():
     X, y = linear(5000, inputs=1)
-    method = SVI(steps=200, warm_start=0, learning_rate=0.1, draws=20)
+    method = SVI(steps=120, warm_start=0, learning_rate=0.1, draws=20)
     target = target_of(_shrinks_with_rows, X, y, standardize=False)
     found = method.run(target, generator=seeded(), progress=SILENT)
     mean, *_ = exact_linear_posterior(with_ones(X)[:, ::-1], y, 5000**-0.5, 1.0)
@@ -147,7 +149,9 @@ def test_the_defaults_bands_hold_a_known_truth(known, default):
 
 
 def test_the_resolved_method_repeats_the_fit_on_any_number_of_threads(known, default, tmp_path):
-    default.save(tmp_path / "fit")
+    short = replace(default.method, warmup=3, draws=4, warm_start=20)
+    first = quiet_fit(MLP((12, 12)), *known[:2], short)
+    first.save(tmp_path / "fit")
     method, threads = load(tmp_path / "fit").resolved_method, torch.get_num_threads()
     assert (method.batch_size, method.lookahead) == (256, 2)
     torch.set_num_threads(threads + 1)
@@ -155,7 +159,7 @@ def test_the_resolved_method_repeats_the_fit_on_any_number_of_threads(known, def
         again = quiet_fit(MLP((12, 12)), *known[:2], method)
     finally:
         torch.set_num_threads(threads)
-    np.testing.assert_array_equal(again.predict(known[2]).mean, default.predict(known[2]).mean)
+    np.testing.assert_array_equal(again.predict(known[2]).mean, first.predict(known[2]).mean)
 
 
 def test_the_default_goes_on_from_a_start_and_to_a_goal(known, default):

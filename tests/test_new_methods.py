@@ -12,16 +12,14 @@ from cases import (
     QUICK,
     ROOT,
     ROUGH,
-    exact_linear_posterior,
     linear,
     quiet_fit,
     seeded,
     sine,
     target_of,
-    with_ones,
 )
 
-from ppl_mlp import MLP, NUTS, SMC, SWAG, Dropout, Laplace, PriorPredictive, Search, compare, load
+from ppl_mlp import MLP, NUTS, SMC, SWAG, Dropout, Laplace, PriorPredictive, Search, compare
 from ppl_mlp.analysis.loo import highest_k, psis_loo
 from ppl_mlp.density import State
 from ppl_mlp.inference.mcmc.nuts_tree import nuts_tree
@@ -30,15 +28,6 @@ from ppl_mlp.priors import Normal
 
 X, Y = linear(rows=30)
 CONJUGATE = MLP((), prior=Normal(0.7, fan_in=False), likelihood=Gaussian(0.5))
-_, PRECISION, LOG_EVIDENCE = exact_linear_posterior(with_ones(X), Y, 0.7, 0.5)
-
-
-def test_smc_gives_the_exact_evidence_and_saves_it(tmp_path):
-    quiet_fit(CONJUGATE, X, Y, SMC(particles=256), standardize=False).save(tmp_path / "fit")
-    posterior = load(tmp_path / "fit")
-    assert 0 < posterior.log_evidence_se < 0.1
-    assert posterior.log_evidence == pytest.approx(LOG_EVIDENCE, abs=4 * posterior.log_evidence_se)
-    assert posterior.diagnose().verdict == "good"
 
 
 @pytest.mark.parametrize("tilt", [0.0, -0.8], ids=["plain", "factor"])
@@ -55,7 +44,7 @@ def test_smc_weighs_two_unequal_modes(tilt):
     )
     logs = scipy.stats.norm.logpdf(y, grid[:, None] ** 2 * X[:, 0], 0.3).sum(1)
     masses = np.exp(logs + scipy.stats.norm.logpdf(grid, 0.5) + tilt * grid) * 1e-3
-    posterior = quiet_fit(model, X[:, :1], y, SMC(runs=4), standardize=False)
+    posterior = quiet_fit(model, X[:, :1], y, SMC(runs=4, moves=2, steps=4), standardize=False)
     assert posterior.log_evidence == pytest.approx(np.log(masses.sum()), abs=0.15)
     share = masses[grid > 0].sum() / masses.sum()
     assert np.mean(posterior.draws["w"] > 0) == pytest.approx(share, abs=0.05)
@@ -135,7 +124,7 @@ def test_smc_says_when_its_particles_have_collapsed():
 def test_search_and_compare_use_smcs_evidence():
     priors, method = (
         [Normal(sd, fan_in=False) for sd in (0.03, 0.7, 50)],
-        SMC(runs=2, particles=64),
+        SMC(runs=2, particles=64, steps=4),
     )
     tune = Search(prior=priors, by="evidence")
     posterior = quiet_fit(CONJUGATE, X, Y, method, tune=tune, standardize=False)

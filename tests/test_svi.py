@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from cases import (
+    SILENT,
     exact_linear_posterior,
     linear,
     quiet_fit,
@@ -16,6 +17,7 @@ from cases import (
 from sklearn.metrics import r2_score
 
 from ppl_mlp import MLP, SVI, UnreliableFitWarning
+from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.inference.variational.elbo import elbo_and_gradient, local_elbo_and_gradient
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
@@ -72,7 +74,8 @@ def test_a_collapsed_fit_warns_and_a_tempered_one_says_so():
 
 
 def test_local_sums_estimate_the_same_gradient_with_less_noise():
-    target, generator = target_of(MLP((4,), skip=True, prior="normal"), *sine(40)), seeded()
+    plain, generator = target_of(MLP((4,), skip=True, prior="normal"), *sine(40)), seeded()
+    target = select_backend(plain, required=True, progress=SILENT)
     parameters = torch.cat([target.initial(1, seeded())[0], torch.full((target.dim,), -1.5)])
     noises = torch.randn(400, 1, target.dim, generator=generator)
     shared = torch.stack([elbo_and_gradient(target, parameters, eps, 0.5)[1] for eps in noises])
