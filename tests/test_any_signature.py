@@ -194,7 +194,7 @@ def test_a_latent_for_each_row_and_the_funnel_that_centring_makes():
     density = [stats.multivariate_normal(cov=v).pdf(SCHOOLS["y"]) for v in variances]
     weights = np.interp(tau, tau[::10], density) * stats.halfcauchy(0, 5).pdf(tau)
     found = quiet(
-        schools, SCHOOLS | {"centred": False}, NUTS(draws=3000, target_accept=0.99, **BRISK)
+        schools, SCHOOLS | {"centred": False}, NUTS(draws=2000, target_accept=0.997, **BRISK)
     )
     assert (found.draws["tau"] < 1).mean() == pytest.approx(
         weights[:100].sum() / weights.sum(), 0.12

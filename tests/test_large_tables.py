@@ -9,7 +9,6 @@ import pytest
 import torch
 from cases import (
     SILENT,
-    exact_linear_posterior,
     linear,
     quiet_fit,
     regression_function,
@@ -101,7 +100,8 @@ def test_svi_fits_a_long_table_whole_if_the_prior_depends_on_its_rows():
     method = SVI(steps=120, warm_start=0, learning_rate=0.1, draws=20)
     target = target_of(_shrinks_with_rows, X, y, standardize=False)
     found = method.run(target, generator=seeded(), progress=SILENT)
-    mean, *_ = exact_linear_posterior(with_ones(X)[:, ::-1], y, 5000**-0.5, 1.0)
+    design = with_ones(X)[:, ::-1]
+    mean = np.linalg.solve(design.T @ design + len(y) * np.eye(2), design.T @ y)
     np.testing.assert_allclose(found.mean, mean, atol=0.01)
 
 
