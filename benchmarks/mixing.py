@@ -7,8 +7,8 @@ from harness import publish, recipe, stored
 from small_tables import FOLDS, ionosphere
 
 from ppl_mlp import MCLMC, NUTS, Method, Posterior, fit
-from ppl_mlp.analysis.scores import distances
 from ppl_mlp.datasets import load_uci
+from ppl_mlp.prediction.scores import distances
 
 FIGURES = ("r_hat", "r_hat_worst")
 

@@ -19,12 +19,12 @@ from pyro.infer.autoguide import AutoNormal, init_to_value
 from sklearn.metrics import roc_auc_score
 
 from ppl_mlp import MAP, MLP, SVI, Method, Posterior, fit
-from ppl_mlp.analysis.scores import class_scores
 from ppl_mlp.datasets import load_fashion_mnist, load_mnist
 from ppl_mlp.density import Target
 from ppl_mlp.inference.curvature.gauss_newton import Curvature
 from ppl_mlp.inference.curvature.precisions import trailing
 from ppl_mlp.inference.laplace import log_evidence
+from ppl_mlp.prediction.scores import class_scores
 from ppl_mlp.priors import Normal, ScaleMixture
 
 X, Y, X_TEST, Y_TEST = load_mnist()

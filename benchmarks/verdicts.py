@@ -15,8 +15,8 @@ from known_truths import Problem, coverage, gapped_problem, hard_problem, proble
 from sklearn.preprocessing import SplineTransformer
 
 from ppl_mlp import HMC, MCLMC, MLP, NUTS, SGHMC, DataWarning, Posterior, fit
-from ppl_mlp.analysis.mixing import SeedEffect
-from ppl_mlp.analysis.probes import AT_DATA, AWAY, probe
+from ppl_mlp.diagnostics.mixing import SeedEffect
+from ppl_mlp.diagnostics.probes import AT_DATA, AWAY, probe
 from ppl_mlp.inference import Draws
 
 warnings.simplefilter("ignore", DataWarning)

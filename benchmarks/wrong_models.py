@@ -20,7 +20,7 @@ from known_truths import FAMILIES
 from ordinary_tables import TABLES, load_table
 
 from ppl_mlp import MLP, DataWarning, fit
-from ppl_mlp.analysis.checks import run_checks
+from ppl_mlp.diagnostics.checks import run_checks
 from ppl_mlp.likelihoods import Hurdle
 
 warnings.simplefilter("ignore", DataWarning)

@@ -7,11 +7,10 @@ from . import priors as priors
 from ._internal.warning import DataWarning as DataWarning
 from ._internal.warning import FitWarning as FitWarning
 from ._internal.warning import UnreliableFitWarning as UnreliableFitWarning
-from .analysis.diagnosis import Diagnosis as Diagnosis
-from .analysis.known_truth import Check as Check
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
-from .data.tables.reading import read_table as read_table
+from .diagnostics.diagnosis import Diagnosis as Diagnosis
+from .diagnostics.known_truth import Check as Check
 from .fitting.fit import fit as fit
 from .fitting.tuning import Grow as Grow
 from .fitting.tuning import Search as Search
@@ -32,6 +31,7 @@ from .inference.sghmc import SGHMC as SGHMC
 from .inference.smc import SMC as SMC
 from .inference.svi import SVI as SVI
 from .inference.swag import SWAG as SWAG
+from .io.reading import read_table as read_table
 from .models.mlp import MLP as MLP
 from .models.network import Network as Network
 from .posterior import Posterior as Posterior

@@ -14,12 +14,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ppl_mlp._internal.warning import DataWarning, warn
-from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.checks import unwrapped
-from ppl_mlp.data.rows import FOR_PREDICTIONS, FOR_SCORES, Rows, with_row_options
 from ppl_mlp.fitting.fit import fit
 from ppl_mlp.inference.method import Method
 from ppl_mlp.models.mlp import MLP
+from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, Rows, with_row_options
+from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.frames import unwrapped
 
 __all__ = ["BayesianMLPClassifier", "BayesianMLPRegressor"]
 

@@ -14,20 +14,21 @@ from torch import Tensor
 from ppl_mlp._internal.pages import fragment
 from ppl_mlp._internal.warning import public
 from ppl_mlp.adapters.saving import read_fit, write_fit
-from ppl_mlp.analysis import coefficients, contributions, effects, export, suggestions, weights
-from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
-from ppl_mlp.analysis.forecasts import warn_if_forecast
-from ppl_mlp.analysis.known_truth import Check
-from ppl_mlp.analysis.quantities import Quantity
-from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.rows import FOR_PREDICTIONS, FOR_SCORES, with_row_options
-from ppl_mlp.density.joint_program import NO_PREDICTIONS
+from ppl_mlp.conclusions import coefficients, contributions, effects, suggestions, weights
+from ppl_mlp.conclusions.forecasts import warn_if_forecast
+from ppl_mlp.conclusions.quantities import Quantity
+from ppl_mlp.density.functions.joint import NO_PREDICTIONS
 from ppl_mlp.density.program import Model
+from ppl_mlp.diagnostics.diagnosis import Diagnosis, diagnose
+from ppl_mlp.diagnostics.known_truth import Check
+from ppl_mlp.export import arviz
+from ppl_mlp.export.onnx import write_onnx
 from ppl_mlp.inference.method import Method
-from ppl_mlp.onnx import write_onnx
 from ppl_mlp.prediction import Prediction, thinning
 from ppl_mlp.prediction.joint import predictive
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, with_row_options
+from ppl_mlp.rows.alignment import warn_if_reordered
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -372,7 +373,7 @@ class Posterior:
             "kind": self._state.approximation.kind,
             "verdict": self._diagnosis.verdict,
         }
-        return export.to_arviz(self._state, attrs, most_draws)
+        return arviz.to_arviz(self._state, attrs, most_draws)
 
     def _summary(self) -> str:
         dim, draws = self._state.approximation.typical().shape[1], self._state.draws

@@ -1,5 +1,6 @@
 """Priors for `MLP(prior=...)`, and for a likelihood's own parameters, such as `noise`."""
 
+from ppl_mlp.likelihoods.scale_priors import HalfCauchy, HalfNormal, LogNormal
 from ppl_mlp.models.priors import (
     Flat,
     Hierarchical,
@@ -9,7 +10,6 @@ from ppl_mlp.models.priors import (
     ScaleMixture,
     StudentT,
 )
-from ppl_mlp.models.scale_priors import HalfCauchy, HalfNormal, LogNormal
 
 __all__ = [
     "Flat",

@@ -15,10 +15,10 @@ from cases import ROUGH, linear, quiet_fit
 
 from ppl_mlp import MLP, SVI, DataWarning, Search, compare, fit, load
 from ppl_mlp.comparison.store import _Digest
-from ppl_mlp.data.rows import OPTIONS
-from ppl_mlp.data.tables.values import ParseOptions
 from ppl_mlp.fitting.problem import prepare
+from ppl_mlp.io.values import ParseOptions
 from ppl_mlp.likelihoods import Gamma
+from ppl_mlp.rows import OPTIONS
 
 X, Y = linear()
 DATA = {"y": torch.tensor(Y, dtype=torch.float32)}

@@ -15,10 +15,10 @@ from pyro.distributions import transforms as tr
 
 from ppl_mlp import MLP, NUTS, SVI, Laplace, likelihoods, load
 from ppl_mlp._internal.handlers import isolated
-from ppl_mlp.density.function_program import FunctionProgram
+from ppl_mlp.density.functions.program import FunctionProgram
 from ppl_mlp.inference.curvature.fisher import information
-from ppl_mlp.models import moments
-from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.likelihoods import moments
+from ppl_mlp.likelihoods.observation import ObservationModel
 
 T = torch.tensor
 X = np.linspace(-1, 1, 40, dtype=np.float32)[np.random.default_rng(0).permutation(40), None]

@@ -29,7 +29,7 @@ from ppl_mlp import (
     fit,
     load,
 )
-from ppl_mlp.density.joint_program import JointProgram
+from ppl_mlp.density.functions.joint import JointProgram
 
 SLOW = pytest.mark.slow
 RNG = np.random.default_rng(0)

@@ -19,8 +19,8 @@ from cases import (
 )
 
 from ppl_mlp import MAP, MLP, Grow, Search, compare, priors
-from ppl_mlp.analysis.health import training_health
-from ppl_mlp.density.warm_start import widened
+from ppl_mlp.density.networks.warm_start import widened
+from ppl_mlp.diagnostics.health import training_health
 from ppl_mlp.likelihoods import Gaussian
 
 WAVES = sine(200, noise=0.1, low=-8, high=8)

@@ -14,7 +14,7 @@ from undiagnosed import state_of
 from ppl_mlp import MAP, MLP, SVI, likelihoods
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.backends.selection import select_backend
-from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.likelihoods.observation import ObservationModel
 
 X, Y = linear()
 AMOUNTS = np.exp(Y / 3)

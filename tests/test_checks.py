@@ -20,9 +20,9 @@ from cases import (
 )
 
 from ppl_mlp import MCLMC, MLP, FitWarning, PriorPredictive, load
-from ppl_mlp.analysis.checks.censoring import kaplan_meier
-from ppl_mlp.analysis.checks.replicates import replicate
-from ppl_mlp.analysis.checks.rows import CheckedRows
+from ppl_mlp.diagnostics.checks.censoring import kaplan_meier
+from ppl_mlp.diagnostics.checks.replicates import replicate
+from ppl_mlp.diagnostics.checks.rows import CheckedRows
 from ppl_mlp.likelihoods import Gaussian, Hurdle
 from ppl_mlp.priors import Normal
 

@@ -11,10 +11,10 @@ from sklearn.datasets import load_iris
 from sklearn.metrics import brier_score_loss
 
 from ppl_mlp import MLP, NUTS, UnreliableFitWarning, compare
-from ppl_mlp.analysis import scores
-from ppl_mlp.data.splits import Splitter
 from ppl_mlp.inference import Draws
 from ppl_mlp.likelihoods import Gaussian
+from ppl_mlp.prediction import scores
+from ppl_mlp.rows.splits import Splitter
 
 
 class TooNarrow:

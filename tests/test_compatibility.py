@@ -8,7 +8,7 @@ import pytest
 from cases import QUICK, ROOT, ROUGH, mostly_slow, quiet_fit
 
 from ppl_mlp import MLP
-from ppl_mlp.models.likelihoods import LIKELIHOODS
+from ppl_mlp.likelihoods import LIKELIHOODS
 from ppl_mlp.models.priors import PRIORS
 
 SECTION = (ROOT / "docs" / "models.md").read_text("utf-8").split("## What works with what")[1]

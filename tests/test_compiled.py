@@ -14,7 +14,7 @@ from ppl_mlp.backends.compiled.kernel import CompiledKernel
 from ppl_mlp.backends.native.calls import evaluate
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.selection import select_backend
-from ppl_mlp.data.rows import Rows
+from ppl_mlp.rows import Rows
 
 WIDTH = 4
 ORDER = torch.tensor([2, 0, 0, 3])

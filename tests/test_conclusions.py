@@ -9,7 +9,7 @@ from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, sine,
 from test_row_options import CONJUGATE
 
 from ppl_mlp import MLP, DataWarning, load, plots
-from ppl_mlp.analysis import contributions
+from ppl_mlp.conclusions import contributions
 
 matplotlib.use("agg")
 

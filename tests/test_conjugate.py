@@ -37,7 +37,7 @@ from ppl_mlp import (
     load,
 )
 from ppl_mlp._internal import limits
-from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
+from ppl_mlp.diagnostics.arviz_compat import r_hat_and_ess
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.mcmc.sghmc_cycle import Damping, SGHMCState, cycle_sizes, sghmc_cycle
 from ppl_mlp.inference.optim.batches import Batches

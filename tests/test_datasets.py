@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 
-from ppl_mlp.data import public
+from ppl_mlp import datasets
 from ppl_mlp.datasets import load_fashion_mnist, load_uci
 
 
@@ -44,9 +44,9 @@ def test_bad_requests(folder, name, split, message):
 
 def test_a_download_is_checked_against_its_checksum(tmp_path, monkeypatch):
     monkeypatch.delenv("PPL_MLP_DATA", raising=False)
-    monkeypatch.setattr(public.pooch, "os_cache", lambda name: tmp_path)
+    monkeypatch.setattr(datasets.pooch, "os_cache", lambda name: tmp_path)
     monkeypatch.setattr(
-        public.pooch.core,
+        datasets.pooch.core,
         "choose_downloader",
         lambda url, **options: lambda url, path, pooch: np.savetxt(path, np.ones((9, 3))),
     )

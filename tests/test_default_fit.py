@@ -14,7 +14,7 @@ from sklearn.linear_model import BayesianRidge
 from undiagnosed import state_of
 
 from ppl_mlp import MCLMC, MLP, NUTS, FitWarning, Until, compare, fit, likelihoods
-from ppl_mlp.analysis.diagnosis import Diagnosis
+from ppl_mlp.diagnostics.diagnosis import Diagnosis
 from ppl_mlp.fitting.until import sample_until
 from ppl_mlp.inference import Draws
 

@@ -14,9 +14,9 @@ from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, sine,
 from pyro.infer.autoguide import AutoMultivariateNormal
 
 from ppl_mlp import HMC, MLP, NUTS, SVI, PyroSVI, UnreliableFitWarning
-from ppl_mlp.analysis import export
-from ppl_mlp.analysis.diagnosis import diagnose
-from ppl_mlp.analysis.loo import psis_loo
+from ppl_mlp.diagnostics.diagnosis import diagnose
+from ppl_mlp.diagnostics.loo import psis_loo
+from ppl_mlp.export import arviz as export
 from ppl_mlp.inference import Draws
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal

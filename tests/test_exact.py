@@ -6,7 +6,7 @@ import scipy.special
 from cases import exact_linear_posterior, quiet_fit, with_ones
 
 from ppl_mlp import HMC, MCLMC, MLP, NUTS, SGHMC, Ensemble
-from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
+from ppl_mlp.diagnostics.arviz_compat import r_hat_and_ess
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 

@@ -10,8 +10,8 @@ from cases import QUICK, linear, quiet_fit, with_ones
 
 from ppl_mlp import MAP, MLP, compare, likelihoods, priors
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp.likelihoods.observation import ObservationModel
 from ppl_mlp.models.activations import ACTIVATIONS, Activation
-from ppl_mlp.models.observation import ObservationModel
 
 X, Y = linear(rows=200)
 WAITS = np.random.default_rng(0).gamma(3, np.exp(0.3 * X[:, 0]) / 3)

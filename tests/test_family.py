@@ -11,7 +11,7 @@ from sklearn.svm import SVC
 from undiagnosed import state_of
 
 from ppl_mlp import MCLMC, MLP, PriorPredictive, compare, priors
-from ppl_mlp.models.likelihoods import LIKELIHOODS, Tasks
+from ppl_mlp.likelihoods import LIKELIHOODS, Tasks
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 2))

@@ -13,7 +13,7 @@ import pytest
 
 from ppl_mlp import DataWarning, read_table
 from ppl_mlp._internal import limits
-from ppl_mlp.data.tables import alike, values
+from ppl_mlp.io import alike, values
 
 TABLE = pd.DataFrame(
     {"size": [1.5, np.nan, 3.25, 4.5], "town": ["Köln", "Oslo", "Köln", "R&D"], "n": [1, 2, 3, 5]}

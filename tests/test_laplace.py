@@ -23,7 +23,6 @@ from cases import (
 from sklearn.datasets import load_iris
 
 from ppl_mlp import MLP, Laplace, priors
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import FunctionProgram
 from ppl_mlp.density.program import dense
 from ppl_mlp.inference import defaults
@@ -31,6 +30,7 @@ from ppl_mlp.inference.curvature import fisher, gauss_newton
 from ppl_mlp.inference.curvature.determinant import Determinant, determinant
 from ppl_mlp.inference.curvature.gauss_newton import Curvature
 from ppl_mlp.inference.optim.scales import ScaleUpdate
+from ppl_mlp.rows import Rows
 
 
 @pytest.mark.parametrize("classes", [2, 3])

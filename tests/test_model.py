@@ -14,7 +14,7 @@ from pyro.infer.autoguide import AutoDelta, init_to_sample
 
 from ppl_mlp import MLP, NUTS, likelihoods, priors
 from ppl_mlp._internal.handlers import isolated
-from ppl_mlp.analysis.arviz_compat import r_hat_and_ess
+from ppl_mlp.diagnostics.arviz_compat import r_hat_and_ess
 
 X = np.random.default_rng(0).normal(size=(60, 2))
 COUNT = np.arange(60)

@@ -8,20 +8,11 @@ import pytest
 import scipy.linalg
 import scipy.stats
 import torch
-from cases import (
-    QUICK,
-    ROOT,
-    ROUGH,
-    linear,
-    quiet_fit,
-    seeded,
-    sine,
-    target_of,
-)
+from cases import QUICK, ROOT, ROUGH, linear, quiet_fit, seeded, sine, target_of
 
 from ppl_mlp import MLP, NUTS, SMC, SWAG, Dropout, Laplace, PriorPredictive, Search, compare
-from ppl_mlp.analysis.loo import highest_k, psis_loo
 from ppl_mlp.density import State
+from ppl_mlp.diagnostics.loo import highest_k, psis_loo
 from ppl_mlp.inference.mcmc.nuts_tree import nuts_tree
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from ppl_mlp import MLP, FitWarning, load
 from ppl_mlp.cli import app
-from ppl_mlp.data.extent import Extent
+from ppl_mlp.encoding.extent import Extent
 
 
 def extent_of(x):

@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 from ppl_mlp import MLP, SVI, Laplace, Network, likelihoods, load, read_table
 from ppl_mlp.cli import app
+from ppl_mlp.export.onnx import special
+from ppl_mlp.export.onnx.inputs import UNSEEN
 from ppl_mlp.inference import results
-from ppl_mlp.onnx import special
-from ppl_mlp.onnx.inputs import UNSEEN
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_mlp.DataWarning")
 

@@ -26,8 +26,8 @@ from pyro.nn import PyroModule, PyroParam, PyroSample
 from torch import nn
 
 from ppl_mlp import HMC, MCLMC, MLP, NUTS, SGHMC, SVI, Laplace, Network, compare, load
-from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.backends.selection import select_backend
+from ppl_mlp.diagnostics.loo import psis_loo
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 

@@ -11,8 +11,8 @@ from cases import ROUGH, quiet_fit
 from matplotlib.figure import Figure
 
 from ppl_mlp import HMC, MLP, DataWarning, Network, compare, plots
-from ppl_mlp.data.alignment import warn_if_reordered
 from ppl_mlp.fitting.problem import prepare
+from ppl_mlp.rows.alignment import warn_if_reordered
 
 pytestmark = pytest.mark.filterwarnings(
     "error::ppl_mlp.DataWarning", "ignore:.*far beyond:ppl_mlp.DataWarning"

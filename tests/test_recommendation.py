@@ -13,7 +13,6 @@ from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, with_
 from test_verdicts import CONJUGATE, Shrunk
 
 from ppl_mlp import MLP, NUTS, Diagnosis, Laplace, compare
-from ppl_mlp.analysis.joint import far_rows, joint_gain
 from ppl_mlp.comparison import baselines, report
 from ppl_mlp.comparison.figures import Distances, Figures
 from ppl_mlp.comparison.losses import row_losses
@@ -21,9 +20,10 @@ from ppl_mlp.comparison.pooling import Design, Pool
 from ppl_mlp.comparison.recommendation import recommend
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import grouped, standing
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.findings import Finding
 from ppl_mlp.inference import Draws
+from ppl_mlp.prediction.neighbours import far_rows, joint_gain
+from ppl_mlp.rows import Rows
 
 
 @pytest.fixture(scope="module")

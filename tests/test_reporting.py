@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from ppl_mlp import MCLMC, MLP, DataWarning, FitWarning, compare, likelihoods, load, plots
-from ppl_mlp.analysis import contributions
 from ppl_mlp.cli import app
+from ppl_mlp.conclusions import contributions
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(

@@ -22,11 +22,11 @@ from pyro.infer.autoguide import AutoMultivariateNormal
 from torch import nn
 
 from ppl_mlp import MLP, NUTS, Laplace, Network, PyroSVI, compare, likelihoods, load
-from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.backends.selection import select_backend
+from ppl_mlp.diagnostics.loo import psis_loo
 from ppl_mlp.estimators import BayesianMLPRegressor
-from ppl_mlp.models.censoring import Censored
-from ppl_mlp.models.tails import log_tail
+from ppl_mlp.likelihoods.distributions import Censored
+from ppl_mlp.likelihoods.tails import log_tail
 from ppl_mlp.priors import Normal
 
 X, Y = linear()
@@ -94,14 +94,16 @@ def test_offsets_are_fused(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "path"),
-    [(name, "fused") for name in ("gaussian", "heteroscedastic", "log_normal", "gamma")]
-    + [(name, "compiled") for name in ("student_t", "laplace", "poisson", "negative_binomial")],
+    "name",
+    [
+        *("gaussian", "heteroscedastic", "log_normal", "gamma"),
+        *("student_t", "laplace", "poisson", "negative_binomial"),
+    ],
 )
-def test_censored_rows_take_a_fast_path(name, path):
+def test_censored_rows_take_the_fused_path(name):
     options = {"censored": SIDE * (TARGETS[name] != 0), "weights": COPIES, "offset": SHIFT / 2}
     target = target_of(MLP((3,), likelihood=name), X, TARGETS[name], **options)
-    assert_same_density(fast(target, path), target)
+    assert_same_density(fast(target, "fused"), target)
 
 
 def double(*values):

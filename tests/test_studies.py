@@ -12,9 +12,9 @@ from cases import QUICK, linear, quiet_fit, regression_function, sine
 
 from ppl_mlp import MAP, MCLMC, MLP, Search, compare
 from ppl_mlp.comparison import jobs
-from ppl_mlp.data.splits import Splitter
 from ppl_mlp.inference.mcmc import runtime_estimate
 from ppl_mlp.likelihoods import Gaussian
+from ppl_mlp.rows.splits import Splitter
 
 X, Y = sine(60)
 BRIEF = MAP(steps=5, starts=1, rounds=1)

@@ -54,7 +54,7 @@ def reloaded(posterior, folder):
 def test_trials_give_a_binomial_regression(method, tmp_path):
     table = X.assign(n=TRIALS)
     posterior = quiet_fit(linear(), table, SUCCESSES, method, trials="n")
-    assert posterior.gradient_path == "compiled"
+    assert posterior.gradient_path == "fused"
     best = np.zeros(3)
     for _ in range(10):
         p = scipy.special.expit(DESIGN @ best)
@@ -92,7 +92,7 @@ def test_beta_agrees_with_maximum_likelihood(tmp_path):
         for b in steps
     ]
     posterior = quiet_fit(linear("beta"), X, SHARES, SAMPLER)
-    assert posterior.gradient_path == "compiled"
+    assert posterior.gradient_path == "fused"
     mean = posterior.predict(X).function_draws
     assert_agrees(scipy.special.logit(mean), best[:3], 4e-6 * np.linalg.inv(hessian)[:3, :3])
     total, y = posterior.draws["concentration"].reshape(-1, 1), SHARES[:5]
@@ -110,7 +110,7 @@ def test_multivariate_noise_is_correlated(tmp_path):
     y = (MEAN[:, None] + NOISE @ root.T) * [1, 10, 100]
     residuals = y - DESIGN @ np.linalg.lstsq(DESIGN, y)[0]
     posterior = quiet_fit(linear("multivariate_gaussian"), X, y, MCLMC(chains=4, draws=100))
-    assert posterior.gradient_path == "compiled"
+    assert posterior.gradient_path == "fused"
     assert posterior.diagnose().checks["passed"].all()
     expected = np.corrcoef(residuals.T)
     found = posterior.draws["correlation"].mean((0, 1))
@@ -172,7 +172,7 @@ def test_precision_weights_give_weighted_least_squares(method, tmp_path):
     best, residuals, bread = weighted_least_squares(y)
     variance = WEIGHTS @ residuals**2 / (ROWS - 3)
     posterior = quiet_fit(linear(), table, y, method, weights="w", weight_type="precision")
-    assert posterior.gradient_path == "compiled"
+    assert posterior.gradient_path == "fused"
     assert posterior.diagnose().checks["passed"].all()
     prediction = reloaded(posterior, tmp_path).predict(table)
     assert_agrees(prediction.function_draws, best, variance * bread)

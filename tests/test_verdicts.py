@@ -12,12 +12,12 @@ import torch
 from cases import QUICK, linear, quiet_fit, sine
 
 from ppl_mlp import MCLMC, MLP, NUTS, DataWarning, Laplace, load
-from ppl_mlp.analysis.diagnosis import diagnose
-from ppl_mlp.analysis.discrepancy import perturbed
-from ppl_mlp.analysis.mixing import SeedEffect, check_divergences, check_modes, check_stuck
-from ppl_mlp.analysis.probes import AT_DATA, AWAY, NOISE, Probes, probe
-from ppl_mlp.analysis.residuals import residual_structure
-from ppl_mlp.data.outliers import wild_cells
+from ppl_mlp.diagnostics.diagnosis import diagnose
+from ppl_mlp.diagnostics.discrepancy import perturbed
+from ppl_mlp.diagnostics.mixing import SeedEffect, check_divergences, check_modes, check_stuck
+from ppl_mlp.diagnostics.probes import AT_DATA, AWAY, NOISE, Probes, probe
+from ppl_mlp.diagnostics.residuals import residual_structure
+from ppl_mlp.encoding.outliers import wild_cells
 from ppl_mlp.inference import Draws
 from ppl_mlp.inference.method import Remedies
 from ppl_mlp.likelihoods import Gaussian

@@ -8,20 +8,20 @@ from typing import Any, ClassVar, Self
 
 import pandas as pd
 
-from ppl_mlp.analysis.diagnosis import Diagnosis
-from ppl_mlp.data.encoding import NO_ENCODING, Encoding
-from ppl_mlp.data.extent import Extent
-from ppl_mlp.data.row_encoding import RowEncoding
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.tables.values import ParseOptions
-from ppl_mlp.density import NetworkProgram, Program, Target
+from ppl_mlp.density import MLPProgram, Program, Target
 from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
 from ppl_mlp.density.validation import Validation
+from ppl_mlp.diagnostics.diagnosis import Diagnosis
+from ppl_mlp.encoding.extent import Extent
+from ppl_mlp.encoding.inputs import NO_ENCODING, Encoding
+from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Approximation
+from ppl_mlp.io.values import ParseOptions
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import Rows
 
 Parts = Mapping[str, Any]
 """The contents of a saved fit, by the keys in docs/format.md."""
@@ -78,7 +78,7 @@ class Problem:
     def changed(self, **fields: Any) -> Self:
         """Return a problem with the same data, and an `MLP` whose `fields` are replaced."""
         model, scaled = (self.adapter.tunable(each) for each in (self.model, self.program.model))
-        program = NetworkProgram(scaled._replace(**fields), self.data.x)
+        program = MLPProgram(scaled._replace(**fields), self.data.x)
         return replace(self, model=model._replace(**fields), program=program)
 
 

@@ -13,17 +13,17 @@ from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.adapters.base import Parts, Preparation, name_of
 from ppl_mlp.adapters.positions import layout_for
 from ppl_mlp.adapters.table import Built, TableAdapter, as_tensor, loaded_state, sites_of
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.encoding import Encoding, Inputs
-from ppl_mlp.data.outliers import WildCells
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import FunctionProgram, Program
-from ppl_mlp.density.column_use import ColumnUse, column_use
-from ppl_mlp.density.ordinary_parameters import first_trace
+from ppl_mlp.density.functions.column_use import ColumnUse, column_use
+from ppl_mlp.density.functions.ordinary_parameters import first_trace
 from ppl_mlp.density.program import Model
+from ppl_mlp.encoding.inputs import Encoding, Inputs
+from ppl_mlp.encoding.outliers import WildCells
 from ppl_mlp.models.network import refuse_training_mode
 from ppl_mlp.models.resolved import NeuralModel
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
+from ppl_mlp._internal.wording import listed
 from ppl_mlp.adapters.base import Adapter, Parts, Preparation, Problem, name_of
-from ppl_mlp.analysis.diagnosis import Diagnosis
-from ppl_mlp.analysis.parameters import diagnose_parameters
-from ppl_mlp.data.encoding import NO_ENCODING
-from ppl_mlp.data.row_encoding import RowEncoding
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.wording import listed
-from ppl_mlp.density.arguments import checked_data
-from ppl_mlp.density.joint_program import JointProgram, UnboundProgram
+from ppl_mlp.density.functions.arguments import checked_data
+from ppl_mlp.density.functions.joint import JointProgram, UnboundProgram
 from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
+from ppl_mlp.diagnostics.diagnosis import Diagnosis
+from ppl_mlp.diagnostics.parameters import diagnose_parameters
+from ppl_mlp.encoding.inputs import NO_ENCODING
+from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.inference.method import Method
 from ppl_mlp.models.resolved import NeuralModel
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import Rows
 
 _OPTIONS = {"model", "data", "method", "methods", "reference", "seed", "start", "until", "gradient"}
 _OPTIONS |= {"progress", "n_jobs", "client", "folder", "version"}

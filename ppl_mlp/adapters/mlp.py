@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.warning import DataWarning, warn
+from ppl_mlp._internal.wording import listed
 from ppl_mlp.adapters.base import Parts, Preparation
 from ppl_mlp.adapters.neural import NeuralAdapter
 from ppl_mlp.adapters.table import Built, as_tensor, loaded_state, sites_of
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.columns import Categories
-from ppl_mlp.data.encoding import Inputs
-from ppl_mlp.data.first_stage import FirstStage
-from ppl_mlp.data.repeats import row_codes
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.wording import listed
-from ppl_mlp.density import NetworkProgram, Program
+from ppl_mlp.density import MLPProgram, Program
 from ppl_mlp.density.program import Model
+from ppl_mlp.encoding.columns import Categories
+from ppl_mlp.encoding.first_stage import FirstStage
+from ppl_mlp.encoding.inputs import Inputs
 from ppl_mlp.models.mlp import MLP, MODELS, WIDE_SCALE, ModelInputs
 from ppl_mlp.models.priors import LearnedScales
 from ppl_mlp.models.roles import Roles, roles_of
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
+from ppl_mlp.rows.weighted import row_codes
 from ppl_mlp.storage.schema import plain
 
 _MOST_INFLATION = 100
@@ -39,7 +39,7 @@ class MLPAdapter(NeuralAdapter):
     model: MLP
 
     def _program(self, model: Any, x: Tensor) -> Program:
-        return NetworkProgram(model, x)
+        return MLPProgram(model, x)
 
     def _build(self, rows: Rows, how: Preparation) -> Built:
         model, values = self.model, how.options.values(rows)
@@ -95,7 +95,7 @@ class MLPAdapter(NeuralAdapter):
         known = parts["model_inputs"]
         model, scaled = (MODELS.parse(parts[key])._with(known) for key in ("model", "scaled_model"))
         x = torch.zeros(1, len(parts["encoding"].inputs.names), dtype=torch.float32)
-        if sites_of(program := NetworkProgram(scaled, x)) != parts["sites"]:
+        if sites_of(program := MLPProgram(scaled, x)) != parts["sites"]:
             raise ValueError("its arrays do not belong to its model")
         return {"model": model, "state": loaded_state(program, parts)}
 

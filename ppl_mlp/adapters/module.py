@@ -18,18 +18,18 @@ from ppl_mlp.adapters.base import Parts, Preparation, Problem, name_of
 from ppl_mlp.adapters.function import OwnCodeAdapter, checked_state, outputs_at
 from ppl_mlp.adapters.neural import NeuralAdapter
 from ppl_mlp.adapters.table import Built, as_tensor
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.row_encoding import RowEncoding
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.shaped import ShapedInputs, flattened, numbers_of, row_shape
 from ppl_mlp.density import Program
-from ppl_mlp.density.column_use import ColumnUse, column_use
-from ppl_mlp.density.module_program import ModuleProgram
+from ppl_mlp.density.functions.column_use import ColumnUse, column_use
+from ppl_mlp.density.networks.module import ModuleProgram
 from ppl_mlp.density.program import TRACED_ROWS, Model
-from ppl_mlp.models.flat_module import FLAT, FlatModule, Reading
-from ppl_mlp.models.likelihoods import Categorical
+from ppl_mlp.encoding.options import RowEncoding
+from ppl_mlp.encoding.shaped import ShapedInputs, flattened, numbers_of, row_shape
+from ppl_mlp.likelihoods import Categorical
+from ppl_mlp.models.modules.flat import FLAT, FlatModule, Reading
 from ppl_mlp.models.network import Network, unfrozen
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
 from ppl_mlp.storage.schema import plain
 
 _OPTIONS = ("prior", "likelihood", "outputs", "pretrained")

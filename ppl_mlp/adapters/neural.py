@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ppl_mlp.adapters.base import Preparation, Problem
 from ppl_mlp.adapters.table import TableAdapter
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.encoding import Encoding, Inputs
-from ppl_mlp.data.outliers import WildCells
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Program
-from ppl_mlp.models import defaults
-from ppl_mlp.models.likelihoods import OPEN, Likelihood, by_task
-from ppl_mlp.models.likelihoods.support import Support
+from ppl_mlp.encoding.inputs import Encoding, Inputs
+from ppl_mlp.encoding.outliers import WildCells
+from ppl_mlp.likelihoods import OPEN, Likelihood, by_task
+from ppl_mlp.likelihoods.support import Support
+from ppl_mlp.models.auto import rules
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class NeuralAdapter(TableAdapter):
             likelihood, targets = model.likelihood.encoding(ordinary, standardize, values)
         options = replace(how.options, unit=likelihood.output_unit(targets))
         is_guessed = self.model.likelihood == "auto" and rows.trials is None
-        hint = defaults.hint(rows.y, targets) if is_guessed else ""
+        hint = rules.hint(rows.y, targets) if is_guessed else ""
         scaled = model._replace(likelihood=likelihood.allowing(rows.y))
         return scaled, Encoding(inputs, targets, options), hint
 

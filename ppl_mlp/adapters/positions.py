@@ -13,12 +13,12 @@ import torch
 from pyro.poutine import Trace
 
 from ppl_mlp._internal.warning import DataWarning, warn
-from ppl_mlp.data.account import positions
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.columns import Categories, Encoder, Number
-from ppl_mlp.data.encoding import Inputs, Layout
-from ppl_mlp.density.column_use import ColumnUse
+from ppl_mlp.density.functions.column_use import ColumnUse
 from ppl_mlp.density.program import TRACED_ROWS
+from ppl_mlp.encoding.account import positions
+from ppl_mlp.encoding.columns import Categories, Encoder, Number
+from ppl_mlp.encoding.inputs import Inputs, Layout
+from ppl_mlp.rows.frames import Floats
 
 Use = Callable[[Floats], ColumnUse]
 """Runs the model on some rows."""

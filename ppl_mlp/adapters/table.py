@@ -11,26 +11,25 @@ from torch import Tensor
 
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.adapters.base import Adapter, Parts, Preparation, Problem
-from ppl_mlp.analysis.diagnosis import Diagnosis, diagnose
-from ppl_mlp.analysis.mixing import stuck_chains
-from ppl_mlp.analysis.probes import probe
-from ppl_mlp.data.account import account
-from ppl_mlp.data.checks import Floats, scalar
-from ppl_mlp.data.encoding import Encoding, Inputs
-from ppl_mlp.data.extent import Extent
-from ppl_mlp.data.outliers import WildCells
-from ppl_mlp.data.row_encoding import RowEncoding
-from ppl_mlp.data.rows import FOR_SCORES, Rows
-from ppl_mlp.data.sketch import Sketch
-from ppl_mlp.data.tables.values import ParseOptions
-from ppl_mlp.data.targets import Targets, with_merged_labels
 from ppl_mlp.density import Program
 from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
 from ppl_mlp.density.validation import Validation
+from ppl_mlp.diagnostics.diagnosis import Diagnosis, diagnose
+from ppl_mlp.diagnostics.mixing import stuck_chains
+from ppl_mlp.diagnostics.probes import probe
+from ppl_mlp.encoding.account import account
+from ppl_mlp.encoding.extent import Extent, Sketch
+from ppl_mlp.encoding.inputs import Encoding, Inputs
+from ppl_mlp.encoding.options import RowEncoding
+from ppl_mlp.encoding.outliers import WildCells
+from ppl_mlp.encoding.targets import Targets, with_merged_labels
 from ppl_mlp.inference.method import Method
-from ppl_mlp.models.likelihoods import by_task
+from ppl_mlp.io.values import ParseOptions
+from ppl_mlp.likelihoods import by_task
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import FOR_SCORES, Rows
+from ppl_mlp.rows.frames import Floats, scalar
 
 _FEWEST_KEPT = 0.6
 """A warm start warns under this share of the earlier rows. A sliding window keeps more."""

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.batching import chunks, over_draws
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
+from ppl_mlp.rows import Rows
 
 _TOLERANCE = 1e-3
 _POSITIONS, _NEIGHBOURS = 3, 5

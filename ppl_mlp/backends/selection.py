@@ -15,7 +15,7 @@ from ppl_mlp.backends.fused.kernel import FusedKernel
 from ppl_mlp.backends.fused.wide import WideTarget
 from ppl_mlp.backends.native.runner import Compiler, KernelRunner
 from ppl_mlp.backends.native.target import NativeTarget
-from ppl_mlp.density import NetworkProgram, Target
+from ppl_mlp.density import MLPProgram, Target
 from ppl_mlp.density.recording import RecordingError
 
 _CAUSES = {
@@ -75,7 +75,7 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
 def _fused(target: Target, progress: Progress) -> Target:
     if limits.is_wide(target.dim):
         return WideTarget(target, Compiler(progress))
-    program, data = cast(NetworkProgram, target.program), target.data
+    program, data = cast(MLPProgram, target.program), target.data
     step = handwritten.HandWrittenStep if handwritten.covers(program, data) else GeneratedStep
     kernel = FusedKernel(program, data, step(program, data))
     return NativeTarget(target, KernelRunner(kernel, program.dtype, progress))

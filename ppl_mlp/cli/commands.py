@@ -15,13 +15,13 @@ from ppl_mlp._internal.warning import FitWarning
 from ppl_mlp.cli.options import Compare, Explain, Export, Fit, Predict, Training
 from ppl_mlp.cli.tables import find, new_rows, training_rows
 from ppl_mlp.cli.wording import as_flags
-from ppl_mlp.data.rows import FOR_SCORES
 from ppl_mlp.fitting.fit import fit as fit_model
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
+from ppl_mlp.io.writing import check_writable, replacing, write_csv
 from ppl_mlp.models.mlp import MLP, MODELS
 from ppl_mlp.posterior import Posterior, load
-from ppl_mlp.storage.files import check_writable, replacing, write_csv
+from ppl_mlp.rows import FOR_SCORES
 from ppl_mlp.storage.recipes import load_recipe
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from typer import Argument, Option
 
-from ppl_mlp.data.rows import FOR_SCORES, OPTIONS
+from ppl_mlp.rows import FOR_SCORES, OPTIONS
 
 _Names = list[str] | None
 _LEVEL = Option(0.9, help="The probability that an interval holds.")
@@ -18,7 +18,7 @@ def _optional(meaning: str, metavar: str | None = None, **limits: Any) -> Any:
 
 
 @dataclass(kw_only=True)
-class Reading:
+class TableOptions:
     """The options of every command that reads a table, which are passed to `read_table`."""
 
     separator: str | None = _optional("Between cells: a character, tab or space.")
@@ -46,7 +46,7 @@ RowColumns: Any = make_dataclass(
 
 
 @dataclass(kw_only=True)
-class Training(RowColumns, Reading):
+class Training(RowColumns, TableOptions):
     """The options that `compare` and `fit` share."""
 
     target: _Names = _optional(
@@ -102,7 +102,7 @@ class Fit(Training):
 
 
 @dataclass(kw_only=True)
-class Predict(Reading):
+class Predict(TableOptions):
     """Write an interval, or class probabilities, for each row of a table."""
 
     fit: Path = Argument(help="A saved fit.")
@@ -119,7 +119,7 @@ class Predict(Reading):
 
 
 @dataclass(kw_only=True)
-class Explain(Reading):
+class Explain(TableOptions):
     """Rank a fit's columns by importance, or answer one of the questions below.
 
     Importance needs the target in the table too, and --coefficients needs no table.

@@ -8,11 +8,11 @@ import pandas as pd
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.cli.options import Compare, Explain, Fit, Predict
-from ppl_mlp.data.checks import is_named
-from ppl_mlp.data.columns import Categories
-from ppl_mlp.data.encoding import Encoding, Inputs
-from ppl_mlp.data.tables.reading import read_table
-from ppl_mlp.data.tables.values import ParseOptions
+from ppl_mlp.encoding.columns import Categories
+from ppl_mlp.encoding.inputs import Encoding, Inputs
+from ppl_mlp.io.reading import read_table
+from ppl_mlp.io.values import ParseOptions
+from ppl_mlp.rows.frames import is_named
 
 _AS_GIVEN = ("separator", "decimal", "day_first", "sheet", "encoding")
 """These options go to `read_table` unchanged."""

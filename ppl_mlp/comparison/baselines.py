@@ -19,13 +19,13 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import CHUNK
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.splits import Splitter
-from ppl_mlp.data.targets import Targets
-from ppl_mlp.models.distributions import Joint, SoftCategorical
-from ppl_mlp.models.likelihoods import Tasks
-from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.encoding.targets import Targets
+from ppl_mlp.likelihoods import Tasks
+from ppl_mlp.likelihoods.distributions import Joint, SoftCategorical
+from ppl_mlp.likelihoods.observation import ObservationModel
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
+from ppl_mlp.rows.splits import Splitter
 
 _FOLDS = 5
 _PENALTIES = np.geomspace(1e-4, 10, 6)

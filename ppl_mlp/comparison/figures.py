@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from ppl_mlp.analysis.scores import LEVEL, Task
+from ppl_mlp.prediction.scores import LEVEL, Task
 
 _ERROR = "  standard error"
 

@@ -15,17 +15,17 @@ import torch
 
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.adapters.base import Adapter, Preparation, Problem
-from ppl_mlp.analysis.known_truth import Truth
-from ppl_mlp.analysis.scores import standard_error
 from ppl_mlp.comparison import joint, scoring
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
+from ppl_mlp.diagnostics.known_truth import Truth
 from ppl_mlp.fitting.running import RunOptions, checker, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
 from ppl_mlp.inference.method import Method
+from ppl_mlp.prediction.scores import standard_error
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -7,10 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ppl_mlp.analysis import joint_export
-from ppl_mlp.analysis.loo import MOST_HIGH
-from ppl_mlp.analysis.parameters import scalars
-from ppl_mlp.analysis.scores import standard_error
 from ppl_mlp.comparison import scoring, verdict
 from ppl_mlp.comparison.figures import Distances, Figures
 from ppl_mlp.comparison.recommendation import use
@@ -18,7 +14,11 @@ from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import distrusted, grouped, standing
 from ppl_mlp.comparison.table import printed, tabulate
+from ppl_mlp.diagnostics import joint_loo
+from ppl_mlp.diagnostics.loo import MOST_HIGH
+from ppl_mlp.diagnostics.parameters import scalars
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction.scores import standard_error
 
 _LEVELS = (np.arange(100) + 0.5) / 100
 
@@ -52,7 +52,7 @@ def comparison_of(
 def score(label: str, posterior: Posterior) -> Entry:
     entry = Entry(label, posterior.method, posterior, figures=(figures := Figures(loo=math.nan)))
     scoring.add_own_figures(figures, posterior)
-    if (found := joint_export.psis_loo(posterior._state)) is not None:
+    if (found := joint_loo.psis_loo(posterior._state)) is not None:
         figures.loo, figures.pareto_k, figures.high_k = found.summary()
         if not math.isnan(figures.loo):
             entry.log_probs, figures.loo_se = found.by_row, standard_error(found.by_row)

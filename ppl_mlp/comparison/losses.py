@@ -3,15 +3,15 @@
 import numpy as np
 import pandas as pd
 
-from ppl_mlp.analysis import scores
 from ppl_mlp.comparison.figures import suffix
-from ppl_mlp.data.checks import Floats
 from ppl_mlp.prediction import (
     ClassPrediction,
     MultiLabelPrediction,
     Prediction,
     RegressionPrediction,
+    scores,
 )
+from ppl_mlp.rows.frames import Floats
 
 _SAMPLES = 1000
 """A row's CRPS uses as many samples as the table's does."""

@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeVar, get_args
 import numpy as np
 import pandas as pd
 
-from ppl_mlp.analysis.scores import standard_error
 from ppl_mlp.comparison.figures import Distances, Figures, Scores
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.data.checks import Floats
 from ppl_mlp.findings import Verdict
+from ppl_mlp.prediction.scores import standard_error
+from ppl_mlp.rows.frames import Floats
 
 F = TypeVar("F", Figures, Scores, Distances)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from ppl_mlp.analysis.known_truth import GOOD_COVERAGE
-from ppl_mlp.analysis.probes import is_network
 from ppl_mlp.comparison.pooling import Pool
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import ALIKE, failed_checks, findings_on, shared_failures, standing
 from ppl_mlp.comparison.verdict import listed
+from ppl_mlp.diagnostics.known_truth import GOOD_COVERAGE
+from ppl_mlp.diagnostics.probes import is_network
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.smc import SMC
 

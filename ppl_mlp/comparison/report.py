@@ -17,16 +17,16 @@ from matplotlib.figure import Figure
 from ppl_mlp import plots
 from ppl_mlp._internal.pages import page
 from ppl_mlp._internal.warning import silenced
-from ppl_mlp.analysis.parameters import scalars
 from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import thinned
 from ppl_mlp.comparison.splitting import Split
-from ppl_mlp.data.rows import FOR_SCORES
+from ppl_mlp.diagnostics.parameters import scalars
 from ppl_mlp.plots.effects import bars
 from ppl_mlp.plots.model_checks import height_for
 from ppl_mlp.plots.parameters import marginals
 from ppl_mlp.plots.predictive import varying
 from ppl_mlp.plots.style import encoding_of, literal
+from ppl_mlp.rows import FOR_SCORES
 
 _PACKAGES = ("ppl-mlp", "torch", "pyro-ppl", "numba", "numpy", "pandas", "arviz")
 _MOST_FITS_PICTURED = 6

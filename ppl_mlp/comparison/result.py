@@ -16,8 +16,8 @@ from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.comparison.standing import distrusted, grouped
 from ppl_mlp.comparison.table import printed, tabulate
+from ppl_mlp.io.writing import check_writable, replacing, write_csv
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.storage.files import check_writable, replacing, write_csv
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,16 +20,16 @@ from ppl_mlp.comparison.result import Comparison, comparison_of
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Splitting
 from ppl_mlp.comparison.store import Store
-from ppl_mlp.data.alignment import warn_if_pair_is_reordered
-from ppl_mlp.data.checks import scalar
-from ppl_mlp.data.repeats import row_codes
-from ppl_mlp.data.row_encoding import RowEncoding, WeightType
-from ppl_mlp.data.rows import OPTIONS, Rows, with_row_options
 from ppl_mlp.density.program import Model
+from ppl_mlp.encoding.options import RowEncoding, WeightType
 from ppl_mlp.fitting.problem import PREPARATION, prepare
 from ppl_mlp.fitting.running import Gradient, RunOptions
 from ppl_mlp.fitting.tuning import Grow, Search
 from ppl_mlp.fitting.until import Until
+from ppl_mlp.rows import OPTIONS, Rows, with_row_options
+from ppl_mlp.rows.alignment import warn_if_pair_is_reordered
+from ppl_mlp.rows.frames import scalar
+from ppl_mlp.rows.weighted import row_codes
 
 _NOT_REPORTED = (
     "model",

@@ -12,21 +12,19 @@ import torch
 
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.analysis import scores
-from ppl_mlp.analysis.concordance import concordance
-from ppl_mlp.analysis.joint import far_rows, joint_gain
-from ppl_mlp.analysis.loo import psis_loo
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.figures import Distances, Figures, Scores
 from ppl_mlp.comparison.losses import row_losses
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import Rows
+from ppl_mlp.diagnostics.loo import psis_loo
 from ppl_mlp.findings import Verdict
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.prediction import Prediction, prediction_of
+from ppl_mlp.prediction import Prediction, prediction_of, scores
+from ppl_mlp.prediction.neighbours import far_rows, joint_gain
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
 
 _MOST_DISTANCE_ROWS = 1000
 """Distances use at most this many test rows: a heuristic that trades precision for time."""
@@ -123,7 +121,7 @@ def _held_out(
     figures.measure = mixture.likelihood.measure(mixture.components(batch.take(slice(1))))
     for task, own, targets in scores.known_rows(prediction, y):
         figures.scores[task] = Scores(**scores.held_out_scores(own, targets))
-        figures.scores[task].concordance = concordance(own, targets)
+        figures.scores[task].concordance = scores.concordance(own, targets)
     return log_probs, figures
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ppl_mlp.analysis.diagnosis import Diagnosis
-from ppl_mlp.analysis.known_truth import GOOD_COVERAGE, verdict_of
-from ppl_mlp.analysis.scores import LEVEL
 from ppl_mlp.comparison.figures import suffix
 from ppl_mlp.comparison.scoring import Entry
+from ppl_mlp.diagnostics.diagnosis import Diagnosis
+from ppl_mlp.diagnostics.known_truth import GOOD_COVERAGE, verdict_of
 from ppl_mlp.findings import Finding
+from ppl_mlp.prediction.scores import LEVEL
 
 _SIGNIFICANCE = 0.01
 """A fit is overconfident below this p-value, a conventional level that keeps false alarms rare."""

@@ -21,11 +21,11 @@ from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.figures import Figures
 from ppl_mlp.comparison.jobs import Job, Setup
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.data.checks import unwrapped
 from ppl_mlp.fitting.running import checker
 from ppl_mlp.inference.mcmc.sampler import Sampler
+from ppl_mlp.io.writing import check_writable
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.storage.files import check_writable
+from ppl_mlp.rows.frames import unwrapped
 from ppl_mlp.storage.labels import kind_of
 
 _DEEPEST = 8

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ppl_mlp.analysis.scores import Task
 from ppl_mlp.comparison.figures import Figures, suffix
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import standing
+from ppl_mlp.prediction.scores import Task
 
 _ALWAYS = ("lpd", "joint_lpd", "spread_far")
 """The table has these columns even when they are empty."""

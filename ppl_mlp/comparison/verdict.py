@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ppl_mlp.analysis.loo import MOST_HIGH
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.standing import findings_on, shared_failures, standing
+from ppl_mlp.diagnostics.loo import MOST_HIGH
 from ppl_mlp.inference.mcmc.sampler import Sampler
 
 _AS_ABOVE = "It fails a predictive check, as the recommendation says."

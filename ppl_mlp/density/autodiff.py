@@ -11,8 +11,8 @@ from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.torch_internals import record_graph
 from ppl_mlp._internal.warning import warn
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.recording import RecordingError, has_dynamic_shapes, recordable
+from ppl_mlp.rows import Rows
 
 Evaluation = Callable[..., tuple[Tensor, Tensor]]
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.program import Program
+from ppl_mlp.rows import Rows
 
 _ROWS = 200
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from pyro.poutine.messenger import Messenger
 
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.density.family import unwrapped
-from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.density.functions.family import unwrapped
+from ppl_mlp.likelihoods.observation import ObservationModel
+from ppl_mlp.rows import Rows
 
 
 class Observing(Messenger):

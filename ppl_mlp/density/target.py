@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks, over_draws
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.autodiff import BatchedGradient
 from ppl_mlp.density.program import Program
 from ppl_mlp.density.validation import Validation
+from ppl_mlp.rows import Rows
 
 P = ParamSpec("P")
 R = TypeVar("R")

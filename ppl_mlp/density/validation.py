@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.splits import Indices, Splitter
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.splits import Indices, Splitter
 
 _MOST_HELD_OUT = 10_000
 """More rows than this are better spent on training.

@@ -9,8 +9,8 @@ import torch
 
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.analysis.discrepancy import can_perturb
-from ppl_mlp.analysis.known_truth import (
+from ppl_mlp.diagnostics.discrepancy import can_perturb
+from ppl_mlp.diagnostics.known_truth import (
     OWN_DRAWS,
     PERTURBED,
     Check,
@@ -18,11 +18,11 @@ from ppl_mlp.analysis.known_truth import (
     coverage_of,
     draw_truths,
 )
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import default_sampler
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)

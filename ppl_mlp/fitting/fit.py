@@ -7,9 +7,8 @@ from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.warning import FitWarning, UnreliableFitWarning, public, warn
 from ppl_mlp.adapters import adapter_for
 from ppl_mlp.backends.cuda.placement import find_device
-from ppl_mlp.data.row_encoding import WeightType
-from ppl_mlp.data.rows import OPTIONS, with_row_options
 from ppl_mlp.density.program import Model
+from ppl_mlp.encoding.options import WeightType
 from ppl_mlp.fitting.problem import PREPARATION, prepare
 from ppl_mlp.fitting.running import Gradient, RunOptions, run
 from ppl_mlp.fitting.tuning import Grow, Search, tuned
@@ -18,6 +17,7 @@ from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS, method_for, parse_method
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.rows import OPTIONS, with_row_options
 
 
 @public

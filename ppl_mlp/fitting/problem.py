@@ -5,10 +5,10 @@ from typing import Any
 
 from ppl_mlp.adapters import adapter_for
 from ppl_mlp.adapters.base import Preparation, Problem
-from ppl_mlp.data.alignment import warn_if_pair_is_reordered, warn_if_reordered
-from ppl_mlp.data.row_encoding import RowEncoding, WeightType
-from ppl_mlp.data.rows import OPTIONS
+from ppl_mlp.encoding.options import RowEncoding, WeightType
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.rows import OPTIONS
+from ppl_mlp.rows.alignment import warn_if_pair_is_reordered, warn_if_reordered
 
 PREPARATION = ("standardize", "whiten", "squash", "validation", "shuffle")
 """The arguments of `fit` and `compare` that are fields of a `Preparation`."""

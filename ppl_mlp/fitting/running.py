@@ -10,10 +10,10 @@ import torch
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.analysis.diagnosis import Diagnosis
 from ppl_mlp.backends.cuda import placement
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.density import Target
+from ppl_mlp.diagnostics.diagnosis import Diagnosis
 from ppl_mlp.fitting.checking import Checker
 from ppl_mlp.fitting.precision import lost_precision
 from ppl_mlp.fitting.until import Until, sample_until

@@ -13,19 +13,19 @@ from torch import Tensor
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, CountOrZero, settings
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.analysis.scores import standard_error
-from ppl_mlp.data.rows import Rows
+from ppl_mlp.density.networks.warm_start import widened
 from ppl_mlp.density.target import Start
-from ppl_mlp.density.warm_start import widened
 from ppl_mlp.fitting.running import RunOptions, run
 from ppl_mlp.inference.laplace import Laplace
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.inference.smc import SMC
+from ppl_mlp.likelihoods.observation import log_mixture
 from ppl_mlp.models.mlp import MLP, widths
-from ppl_mlp.models.observation import log_mixture
 from ppl_mlp.models.priors import PRIORS, Prior
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction.scores import standard_error
+from ppl_mlp.rows import Rows
 
 _Trials = Annotated[
     Method | str, pydantic.BeforeValidator(lambda m: m if m == "auto" else METHODS.parse(m))

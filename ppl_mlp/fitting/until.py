@@ -9,7 +9,7 @@ import pydantic
 import torch
 
 from ppl_mlp._internal.settings import Positive, settings
-from ppl_mlp.analysis.diagnosis import Diagnosis
+from ppl_mlp.diagnostics.diagnosis import Diagnosis
 from ppl_mlp.findings import Finding
 from ppl_mlp.inference.results import Draws
 

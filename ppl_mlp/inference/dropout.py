@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.requirements import Requirement
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Fraction, Positive, known, settings
 from ppl_mlp.density import Target
-from ppl_mlp.density.weights import MLPWeights
+from ppl_mlp.density.networks.weights import MLPWeights
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.noise import Masks, draw_seeds
@@ -23,9 +24,8 @@ from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, InitScales, warm_starts
 from ppl_mlp.inference.optim.stopping import some_rows
 from ppl_mlp.inference.results import Approximation, DropoutMasks, scheme_for
 from ppl_mlp.inference.traits import Traits
+from ppl_mlp.likelihoods.observation import log_mixture
 from ppl_mlp.models.layers import INPUT
-from ppl_mlp.models.observation import log_mixture
-from ppl_mlp.models.requirements import Requirement
 
 _NOTES = {
     False: "Each hidden unit is dropped with probability {:g}.",

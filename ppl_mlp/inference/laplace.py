@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.requirements import Requirement
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, known, settings
 from ppl_mlp.density import Target
 from ppl_mlp.inference import defaults
@@ -16,7 +17,6 @@ from ppl_mlp.inference.curvature.precisions import Precision
 from ppl_mlp.inference.map import ModeSearch
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.results import Approximation, Linearized, scheme_for
-from ppl_mlp.models.requirements import Requirement
 
 _NOTES = {
     "kronecker": "The curvature is Kronecker-factored, so layers are taken as independent.",

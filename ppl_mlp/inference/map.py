@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.requirements import Requirement
 from ppl_mlp._internal.settings import Auto, Count, Positive, known, settings
 from ppl_mlp.density import Target
 from ppl_mlp.inference import defaults
@@ -23,7 +24,6 @@ from ppl_mlp.inference.optim.starts import LOOSE, warm_starts
 from ppl_mlp.inference.optim.stopping import STOPPED_EARLY, EarlyStopping, with_noise_of
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.inference.traits import Traits, lasso_rates
-from ppl_mlp.models.requirements import Requirement
 
 # Each optimiser, with the options that it takes.
 _OPTIMIZERS: dict[str, tuple[Optimizer, tuple[str, ...]]] = {

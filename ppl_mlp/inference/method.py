@@ -8,10 +8,10 @@ from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 import torch
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.requirements import Requirement
 from ppl_mlp.density import Program, Target
 from ppl_mlp.inference.results import Approximation
 from ppl_mlp.inference.traits import Traits
-from ppl_mlp.models.requirements import Requirement
 
 
 @runtime_checkable

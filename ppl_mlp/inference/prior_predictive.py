@@ -5,12 +5,12 @@ from typing import ClassVar
 import torch
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.requirements import Requirement
 from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.density import Target
 from ppl_mlp.density.prior_draws import prior_draw
 from ppl_mlp.inference.method import BuiltIn, draw_seed
 from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.models.requirements import Requirement
 
 
 @settings

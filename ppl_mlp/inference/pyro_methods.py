@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.requirements import Requirement
 from ppl_mlp._internal.settings import Count, CountOrZero, Positive, settings
 from ppl_mlp.density import Target
 from ppl_mlp.density.prior_draws import position_of
@@ -22,7 +23,6 @@ from ppl_mlp.density.program import Model
 from ppl_mlp.inference.method import BuiltIn, draw_seed
 from ppl_mlp.inference.optim.starts import warm_starts
 from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.models.requirements import Requirement
 
 
 class PyroMethod(BuiltIn):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.requirements import Requirement
 from ppl_mlp._internal.settings import Auto, Count, Fraction, Positive, known, settings
 from ppl_mlp.density import Target
 from ppl_mlp.inference import defaults
@@ -20,7 +21,6 @@ from ppl_mlp.inference.mcmc.particles import (
 )
 from ppl_mlp.inference.method import BuiltIn, Remedies
 from ppl_mlp.inference.results import Approximation, Draws
-from ppl_mlp.models.requirements import Requirement
 
 _TRUSTED_PARAMETERS = 120
 """With more parameters, the runs share errors, so their spread understates the evidence's."""

@@ -13,7 +13,7 @@ from torch.nn.functional import softplus
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Count, known, settings
 from ppl_mlp.density import Target
-from ppl_mlp.density.weights import of_mlp
+from ppl_mlp.density.networks.weights import of_mlp
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.noise import normals

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp._internal.requirements import Requirement
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, known, settings
 from ppl_mlp.density import Target
 from ppl_mlp.inference import defaults
@@ -17,7 +18,6 @@ from ppl_mlp.inference.method import draw_seed
 from ppl_mlp.inference.optim.batches import Batches, IndependentBatches
 from ppl_mlp.inference.optim.descent import sgd_steps
 from ppl_mlp.inference.results import Approximation, LowRank, scheme_for
-from ppl_mlp.models.requirements import Requirement
 
 _BATCHES_FOR_NOISE, _ROWS_FOR_CURVATURE = 30, 1000
 _SNAPSHOTS_EACH = 10

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ppl_mlp._internal import limits
 from ppl_mlp.density import Program, Target
-from ppl_mlp.density.weights import MLPWeights
+from ppl_mlp.density.networks.weights import MLPWeights
 
 _COSTLY = 2e8
 """At so many rows times parameters, a thousand full-batch gradients take about a minute."""

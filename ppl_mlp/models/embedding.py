@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.rows.frames import Floats
 
 Knots = tuple[tuple[int, tuple[float, ...], tuple[float, ...]], ...]
 """For each embedded input: its index, rising values of it, and their ranks. u interpolates."""

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_mlp.likelihoods.base import NOISE_HEAD, OUTPUT
 from ppl_mlp.models.activations import ACTIVATIONS
 from ppl_mlp.models.embedding import Embedding
-from ppl_mlp.models.likelihoods.base import NOISE_HEAD, OUTPUT
 from ppl_mlp.models.roles import SIGNS, Roles
 
 INPUT = "input"

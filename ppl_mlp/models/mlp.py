@@ -11,19 +11,19 @@ import pydantic
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Registry, settings, unknown
-from ppl_mlp.data.checks import Floats, scalar
-from ppl_mlp.data.encoding import Inputs
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.models import defaults
+from ppl_mlp.encoding.inputs import Inputs
+from ppl_mlp.likelihoods import Likelihood, parse_likelihood
 from ppl_mlp.models.activations import ACTIVATIONS
-from ppl_mlp.models.choice import choose, distinct_rows
+from ppl_mlp.models.auto import rules
+from ppl_mlp.models.auto.choice import choose, distinct_rows
+from ppl_mlp.models.auto.pilot import Pilot
 from ppl_mlp.models.embedding import Embedding, Knots, embeddable, knots_of
 from ppl_mlp.models.layers import INPUT, OUTPUT, Categories, Layers, Skips, layer_names
-from ppl_mlp.models.likelihoods import Likelihood, parse_likelihood
-from ppl_mlp.models.pilot import Pilot
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Normal, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
 from ppl_mlp.models.roles import Roles, roles_of
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats, scalar
 
 WIDE_SCALE = 10.0
 """The prior sd of a linear term, in sds of the target for each sd of its column."""
@@ -188,10 +188,10 @@ class MLP(NeuralModel):
         if frequencies == "auto":
             shrinks = chose_layers and self.prior == Hierarchical()
             embedded = len(known.embeddable(x)) if shrinks else 0
-            frequencies = defaults.frequencies(len(x), embedded)
+            frequencies = rules.frequencies(len(x), embedded)
         hidden = self.hidden
         if chose_layers:
-            hidden = defaults.hidden(pilot, len(x), targets, usual)
+            hidden = rules.hidden(pilot, len(x), targets, usual)
         skip = (chose_layers or self.init == "linear") if self.skip == "auto" else self.skip
         resolved = replace(self, hidden=hidden, skip=skip, frequencies=frequencies, outputs=outputs)
         resolved = replace(resolved, likelihood=likelihood)._with_knots(x, known)

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp._internal.settings import Auto, Count, settings
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.shaped import flattened
-from ppl_mlp.models import defaults
-from ppl_mlp.models.choice import choose, distinct_rows
-from ppl_mlp.models.flat_module import FlatModule, Reading, precision_of
+from ppl_mlp.encoding.shaped import flattened
+from ppl_mlp.likelihoods import Likelihood, parse_likelihood
+from ppl_mlp.models.auto import rules
+from ppl_mlp.models.auto.choice import choose, distinct_rows
+from ppl_mlp.models.auto.pilot import Pilot
 from ppl_mlp.models.layers import ForwardPass, WeightBlock
-from ppl_mlp.models.likelihoods import Likelihood, parse_likelihood
-from ppl_mlp.models.pilot import Pilot
+from ppl_mlp.models.modules.flat import FlatModule, Reading, precision_of
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -80,7 +80,7 @@ class Network(NeuralModel):
         """Return this model with its likelihood filled from the data, as `MLP.resolve` does."""
         X = flattened(X) if self.pretrained else X
         targets = self._usable_rows(X, y).y
-        likelihood = defaults.likelihood(self.likelihood, targets, chose_layers=False)
+        likelihood = rules.likelihood(self.likelihood, targets, chose_layers=False)
         return replace(self, likelihood=likelihood, outputs=targets.shape[1])
 
     def _resolve(

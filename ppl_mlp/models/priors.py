@@ -11,11 +11,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal.requirements import Unmet
 from ppl_mlp._internal.settings import Fraction, Positive, Registry, settings
-from ppl_mlp.models.distributions import Shape, Unchecked
+from ppl_mlp.likelihoods.distributions import Shape, Unchecked
+from ppl_mlp.likelihoods.scale_priors import HalfCauchy, LogNormal, ScalePrior
 from ppl_mlp.models.layers import INPUT, PERIODIC, WeightBlock
-from ppl_mlp.models.requirements import Unmet
-from ppl_mlp.models.scale_priors import HalfCauchy, LogNormal, ScalePrior
 
 
 def latent(name: str, distribution: dist.TorchDistribution) -> Tensor:

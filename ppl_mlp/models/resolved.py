@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ppl_mlp._internal.settings import Auto
-from ppl_mlp.data.row_encoding import RowEncoding
-from ppl_mlp.data.rows import Rows
+from ppl_mlp.encoding.options import RowEncoding
+from ppl_mlp.likelihoods import Likelihood, Task, by_task
 from ppl_mlp.models.layers import LINEAR, OUTPUT, WeightBlock
-from ppl_mlp.models.likelihoods import Likelihood, Task, by_task
 from ppl_mlp.models.priors import Hierarchical, Prior, latent
+from ppl_mlp.rows import Rows
 
 
 def shifted(outputs: Tensor, offset: Tensor | None) -> Tensor:

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.data.columns import Categories, Dates
-from ppl_mlp.data.encoding import Inputs
+from ppl_mlp.encoding.columns import Categories, Dates
+from ppl_mlp.encoding.inputs import Inputs
 
 Role = Literal["free", "linear", "reference", "rising", "falling"]
 """A ``"reference"`` is the first level of a linear category, which the others are compared with."""

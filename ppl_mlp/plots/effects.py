@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import public
-from ppl_mlp.analysis.coefficients import tabulated, terms
-from ppl_mlp.analysis.effects import compared, no_change, pair_of_means
-from ppl_mlp.analysis.quantities import Quantity
-from ppl_mlp.data.columns import Categories
+from ppl_mlp.conclusions.coefficients import tabulated, terms
+from ppl_mlp.conclusions.effects import compared, no_change, pair_of_means
+from ppl_mlp.conclusions.quantities import Quantity
+from ppl_mlp.encoding.columns import Categories
 from ppl_mlp.plots.style import axes, colour_of, colours, encoding_of, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 

@@ -8,12 +8,12 @@ import scipy.stats
 from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.analysis import arviz_compat
-from ppl_mlp.analysis.parameters import by_parameter, scalars
-from ppl_mlp.analysis.probes import AT_DATA, AWAY, in_units, probe
-from ppl_mlp.data.checks import Floats
+from ppl_mlp.diagnostics import arviz_compat
+from ppl_mlp.diagnostics.parameters import by_parameter, scalars
+from ppl_mlp.diagnostics.probes import AT_DATA, AWAY, in_units, probe
 from ppl_mlp.plots.style import Fits, axes, colour_of, colours, legend, literal, name_of, styled
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.rows.frames import Floats
 
 _BINS, _MOST_POINTS = 12, 400
 """These heuristic counts, of rank bins and of points on a curve, trade detail for legibility."""

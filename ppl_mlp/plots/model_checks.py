@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.text import Annotation
 
 from ppl_mlp._internal.pages import check_cells
-from ppl_mlp.data.checks import Floats
 from ppl_mlp.plots.style import axes, colour_of, literal
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.rows.frames import Floats
 
 _EDGE = 2.0
 """An observed value beyond this many allowed gaps is drawn here, at the end of the axis."""

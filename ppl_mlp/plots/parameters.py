@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.analysis.parameters import scalars
+from ppl_mlp.diagnostics.parameters import scalars
 from ppl_mlp.plots.style import Fits, axes, colour_of, literal, name_of, styled
 from ppl_mlp.posterior import Posterior
 

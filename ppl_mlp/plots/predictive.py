@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import DataWarning, public, warn
-from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.checks import Floats, Mask, as_frame, is_named, select
-from ppl_mlp.data.columns import Categories, Number
-from ppl_mlp.data.encoding import Encoding, Inputs
-from ppl_mlp.data.rows import SHIFTS, Rows
+from ppl_mlp.encoding.columns import Categories, Number
+from ppl_mlp.encoding.inputs import Encoding, Inputs
 from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.prediction.base import tails
+from ppl_mlp.rows import SHIFTS, Rows
+from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.frames import Floats, Mask, as_frame, is_named, select
 
 _ALONG, _ACROSS, _MOST_POINTS = 200, 60, 2000
 """The grid points of a band and of a surface's side, and the rows drawn: detail against time."""

@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ppl_mlp._internal.warning import public
-from ppl_mlp.analysis.scores import choices
-from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.checks import Floats, select
 from ppl_mlp.plots.style import MARKERS, Fits, axes, encoding_of, legend, styled
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import MarginPrediction, RegressionPrediction, TaskPrediction
+from ppl_mlp.prediction.scores import choices
+from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.frames import Floats, select
 
 _SAMPLES, _MOST_ROWS = 400, 5000
 """These heuristic counts, of samples a row and of rows, trade a curve's noise for time."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from ppl_mlp.data.encoding import Encoding
+from ppl_mlp.encoding.inputs import Encoding
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.posterior import Posterior
 

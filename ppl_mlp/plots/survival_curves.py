@@ -10,14 +10,14 @@ from matplotlib.axes import Axes
 from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import public
-from ppl_mlp.analysis.checks.censoring import kaplan_meier
-from ppl_mlp.analysis.quantities import Quantity
-from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.checks import Floats, as_numbers, select
+from ppl_mlp.conclusions.quantities import Quantity
+from ppl_mlp.diagnostics.checks.censoring import kaplan_meier
 from ppl_mlp.plots.style import axes, colour_of, colours, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import Prediction, RegressionPrediction
 from ppl_mlp.prediction.base import tails
+from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.frames import Floats, as_numbers, select
 
 _TIMES, _DRAWS, _MOST_GROUPS = 50, 200, 8
 """The points and the draws of a curve trade detail for time. Each group needs its own colour."""

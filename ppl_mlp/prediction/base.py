@@ -15,12 +15,12 @@ from torch.distributions import Distribution
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp._internal.warning import DataWarning, warn
-from ppl_mlp.data.alignment import warn_if_reordered
-from ppl_mlp.data.checks import Floats, as_frame, is_named, scalar, select
-from ppl_mlp.data.row_encoding import RowEncoding
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.targets import Targets
-from ppl_mlp.models.observation import ObservationModel, log_mixture
+from ppl_mlp.encoding.options import RowEncoding
+from ppl_mlp.encoding.targets import Targets
+from ppl_mlp.likelihoods.observation import ObservationModel, log_mixture
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.frames import Floats, as_frame, is_named, scalar, select
 
 Columns = dict[str, np.ndarray]
 

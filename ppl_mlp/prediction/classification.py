@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution
 
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.targets import Labels
+from ppl_mlp.encoding.targets import Labels
 from ppl_mlp.prediction.base import Columns, Prediction, tails
+from ppl_mlp.rows.frames import Floats
 
 
 def class_probabilities(components: Distribution) -> Tensor:

@@ -9,8 +9,8 @@ from pyro.infer import Predictive
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.density.arguments import Arguments, checked_data
-from ppl_mlp.density.joint_program import callable_of, sample_nodes
+from ppl_mlp.density.functions.arguments import Arguments, checked_data
+from ppl_mlp.density.functions.joint import callable_of, sample_nodes
 from ppl_mlp.prediction.state import FitState
 
 

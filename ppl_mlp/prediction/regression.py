@@ -12,12 +12,12 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.targets import Numbers
-from ppl_mlp.models.cdfs import NoCdfError
-from ppl_mlp.models.moments import sample, variance
-from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.encoding.targets import Numbers
+from ppl_mlp.likelihoods.cdfs import NoCdfError
+from ppl_mlp.likelihoods.moments import sample, variance
+from ppl_mlp.likelihoods.observation import ObservationModel
 from ppl_mlp.prediction.base import Columns, Prediction, tails
+from ppl_mlp.rows.frames import Floats
 
 _SAMPLES = 20_000
 """Without a CDF, each row takes this many samples. A probability's error is then 0.0035 at most."""

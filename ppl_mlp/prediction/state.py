@@ -15,17 +15,17 @@ from ppl_mlp._internal import limits
 from ppl_mlp._internal.batching import CHUNK, chunks
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp.backends.fused.prediction import FusedPredictor
-from ppl_mlp.data.alignment import labels_of
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.encoding import Encoding
-from ppl_mlp.data.extent import Extent
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.density import NetworkProgram, Program
-from ppl_mlp.density.new_levels import NewLevels, outputs_with
+from ppl_mlp.density import MLPProgram, Program
+from ppl_mlp.density.networks.new_levels import NewLevels, outputs_with
+from ppl_mlp.encoding.extent import Extent
+from ppl_mlp.encoding.inputs import Encoding
 from ppl_mlp.inference.results import Approximation, Linearized
-from ppl_mlp.models.observation import ObservationModel
+from ppl_mlp.likelihoods.observation import ObservationModel
 from ppl_mlp.prediction import Prediction, prediction_of
 from ppl_mlp.prediction.classification import class_probabilities
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.alignment import labels_of
+from ppl_mlp.rows.frames import Floats
 
 _STREAMED_BUDGET = 2**25
 """A chunk holds this many floats when each chunk must regenerate the draws.
@@ -62,7 +62,7 @@ class FitState:
     def _predictor(self) -> FusedPredictor | None:
         """Return the fused predictor, if there are enough draws at hand to repay its setup."""
         program = self.program
-        if not (self.fused and isinstance(program, NetworkProgram)) or limits.is_wide(program.dim):
+        if not (self.fused and isinstance(program, MLPProgram)) or limits.is_wide(program.dim):
             return None
         if self.approximation.streamed or self.draws < _DRAWS_TO_FUSE:
             return None
@@ -226,7 +226,7 @@ class FitState:
         ]
 
     def _outputs(self, positions: Tensor, draws: Tensor, x: Tensor, new: list[NewLevels]) -> Tensor:
-        if new and isinstance(self.program, NetworkProgram):
+        if new and isinstance(self.program, MLPProgram):
             return outputs_with(self.program, positions, draws, x, new)
         return self.program.outputs(positions, x)
 

@@ -5,9 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ppl_mlp._internal.settings import unknown
-from ppl_mlp.data.checks import Floats
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.data.targets import Targets
+from ppl_mlp.encoding.targets import Targets
 from ppl_mlp.prediction.base import Columns, Mixture, PartOfMixture, Prediction
 from ppl_mlp.prediction.classification import (
     ClassPrediction,
@@ -15,6 +13,8 @@ from ppl_mlp.prediction.classification import (
     MultiLabelPrediction,
 )
 from ppl_mlp.prediction.regression import RegressionPrediction
+from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
 
 
 def prediction_of(mixture: Mixture, batch: Rows, targets: Targets) -> Prediction:

@@ -8,8 +8,8 @@ from typing import Any
 
 import safetensors.numpy
 
+from ppl_mlp.io.writing import replacing
 from ppl_mlp.storage.codec import Arrays
-from ppl_mlp.storage.files import replacing
 from ppl_mlp.storage.migrations import VERSION
 
 FORMAT = "ppl_mlp.fit"

@@ -6,17 +6,17 @@ table. Any other change takes a migration. Nothing outside this table is ever bu
 
 from typing import Any, NamedTuple
 
-from ppl_mlp.analysis.diagnosis import Diagnosis
-from ppl_mlp.analysis.health import Health
-from ppl_mlp.data import columns, encoding, scaling, shaped, targets
-from ppl_mlp.data.extent import Extent
-from ppl_mlp.data.first_stage import FirstStage
-from ppl_mlp.data.row_encoding import RowEncoding
-from ppl_mlp.data.sketch import Sketch
-from ppl_mlp.data.tables.values import ParseOptions
+from ppl_mlp.diagnostics.diagnosis import Diagnosis
+from ppl_mlp.diagnostics.health import Health
+from ppl_mlp.encoding import columns, scaling, shaped, targets
+from ppl_mlp.encoding.extent import Extent, Sketch
+from ppl_mlp.encoding.first_stage import FirstStage
+from ppl_mlp.encoding.inputs import Encoding, Inputs
+from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.findings import Finding
 from ppl_mlp.inference import results
 from ppl_mlp.inference.curvature import precisions
+from ppl_mlp.io.values import ParseOptions
 from ppl_mlp.models.mlp import ModelInputs
 
 
@@ -47,9 +47,9 @@ RECORDS = {
     "factored": Record(precisions.Factored, "blocks"),
     "block": Record(precisions.Eigenbasis, "values left right"),
     "model_inputs": Record(ModelInputs, "roles linear_scale categories knots"),
-    "encoding": Record(encoding.Encoding, "inputs targets rows"),
+    "encoding": Record(Encoding, "inputs targets rows"),
     "inputs": Record(
-        encoding.Inputs, "columns coders=encoders scaling habits=parse_options layout first_stage"
+        Inputs, "columns coders=encoders scaling habits=parse_options layout first_stage"
     ),
     "first_stage": Record(FirstStage, "linear free directions biases coefficients"),
     "shaped_inputs": Record(shaped.ShapedInputs, "shape"),

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any, NoReturn
 
 from ppl_mlp.inference.names import METHODS
-from ppl_mlp.models.likelihoods import LIKELIHOODS, by_task
+from ppl_mlp.likelihoods import LIKELIHOODS, by_task
+from ppl_mlp.likelihoods.scale_priors import SCALE_PRIORS
 from ppl_mlp.models.mlp import MODELS
 from ppl_mlp.models.priors import PRIORS
-from ppl_mlp.models.scale_priors import SCALE_PRIORS
 from ppl_mlp.storage.labels import kind_of
 
 _REGISTRIES: tuple[Any, ...] = (MODELS, METHODS, LIKELIHOODS, PRIORS, SCALE_PRIORS)

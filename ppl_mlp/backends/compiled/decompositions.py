@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.torch_internals import Operator, decomposition
 from ppl_mlp.backends.compiled.rules import MOVERS, RULES
-from ppl_mlp.models.tails import log_ndtr
+from ppl_mlp.likelihoods.tails import log_ndtr
 
 aten = torch.ops.aten
 

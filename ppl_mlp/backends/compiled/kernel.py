@@ -13,8 +13,8 @@ from ppl_mlp.backends.compiled.planner import plan
 from ppl_mlp.backends.compiled.tape import Compiled, Memory, Tape
 from ppl_mlp.backends.compiled.tracing import Rewriting, Tracer
 from ppl_mlp.backends.native.arrays import Doubles, Reals, observed, tiled_rows
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.recording import RecordingError, recordable
+from ppl_mlp.rows import Rows
 
 Densities = Callable[[Tensor, Rows], tuple[Tensor, Tensor]]
 

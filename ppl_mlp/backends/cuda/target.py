@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.nested import map_tensors, tensors_in
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps
 from ppl_mlp.inference.mcmc.leapfrog import leapfrog
+from ppl_mlp.rows import Rows
 
 _CALLS_BEFORE_CAPTURE = 4
 """The eager calls before a capture. A heuristic that avoids capturing rarely used shapes."""

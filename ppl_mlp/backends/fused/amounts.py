@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from ppl_mlp import likelihoods
 from ppl_mlp.backends.fused import mixtures
 from ppl_mlp.backends.fused.mixtures import GUMBEL, LOG_GAMMA, NORMAL
 from ppl_mlp.backends.native.arrays import Doubles, aligned_zeros
 from ppl_mlp.backends.native.simd import TILE
-from ppl_mlp.models import likelihoods
 
 FAMILIES: dict[type, Any] = {
     likelihoods.Gamma: lambda own: (LOG_GAMMA, own.mean.log(), own.concentration.rsqrt()),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppl_mlp.backends.fused.plan import LEVEL
 from ppl_mlp.backends.native.arrays import Floats, Reals, Table, tiled_rows
-from ppl_mlp.density import NetworkProgram
+from ppl_mlp.density import MLPProgram
 from ppl_mlp.models.layers import INPUT, LINEAR
 
 _FEWEST_LEVELS, _FEWEST_GATHERED = 10, 40
@@ -20,7 +20,7 @@ _FEWEST_LEVELS, _FEWEST_GATHERED = 10, 40
 class Columns:
     """With `gather`, large categories that are plainly one-hot in `x` become indices."""
 
-    def __init__(self, program: NetworkProgram, x: Tensor, *, gather: bool) -> None:
+    def __init__(self, program: MLPProgram, x: Tensor, *, gather: bool) -> None:
         self._layers = program.network.layers
         self._low, self._high = x.aminmax(dim=0)
         spans = [

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppl_mlp import likelihoods
 from ppl_mlp.backends.native.arrays import Doubles
 from ppl_mlp.backends.native.jit import entry, vectorised
-from ppl_mlp.models import likelihoods
 
 FAMILIES = likelihoods.Poisson, likelihoods.NegativeBinomial
 

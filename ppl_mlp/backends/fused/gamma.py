@@ -7,7 +7,7 @@ import numpy as np
 from ppl_mlp.backends.native.elementary import absolute, exp, log
 from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import Tile, fill, if_equal, if_less, total
-from ppl_mlp.models.tails import LOG_NODES, LOG_WEIGHTS
+from ppl_mlp.likelihoods.tails import LOG_NODES, LOG_WEIGHTS
 
 _NODES, _WEIGHTS = np.exp(LOG_NODES), np.exp(LOG_WEIGHTS)
 

@@ -16,8 +16,8 @@ from ppl_mlp.backends.compiled.kernel import compile_tape, prepared, row_cost
 from ppl_mlp.backends.fused.plan import Plan, Scratch
 from ppl_mlp.backends.native.arrays import Reals
 from ppl_mlp.backends.native.simd import TILE, if_equal, load, store, widened
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.density import NetworkProgram
+from ppl_mlp.density import MLPProgram
+from ppl_mlp.rows import Rows
 
 
 def log_likelihood(context: Any, plan: Plan, scratch: Scratch, tiles: int) -> float:
@@ -56,7 +56,7 @@ class GeneratedStep:
     log_likelihood = staticmethod(log_likelihood)
     constants: Sequence[float] = ()
 
-    def __init__(self, program: NetworkProgram, data: Rows) -> None:
+    def __init__(self, program: MLPProgram, data: Rows) -> None:
         def densities(logs: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
             outputs = torch.cat([rows.x, logs.expand(rows.rows, -1)], dim=1)
             return torch.zeros(()), program.log_likelihoods(outputs[None], rows)[0]

@@ -18,14 +18,14 @@ from ppl_mlp.backends.native.arrays import Reals, Table, observed
 from ppl_mlp.backends.native.calls import call_at
 from ppl_mlp.backends.native.jit import address_of
 from ppl_mlp.backends.native.simd import TILE, load, store, total
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.density import NetworkProgram
-from ppl_mlp.models.likelihoods import NOISE_HEAD, OUTPUT, Hurdle, Task, Warped
-from ppl_mlp.models.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
-from ppl_mlp.models.likelihoods.links import log_range
+from ppl_mlp.density import MLPProgram
+from ppl_mlp.likelihoods import NOISE_HEAD, OUTPUT, Hurdle, Task, Warped
+from ppl_mlp.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
+from ppl_mlp.likelihoods.links import log_range
+from ppl_mlp.rows import Rows
 
 
-def covers(program: NetworkProgram, data: Rows) -> bool:
+def covers(program: MLPProgram, data: Rows) -> bool:
     """Say whether the functions know every part. Types must match: a subclass may differ."""
     each = [task.likelihood for task in program.network.resolved.tasks]
     known = LIKELIHOODS.rows if data.censored is None else CENSORABLE
@@ -69,7 +69,7 @@ class HandWrittenStep:
 
     log_likelihood, row_cost = staticmethod(log_likelihood), 0
 
-    def __init__(self, program: NetworkProgram, data: Rows) -> None:
+    def __init__(self, program: MLPProgram, data: Rows) -> None:
         self._network, likelihood = program.network.resolved, program.likelihood
         self._warp = likelihood.warp if type(likelihood) is Warped else None
         *names, weight = observed(data)

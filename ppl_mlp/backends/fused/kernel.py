@@ -26,8 +26,8 @@ from ppl_mlp.backends.native.arrays import Floats, Reals
 from ppl_mlp.backends.native.calls import Pinned, as_array, call_at
 from ppl_mlp.backends.native.jit import address_of, inline
 from ppl_mlp.backends.native.simd import TILE, load, store
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.density import NetworkProgram
+from ppl_mlp.density import MLPProgram
+from ppl_mlp.rows import Rows
 
 
 class Step(Protocol):
@@ -103,7 +103,7 @@ class FusedKernel:
     path, row_dtype = "fused", np.float32
     log_density = staticmethod(log_density)
 
-    def __init__(self, program: NetworkProgram, data: Rows, step: Step) -> None:
+    def __init__(self, program: MLPProgram, data: Rows, step: Step) -> None:
         self._columns, self._step = Columns(program, data.x, gather=True), step
         self._plan = plan = make_plan(program, self._columns, step.columns)
         self._step_contexts: list[Pinned] = []

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_mlp import likelihoods
 from ppl_mlp.backends.fused import gamma, links
 from ppl_mlp.backends.fused.links import target
 from ppl_mlp.backends.fused.plan import ABSENT, Scratch
@@ -29,7 +30,6 @@ from ppl_mlp.backends.native.elementary import (
 from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, load, store, total
 from ppl_mlp.backends.native.table import KernelTable
-from ppl_mlp.models import likelihoods
 
 LIKELIHOODS = KernelTable("likelihood")
 CENSORABLE = likelihoods.Gamma, likelihoods.Weibull

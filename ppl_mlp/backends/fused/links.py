@@ -20,7 +20,7 @@ from ppl_mlp.backends.native.elementary import (
 )
 from ppl_mlp.backends.native.jit import inline, kernel
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, load, store, total
-from ppl_mlp.models.likelihoods.hurdle import LARGEST_LOG_EVENTS
+from ppl_mlp.likelihoods.hurdle import LARGEST_LOG_EVENTS
 
 
 @inline

@@ -22,7 +22,7 @@ from ppl_mlp.backends.fused.plan import (
 from ppl_mlp.backends.fused.priors import PRIORS
 from ppl_mlp.backends.native.arrays import Floats, Table
 from ppl_mlp.backends.native.simd import PARTS, TILE
-from ppl_mlp.density import NetworkProgram, Program
+from ppl_mlp.density import MLPProgram, Program
 from ppl_mlp.models.layers import EMBEDDING, INPUT, WeightBlock
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import LearnedScales, scale_site
@@ -33,7 +33,7 @@ Places = dict[Any, int]
 """Maps each layer, and each kind of column, to its first unit in the kernel's stack."""
 
 
-def supports(program: Program) -> TypeGuard[NetworkProgram]:
+def supports(program: Program) -> TypeGuard[MLPProgram]:
     """Say whether the kernel knows the layers and priors, by exact type: a subclass may differ."""
     if type(program.model) is not MLP or program.network is None:
         return False
@@ -47,7 +47,7 @@ def supports(program: Program) -> TypeGuard[NetworkProgram]:
     )
 
 
-def make_plan(program: NetworkProgram, columns: Columns, observed: int = 0) -> Plan:
+def make_plan(program: MLPProgram, columns: Columns, observed: int = 0) -> Plan:
     """Plan a stack with room for the inputs' `columns`, and for so many `observed` ones."""
     layers, first = program.network.layers, dict(columns.first)
     top = packed = first["observed"] + observed
@@ -94,7 +94,7 @@ def make_plan(program: NetworkProgram, columns: Columns, observed: int = 0) -> P
     )
 
 
-def _signs(program: NetworkProgram) -> Floats:
+def _signs(program: MLPProgram) -> Floats:
     layers = program.network.layers
     signs = np.full(program.dim if layers.signs else 0, np.nan, np.float32)
     for block in (block for block in layers.blocks if block.name in layers.signs):
@@ -102,9 +102,7 @@ def _signs(program: NetworkProgram) -> Floats:
     return signs
 
 
-def _panels(
-    program: NetworkProgram, columns: Columns, first: Places, deltas: int
-) -> dict[str, Table]:
+def _panels(program: MLPProgram, columns: Columns, first: Places, deltas: int) -> dict[str, Table]:
     """Return the rows of PANEL that feed each layer."""
     rows: dict[str, list[tuple[int, ...]]] = {}
     for block in program.network.layers.blocks:
@@ -119,7 +117,7 @@ def _panels(
 
 
 def _backward(
-    program: NetworkProgram, block: WeightBlock, first: Places, deltas: int, column: int = 0
+    program: MLPProgram, block: WeightBlock, first: Places, deltas: int, column: int = 0
 ) -> tuple[int, ...]:
     """Return the PRODUCT that carries a layer's deltas back to its sources from `column` on."""
     offset = program.network.span(block).start + column
@@ -127,7 +125,7 @@ def _backward(
 
 
 def _passes(
-    program: NetworkProgram, panels: dict[str, Table], first: Places, deltas: int, *, seeded: bool
+    program: MLPProgram, panels: dict[str, Table], first: Places, deltas: int, *, seeded: bool
 ) -> tuple[Table, list[tuple[int, ...]]]:
     layers = program.network.layers
     rows = []
@@ -153,11 +151,11 @@ def _activation(name: str) -> tuple[int, int]:
     return OWN_PASS, ACTIVATIONS.rows[name].index
 
 
-def _start(program: NetworkProgram, site: str) -> int:
+def _start(program: MLPProgram, site: str) -> int:
     return program.sites[site].start if site in program.sites else ABSENT
 
 
-def _blocks(program: NetworkProgram, first: Places, deltas: int) -> tuple[Table, Table]:
+def _blocks(program: MLPProgram, first: Places, deltas: int) -> tuple[Table, Table]:
     rows: list[tuple[float, ...]] = []
     scale_of: list[int] = []
     for block in program.network.layers.blocks:
@@ -174,7 +172,7 @@ def _blocks(program: NetworkProgram, first: Places, deltas: int) -> tuple[Table,
     return np.array(rows, WEIGHT_BLOCK), np.array(scale_of, np.int64)
 
 
-def _priors(program: NetworkProgram) -> Table:
+def _priors(program: MLPProgram) -> Table:
     network, table = program.network.resolved, np.zeros(len(program.sites), PRIOR)
     priors: dict[str, Any] = {site: (p, None) for site, p in network.likelihood.priors().items()}
     for block in program.network.layers.blocks:

@@ -12,6 +12,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from ppl_mlp import likelihoods
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.warning import warn
 from ppl_mlp.backends.fused import amounts, counts
@@ -26,9 +27,8 @@ from ppl_mlp.backends.fused.scales import scale_weights
 from ppl_mlp.backends.native.arrays import Doubles, Floats, aligned_zeros
 from ppl_mlp.backends.native.jit import entry
 from ppl_mlp.backends.native.simd import TILE, load, store
-from ppl_mlp.density import NetworkProgram
-from ppl_mlp.models import likelihoods
-from ppl_mlp.models.likelihoods.warped import standard_nodes
+from ppl_mlp.density import MLPProgram
+from ppl_mlp.likelihoods.warped import standard_nodes
 
 _SMALLEST_TAIL = 1e-3
 """Farther out, a distribution function in single precision has too few digits."""
@@ -64,7 +64,7 @@ def _heads(
 class FusedPredictor:
     """Predicts in single precision. A row's result does not depend on the rows beside it."""
 
-    def __init__(self, program: NetworkProgram, positions: Tensor) -> None:
+    def __init__(self, program: MLPProgram, positions: Tensor) -> None:
         self._program, self._positions = program, positions.float().contiguous()
         self._columns = Columns(program, program.example, gather=False)
         self._plan = make_plan(program, self._columns)._replace(tiles=1)

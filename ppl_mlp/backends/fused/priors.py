@@ -16,7 +16,8 @@ from ppl_mlp.backends.native.jit import inline, kernel, vectorised
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, load, store, total
 from ppl_mlp.backends.native.table import KernelTable
 from ppl_mlp.backends.native.vectors import rescale
-from ppl_mlp.models import priors, scale_priors
+from ppl_mlp.likelihoods import scale_priors
+from ppl_mlp.models import priors
 from ppl_mlp.models.layers import WeightBlock
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)

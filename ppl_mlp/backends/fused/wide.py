@@ -16,8 +16,8 @@ from ppl_mlp.backends.fused.scales import add_gradients, scale_weights
 from ppl_mlp.backends.native.arrays import Floats
 from ppl_mlp.backends.native.jit import entry
 from ppl_mlp.backends.native.runner import Compiler
-from ppl_mlp.data.rows import Rows
-from ppl_mlp.density import NetworkProgram, Target
+from ppl_mlp.density import MLPProgram, Target
+from ppl_mlp.rows import Rows
 
 
 @entry
@@ -42,7 +42,7 @@ def add_prior(
 
 class WideTarget(Target):
     path = "fused"
-    program: NetworkProgram
+    program: MLPProgram
 
     def __init__(self, target: Target, compiler: Compiler) -> None:
         super().__init__(target.program, target.data, target.holdout, target.start)

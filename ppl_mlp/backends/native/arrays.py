@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp.backends.native.simd import TILE
-from ppl_mlp.data.rows import Rows
+from ppl_mlp.rows import Rows
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]

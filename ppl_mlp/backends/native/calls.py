@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from ppl_mlp.backends.native.arrays import Reals, Table
 from ppl_mlp.backends.native.jit import address_of, entry, inline
 from ppl_mlp.backends.native.simd import TILE
-from ppl_mlp.data.rows import Rows
+from ppl_mlp.rows import Rows
 
 
 class Kernel(Protocol):

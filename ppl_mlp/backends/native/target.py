@@ -14,10 +14,10 @@ from ppl_mlp.backends.native.arrays import Reals, aligned_zeros
 from ppl_mlp.backends.native.calls import Steps, evaluate, gather
 from ppl_mlp.backends.native.runner import KernelRunner
 from ppl_mlp.backends.native.simd import TILE
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
 from ppl_mlp.inference.noise import Normals
 from ppl_mlp.inference.optim.batches import Batches
+from ppl_mlp.rows import Rows
 
 _SHARD_TILES = 4096 // TILE
 """A gradient is split over rows in fixed shards, whatever the number of threads."""

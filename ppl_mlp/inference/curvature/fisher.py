@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density.program import Program
+from ppl_mlp.rows import Rows
 
 _SAMPLES = 256
 """The draws per row of a Monte Carlo estimate. A heuristic: for Gaussian scores, the relative error

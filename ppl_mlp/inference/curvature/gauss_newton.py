@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Program, Target
+from ppl_mlp.density.networks.weights import of_mlp
 from ppl_mlp.density.program import JacobianFactor, dense
-from ppl_mlp.density.weights import of_mlp
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.fisher import row_information
 from ppl_mlp.inference.curvature.precisions import (
@@ -29,6 +28,7 @@ from ppl_mlp.inference.curvature.precisions import (
     jacobians,
 )
 from ppl_mlp.inference.traits import Traits
+from ppl_mlp.rows import Rows
 
 Structure = Literal["full", "kronecker", "diagonal", "last_layer"]
 

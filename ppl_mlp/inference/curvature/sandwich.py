@@ -15,15 +15,15 @@ from torch.nn.functional import pad
 
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.warning import DataWarning, warn
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Program, Target
-from ppl_mlp.density.weights import MLPWeights
+from ppl_mlp.density.networks.weights import MLPWeights
 from ppl_mlp.inference.curvature.fisher import row_information, row_scores
 from ppl_mlp.inference.curvature.gauss_newton import Curvature, cholesky
 from ppl_mlp.inference.curvature.precisions import Dense
 from ppl_mlp.inference.results import Approximation, Draws, Linearized
+from ppl_mlp.likelihoods import NOISE_HEAD, role
 from ppl_mlp.models.layers import WeightBlock
-from ppl_mlp.models.likelihoods import NOISE_HEAD, role
+from ppl_mlp.rows import Rows
 
 _MOST_COORDINATES = 400
 """Each draw factorises a matrix of this side at most. It is a heuristic cap on time."""

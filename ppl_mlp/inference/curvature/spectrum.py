@@ -5,9 +5,9 @@ import scipy  # It imports each subpackage when that is first used.
 import torch
 from torch import Tensor
 
-from ppl_mlp.data.checks import Floats
 from ppl_mlp.density import Target
 from ppl_mlp.inference.optim.quasi_newton import one_blas_thread
+from ppl_mlp.rows.frames import Floats
 
 
 def largest_eigenvalue(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.batching import spaced
 from ppl_mlp.density import Target
-from ppl_mlp.models.observation import log_mixture
+from ppl_mlp.likelihoods.observation import log_mixture
 
 _ROWS, _DRAWS = 128, 512
 """The most rows and draws that `drift` reads. More would be more precise, and slower."""

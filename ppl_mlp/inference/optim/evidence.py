@@ -20,14 +20,14 @@ import torch
 from torch import Tensor
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp.density.weights import Weights
+from ppl_mlp.density.networks.weights import Weights
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature.determinant import Determinant, determinant
 from ppl_mlp.inference.optim.config import Optimizer, OptimizerConfig, OptimizeResult
 from ppl_mlp.inference.optim.scales import ScaleUpdate
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, RIGID, STIFF
 from ppl_mlp.inference.traits import Traits
-from ppl_mlp.models.likelihoods import NOISE_HEAD, role
+from ppl_mlp.likelihoods import NOISE_HEAD, role
 
 _STARTS = (LOOSE, CLOSE, STIFF, RIGID)
 """A search with fewer starts takes the first of these."""

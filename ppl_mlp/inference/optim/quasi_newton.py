@@ -10,9 +10,9 @@ import threadpoolctl
 import torch
 from torch import Tensor
 
-from ppl_mlp.data.checks import Floats
 from ppl_mlp.inference.optim.config import OptimizerConfig, one_at_a_time
 from ppl_mlp.inference.traits import lasso_rates
+from ppl_mlp.rows.frames import Floats
 
 Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
 """An objective maps a ``(dim,)`` position to its value and its gradient."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp.density import Target
-from ppl_mlp.density.weights import Weights
+from ppl_mlp.density.networks.weights import Weights
 from ppl_mlp.inference.curvature.determinant import Determinant
 from ppl_mlp.inference.optim.quasi_newton import Objective, maximize
 

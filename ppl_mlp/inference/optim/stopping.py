@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ppl_mlp.data.rows import Rows
 from ppl_mlp.density import Target
 from ppl_mlp.inference.optim.quasi_newton import maximize
-from ppl_mlp.models.observation import log_mixture
+from ppl_mlp.likelihoods.observation import log_mixture
+from ppl_mlp.rows import Rows
 
 
 def some_rows(target: Target, most: int) -> Rows:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ppl_mlp.density import Target, inner_loop
-from ppl_mlp.density.weights import MLPWeights
+from ppl_mlp.density.networks.weights import MLPWeights
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import ALL_ROWS, Batches
 from ppl_mlp.models.layers import WeightBlock, plain_product

@@ -1,1 +1,0 @@
-"""Judging a fit: diagnostics, scores and the export to ArviZ."""

@@ -1,1 +1,0 @@
-"""Reading tables, checking and encoding their columns, and splitting their rows."""

@@ -1,0 +1,1 @@
+"""The programs of a user's Pyro code, of which all that is known comes from running it."""

@@ -1,0 +1,1 @@
+"""How a user's columns, targets and row options become a model's numbers."""

@@ -1,0 +1,1 @@
+"""A fit in the forms that other libraries read: ArviZ and ONNX."""

@@ -1,0 +1,1 @@
+"""What a model's ``"auto"`` options become, from its training rows."""
