@@ -18,7 +18,7 @@ from ppl_mlp.backends.fused import handwritten
 from ppl_mlp.backends.fused.generated import GeneratedStep
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.simd import TILE, load, store
-from ppl_mlp.backends.selection import select_backend
+from ppl_mlp.backends.selection import _fused, select_backend
 from ppl_mlp.models.layers import ACTIVATIONS
 
 BRIEF = SVI(steps=2, warm_start=2, draws=4, kl_weight=1)
@@ -89,11 +89,16 @@ def random_problem(seed):
 
 
 def assert_matches_pyro(seed):
-    assert_target_matches(random_problem(seed), seed)
+    """The looser check that admits a kernel is slow, so it sees each likelihood only once."""
+    return assert_target_matches(random_problem(seed), seed, admitted=seed < 12)
 
 
-def assert_target_matches(target, seed):
-    fused = select_backend(target, required=True, progress=SILENT)
+def assert_target_matches(target, seed, admitted=True):
+    fused = (
+        select_backend(target, required=True, progress=SILENT)
+        if admitted
+        else _fused(target, SILENT)
+    )
     position = target.initial(3, seeded(seed)) + 0.3 * torch.randn(
         3, target.dim, generator=seeded()
     )

@@ -9,13 +9,11 @@ import torch
 from cases import (
     QUICK,
     ROUGH,
-    SILENT,
     linear,
     quiet_fit,
     regression_function,
     seeded,
     sine,
-    target_of,
 )
 from sklearn.datasets import load_digits
 from test_fused_kernel import assert_matches_pyro
@@ -23,7 +21,6 @@ from test_fused_kernel import assert_matches_pyro
 from ppl_mlp import MAP, MLP, SGHMC, SVI, Dropout, Laplace
 from ppl_mlp._internal import limits
 from ppl_mlp.backends.fused.wide import WideTarget
-from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.inference import results
 from ppl_mlp.priors import Normal
 
@@ -35,11 +32,7 @@ def all_wide(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_the_wide_gradient_matches_pyro(seed, all_wide):
-    assert (
-        type(select_backend(target_of(MLP((2,)), *sine(9)), required=True, progress=SILENT))
-        is WideTarget
-    )
-    assert_matches_pyro(seed)
+    assert type(assert_matches_pyro(seed)) is WideTarget
 
 
 @pytest.mark.parametrize(

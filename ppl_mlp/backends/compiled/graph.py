@@ -9,6 +9,8 @@ id, and an operation that mixes rows is seen at once.
 import math
 from collections import defaultdict
 from enum import IntFlag
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -101,7 +103,7 @@ class Graph:
 
     def stage(self, codes: Codes) -> int:
         """Return the union of the stages of the `codes`."""
-        return int(np.bitwise_or.reduce([self.stages[i] for i in ids_of(codes).flat] or [0]))
+        return reduce(or_, {self.stages[i] for i in ids_of(codes).ravel().tolist()}, 0)
 
     def constant(self, values: ArrayLike) -> Codes:
         values = np.asarray(values, np.float64) + 0.0  # This turns -0 into 0.

@@ -1,7 +1,9 @@
 """Turning a graph into a tape: a place in memory for each scalar, and instructions for nodes."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -117,13 +119,17 @@ def _cut(op: Op, out: Codes, inputs: list[Codes], single: bool = False) -> Itera
 
     One instruction covers a run of consecutive outputs whose inputs are evenly spaced.
     """
-    places = np.stack([out, *inputs, *[inputs[0]] * (3 - len(inputs))], axis=1)
-    steps, start = np.diff(places, axis=0, append=-1), 0
-    ends = np.flatnonzero(np.append((steps[1:] != steps[:-1]).any(1), True)) + 1
+    places = list(
+        zip(*(each.tolist() for each in (out, *inputs, *inputs[:1] * 2)[:4]), strict=True)
+    )
+    steps = [tuple(map(operator.sub, after, before)) for before, after in pairwise(places)]
+    start, steps = 0, [*steps, (0, 0, 0, 0)]
     while start < len(places):
-        count = ends[ends.searchsorted(start + 1)] + 1 - start if steps[start, 0] == 1 else 1
-        operands = np.column_stack([places[start, 1:], steps[start, 1:]]).ravel()
-        yield (op, single, count, places[start, 0], *operands)
+        step, count = steps[start], 1
+        while step[0] == 1 and steps[start + count - 1] == step:
+            count += 1
+        first, a, b, c = places[start]
+        yield op, single, count, first, a, step[1], b, step[2], c, step[3]
         start += count
 
 
