@@ -78,6 +78,8 @@ def second_cpu(monkeypatch):
     monkeypatch.setattr(
         placement, "find_device", lambda name: DEVICE if name == "cpu:1" else placement.CPU
     )
+    # Only the CPU's fits, which serve as the reference, would search for a mode to test rounding.
+    monkeypatch.setattr("ppl_mlp.fitting.running.lost_precision", lambda target: None)
     monkeypatch.setattr(BatchedGradient, "_record", lambda self, *_: self._eager)
 
 
@@ -157,7 +159,8 @@ class WithOrdinaryParameters(PyroModule):
 
 
 def test_a_module_with_ordinary_parameters_is_copied_to_the_device(graphs):
-    model, method, (x, y) = WithOrdinaryParameters(), HMC(**BRIEF, steps=2), sine(30)
+    model, (x, y) = WithOrdinaryParameters(), sine(30)
+    method = MAP(steps=3, optimizer="adam", starts=1, polish=False)
     with second_device():
         there = quiet_fit(model, x, y, method, device="cpu:1").predict(x)
     here = quiet_fit(model, x, y, method, gradient="pyro").predict(x)
