@@ -60,17 +60,18 @@ def test_lasso_has_the_same_exact_zeros(optimizer):
 
 
 def test_a_network_under_a_laplace_prior_is_sparse():
-    x, y = sine(150)
-    posterior = quiet_fit(MLP((20,), prior=priors.Laplace(1.0)), x, y, "map")
+    x, y = sine(400)
+    posterior = quiet_fit(MLP((40,), prior=priors.Laplace(1.0)), x, y, MAP(steps=500))
     assert (posterior.draws["output_weight"] == 0).mean() > 0.5
     assert np.std(posterior.predict(x).mean - np.sin(x[:, 0])) < 0.1
 
 
 @pytest.mark.parametrize("optimizer", [name for name in OPTIMIZERS if name != "auto"])
 def test_each_optimiser_trains_a_network(optimizer):
-    x, y = sine(150)
+    x, y = sine(400)
     model = MLP((8,), prior=priors.Normal(2.0), likelihood=Gaussian(0.2))
-    posterior = quiet_fit(model, x, y, MAP(optimizer=optimizer))
+    slower_decay = {"tau": 5000} if optimizer == "sgd" else {}
+    posterior = quiet_fit(model, x, y, MAP(optimizer=optimizer, **slower_decay))
     assert np.std(posterior.predict(x).mean - np.sin(x[:, 0])) < 0.1
     assert posterior.history["objective"].iloc[-1] > posterior.history["objective"].iloc[0]
 
