@@ -7,16 +7,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from cases import (
-    SILENT,
-    linear,
-    quiet_fit,
-    regression_function,
-    seeded,
-    sine,
-    target_of,
-    with_ones,
-)
+from cases import SILENT, linear, quiet_fit, regression_function, seeded, sine, target_of, with_ones
 from loop_cases import fused, momentum, state, target
 
 from ppl_mlp import (
