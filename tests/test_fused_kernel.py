@@ -160,8 +160,8 @@ def generated_problems(rows=300):
         "correlated": ("multivariate_gaussian", rng.normal(size=(rows, 3)), {}),
         "censored counts": ("negative_binomial", 1 + rng.poisson(4, rows), options),
         "censored hurdle": (
-            likelihoods.Hurdle("log_normal"),
-            amounts * (weights > 1),
+            likelihoods.Hurdle("poisson"),
+            np.ceil(amounts) * (weights > 1),
             {"censored": sides > 0},
         ),
         "warped tasks": ({0: "warped", 1: "laplace"}, np.column_stack([amounts, weights]), {}),

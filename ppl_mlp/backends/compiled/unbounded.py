@@ -68,11 +68,8 @@ def tanh(x: Tile) -> Tile:
 
 @inline
 def erfc(x: Tile) -> Tile:
-    """This uses a polynomial that was fitted to ``log(erfcx(x) / t)`` in ``t``, to 1e-7."""
-    t = 2.0 / (2.0 + absolute(x))
-    high = (((0.00816601034 * t + 0.130042902) * t - 0.735390839) * t + 1.38644894) * t - 1.06264747
-    middle = ((high * t + 0.246948155) * t - 0.177740296) * t + 0.095469744
-    tail = t * exp(((middle * t + 0.37419456) * t + 1.00002058) * t - 1.26551221 - x * x)
+    t, fitted = elementary.scaled_erfc(absolute(x))
+    tail = t * exp(fitted - x * x)
     return if_less(x, 0.0, 2.0 - tail, tail)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numba import types
 
 from ppl_mlp.backends.fused import links
-from ppl_mlp.backends.fused.likelihoods import CENSORABLE, LIKELIHOODS, TERM
+from ppl_mlp.backends.fused.likelihoods import LIKELIHOODS, TERM, takes_censoring
 from ppl_mlp.backends.fused.plan import ABSENT, Plan, Scratch, make_scratch
 from ppl_mlp.backends.native.arrays import Reals, Table, observed
 from ppl_mlp.backends.native.calls import call_at
@@ -28,10 +28,12 @@ from ppl_mlp.rows import Rows
 def covers(program: MLPProgram, data: Rows) -> bool:
     """Say whether the functions know every part. Types must match: a subclass may differ."""
     each = [task.likelihood for task in program.network.resolved.tasks]
-    known = LIKELIHOODS.rows if data.censored is None else CENSORABLE
     wrappers = (Hurdle, Warped) if len(each) == 1 else (Hurdle,)
     return observed(data).keys() <= {"y", "offset", "censored", "weight"} and all(
-        type(own.inner) in known and (own is own.inner or type(own) in wrappers) for own in each
+        type(own.inner) in LIKELIHOODS.rows
+        and (own is own.inner or type(own) in wrappers)
+        and (data.censored is None or takes_censoring(own.inner))
+        for own in each
     )
 
 
@@ -87,7 +89,7 @@ class HandWrittenStep:
         fields = observed(batch)
         if self._warp:
             fields["y"], log_slope = self._warp.forward(batch.y.double().reshape(-1))
-            fields["log_slope"] = log_slope * fields["weight"]
+            fields["log_slope"] = log_slope * batch.densities
         return [fields[name].numpy() for name in ("y", *self._names)]
 
     def context(self, plan: Plan) -> tuple[Table, int]:

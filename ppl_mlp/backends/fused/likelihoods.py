@@ -15,7 +15,7 @@ from ppl_mlp.backends.fused import gamma, links
 from ppl_mlp.backends.fused.links import target
 from ppl_mlp.backends.fused.plan import ABSENT, Scratch
 from ppl_mlp.backends.native import elementary
-from ppl_mlp.backends.native.arrays import Record, record
+from ppl_mlp.backends.native.arrays import Floats, Record, record
 from ppl_mlp.backends.native.elementary import (
     absolute,
     digamma,
@@ -32,7 +32,6 @@ from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, lo
 from ppl_mlp.backends.native.table import KernelTable
 
 LIKELIHOODS = KernelTable("likelihood")
-CENSORABLE = likelihoods.Gamma, likelihoods.Weibull
 
 # One target column, whose function is at `address`. `parameter` and `excess_df` are the places of
 # logarithms in the weights, and the other integers are places in the stack. `hurdle` is the head of
@@ -40,7 +39,8 @@ CENSORABLE = likelihoods.Gamma, likelihoods.Weibull
 # of their size. A log link is ``log_baseline + spread * head``, and is exact from `low` to `high`.
 TERM = record(
     "address target head noise_head parameter excess_df offset censored hurdle events",
-    "classes min_variance min_df bound log_ceiling is_gamma log_baseline spread log_rate low high",
+    "classes min_variance min_df bound log_ceiling is_gamma is_weibull "
+    "log_baseline spread log_rate low high",
 )
 
 _LARGEST_LOG = 60.0
@@ -93,12 +93,33 @@ def _categorical(term: Record, scratch: Scratch, starts: range, present: int, de
     return value
 
 
+def takes_censoring(own: Any) -> bool:
+    """Say whether the function of a listed likelihood takes censored rows."""
+    if type(own) in (likelihoods.Gaussian, likelihoods.Heteroscedastic):
+        return own.tails is None
+    return type(own) in (likelihoods.LogNormal, likelihoods.Gamma, likelihoods.Weibull)
+
+
 @inline
-def _gumbel(z: Tile, side: Tile) -> tuple[Tile, Tile]:
-    """Return minus the slope and minus the log density of a standard exponential's logarithm.
+def _sides(term: Record, stack: Floats, tile: int) -> Tile:
+    return fill(0.0) if term.censored == ABSENT else load(stack, tile + term.censored * TILE)
+
+
+@inline
+def _gaussian(term: Record, z: Tile, side: Tile) -> tuple[Tile, Tile]:
+    """Return minus the slope and minus the log density of a standard normal at `z`.
 
     Censored rows use the probability of the tail on their `side`.
     """
+    if term.censored == ABSENT:
+        return z, 0.5 * z * z
+    log_tail, hazard = elementary.log_normal_cdf(0.0 - side * z)
+    return if_equal(side, 0.0, z, side * hazard), if_equal(side, 0.0, 0.5 * z * z, 0.0 - log_tail)
+
+
+@inline
+def _gumbel(z: Tile, side: Tile) -> tuple[Tile, Tile]:
+    """Return what `_gaussian` does, for the logarithm of a standard exponential variable."""
     hazard, exact = exp(z), if_equal(side, 0.0, 1.0, 0.0)
     pull, misfit = hazard - exact, absolute(hazard - exact * z)  # Positive where `exp` clamps z.
     if total(if_less(side, 0.0, 1.0, 0.0)):
@@ -110,32 +131,36 @@ def _gumbel(z: Tile, side: Tile) -> tuple[Tile, Tile]:
 
 
 def _log_link(own: Any) -> dict[str, Any]:
-    return {"log_baseline": np.log(own.baseline or 1.0), "spread": getattr(own, "spread", 1) or 1}
+    return {
+        "log_baseline": np.log(own.baseline or 1.0),
+        "spread": getattr(own, "spread", None) or 1.0,
+        "is_gamma": type(own) is likelihoods.Gamma,
+        "is_weibull": type(own) is likelihoods.Weibull,
+    }
 
 
-@LIKELIHOODS.fuses(likelihoods.Gamma, constants=lambda own: _log_link(own) | {"is_gamma": True})
-@LIKELIHOODS.fuses(likelihoods.Weibull, constants=lambda own: _log_link(own) | {"is_gamma": False})
+@LIKELIHOODS.fuses(
+    likelihoods.LogNormal, likelihoods.Gamma, likelihoods.Weibull, constants=_log_link
+)
 def _positive(term: Record, scratch: Scratch, starts: range, present: int, deltas: int) -> float:
-    stack, spread, is_gamma = scratch.stack, term.spread, term.is_gamma
+    stack, spread, is_weibull, is_gamma = scratch.stack, term.spread, term.is_weibull, term.is_gamma
     noise = spread * math.exp(np.float64(scratch.weights[term.parameter]))
     shape, value, by_noise = 1 / noise**2, 0.0, 0.0
     # This is the log density of a log amount at its location, and its slope by the log noise.
-    height, rise = -math.log(noise), -1.0
+    height, rise = -math.log(noise if is_weibull else noise * math.sqrt(2 * math.pi)), -1.0
     if is_gamma:
         height = shape * (math.log(shape) - 1) - math.lgamma(shape)
         rise = -2 * shape * (math.log(shape) - digamma(shape))
     for tile in starts:
         head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         log_y = log(if_less(0.0, mask, y, 1.0))
-        side = fill(0.0)
-        if term.censored != ABSENT:
-            side = if_less(0.0, mask, load(stack, tile + term.censored * TILE), 0.0)
+        side = if_less(0.0, mask, _sides(term, stack, tile), 0.0)
         r = if_less(0.0, mask, log_y - term.log_baseline - spread * load(stack, head), 0.0)
         if is_gamma:
             pull, misfit, widening = gamma.misfit(r, side, shape, height, rise)
         else:
             z = r * (1 / noise)
-            pull, misfit = _gumbel(z, side)
+            pull, misfit = _gumbel(z, side) if is_weibull else _gaussian(term, z, side)
             pull, widening = pull * (1 / noise), pull * z
         if term.censored != ABSENT and (term.hurdle != ABSENT or term.events != ABSENT):
             misfit, share = links.add_zeros(term, stack, tile, deltas, side, mask, misfit)
@@ -215,17 +240,19 @@ def _location_scale(
             spread = elementary.log1p(z * z * (1 / df))
             pull, misfit = z * (df + 1) / (df + z * z), spread * (0.5 * (df + 1))
             by_df += mask * (pull * z * (0.5 / df) - 0.5 * spread)
+            pull, misfit, exact = mask * pull, mask * misfit, mask
         else:
-            pull, misfit = z, 0.5 * z * z
-        pull, misfit = mask * pull, mask * misfit
-        by_log_scale = (pull * z - mask) * free
+            side = _sides(term, stack, tile)
+            pull, misfit = _gaussian(term, z, side)
+            pull, misfit, exact = mask * pull, mask * misfit, if_equal(side, 0.0, mask, 0.0)
+        by_log_scale = (pull * z - exact) * free
         store(stack, head + deltas, pull * inverse_scale)
         if varying:
             store(stack, scale_head + deltas, by_log_scale * elementary.tanh_slope(bent))
-            misfit += mask * bent * bound
+            misfit += exact * bent * bound
         value -= total(misfit)
         by_noise += by_log_scale
-        rows += mask
+        rows += exact
     count = total(rows)
     scratch.gradients[term.parameter] += total(by_noise) * variance / (variance + min_variance)
     if not heavy:

@@ -123,6 +123,15 @@ def erf(x: Tile) -> Tile:
 
 
 @inline
+def scaled_erfc(x: Tile) -> tuple[Tile, Tile]:
+    """Return t and p such that ``erfc(x) = t * exp(p - x * x)`` for x from 0 up, to 1e-7."""
+    t = 2.0 / (2.0 + x)
+    high = (((0.00816601034 * t + 0.130042902) * t - 0.735390839) * t + 1.38644894) * t - 1.06264747
+    middle = ((high * t + 0.246948155) * t - 0.177740296) * t + 0.095469744
+    return t, ((middle * t + 0.37419456) * t + 1.00002058) * t - 1.26551221
+
+
+@inline
 def normal_cdf(x: Tile) -> Tile:
     return 0.5 + 0.5 * erf(x * 0.5**0.5)
 
@@ -130,6 +139,17 @@ def normal_cdf(x: Tile) -> Tile:
 @inline
 def normal_density(x: Tile) -> Tile:
     return if_less(10.0, absolute(x), 0.0, exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
+
+
+@inline
+def log_normal_cdf(x: Tile) -> tuple[Tile, Tile]:
+    """Return the normal's log CDF and its derivative, in which ``x * x / 2`` cancels."""
+    t, fitted = scaled_erfc(absolute(x) * 0.5**0.5)
+    scaled, half_square = fitted + log(0.5 * t), 0.5 * x * x
+    tail = scaled - half_square
+    upper = log(1.0 - exp(tail))
+    log_slope = if_less(x, 0.0, scaled, upper + half_square) * -1.0 - 0.5 * math.log(2 * math.pi)
+    return if_less(x, 0.0, tail, upper), exp(log_slope)
 
 
 @kernel
