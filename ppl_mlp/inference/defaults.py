@@ -298,7 +298,10 @@ def sghmc(method: SGHMC, traits: Traits) -> Options:
     found = _fill(method, reuse_noise=traits.wide)
     if traits.wide or not prefers_minibatches(traits):
         size = _batch_size(traits, 256)
+        found |= _fill(method, step_size=1.0)
         return found | _fill(method, steps=100, batch_size=size, friction=0.05, lookahead=0.0)
+    # Full steps widen the stiffest direction by up to a fifth, which shows where chains mix.
+    found |= _fill(method, step_size=1.0 if traits.depth else 0.5)
     # The noise of an epoch's batches cancels, if the epoch is short beside the momentum's memory.
     size = max(256, traits.rows // 48) if method.batch_size == "auto" else method.batch_size
     # A whole run of the default sampler takes this many epochs. A model without hidden layers

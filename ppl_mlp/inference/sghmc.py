@@ -55,7 +55,7 @@ class SGHMC(Sampler):
         batch_size: Rows in a minibatch, also of the warm start. None takes all. ``"auto"`` is 256,
             or a 48th of the table if that is more.
         step_size: The longest step, relative to the lesser of half the limit of stability, and
-            ``sqrt(friction)``.
+            ``sqrt(friction)``. ``"auto"`` is 1, or 0.5 on a large table without hidden layers.
         friction: The share of the momentum that each step replaces by noise. ``"auto"`` is 0.05,
             and at most 0.005 on a large table.
         lookahead: Each gradient is taken so many steps ahead, as in Nesterov's method. That damps
@@ -69,7 +69,7 @@ class SGHMC(Sampler):
     draws: Count = 100
     steps: Count | Auto = "auto"
     batch_size: Count | Auto | None = "auto"
-    step_size: Positive = 1.0
+    step_size: Positive | Auto = "auto"
     friction: Fraction | Auto = "auto"
     lookahead: NonNegative | Auto = "auto"
     reuse_noise: bool | Auto = "auto"
@@ -119,7 +119,7 @@ class SGHMC(Sampler):
 
     @property
     def remedies(self) -> Remedies:
-        return Remedies(f"step_size={self.step_size / 4:g}")
+        return Remedies(f"step_size={known(self.step_size) / 4:g}")
 
     @property
     def _noise_budget(self) -> float:
@@ -128,7 +128,7 @@ class SGHMC(Sampler):
 
     def _longest_steps(self, squared_gradient: Tensor) -> Tensor:
         """Return the largest step sizes at which the damping can offset this gradient noise."""
-        return self.step_size * (self._noise_budget / squared_gradient).sqrt()
+        return known(self.step_size) * (self._noise_budget / squared_gradient).sqrt()
 
     def _stride(
         self,
@@ -153,4 +153,4 @@ class SGHMC(Sampler):
             change = (change / largest).nan_to_num(0.0, 0.0, 0.0)
             reach = largest.rsqrt().clamp(max=1)
         limit = reach / (1 + 2 * known(self.lookahead)) ** 0.5
-        return self.step_size * limit.clamp(max=self._noise_budget**0.5) * scale
+        return known(self.step_size) * limit.clamp(max=self._noise_budget**0.5) * scale
