@@ -1,5 +1,6 @@
 """The command line, and the recipes that it reads."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -11,6 +12,8 @@ from cases import ROOT, sine
 from typer.testing import CliRunner
 
 from ppl_mlp.cli import app
+from ppl_mlp.cli.options import Fit
+from ppl_mlp.cli.tables import training_rows
 from ppl_mlp.cli.wording import as_flags
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.models.mlp import MODELS
@@ -177,3 +180,10 @@ def test_each_methods_recipe_states_its_defaults(name):
 @pytest.mark.parametrize("path", sorted((ROOT / "models").glob("*.toml")), ids=lambda p: p.stem)
 def test_model_recipes_resolve(path):
     assert "auto" not in repr(load_recipe(path, MODELS).resolve(*sine(60)))
+
+
+def test_a_row_options_position_counts_the_files_columns(tmp_path):
+    (path := tmp_path / "a.csv").write_text("time,dose,w,age\n" + "1,2,3,4\n5,6,7,8\n")
+    flags = {each.name: each.default.default for each in dataclasses.fields(Fit)}
+    _, _, rows = training_rows(Fit(**flags | {"file": path, "target": ["1"], "weights": "3"}))
+    assert rows["weights"] == "w"

@@ -6,15 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from cases import (
-    QUICK,
-    ROUGH,
-    linear,
-    quiet_fit,
-    regression_function,
-    seeded,
-    sine,
-)
+from cases import QUICK, ROUGH, linear, quiet_fit, regression_function, seeded, sine
 from sklearn.datasets import load_digits
 from test_fused_kernel import assert_matches_pyro
 

@@ -21,7 +21,6 @@ from ppl_mlp.inference.names import METHODS
 from ppl_mlp.io.writing import check_writable, replacing, write_csv
 from ppl_mlp.models.mlp import MLP, MODELS
 from ppl_mlp.posterior import Posterior, load
-from ppl_mlp.rows import FOR_SCORES
 from ppl_mlp.storage.recipes import load_recipe
 
 T = TypeVar("T")
@@ -33,7 +32,7 @@ _PRINTED_ROWS = 20
 def compare(given: Compare) -> Iterator[str]:
     methods = _labelled(given.method, _method, "method") if given.method else "auto"
     models = _labelled(given.model or ["mlp"], partial(_model, given=given), "model")
-    X, y, groups = training_rows(given, given.groups)
+    X, y, rows = training_rows(given)
     for name in ("report.html", "comparison.csv"):
         _check_output(given.out / name, given.file)
     warnings.simplefilter("ignore", FitWarning)
@@ -42,8 +41,7 @@ def compare(given: Compare) -> Iterator[str]:
         X,
         y,
         methods=methods,
-        groups=groups,
-        **_row_options(given, X),
+        **rows,
         check=given.check,
         baselines=given.baselines,
         folder=given.out / "fits",
@@ -65,12 +63,10 @@ def compare(given: Compare) -> Iterator[str]:
 
 def fit(given: Fit) -> Iterator[str]:
     model, method = _model(given.model, given), _method(given.method)
-    X, y, _ = training_rows(given)
+    X, y, rows = training_rows(given)
     _check_output(given.out, given.file, Path(given.model), Path(given.method))
     warnings.simplefilter("ignore", FitWarning)
-    posterior = fit_model(
-        model, X, y, method=method, seed=given.seed, device=given.device, **_row_options(given, X)
-    )
+    posterior = fit_model(model, X, y, method=method, seed=given.seed, device=given.device, **rows)
     posterior.save(given.out)
     yield f"{posterior.model}\n\n{as_flags(posterior.diagnose())}\n\nSaved the fit as {given.out}"
     if given.check:
@@ -153,12 +149,6 @@ def _answer(given: Explain, question: str, posterior: Posterior) -> pd.DataFrame
         find([str(name)], table.columns)[0], *pair, table, **options
     )
     return found.to_frame().T.rename_axis(question) if found.ndim == 1 else found
-
-
-def _row_options(given: Training, X: pd.DataFrame) -> dict:
-    names = {k: getattr(given, k) for k in FOR_SCORES}
-    found = {option: find([name], X.columns)[0] for option, name in names.items() if name}
-    return found | {"weight_type": given.weight_type}
 
 
 def _labelled(sources: Sequence[str], load: Callable[[str], T], option: str) -> dict[str, T]:

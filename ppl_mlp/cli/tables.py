@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -12,16 +13,15 @@ from ppl_mlp.encoding.columns import Categories
 from ppl_mlp.encoding.inputs import Encoding, Inputs
 from ppl_mlp.io.reading import read_table
 from ppl_mlp.io.values import ParseOptions
+from ppl_mlp.rows import OPTIONS
 from ppl_mlp.rows.frames import is_named
 
 _AS_GIVEN = ("separator", "decimal", "day_first", "sheet", "encoding")
 """These options go to `read_table` unchanged."""
 
 
-def training_rows(
-    given: Compare | Fit, groups: str | None = None
-) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series | None]:
-    """Return the inputs, the targets, and the column named by `groups`."""
+def training_rows(given: Compare | Fit) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, Any]]:
+    """Return the inputs, the targets, and the row options. Positions count the file's columns."""
     if given.file is None:
         from sklearn.datasets import load_diabetes  # It is slow to import.
 
@@ -37,9 +37,11 @@ def training_rows(
     targets, dropped = find(given.target, table.columns), find(given.drop, table.columns)
     for name in set(targets) & set(dropped):
         raise ValueError(f"{name!r} is given to both --target and --drop.")
-    grouping = find([groups], table.columns)[:1] if groups else []
-    X = table.drop(columns=targets + dropped + grouping)
-    return X, table[targets], table[grouping[0]] if grouping else None
+    named = {k: find([v], table.columns)[0] for k in OPTIONS if (v := getattr(given, k, None))}
+    rows: dict[str, Any] = {**named, "weight_type": given.weight_type}
+    if "groups" in named:
+        rows["groups"], dropped = table[named["groups"]], [*dropped, named["groups"]]
+    return table.drop(columns=targets + dropped), table[targets], rows
 
 
 def new_rows(given: Predict | Explain, encoding: Encoding, quiet: bool = False) -> pd.DataFrame:
