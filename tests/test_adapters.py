@@ -123,3 +123,29 @@ def test_row_options_are_keywords_of_fit_and_compare():
         assert OPTIONS.keys() <= inspect.signature(function).parameters.keys()
         with pytest.raises(TypeError, match="unexpected keyword argument 'weight'"):
             function(MLP(), X, Y, weight=Y)
+
+
+def test_a_start_carries_its_row_options_over():
+    table = pd.DataFrame({"a": X[:, 0], "years": 1.0 + np.arange(len(X)) % 3, "w": 2.0})
+    counts, model = np.abs(Y).round(), MLP((), likelihood="poisson")
+    named = {"exposure": "years", "weights": "w", "weight_type": "sampling"}
+    earlier = quiet_fit(model, table, counts, ROUGH["laplace"], **named)
+    resumed = prepare(model, table, counts, start=earlier)
+    assert resumed.encoding.rows == earlier._state.encoding.rows
+    torch.testing.assert_close(resumed.data.offset, earlier._state.data.offset)
+    earlier = quiet_fit(model, table, counts, ROUGH["map"], exposure=table["years"])
+    with pytest.raises(ValueError, match="took its exposure from an array"):
+        prepare(model, table, counts, start=earlier)
+
+
+def test_groups_by_name_are_those_of_the_column_which_stays_an_input():
+    table = pd.DataFrame({"a": X[:, 0], "town": np.resize(list("pqrs"), len(X))})
+    named, given = (prepare(MLP(()), table, Y, groups=each) for each in ("town", table["town"]))
+    assert named.account == given.account and "town" in named.encoding.inputs.used
+    assert torch.equal(named.data.group, given.data.group)
+
+
+def test_rows_that_are_all_censored_on_one_side_are_refused():
+    with pytest.raises(ValueError, match="Every row is censored on the same side"):
+        prepare(MLP(()), X, Y, censored=np.ones(len(Y)))
+    assert prepare(MLP(()), X, Y, censored=np.sign(Y)).data.censored.all()

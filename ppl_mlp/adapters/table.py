@@ -28,7 +28,7 @@ from ppl_mlp.inference.method import Method
 from ppl_mlp.io.values import ParseOptions
 from ppl_mlp.likelihoods import by_task
 from ppl_mlp.prediction.state import FitState
-from ppl_mlp.rows import FOR_SCORES, Rows
+from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats, scalar
 
 _FEWEST_KEPT = 0.6
@@ -141,6 +141,11 @@ class TableAdapter(Adapter):
         model, program, encoding, x, unscaled, wild, reasons, notes, hint = built
         data, weight = encoded(program, encoding, rows, x), encoding.rows.values(rows).weight
         _check_options(program, data, encoding.targets)
+        if data.censored is not None and data.censored.sum().abs() == data.rows:
+            raise ValueError(
+                "Every row is censored on the same side, so nothing bounds the targets from the "
+                "other. Check that `censored` is 0 where a target was observed."
+            )
         program.check(data)
         wild = wild.among_numbers(encoding.targets, rows.y, weight)
         extent = Extent.of(unscaled, encoding.inputs.indicators, wild.inputs, weight)
@@ -188,9 +193,9 @@ def held_out(problem: Problem, pair: Any, role: str) -> Rows:
         problem.encoding.inputs,
         problem.encoding.targets,
     )
-    named = {option: name for option, name in options.named.items() if option in FOR_SCORES}
+    named = options.named
     optional = {"weights"} - options.neutral.keys()
-    for option in (options.columns.keys() & FOR_SCORES) - named.keys() - optional:
+    for option in options.columns.keys() - named.keys() - optional:
         raise ValueError(
             f"The {role} rows need their own {option}. Make it a column of X, and name that."
         )

@@ -50,9 +50,27 @@ class RowEncoding:
                 f"Got weight_type={weight_type!r} without weights. Pass weights= too, or leave "
                 "weight_type out."
             )
-        present = (name for name in OPTIONS if given.get(name) is not None)
+        present = (name for name in FOR_SCORES if given.get(name) is not None)
         columns = {k: scalar(given[k]) if _is_name(given[k]) else None for k in present}
         return cls(columns, weight_type=weight_type)
+
+    def carried_over(self, table: pd.DataFrame, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Complete the options `given` for a fit that goes on from this one, on a new `table`.
+
+        A named column is read again. Only weights may be left out, since they change no model.
+        """
+        found = dict(given)
+        for option in self._lacking(given):
+            if option != "weights" or option in self.neutral or self.columns[option] in table:
+                found[option] = self._column_of(option, table)
+        return found
+
+    def _lacking(self, given: Mapping[str, Any]) -> list[str]:
+        """List the fit's options that are not `given`. Either shift may stand for a single one."""
+        has = {option for option, value in given.items() if value is not None}
+        if has & {*SHIFTS} and len(self.columns.keys() & SHIFTS) == 1:
+            has.update(SHIFTS)
+        return [option for option in self.columns if option not in has]
 
     def learned(self, rows: Rows, *, has_fixed_noise: bool) -> Self:
         """Learn from the training `rows` what their weights are divided by."""
@@ -137,19 +155,12 @@ class RowEncoding:
         One number is every row's value. The columns among `inputs` could not be meant by it.
         """
         found = {option: scalar(value) for option, value in given.items()}
-        # If the fit had one kind of shift, the other may take its place.
-        is_replaced = len(self.columns.keys() & SHIFTS) == 1 and any(
-            found.get(option) is not None for option in SHIFTS
-        )
         for option, value in found.items():
             if isinstance(value, int | float):
                 if _is_name(value) and value in table.columns and value not in inputs:
                     _warn_of_number(option, value)
                 found[option] = np.full(len(table), value)
-            elif (
-                value is None and option in self.columns and not (is_replaced and option in SHIFTS)
-            ):
-                found[option] = self._column_of(option, table)
+        found |= {k: self._column_of(k, table) for k in self._lacking(given) if k in given}
         return self._checked(self._with_options(Rows(table), found, parse_options))
 
     def for_predictions(self, given: Mapping[str, Any]) -> dict[str, Any]:

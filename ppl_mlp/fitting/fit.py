@@ -75,13 +75,13 @@ def fit(
         squash: First pull in inputs beyond 3 robust sds from their median, logarithmically.
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
             held-out rows. Other methods train on every row.
-        groups: A label for each row, or a column's name. Validation rows and `tune`'s folds keep
-            each group whole.
+        groups: A label for each row, or the name of a column, which stays an input. Validation
+            rows and `tune`'s folds keep each group whole.
         shuffle: With False, those rows follow the rows they validate, which keeps time order.
         tune: Chooses an `MLP`'s width or prior first, from the training rows alone.
         start: An earlier fit of this model to go on from, in its units. Pass the old rows as
             well as the new ones: it sets the starting point, not the prior. Stuck chains are
-            dropped.
+            dropped, and a column that it named as a row option is read again.
         until: Keeps a sampler going until its diagnostics reach a goal or time is up.
         device: ``"cuda"`` runs the method on a GPU. Its result comes back to the CPU.
         gradient: ``"auto"`` takes the fused kernel where it applies, and else compiles the model.

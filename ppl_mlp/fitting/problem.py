@@ -26,15 +26,18 @@ def prepare(
 ) -> Problem:
     """`options` are row options, and the fields of a `Preparation`."""
     given = {name: options.pop(name, None) for name in OPTIONS}
-    how, adapter = (
-        Preparation(RowEncoding.of(given, weight_type), **options),
-        adapter_for(model, data),
-    )
+    adapter = adapter_for(model, data)
+    if not isinstance(start, Posterior | None):
+        raise ValueError(f"Got start={start!r}; expected the Posterior of an earlier fit.")
+    if start is not None and (earlier := start._state.encoding).rows.columns:
+        has_weights = given["weights"] is not None
+        given = earlier.rows.carried_over(earlier.inputs.table(X), given)
+        if given["weights"] is not None and not has_weights:
+            weight_type = earlier.rows.weight_type
+    how = Preparation(RowEncoding.of(given, weight_type), **options)
     warn_if_reordered(X, y=y, **given)
     warn_if_pair_is_reordered(how.validation, "validation")
     rows = adapter.read(X, y, how.options, given)
     if start is None:
         return adapter.prepare(rows, how)
-    if not isinstance(start, Posterior):
-        raise ValueError(f"Got start={start!r}; expected the Posterior of an earlier fit.")
     return adapter.resume(start.model, start._state, rows, how)

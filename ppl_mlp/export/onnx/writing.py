@@ -92,7 +92,7 @@ def _exportable(state: FitState) -> MLPProgram:
         for kind in filter(is_users, map(type, (task.likelihood, task.likelihood.inner))):
             raise ValueError(
                 f"The likelihood {kind.__name__} is your own code, which may branch on a row's "
-                "values, so it cannot be exported. Use a built-in likelihood, or save and load."
+                "values, so it cannot be exported. Use a built-in likelihood."
             )
     if state.draws * program.dim > _MOST_WEIGHTS:
         raise ValueError(
