@@ -89,14 +89,14 @@ def test_a_thinned_fit_with_data_keeps_its_history_and_its_tempering(tmp_path):
     for whole in (posterior, load(tmp_path / "whole")):
         thin = whole.thinned(100)
         pd.testing.assert_frame_equal(thin.history, posterior.history)
-        assert thin.to_arviz().attrs["kl_weight"] == 0.5
+        assert thin.to_arviz().posterior.attrs["kl_weight"] == 0.5
         np.testing.assert_array_equal(thin.draws["mean"], posterior.draws["mean"][:, 1::2])
 
 
 @pytest.mark.parametrize("given", [{"model": mean_model, "data": DATA}, {"model": MLP((2,))}])
 def test_a_thinned_fit_lets_go_of_the_other_draws(given):
     rows = {} if "data" in given else {"X": X, "y": Y}
-    posterior = fit(**given, **rows, method=ROUGH["mclmc"], progress=False)
+    posterior = fit(**given, **rows, method=ROUGH["hmc"], progress=False)
     draws = weakref.ref(posterior._state.approximation.positions.untyped_storage())
     thin = posterior.thinned(50)
     del posterior
