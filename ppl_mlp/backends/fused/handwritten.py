@@ -4,7 +4,7 @@ Each is one that `fit` may choose by itself, and whose generated step slows such
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -77,13 +77,14 @@ class HandWrittenStep:
         *names, weight = observed(data)
         self._names = [*names[1:], *["log_slope"] * bool(self._warp), weight]
         self.columns = self._network.outputs + len(self._names)
-        self.constants: list[float] = []
+        constants: list[float] = []
+        self.constants: Sequence[float] = constants
         self._parameters = {name: site.start for name, site in program.sites.items()}
         for own, columns, prefix in self._network.tasks:
             for site, value in own.parameters().items():
                 if prefix + site not in program.sites:
-                    self._parameters[prefix + site] = program.dim + len(self.constants)
-                    self.constants.extend(np.log(np.broadcast_to(value, len(columns))))
+                    self._parameters[prefix + site] = program.dim + len(constants)
+                    constants.extend(np.log(np.broadcast_to(np.array(value), len(columns))))
 
     def pack(self, batch: Rows, call: Callable[..., object]) -> list[Reals]:
         fields = observed(batch)
