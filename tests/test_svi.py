@@ -1,6 +1,10 @@
 """Bayes by backprop: its objective, and that it does not collapse unnoticed."""
 
+from dataclasses import replace
+
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from cases import (
@@ -16,9 +20,11 @@ from cases import (
 )
 from sklearn.metrics import r2_score
 
-from ppl_mlp import MLP, SVI, UnreliableFitWarning
+from ppl_mlp import IVON, MLP, SVI, UnreliableFitWarning, fit
 from ppl_mlp.backends.selection import select_backend
-from ppl_mlp.inference.variational.elbo import elbo_and_gradient, local_elbo_and_gradient
+from ppl_mlp.inference.noise import draw_seeds
+from ppl_mlp.inference.optim.batches import ALL_ROWS
+from ppl_mlp.inference.variational.elbo import elbo_and_gradient, local_elbo_and_gradient, residual
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 
@@ -131,3 +137,40 @@ def test_pruning_removes_the_weights_of_least_signal():
     np.testing.assert_allclose(pruned.predict(X).mean, whole.predict(X).mean, atol=0.1)
     with pytest.raises(ValueError, match='method="svi"'):
         quiet_fit(MLP(()), X, y, "map").pruned(0.5)
+
+
+def test_the_residual_is_the_closed_form_slope_of_a_conjugate_elbo():
+    X, y = linear(30)
+    model = MLP((), prior=Normal(0.7, fan_in=False), likelihood=Gaussian(noise=0.5))
+    target = target_of(model, X, y, standardize=False)
+    mean, precision, _ = exact_linear_posterior(with_ones(X), y, 0.7, 0.5)
+    sd = 0.5 * np.diag(precision) ** -0.5
+    expected = np.mean((sd * (precision @ sd)) ** 2) + (1 - 0.5**2) ** 2
+    at = torch.tensor(mean + sd).float(), torch.tensor(sd).float()
+    found, error = residual(target, *at, 1.0, ALL_ROWS, draw_seeds(seeded(), 32, 16))
+    assert abs(found - expected) < 4 * error < 0.3 * expected
+
+
+def _groups(group, y):
+    mean = pyro.sample("mean", dist.Normal(0.0, 50.0))
+    spread = pyro.sample("spread", dist.HalfNormal(5.0))
+    with pyro.plate("groups", 30):
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(mean + spread * z[group], 1.0), obs=y)
+
+
+@pytest.mark.parametrize("method", [SVI(steps=400), IVON(steps=50)], ids=["svi", "ivon"])
+def test_a_run_that_has_not_converged_says_so_and_its_remedy_works(method):
+    rng, group = np.random.default_rng(0), np.arange(300) % 30
+    y = 20 + 0.85 * rng.normal(size=30)[group] + rng.normal(size=300)
+    data = {"group": torch.tensor(group), "y": torch.tensor(y).float()}
+
+    def faults(method):
+        records = fit(_groups, data=data, method=method, progress=False).diagnose().records
+        return [each for each in records if each.code == "not_converged"]
+
+    (finding,) = faults(method)
+    assert (finding.severity, finding.scope) == ("rough", "method")
+    assert not faults(replace(method, steps=finding.figures["more"]))
+    assert not faults(type(method)())

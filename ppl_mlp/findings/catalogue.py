@@ -108,6 +108,14 @@ _describe(
     "Pareto k of {k:.2f}, over {bound:.1f}. Use NUTS.",
 )
 
+# An optimiser of the ELBO.
+_describe(
+    "method",
+    "predictions",
+    not_converged="The fit has not converged: after {steps:,} steps the ELBO still has a slope of "
+    "{slope:.2f} nats for each sd, so its means and sds may be far off. Take steps={more}.",
+)
+
 # How the method was run, and what was done to its draws.
 _describe(
     "method",

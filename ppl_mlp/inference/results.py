@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ppl_mlp.findings import Finding
 from ppl_mlp.inference.curvature.precisions import Precision
 
 Kind = Literal["chains", "independent", "points", "prior"]
@@ -38,6 +39,8 @@ class Approximation(ABC):
     """Remarks on the method, to be shown with the fit."""
     problems: tuple[str, ...] = ()
     """Reasons not to trust this fit."""
+    findings: tuple[Finding, ...] = ()
+    """What a built-in method found wrong with its own run."""
     history: Tensor | None = None
     """The objective at each optimisation step."""
     validation_history: Tensor | None = None

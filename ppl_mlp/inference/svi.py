@@ -75,7 +75,8 @@ class SVI(MeanFieldMethod):
             return MeanFieldMethod._run(self, target, generator, progress)
         with target.validating(generator) as (training, validation):
             begun = self._begin(training, generator, progress)
-            return self._fit(training, *begun, generator, progress, validation)
+            found = self._fit(training, *begun, generator, progress, validation)
+            return found if self.early_stopping else self._checked(training, found, generator)
 
     def _estimator(self, target: Target, generator: torch.Generator) -> dict[str, Any]:
         """Return the option that gives `elbo_steps` another estimator, if one is needed."""

@@ -14,6 +14,7 @@ from torch.nn.functional import softplus
 
 from ppl_mlp.density import Target, inner_loop
 from ppl_mlp.density.networks.weights import MLPWeights
+from ppl_mlp.inference.noise import Normals
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import ALL_ROWS, Batches
 from ppl_mlp.models.layers import WeightBlock, plain_product
@@ -114,3 +115,24 @@ def elbo_steps(
         adam.update(state, gradient[None], rate, decays)
         values.append(value)
     return state, torch.stack(values)
+
+
+def residual(
+    target: Target, mean: Tensor, sd: Tensor, kl_weight: float, stream: Batches, seeds: Tensor
+) -> tuple[float, float]:
+    """Return how far a fit is from a stationary point of the ELBO, and the standard error of that.
+
+    There the expected gradient is 0, and the expected curvature is ``kl_weight / sd**2``. The
+    figure is the mean square of the ELBO's slopes in each coordinate's mean, counted in sds, and in
+    its log sd. Each row of `seeds` gives an independent estimate of those, and products of
+    different estimates leave their noise out.
+    """
+    slopes = []
+    for eps, rows in zip(Normals(seeds, target.dim, target.x), stream, strict=False):
+        eps = torch.cat([eps, -eps])
+        gradient = target.value_and_grad(mean.addcmul(sd, eps), rows=rows, weight=1 / kl_weight)[1]
+        scaled = (gradient * sd).nan_to_num(0.0, 0.0, 0.0)
+        slopes.append(torch.cat([scaled.mean(0), 1 + (scaled * eps).mean(0)]))
+    each = torch.stack(slopes).double()
+    products = (each * (each.sum(0) - each)).sum(1) / (len(each) - 1) / target.dim
+    return float(products.mean()), 2 * float(products.std()) / math.sqrt(len(each))

@@ -1,6 +1,7 @@
 """What the mean-field methods share: where they start, and whether they temper."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated
 
 import pydantic
@@ -10,15 +11,23 @@ from torch import Tensor
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, CountOrZero, Positive, known, settings
 from ppl_mlp.density import Target
-from ppl_mlp.inference.optim.batches import GradientMethod
+from ppl_mlp.findings import Finding
+from ppl_mlp.inference.noise import draw_seeds
+from ppl_mlp.inference.optim.batches import GradientMethod, IndependentBatches
 from ppl_mlp.inference.optim.starts import CLOSE, LOOSE, InitScales, warm_starts
 from ppl_mlp.inference.optim.stopping import held_out
 from ppl_mlp.inference.results import MeanField, scheme_for
+from ppl_mlp.inference.traits import Traits
+from ppl_mlp.inference.variational.elbo import residual
 
 _CLEAR_GAIN = 0.15
 """The gain, in nats per validation row, that a tempered fit must exceed, as it must its standard
 error. A heuristic that favours the untempered posterior.
 """
+_CONVERGED = 0.04
+"""The largest `residual` of a converged fit: a typical mean is a fifth of an sd from its best."""
+_PROBES = 32, 4
+"""The minibatches that estimate the residual, and the pairs of draws on each."""
 
 
 @settings
@@ -33,7 +42,26 @@ class MeanFieldMethod(GradientMethod):
     reuse_noise: bool | Auto = "auto"
 
     def _run(self, target: Target, generator: torch.Generator, progress: Progress) -> MeanField:
-        return self._fit(target, *self._begin(target, generator, progress), generator, progress)
+        found = self._fit(target, *self._begin(target, generator, progress), generator, progress)
+        return self._checked(target, found, generator)
+
+    def _checked(self, target: Target, found: MeanField, generator: torch.Generator) -> MeanField:
+        """Add a finding if the ELBO clearly still has a slope.
+
+        Its history cannot tell, since that flattens as the learning rate falls to zero. A wide
+        network is exempt: it is trained for a budget, and its sds are not expected to settle.
+        """
+        if Traits.of(target).wide:
+            return found
+        steps, size = self.budget(target.rows)
+        stream = IndependentBatches(target.rows, size, generator)
+        seeds = draw_seeds(generator, *_PROBES)
+        square, error = residual(target, found.mean, found.sd, found.kl_weight, stream, seeds)
+        if not square - 3 * error > _CONVERGED:
+            return found
+        more = max(4 * steps, 20_000)
+        finding = Finding.fault("not_converged", steps=steps, slope=square**0.5, more=more)
+        return replace(found, findings=(finding,))
 
     @abstractmethod
     def _fit(
