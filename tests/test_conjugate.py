@@ -97,7 +97,8 @@ CASES = {
         SWAG(sgd_steps=10_000, sgd_rate=SGD_RATE, sgd_batch_size=1, rank=200), "sgd", 0.25
     ),
     "ivon": Case(IVON(steps=20_000), "mean-field", 0.05),
-    "ensemble": Case(Ensemble(members=3, steps=1000), "mode", 1e-3),
+    "ensemble": Case(Ensemble(members=300), "exact", 0, monte_carlo=True),
+    "plain-ensemble": Case(Ensemble(members=3, steps=1000, randomized=False), "mode", 1e-3),
     "pyro-delta": Case(PyroSVI(AutoDelta, steps=250, draws=2), "mode", 0.01),
     "pyro-normal": Case(PyroSVI(AutoNormal, steps=2000), "mean-field", 0.1, monte_carlo=True),
     "pyro-full": Case(PyroSVI(AutoMultivariateNormal, steps=2000), "exact", 0.1, monte_carlo=True),

@@ -1,8 +1,8 @@
 """A program and its data, as a log density with a gradient."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -54,6 +54,24 @@ class Start(NamedTuple):
         return cls(positions, True, getattr(earlier, "sd", None), earlier.kl_weight)
 
 
+class Quadratic(NamedTuple):
+    """A Gaussian's log density up to a constant: ``slope @ d - d @ precision @ d / 2``.
+
+    ``d`` is the position less `centre`. The precision is symmetric and sparse, with its `entries`
+    at the ``(2, entries)`` indices `pairs`.
+    """
+
+    centre: Tensor
+    slope: Tensor
+    pairs: Tensor
+    entries: Tensor
+
+    def value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        offset, (rows, columns) = position - self.centre, self.pairs
+        pull = torch.zeros_like(offset).index_add_(1, rows, self.entries * offset[:, columns])
+        return ((self.slope - pull / 2) * offset).sum(1, dtype=torch.float64), self.slope - pull
+
+
 class Target:
     """Evaluates the unnormalised log posterior of unconstrained ``(chains, dim)`` positions.
 
@@ -68,11 +86,13 @@ class Target:
         start: Where `initial` begins, if not at random.
         gradient_evaluations: The count so far, summed over chains.
         temperature: The log likelihood is divided by this; see `tempered`.
+        prior: What stands in for the model's prior in every gradient, if anything does.
         notes: What the user should know of the model, or of the path that it takes.
         loops: Compiled stand-ins for `inner_loop` functions, by name.
     """
 
     path = "pyro"
+    prior: Quadratic | None = None
 
     def __init__(
         self,
@@ -86,7 +106,7 @@ class Target:
         self.gradient_evaluations, self.temperature = 0, 1.0
         self.notes: tuple[str, ...] = program.notes
         self.loops: Mapping[str, Callable[..., Any]] = {}
-        self._gradient = BatchedGradient(functools.partial(_log_density, program))
+        self._gradient = BatchedGradient(partial(_log_density, program))
 
     @property
     def dim(self) -> int:
@@ -156,19 +176,22 @@ class Target:
                 "minibatch would change it. Use batch_size=None, or compute that outside the model."
             )
         weight *= self.rows / batch.rows / self.temperature
-        return self._evaluate(position, batch, weight, prior_weight)
+        return self._under_prior(
+            partial(self._evaluate, position, batch, weight), position, prior_weight
+        )
 
     def prior_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log prior and its gradient. This counts as one gradient evaluation."""
         self.gradient_evaluations += len(position)
         batch = self.data if self.program.needs_all_rows else self.data.take(slice(1))
-        return self._evaluate(position, batch, 0.0, 1.0)
+        return self._under_prior(partial(self._evaluate, position, batch, 0.0), position, 1.0)
 
     def precise_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Evaluate one ``(dim,)`` position through Pyro, in the position's own precision."""
         self.gradient_evaluations += 1
         data, weight = self.data.to(position), 1 / self.temperature
-        value, gradient = Target._evaluate(self, position[None], data, weight, 1.0)
+        evaluate = partial(Target._evaluate, self, position[None], data, weight)
+        value, gradient = self._under_prior(evaluate, position[None], 1.0)
         return value[0], gradient[0]
 
     def one_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
@@ -218,9 +241,24 @@ class Target:
         yield training, validation
         self.gradient_evaluations += training.gradient_evaluations
 
+    def with_prior(self, prior: Quadratic, data: Rows) -> "Target":
+        """Return the same kind of target on other rows, and under another prior."""
+        other = self._on(data)
+        other.prior = prior
+        return other
+
     def _on(self, data: Rows) -> "Target":
         """Return the same kind of target on other rows."""
         return Target(self.program, data, Validation(shuffle=self.holdout.shuffle), self.start)
+
+    def _under_prior(
+        self, evaluate: Callable[[float], tuple[Tensor, Tensor]], position: Tensor, weight: float
+    ) -> tuple[Tensor, Tensor]:
+        """Call `evaluate` with the prior's `weight`, or else with 0, and add `prior` instead."""
+        if self.prior is None:
+            return evaluate(weight)
+        (value, gradient), (log_prior, slope) = evaluate(0.0), self.prior.value_and_grad(position)
+        return value + weight * log_prior, gradient + weight * slope
 
     def _evaluate(
         self, position: Tensor, batch: Rows, weight: float, prior_weight: float
@@ -258,7 +296,7 @@ def inner_loop(
     seeds. The loop itself runs if the call has keyword options, or the twin returns NotImplemented.
     """
 
-    @functools.wraps(function)
+    @wraps(function)
     def dispatch(target: Target, /, *args: P.args, **options: P.kwargs) -> R:
         twin = None if options else target.loops.get(function.__name__)
         found = twin(target, *args) if twin else NotImplemented

@@ -10,11 +10,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from ppl_mlp._internal.settings import known
 from ppl_mlp.inference.results import can_hold
 from ppl_mlp.inference.traits import Traits
 
 if TYPE_CHECKING:
-    from ppl_mlp import IVON, MCLMC, SGHMC, SMC, SVI, SWAG, Dropout, Laplace
+    from ppl_mlp import IVON, MCLMC, SGHMC, SMC, SVI, SWAG, Dropout, Ensemble, Laplace
     from ppl_mlp.inference.curvature.gauss_newton import Structure
     from ppl_mlp.inference.map import ModeSearch, PointEstimate
     from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
@@ -191,6 +192,20 @@ def point_estimate(method: PointEstimate, traits: Traits, modes: int) -> Options
     if method.optimizer == "auto" and traits.has_lasso:
         found |= {"optimizer": "lbfgs", "learning_rate": None, "batch_size": None}
     return found
+
+
+def ensemble(method: Ensemble, traits: Traits) -> Options:
+    # An sd of 32 members has a standard error of an eighth, and one of 10 of a quarter.
+    is_cheap = not (traits.costly or _takes_minibatches(traits) or _shares_weights(traits))
+    is_randomized = method.randomized and not method.early_stopping
+    # L-BFGS settles the best-determined directions first, and more rows determine more of them.
+    steps = min(max(60, traits.rows // 4), polishing_steps(traits)) if traits.depth else 1000
+    own = _fill(method, members=32 if is_randomized and is_cheap else 10, member_steps=steps)
+    if is_randomized and traits.depth and traits.learns_prior and traits.rows < 500:
+        # Here further rounds would take longer than all the members, and barely change them.
+        own |= _fill(method, rounds=min(4, _evidence_search(traits)[1]))
+    modes = 1 if is_randomized else known(method.replaced(own).members)
+    return point_estimate(method, traits, modes) | own
 
 
 def laplace(method: Laplace, traits: Traits) -> Options:

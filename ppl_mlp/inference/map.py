@@ -37,7 +37,7 @@ _OPTIMIZERS: dict[str, tuple[Optimizer, tuple[str, ...]]] = {
 }
 _FINAL_STEPS = 1000
 """The most iterations of SciPy's L-BFGS after Adam. A heuristic that bounds the run time."""
-_LARGEST_TO_POLISH = 200
+LARGEST_TO_POLISH = 200
 """The most weights refined in double precision. A heuristic: a Newton step's cost is cubic."""
 
 
@@ -135,7 +135,7 @@ def _polish(config: OptimizerConfig, positions: Tensor) -> Tensor:
         positions, steps = positions.to(target.x), defaults.polishing_steps(Traits.of(target))
         return lbfgs_steps(target, positions, config.mask(positions), steps)
     positions = lbfgs(replace(config, steps=_FINAL_STEPS), positions).positions
-    if len(config.moving) > _LARGEST_TO_POLISH:
+    if len(config.moving) > LARGEST_TO_POLISH:
         return positions
     if has_lasso:
         return precise_lbfgs(replace(config, steps=100), positions).positions

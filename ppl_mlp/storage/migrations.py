@@ -137,10 +137,22 @@ def _finding(code: str, severity: str, **figures: Any) -> Tree:
     return {"$": "finding", "code": code, "severity": severity, "figures": figures}
 
 
+def _keep_ensembles_plain(tree: Tree, arrays: Arrays) -> None:
+    """Up to version 3, an ensemble's members were never randomised."""
+    for method in (tree.get(key) for key in ("method", "resolved_method")):
+        if isinstance(method, dict) and method["name"] == "ensemble":
+            method["randomized"] = False
+
+
 MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
     1: (_name_the_scheme_of_draws,),
     2: (_add_later_keys,),
-    3: (_name_the_kind_of_model, _flatten_a_diagonal_precision, _turn_prose_into_findings),
+    3: (
+        _name_the_kind_of_model,
+        _flatten_a_diagonal_precision,
+        _turn_prose_into_findings,
+        _keep_ensembles_plain,
+    ),
 }
 """Each older version lists the steps that turn its tree into the next version's, in place."""
 

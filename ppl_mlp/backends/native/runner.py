@@ -15,6 +15,7 @@ from numba.core import event
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp.backends.native.arrays import Reals
 from ppl_mlp.backends.native.calls import BoundDensity, Kernel, Pinned, compile_density
+from ppl_mlp.backends.native.quadratic import compile_quadratic
 
 _WORTH_A_THREAD = 2e6
 """The least work, in rows times weights, that repays waking a thread: about 0.1 ms."""
@@ -54,14 +55,20 @@ class KernelRunner(Compiler):
         self.kernel, self._dtype = kernel, torch.empty(0, dtype=dtype).numpy().dtype
         self._helpers = torch.get_num_threads() - 1
         self._pool = ThreadPoolExecutor(max(1, self._helpers))
-        self._local = threading.local()
+        self._local, self._quadratic = threading.local(), 0
 
     def run(
-        self, function: Any, tasks: Sequence[tuple[Any, ...]], work: float, weight: float = 1.0
+        self,
+        function: Any,
+        tasks: Sequence[tuple[Any, ...]],
+        work: float,
+        weight: float = 1.0,
+        prior: Sequence[Reals] = (),
     ) -> list[Any]:
         """Call ``function(density, *arguments)`` for each task ``(data, *arguments)``.
 
         `work` estimates the rows times weights of all the tasks, and `weight` is the density's.
+        The arrays of a `Quadratic`, if given as `prior`, replace the kernel's own prior.
         """
         if function not in self._ready:
             self._compile(function, (self._bound(tasks[0][0], weight), *tasks[0][1:]))
@@ -70,7 +77,12 @@ class KernelRunner(Compiler):
 
         def drain() -> None:
             for index, (data, *arguments) in queue:
-                results[index] = function(self._bound(data, weight), *arguments)
+                density = self._bound(data, weight)
+                if prior:
+                    pinned = Pinned((density.function, density.context, *prior))
+                    address = self._quadratic_address(pinned)
+                    density = density._replace(function=address, context=pinned.address)
+                results[index] = function(density, *arguments)
 
         helpers = min(self._helpers, len(tasks) - 1) if work > _WORTH_A_THREAD else 0
         helping = [self._pool.submit(drain) for _ in range(helpers)]
@@ -84,6 +96,12 @@ class KernelRunner(Compiler):
         with self._compiling():
             self._local.pinned = Pinned(self.kernel.context())
             return compile_density(self.kernel, self._local.pinned.context, self._dtype)
+
+    def _quadratic_address(self, pinned: Pinned) -> int:
+        if not self._quadratic:
+            with self._compiling():
+                self._quadratic = compile_quadratic(pinned.context)
+        return self._quadratic
 
     def _bound(self, data: Reals, weight: float) -> BoundDensity:
         address = self._address

@@ -72,6 +72,9 @@ class NativeTarget(Target):
         value = np.array(values).reshape(len(positions), -1).sum(1)
         return torch.from_numpy(value), torch.from_numpy(gradients.sum(1)).to(position.dtype)
 
+    def _loop(self, function: Any, tasks: list[Any], work: float, weight: float) -> None:
+        self._runner.run(function, tasks, work, weight, [*map(_array, self.prior or ())])
+
     def _work(self, batch: Rows) -> int:
         return batch.rows * self._runner.kernel.row_cost + _FIXED_WORK
 
@@ -85,7 +88,7 @@ class NativeTarget(Target):
         common = [_array(value) if isinstance(value, Tensor) else value for value in shared]
         tasks = [(self._data, *rows, *common) for rows in zip(*map(_array, own), strict=True)]
         work = len(tasks) * gradients * self._work(self.data)
-        self._runner.run(function, tasks, work, 1 / self.temperature)
+        self._loop(function, tasks, work, 1 / self.temperature)
 
     def compiles(self, stream: Batches, noise: object = None) -> bool:
         """Say whether a compiled loop should take these minibatches and this noise."""
@@ -107,7 +110,7 @@ class NativeTarget(Target):
         weight = self.rows / size / self.temperature
         for data, part in self._minibatches(stream, steps):
             tasks = [(data, part, *arrays, *common) for arrays in chains]
-            self._runner.run(function, tasks, work * (part.stop - part.start), weight)
+            self._loop(function, tasks, work * (part.stop - part.start), weight)
 
     def _minibatches(self, stream: Batches, steps: int) -> Iterator[tuple[Reals, Steps]]:
         """Yield the first minibatch of each stretch of steps. The rest follow it in memory."""
