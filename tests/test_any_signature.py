@@ -21,6 +21,7 @@ from ppl_mlp import (
     SGHMC,
     SMC,
     SVI,
+    Ensemble,
     FitWarning,
     Laplace,
     PyroSVI,
@@ -113,7 +114,7 @@ def test_each_method_finds_the_posterior(method):
         assert found.log_evidence == pytest.approx(evidence, abs=0.15)
 
 
-@pytest.mark.parametrize("method", ["map", "ensemble", "ivon", "swag"])
+@pytest.mark.parametrize("method", ["map", Ensemble(members=200), "ivon", "swag"])
 def test_the_other_methods_find_its_centre(method):
     found = quiet(line, LINE, method).draws["w"].mean((0, 1))
     np.testing.assert_array_less(np.abs(found - MEAN) / SD, 0.3)

@@ -74,7 +74,7 @@ def answers():
     ("method", "answer", "allowance"),
     [
         ("map", "mode", 0.02),
-        (Ensemble(members=2), "mode", 0.02),
+        (Ensemble(members=2, randomized=False), "mode", 0.02),
         ("laplace", "curvature", 0.02),
         ("svi", "mean-field", 0.05),
         (HMC(steps=6, warmup=200), "exact", 0),

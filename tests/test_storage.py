@@ -75,7 +75,8 @@ def test_version_1_files_still_predict_what_they_did(name):
     found = posterior.predict(X[:3]).to_frame()[expected.columns]
     pd.testing.assert_frame_equal(found, expected, atol=1e-4)
     assert posterior.diagnose().verdict in repr(posterior)
-    assert name == "function" or posterior.method == FITS[name][2]
+    method = FITS[name][2].replaced({"randomized": False}) if name == "points" else FITS[name][2]
+    assert name == "function" or posterior.method == method
 
 
 @pytest.mark.parametrize("name", make_more.NAMES)
@@ -113,7 +114,9 @@ def test_version_3_files_open_whole_and_predict_what_they_did(name, tmp_path):
             assert found[key] == expected, key
     assert all(finding[:40] in repr(posterior.diagnose()) for finding in found["findings"])
     assert type(posterior.resolved_method) is type(posterior.method)
-    assert name not in make_v3.TABLES or posterior.method == make_v3.TABLES[name][3]
+    if name in make_v3.TABLES:  # SGHMC's step size was then 1 by default.
+        then = {"step_size": 1.0} if name == "minibatches" else {}
+        assert posterior.method == make_v3.TABLES[name][3].replaced(then)
 
 
 @pytest.mark.parametrize("kind", records.RECORDS)

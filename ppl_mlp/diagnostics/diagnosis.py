@@ -87,6 +87,7 @@ class Diagnosis:
         tempering = {"KL weight": approximation.kl_weight, "temperature": approximation.temperature}
         records = (
             *(Finding.fault("verbatim", grave=True, text=each) for each in approximation.problems),
+            *approximation.findings,
             *found,
             *(Finding.note("verbatim", text=each) for each in approximation.notes),
             *(Finding.note("tempered", option=k, value=v) for k, v in tempering.items() if v != 1),

@@ -137,6 +137,10 @@ def _finding(code: str, severity: str, **figures: Any) -> Tree:
     return {"$": "finding", "code": code, "severity": severity, "figures": figures}
 
 
+def _add_the_methods_findings(tree: Tree, arrays: Arrays) -> None:
+    tree["approximation"]["findings"] = []
+
+
 def _keep_ensembles_plain(tree: Tree, arrays: Arrays) -> None:
     """Up to version 3, an ensemble's members were never randomised."""
     for method in (tree.get(key) for key in ("method", "resolved_method")):
@@ -152,6 +156,7 @@ MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
         _flatten_a_diagonal_precision,
         _turn_prose_into_findings,
         _keep_ensembles_plain,
+        _add_the_methods_findings,
     ),
 }
 """Each older version lists the steps that turn its tree into the next version's, in place."""

@@ -31,7 +31,9 @@ class Record(NamedTuple):
         return {key: attribute or key for key, _, attribute in pairs}
 
 
-_FOUND = "kind scales kl_weight temperature notes problems history validation_history chosen"
+_FOUND = (
+    "kind scales kl_weight temperature notes problems findings history validation_history chosen"
+)
 _SEEDED = f"{_FOUND} scheme mean draws seed"
 _MIXING = "r_hat r_hat_worst ess ess_worst table divergences depth_saturation goal_reached"
 _CATEGORIES, _NUMBERS = "levels shares flagged fresh folding", "columns loc scale"
