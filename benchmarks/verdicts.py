@@ -10,7 +10,7 @@ import pyro
 import pyro.distributions as dist
 import scipy.stats
 import torch
-from harness import main, mean_and_error, publish, stored
+from harness import main, publish, stored
 from known_truths import Problem, coverage, gapped_problem, hard_problem, problem
 from sklearn.preprocessing import SplineTransformer
 
@@ -22,9 +22,7 @@ from ppl_mlp.inference import Draws
 warnings.simplefilter("ignore", DataWarning)
 
 WARNED = ("rough", "unreliable")
-CHECKED_METHODS = ("mclmc", "laplace", "svi", "ensemble", "dropout", "sghmc")
-SLOW_METHODS = ("ensemble", "dropout")
-MOST_ROWS, CHECKED_PROBLEMS, CHECKED_IF_SLOW = 200, 24, 6
+MOST_ROWS = 200
 SETS = {
     "Fresh: general": (problem, range(280, 400)),
     "Fresh: hard": (hard_problem, range(1000, 1140)),
@@ -146,31 +144,6 @@ def missed_modes() -> None:
     publish("verdicts-modes", pd.DataFrame(cells, [f"Seed {seed}" for seed in range(3)]).T)
 
 
-def _checked(case: Problem, index: int) -> dict[str, Any]:
-    methods = [m for m in CHECKED_METHODS if index < CHECKED_IF_SLOW or m not in SLOW_METHODS]
-    fits, found = {method: _fit(MLP(), case.X, case.y, method) for method in methods}, {}
-    for method, posterior in fits.items():
-        check = posterior.check(trials=1, truth=fits["mclmc"], seed=index)
-        found[method] = {"real": coverage(posterior, case), "check": check.coverage}
-    return found
-
-
-def known_truth_check() -> None:
-    """Check every method on the first of the fresh problems."""
-    cases = list(_cases("Fresh: general").items())[:CHECKED_PROBLEMS]
-    runs = pd.concat(
-        pd.DataFrame(stored(f"verdicts/check/{key}", _checked, case, index)).T
-        for index, (key, case) in enumerate(cases)
-    )
-    table = runs.groupby(level=0, sort=False).mean().map("{:.0%}".format)
-    gaps = (100 * (runs["check"] - runs["real"])).groupby(level=0, sort=False)
-    table["gap"] = gaps.agg(mean_and_error, digits=0)
-    table.loc["Rank correlation"] = ["", f"{scipy.stats.spearmanr(runs).statistic:.2f}", ""]
-    publish(
-        "verdicts-check", table.set_axis(["Real coverage", "By check()", "Points over"], axis=1)
-    )
-
-
 def _with_splines(case: Problem) -> Problem:
     splines = SplineTransformer(20).fit(case.X[:, :1])
     X, X_test = (np.hstack([x, splines.transform(x[:, :1])]) for x in (case.X, case.X_test))
@@ -264,4 +237,4 @@ def seed_effect() -> None:
 
 
 if __name__ == "__main__":
-    main(warnings_given, high_r_hat, seed_effect, missed_modes, known_truth_check, remedies)
+    main(warnings_given, high_r_hat, seed_effect, missed_modes, remedies)

@@ -14,7 +14,6 @@ import torch
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.diagnostics.discrepancy import can_perturb, perturbed
 from ppl_mlp.findings import Verdict
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.scores import LEVEL, standard_error
@@ -69,8 +68,9 @@ class Check:
             f"truth at {self.coverage:.0%} of rows (by trial: {each})."
         )
         limits = (
-            "It says nothing of rows away from the training rows, and passes bands that are too "
-            "wide. It takes the likelihood as right, which the diagnosis's predictive checks test."
+            "The truths are the model's own draws, so this tests the method, and says nothing of "
+            "whether the model suits the rows. It cannot see a mode that the sampler missed, bands "
+            "that are too wide, or faults away from the training rows."
         )
         return " ".join([found, _MEANINGS[self.verdict], *self._remarks, limits])
 
@@ -84,15 +84,6 @@ _MEANINGS: dict[Verdict, str] = {
     "rough": "They are somewhat too narrow.",
     "unreliable": "Do not trust this fit's bands.",
 }
-PERTURBED = (
-    "Each true function is a posterior draw plus random steps, as large as the rows cannot rule "
-    "out. The check cannot see how rough the real function is: a smooth one is held more often, "
-    "and one that the noise hides less often."
-)
-OWN_DRAWS = (
-    "The true functions are posterior draws, so the check cannot see a function that the model "
-    "cannot express, or a mode that the fit missed."
-)
 
 
 def verdict_of(coverage: float, error: float) -> Verdict:
@@ -104,23 +95,17 @@ def verdict_of(coverage: float, error: float) -> Verdict:
 
 
 def draw_truths(source: FitState, batch: Rows, trials: int, seed: int) -> list[Truth]:
-    """Take draws of `source`, spread over its chains, as true functions of the rows in `batch`.
-
-    A network's draws are moved outside the model. A parametric model's are used as they are.
-    """
+    """Take draws of `source`, spread over its chains, as true functions of the `batch`."""
     encoding, truths = source.encoding.targets, []
     with isolated(seed), unvalidated():
         rows = torch.randperm(batch.rows)[:_MOST_ROWS]
         for draw in ((torch.arange(trials) + torch.rand(trials)) * source.draws / trials).long():
             draws = draw.clamp(max=source.draws - 1)[None]
-            state = source
-            if can_perturb(source):
-                state, draws = perturbed(source, draws), torch.tensor([0])
             parts = map(batch.take, chunks(batch.rows, source.program.width))
-            simulated = torch.cat([state.components(p, draws).sample() for p in parts], dim=1)
+            simulated = torch.cat([source.components(p, draws).sample() for p in parts], dim=1)
             values = encoding.decode(simulated.numpy())
             frame = {k: v[0] for k, v in values.items()} if isinstance(values, dict) else values[0]
-            function = _functions(state, batch.take(rows), draws)[0]
+            function = _functions(source, batch.take(rows), draws)[0]
             truths.append(Truth(pd.DataFrame(frame), rows, function))
     return truths
 

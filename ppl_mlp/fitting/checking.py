@@ -9,15 +9,7 @@ import torch
 
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.diagnostics.discrepancy import can_perturb
-from ppl_mlp.diagnostics.known_truth import (
-    OWN_DRAWS,
-    PERTURBED,
-    Check,
-    Truth,
-    coverage_of,
-    draw_truths,
-)
+from ppl_mlp.diagnostics.known_truth import Check, Truth, coverage_of, draw_truths
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import default_sampler
 from ppl_mlp.posterior import Posterior
@@ -47,8 +39,7 @@ class Checker:
         remarks = []
         if Check._of(coverages).verdict in ("rough", "unreliable"):
             remarks.append(_remedy(posterior._of_table))
-        remarks.append(PERTURBED if can_perturb(source) else OWN_DRAWS)
-        if truth is not None and truth.diagnose().verdict in ("rough", "unreliable"):
+        if truth is not None and any(each.scope == "method" for each in truth.diagnose().faults):
             remarks.append(
                 f"The fit that gave the true functions is itself {truth.diagnose().verdict}, and "
                 "passing this check does not answer its diagnosis."
