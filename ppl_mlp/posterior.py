@@ -249,8 +249,8 @@ class Posterior:
 
         Each trial takes one draw of `truth` as the true function, simulates targets from it at
         the training inputs, fits them by the same method, and counts the rows at which the 90%
-        band of the function holds the truth. So it costs `trials` fits, and one for `truth`. A
-        network's draw gets random steps too, as large as the rows cannot rule out.
+        band of the function holds the truth. So it costs `trials` fits, and one for `truth`. Exact
+        inference scores 90% on average, whether or not the model suits the rows.
 
         Args:
             trials: The number of true functions.

@@ -11,9 +11,8 @@ import pytest
 import torch
 from cases import QUICK, linear, quiet_fit, sine
 
-from ppl_mlp import MCLMC, MLP, NUTS, DataWarning, Laplace, load
+from ppl_mlp import MCLMC, MLP, NUTS, DataWarning, Laplace, PriorPredictive, load
 from ppl_mlp.diagnostics.diagnosis import diagnose
-from ppl_mlp.diagnostics.discrepancy import perturbed
 from ppl_mlp.diagnostics.mixing import SeedEffect, check_divergences, check_modes, check_stuck
 from ppl_mlp.diagnostics.probes import AT_DATA, AWAY, NOISE, Probes, probe
 from ppl_mlp.diagnostics.residuals import residual_structure
@@ -279,26 +278,8 @@ def test_the_check_takes_classes(classes):
     assert quiet_fit(model, X, labels, QUICK["map"]).check(trials=1, truth=laplace).coverage == 0
 
 
-@pytest.mark.parametrize("rows", [100, 3000])
-def test_a_discrepancy_takes_up_a_missed_step_and_shrinks_with_the_rows(rows):
-    rng = np.random.default_rng(0)
-    X, noise = rng.uniform(-1, 1, (rows, 2)), 0.5 * rng.normal(size=rows)
-    state = quiet_fit(CONJUGATE, X, X[:, 0] + noise, QUICK["map"], standardize=False)._state
-    own, step = state.components(state.data).mean[0], torch.tensor((X[:, 1] > 0) - 0.5)
-
-    def discrepancy(added):
-        data = state.data._replace(y=state.data.y + added)
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            truth = perturbed(replace(state, data=data), torch.tensor([0]))
-        return truth.components(data).mean[0] - own
-
-    assert 1 < float(discrepancy(0).std()) / 0.5 * rows**0.5 < 12
-    assert np.corrcoef(discrepancy(step), step)[0, 1] > 0.75
-
-
 @pytest.mark.parametrize("likelihood", ["gamma", "hurdle", "poisson", "categorical", "tasks"])
-def test_the_check_perturbs_a_network_under_any_likelihood(likelihood):
+def test_the_truths_are_the_models_own_draws_under_any_likelihood(likelihood):
     X, y = linear()
     y = {
         "gamma": np.exp(y / 3),
@@ -310,9 +291,28 @@ def test_the_check_perturbs_a_network_under_any_likelihood(likelihood):
     likelihood = {"a": "gaussian", "b": "bernoulli"} if likelihood == "tasks" else likelihood
     posterior = quiet_fit(MLP((3,), likelihood=likelihood), X, y, QUICK["map"])
     first, second = posterior._checker.truths(2, posterior._state)
-    assert np.isfinite(first.function).all()
-    assert np.median(abs(first.function - second.function)) > 0
-    assert "random steps" in posterior.check(trials=1, truth=posterior).summary
+    own = posterior.predict(X[first.rows]).function_draws
+    own = np.dstack(list(own.values())) if isinstance(own, dict) else own
+    for truth in (first, second):
+        np.testing.assert_allclose(truth.function.ravel(), own.ravel(), rtol=1e-4, atol=1e-5)
+    assert not first.targets.equals(second.targets)
+    assert "says nothing of whether the model" in posterior.check(trials=1, truth=posterior).summary
+
+
+def test_a_tempered_fit_is_not_told_that_its_likelihood_is_wrong():
+    X, y = linear(400)
+    model = MLP((), prior="normal", likelihood=Gaussian(0.1))
+    plain, tempered = (
+        quiet_fit(model, X, y, Laplace(temperature=each)).diagnose() for each in (1, 3)
+    )
+    assert [each.scope for each in plain.faults] == ["model"] and "- Model: " in str(plain)
+    assert [each.code for each in tempered.faults] == ["tempered_misfit"]
+    assert "- Method: " in str(tempered) and "(temperature 3)" in tempered.findings[0]
+
+
+def test_draws_of_the_prior_are_no_fit_without_a_fault():
+    told = str(quiet_fit(CONJUGATE, *linear(), PriorPredictive(draws=20)).diagnose())
+    assert "no fault found" not in told.lower() and "draws from the prior" in told
 
 
 def test_the_check_refuses_what_it_cannot_do(tmp_path):

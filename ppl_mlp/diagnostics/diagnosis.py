@@ -89,6 +89,7 @@ class Diagnosis:
             *(Finding.fault("verbatim", grave=True, text=each) for each in approximation.problems),
             *approximation.findings,
             *found,
+            *[Finding.note("prior")] * (approximation.kind == "prior"),
             *(Finding.note("verbatim", text=each) for each in approximation.notes),
             *(Finding.note("tempered", option=k, value=v) for k, v in tempering.items() if v != 1),
         )
@@ -140,6 +141,8 @@ class Diagnosis:
 
     @property
     def headline(self) -> str:
+        if self._is_prior and not self.faults:
+            return "This is no fit: it shows what the model expects before it sees the rows."
         own = _HEADLINES_ON_PARAMETERS if self._of_parameters else {}
         return (_HEADLINES | (_HEADLINES_ON_BANDS if self.only_bands_in_doubt else own))[
             self.verdict
@@ -149,6 +152,15 @@ class Diagnosis:
     def health(self) -> Health | None:
         """The state of an `MLP`'s layers and curvature. It is measured when first asked for."""
         return training_health(self._health) if isinstance(self._health, FitState) else self._health
+
+    @property
+    def _labelled(self) -> list[str]:
+        """Return the findings, each under what it blames: the method, the model or the data."""
+        return [f"{each.scope.capitalize()}: {each.text}" for each in self.faults]
+
+    @property
+    def _is_prior(self) -> bool:
+        return any(each.code == "prior" for each in self.records)
 
     @property
     def _opening(self) -> str:
@@ -173,7 +185,7 @@ class Diagnosis:
         bands = "untested" if self.table is None else "no fault found"
         clear = {"predictions": "no fault found", "bands": bands, "away": "they rest on the prior"}
         lines = [f"{name}: {self._doubt(key) or clear[key]}." for key, name in _AFFECTED.items()]
-        return [] if self._of_parameters else lines
+        return [] if self._of_parameters or self._is_prior else lines
 
     def _mixing_cells(self) -> pd.DataFrame | None:
         if self.table is None:
@@ -198,8 +210,8 @@ class Diagnosis:
         return [*lines, *self.notes]
 
     def __repr__(self) -> str:
-        lines = [self._opening, *(bullet(text) for text in self.findings), ""]
-        lines += [] if self._of_parameters else [*self._doubts_in_words(), ""]
+        lines = [self._opening, *map(bullet, self._labelled), ""]
+        lines += [*doubts, ""] if (doubts := self._doubts_in_words()) else []
         if (cells := self._mixing_cells()) is not None:
             lines.append(cells.to_string())
         lines += [textwrap.fill(remark, 96) for remark in self._remarks()]
@@ -208,7 +220,7 @@ class Diagnosis:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        parts = self.findings, self._mixing_cells(), self._doubts_in_words() + self._remarks()
+        parts = self._labelled, self._mixing_cells(), self._doubts_in_words() + self._remarks()
         return fragment("diagnosis", self._opening, *parts, self._poor_health, self.checks)
 
 
@@ -229,11 +241,16 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
         if probes.finite:
             checks = run_checks(state)
             of_model = _likeliest(checks, list(check_residuals(state)))
+    if of_model and (tempering := approximation.tempering):
+        # A tempered fit is not expected to reproduce the rows, whether or not its model suits them.
+        grave = any(each.is_grave for each in of_model)
+        of_model = [Finding.fault("tempered_misfit", grave=grave, tempering=tempering)]
     # Repeated rows upset the chains, and no advice on sampling would help.
     if "repeats" not in checks.causes:
         of_method += mixing.check_chains(state, probes, table, remedies) if chains else ()
         of_method += mixing.check_divergences(stats_of(approximation), remedies)
-    if chains and not of_model:  # A wrong model also makes a signal look weak.
+    # A wrong model, or tempering, also makes a signal look weak.
+    if chains and not (of_model or approximation.is_tempered):
         of_method += mixing.check_signal(state, probes)
     converged = not chains or figures.get("r_hat", 9) < _FAR_APART
     if chains and checks.findings and (stuck := mixing.stuck_chains(probes)).any():

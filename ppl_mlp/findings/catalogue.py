@@ -122,6 +122,7 @@ _describe(
     "bands",
     verbatim="{text}",  # A method's own `notes` and `problems`.
     tempered="The {option} is {value:g}, so this posterior is tempered.",
+    prior="These are draws from the prior: nothing was learned from the data.",
     goal_reached=f"The goal was reached {_LENGTH}.",
     goal_missed="The budget of {seconds:g} s ended " + _LENGTH + ": {unmet_goals}.",
     budget_spent=f"The budget ended {_LENGTH}.",
@@ -138,6 +139,8 @@ _describe(
     optimiser_diverged=_NOT_FINITE + "or lower the learning rate.",
     collapsed=_COLLAPSED + "Either the inputs say nothing about the target, or the method missed "
     "it: compare with a sampler.",
+    tempered_misfit="The fit does not reproduce the rows, most likely because it is tempered "
+    "({tempering}). To check the model itself, fit it without tempering.",
     underfitted=_STRUCTURE + "The method has most likely underfitted: compare with a sampler.",
 )
 _describe(

@@ -107,6 +107,6 @@ def fit(
     diagnosis = posterior.diagnose()
     if diagnosis.findings:
         category = UnreliableFitWarning if diagnosis.verdict == "unreliable" else FitWarning
-        message = " ".join([diagnosis.headline, *diagnosis.findings])
+        message = " ".join([diagnosis.headline, *diagnosis._labelled])
         warn(message, category)
     return posterior

@@ -28,5 +28,4 @@ class PriorPredictive(BuiltIn):
         seed = draw_seed(generator)
         seeds = progress(range(seed, seed + self.draws), "drawing")
         positions = torch.stack([prior_draw(target.program, each) for each in seeds])
-        note = "These are draws from the prior: nothing was learned from the data."
-        return Draws(positions[None], kind="prior", notes=(note,))
+        return Draws(positions[None], kind="prior")

@@ -69,8 +69,14 @@ class Approximation(ABC):
         return None, None
 
     @property
+    def tempering(self) -> str | None:
+        """Say how the posterior is tempered, as in "temperature 3", if it is."""
+        options = {"KL weight": self.kl_weight, "temperature": self.temperature}
+        return ", ".join(f"{k} {value:g}" for k, value in options.items() if value != 1) or None
+
+    @property
     def is_tempered(self) -> bool:
-        return self.kl_weight != 1 or self.temperature != 1
+        return self.tempering is not None
 
     @property
     def streamed(self) -> bool:
