@@ -1,5 +1,7 @@
 """The comparison's table, its scores and its verdict."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -50,8 +52,8 @@ def test_a_too_narrow_posterior_does_not_win_and_is_flagged(study):
     assert narrow["lpd_diff"] < -2 * narrow["lpd_diff_se"]
     assert narrow["verdict"] == "too narrow"
     assert narrow["spread"] == pytest.approx(0.1, abs=0.02)
-    assert "narrow is beyond noise" in study.summary
-    assert "- narrow: Its 90% intervals cover only" in study.summary
+    assert "over narrow is beyond noise" in study.summary
+    assert re.search(r"- narrow has 0\.\d\d times nuts's sd", study.summary)
 
 
 def test_an_exact_approximation_sits_at_the_noise_floor(study):
@@ -109,7 +111,7 @@ def test_classification_scores():
     )
     assert row["agreement"] > 0.9
     assert "rmse" not in study.table
-    assert "fewer chains or iterations than a reference" in study.summary
+    assert row["verdict"] != "good", "so short a run of NUTS vouches for nothing"
 
 
 def test_standardisation_sees_training_rows_only():

@@ -1,26 +1,18 @@
 """What a comparison adds to tell methods apart, and what it then advises."""
 
 import re
-from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
 import torch
-from cases import QUICK, ROUGH, exact_linear_posterior, linear, quiet_fit, with_ones
+from cases import QUICK, exact_linear_posterior, linear, quiet_fit, with_ones
 from test_verdicts import CONJUGATE, Shrunk
 
-from ppl_mlp import MLP, NUTS, Diagnosis, Laplace, compare
+from ppl_mlp import MLP, NUTS, Laplace, UnreliableFitWarning, compare
 from ppl_mlp.comparison import baselines, report
-from ppl_mlp.comparison.figures import Distances, Figures
 from ppl_mlp.comparison.losses import row_losses
-from ppl_mlp.comparison.pooling import Design, Pool
-from ppl_mlp.comparison.recommendation import recommend
-from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.comparison.standing import grouped, standing
-from ppl_mlp.findings import Finding
 from ppl_mlp.inference import Draws
 from ppl_mlp.prediction.neighbours import far_rows, joint_gain
 from ppl_mlp.rows import Rows
@@ -34,7 +26,7 @@ def study():
     inputs, a trial's coverage has an sd of 5%. The test rows have a little less noise.
     """
     methods = {
-        "nuts": NUTS(warmup=100, draws=250, warm_start=200),
+        "nuts": NUTS(warmup=100, draws=500, warm_start=200),
         "exact": Shrunk(1),
         "narrow": Shrunk(0.2),
     }
@@ -58,22 +50,6 @@ def reported(study, tmp_path_factory):
     return path.read_text("utf-8"), pictures
 
 
-def test_a_sound_method_is_recommended_first(study, reported):
-    assert re.match(r"Use (nuts|exact) \(", study.summary)
-    assert "narrow holds a known truth at only" in study.summary
-    assert "map has no epistemic uncertainty" in study.summary
-    page, _ = reported
-    assert page.index(study.summary[:8]) < page.index("<table")
-    assert re.search("Sound: (nuts, exact|exact, nuts)", page)
-    assert "Usable predictions, with bands that are too narrow" in page
-    assert "predictive checks of nuts" in page
-    assert f"The columns that {study.summary.split()[1]} relies on" in page
-    assert re.search(r"<strong>Use \w+ \([\d.]+ s\)\.</strong>", page)
-    leading, _, folded = page.partition("<details>")
-    assert leading.index(">verdict<") < leading.index(">held-out log density<")
-    assert "CRPS</th>" in folded and "CRPS</th>" not in leading
-
-
 def test_the_report_gives_all_bands_one_scale(reported):
     _, pictures = reported
     bands = [ax for ax in pictures if "other inputs held" in ax.get_xlabel()]
@@ -81,94 +57,39 @@ def test_the_report_gives_all_bands_one_scale(reported):
     assert len({ax.get_ylim() for ax in bands}) == 1
 
 
-NOISE = np.tile([1.0, -1.0], 50)
-MIXED = pd.DataFrame({"r_hat": [1.0], "ess": [900.0]}, ["all"])
+def test_a_faithful_method_is_recommended_first(study, reported):
+    assert re.match(r"Use exact \(.*quickest", study.summary)
+    assert re.search(r"narrow has 0\.\d\d times nuts's sd", study.summary)
+    assert "map is a single point" in study.summary
+    assert study.models["verdict"].tolist() == ["good"] and study.models["fit"].item() == "nuts"
+    page, pictures = reported
+    assert page.index(study.summary[:8]) < page.index("shaded tolerance") < page.index("<table")
+    assert page.count("<figcaption>The model&#39;s predictive checks") == 1
+    assert "The columns that exact relies on" in page
+    leading, _, folded = page.partition("<details>")
+    assert leading.index(">verdict<") < leading.index(">lpd<")
+    assert "CRPS</th>" in folded and "CRPS</th>" not in leading
+    labels = [each.get_text() for each in pictures[0].child_axes[0].get_yticklabels()]
+    assert set(labels) == {"nuts (reference)", "exact", "narrow", "map"}
 
 
-@cache
-def shell(hidden):
-    """A posterior of which only the model is used."""
-    return quiet_fit(MLP(hidden, likelihood="gaussian"), *linear(), ROUGH["map"])
+def test_a_study_prints_a_row_for_each_method_and_a_few_sentences(study):
+    lines = str(study).splitlines()
+    assert [line.split()[0] for line in lines[1:7]] == study.table.index.tolist()
+    assert len(lines) <= 30 and max(map(len, lines)) <= 100
 
 
-def made_up(label, seconds=1.0, loss=0.0, spread=None, temperature=1.0, finding=None, hidden=()):
-    """An entry with these figures. Any `loss` has a paired standard error of 0.01.
-
-    It is a sampler whose chains have mixed, unless its label is "exact".
-    """
-    posterior, is_sampler = shell(hidden), label != "exact"
-    kind = "chains" if is_sampler else "independent"
-    found = replace(posterior._state.approximation, kind=kind, temperature=temperature)
-    posterior = replace(
-        posterior,
-        _state=replace(posterior._state, approximation=found),
-        _diagnosis=Diagnosis(
-            records=(finding,) if finding else (), table=MIXED if is_sampler else None
-        ),
-    )
-    figures = Figures(lpd=-loss, seconds=seconds, draws=1000)
-    figures.distances = {None: Distances(spread=spread, spread_far=1.0)} if spread else {}
-    log_probs = -loss + 0.1 * np.sign(loss) * NOISE
-    return Entry(label, posterior.method, posterior, log_probs=log_probs, figures=figures)
-
-
-def advice(first, *others):
-    first.is_reference = bool(first.figures.distances)
-    for entry in others:
-        entry.reference = first if entry.figures.distances else None
-    pool = Pool([first, *others], Design(1, 0.25, True, [None]))
-    return " ".join(recommend(pool.ranked(), pool)[1])
-
-
-@pytest.mark.parametrize(
-    ("seconds", "quick", "chosen", "why"),
-    [
-        (60, {}, "quick", "It is as good as nuts, and saves 59 s"),
-        (1.2, {}, "nuts", "You could equally use quick"),
-        (60, {"loss": 0.03}, "nuts", "predicts worse than nuts, by 0.03"),
-        (60, {"temperature": 0.3}, "nuts", "its posterior is tempered"),
-        (60, {"temperature": 0.3, "loss": -0.01}, "nuts", "its posterior is tempered"),
-        (60, {"spread": 0.63}, "nuts", "quick has 0.63 times the reference's"),
-        (0.5, {"loss": -0.03}, "quick", "nuts is sound too, but predicts worse"),
-    ],
-)
-def test_time_decides_only_among_equals_and_where_it_matters(seconds, quick, chosen, why):
-    other = made_up("quick", **{"loss": 0.01, "spread": 1} | quick)
-    told = advice(made_up("nuts", seconds, spread=1), other)
-    assert told.startswith(f"Use {chosen} ") and why in told
-
-
-def test_a_rough_sampler_vouches_for_nothing_and_no_other_is_asked_for():
-    diverged = Finding.fault("divergences", grave=True, share=0.5, setting=None)
-    nuts = made_up("nuts", spread=1, finding=diverged)
-    exact = made_up("exact", spread=1)
-    told = advice(nuts, exact)
-    assert standing(exact).verdict == "unchecked"
-    assert "remarks below on nuts, or pass check=True" in told and "a sampler" not in told
-    assert "Add a sampler" in advice(made_up("exact"))
-    assert advice(nuts).startswith("For predictions of new rows, use nuts.")
-    assert grouped([nuts])[0].startswith("Usable predictions")
-    stuck = made_up("nuts", finding=Finding.fault("too_short", grave=True))
-    assert advice(stuck).startswith("No method holds up")
-    assert grouped([stuck]) == ["Not to be trusted: nuts."]
-
-
-def test_a_reference_that_misses_known_truths_blames_a_network_and_not_the_sampler():
-    for hidden, is_blamed in [((), False), ((2,), True)]:
-        nuts = made_up("nuts", spread=1, hidden=hidden)
-        nuts.figures.truth_coverage, nuts.figures.truth_coverage_se = 0.5, 0.02
-        assert ("the model is too stiff" in advice(nuts)) == is_blamed
-
-
-def test_wins_and_losses_against_each_baseline_are_paired():
-    nuts = made_up("nuts")
-    nuts.losses = {"RMSE": 5 + NOISE, "CRPS": 5 + NOISE}
-    trees = Entry("trees", None, log_probs=0.1 * NOISE - 1, figures=Figures(lpd=-1))
-    trees.losses = {"RMSE": 4.9 + 1.1 * NOISE, "CRPS": 4.99 + 1.1 * NOISE}
-    assert advice(nuts, trees).endswith(
-        "depends on the score. Against trees, nuts wins on log density; loses on RMSE; "
-        "is within noise on CRPS."
-    )
+def test_a_wrong_model_is_blamed_once_and_its_samplers_are_not():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 1))
+    y = rng.gamma(0.5, np.exp(0.6 * X[:, 0]))
+    model, methods = MLP((), prior="normal", likelihood="gaussian"), [NUTS(draws=2000), Laplace()]
+    with pytest.warns(UnreliableFitWarning, match="Do not trust the model"):
+        found = compare(model, X, y, methods=methods, progress=False)
+    assert found.table["verdict"].tolist() == ["good", "good"]
+    assert found.models["verdict"].item() == "unreliable"
+    assert "Try likelihood=" in found.models["finding"].item()
+    assert found.summary.count("Try likelihood=") == 1
 
 
 def test_a_study_sets_its_choice_against_the_baselines(study):
@@ -187,16 +108,6 @@ def test_a_rows_losses_match_a_gaussians_closed_forms(study):
     np.testing.assert_allclose(found["CRPS"], crps, atol=0.05)
 
 
-def test_a_check_that_every_method_fails_blames_the_model_once():
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(300, 1))
-    y = rng.gamma(0.5, np.exp(0.6 * X[:, 0]))
-    methods = [QUICK["map"], QUICK["laplace"]]
-    found = compare(MLP((), likelihood="gaussian"), X, y, methods=methods, progress=False)
-    assert found.summary.startswith("Change the model: every fit fails the same predictive check")
-    assert found.summary.count("Try likelihood=") == 1
-
-
 class Widened:
     """A sampler's draws, moved four times as far from their mean."""
 
@@ -209,12 +120,11 @@ class Widened:
 def test_a_posterior_that_is_too_wide_for_a_task_is_not_recommended():
     X, y = linear(1000, inputs=2)
     tasks = pd.DataFrame({"a": y, "b": X[:, 0] + np.random.default_rng(1).normal(size=1000) > 0})
-    methods = {"nuts": NUTS(warmup=200, draws=200), "wide": Widened()}
+    methods = {"nuts": NUTS(warmup=200, draws=1000), "wide": Widened()}
     found = compare(MLP((), prior="normal"), X, tasks, methods=methods, progress=False)
     assert found.table.loc["wide", "spread[a]"] == pytest.approx(4, rel=0.15)
-    advice = found.summary.splitlines()[0]
-    assert advice.startswith("Use nuts")
-    assert re.search(r"wide has \d\.\d times the reference's epistemic sd\[[ab]\]", advice)
+    assert found.summary.startswith("Use nuts") and found.table.loc["wide", "verdict"] == "too wide"
+    assert re.search(r"wide has \d\.\d\d times nuts's sd for [ab]", found.summary)
 
 
 def test_every_method_faces_the_same_truths(study):
@@ -263,10 +173,3 @@ def test_baselines_take_every_kind_of_target(kind, monkeypatch):
     assert table.index[0] == "boosted_trees"
     assert table.loc["boosted_trees", "lpd"] > table.loc["linear", "lpd"] + 0.3
     assert table["measure"].nunique() == 1
-
-
-def test_without_a_sound_fit_a_lead_within_noise_does_not_beat_the_reference():
-    rough = Finding.fault("few_chains", r_hat=2.0, enough=8, remedy=None)
-    nuts = made_up("nuts", loss=0.005, spread=1.0, finding=rough)
-    told = advice(nuts, made_up("quick", spread=1.0, finding=rough))
-    assert told.startswith("For predictions of new rows, use nuts.")

@@ -15,7 +15,7 @@ import torch
 
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.adapters.base import Adapter, Preparation, Problem
-from ppl_mlp.comparison import joint, scoring
+from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
@@ -69,6 +69,7 @@ class Job:
     setup: Setup
     label: str
     method: Method | Baseline
+    model: str = ""
 
 
 def choose(setup: Setup) -> tuple[Model, Start | None, pd.DataFrame | None]:
@@ -90,10 +91,7 @@ def attempt(job: Job) -> Entry:
         problem, test = setup.problem(), setup.split.testing
         if isinstance(job.method, Baseline):
             return scoring.score_baseline(job.label, job.method, problem, setup.options.seed, test)
-        posterior = run(problem, job.method, setup.options, job.label)
-        if not problem.program.predicts:
-            return joint.score(job.label, posterior)
-        entry = scoring.score(job.label, posterior, test)
+        entry = scoring.score(job.label, run(problem, job.method, setup.options, job.label), test)
         if isinstance(setup.truths, str):
             entry.figures.truth_coverage, entry.figures.check_error = math.nan, setup.truths
         elif setup.truths is not None:

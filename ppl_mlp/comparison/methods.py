@@ -17,6 +17,9 @@ Methods = Sequence[Method | str] | Mapping[str, Method | str]
 Parsed = list[tuple[str | None, Method | Auto]]
 """Pairs each method with the user's label, if any. An empty list stands for the default methods."""
 
+SAMPLERS = (SMC, NUTS, HMC, PyroMCMC, MCLMC, Sampler)
+"""The methods that aim at the exact posterior, from the best reference to the worst."""
+
 
 def parse_methods(methods: Methods) -> Parsed:
     """Refuse bad methods before any work is done."""
@@ -56,9 +59,8 @@ def _defaults(target: Target) -> list[Method]:
 
 def choose_reference(reference: str | None, methods: Mapping[str, Method]) -> str | None:
     if reference == "auto":
-        kinds = (SMC, NUTS, HMC, PyroMCMC, Sampler)
         plain = {k: m for k, m in methods.items() if getattr(m, "temperature", 1) == 1}
-        found = (label for kind in kinds for label, m in plain.items() if isinstance(m, kind))
+        found = (label for kind in SAMPLERS for label, m in plain.items() if isinstance(m, kind))
         return next(found, None)
     if reference is not None and reference not in methods:
         raise ValueError(unknown("reference", reference, methods))

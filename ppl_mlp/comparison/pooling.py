@@ -1,19 +1,26 @@
 """One row for each label, from its fits on every split."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar, get_args
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
+import scipy
 
 from ppl_mlp.comparison.figures import Distances, Figures, Scores
+from ppl_mlp.comparison.reference import summarise
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.findings import Verdict
+from ppl_mlp.diagnostics.equivalence import Discrepancy
 from ppl_mlp.prediction.scores import standard_error
 from ppl_mlp.rows.frames import Floats
 
 F = TypeVar("F", Figures, Scores, Distances)
+
+_LEAST_GAIN = 0.01
+"""A smaller difference in log density, in nats a row, is a tie however sure it is."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +44,19 @@ class Design:
         overlap = 0.0 if self.one_split else self.test_share * self.splits
         return standard_error(np.asarray(by_split, float)) * (1 + overlap) ** 0.5
 
-    def mean_and_error(self, by_row: Sequence[Floats]) -> tuple[float, float]:
-        """Return the mean and standard error of a score, given for each split's test rows."""
+    def mean(self, by_row: Sequence[Floats]) -> "Gap":
+        """Return the mean of a score or a difference, which is given for each split's test rows."""
         with np.errstate(invalid="ignore"):
             means = [np.average(v, weights=w) for v, w in zip(by_row, self.weights, strict=True)]
-            same_rows = self.one_split or self.splits == 1
-            of_rows = standard_error(np.mean(by_row, axis=0), self.weights[0]) if same_rows else 0.0
-            of_fits = self.error(means) if self.splits > 1 else 0.0
-            return float(np.mean(means)), float(np.hypot(of_rows, of_fits))
+            sources = [(self.error(means), self.splits - 1)] if self.splits > 1 else []
+            if self.one_split or self.splits == 1:
+                rows = np.mean(by_row, axis=0)
+                sources.append((standard_error(rows, self.weights[0]), max(1, len(rows) - 1)))
+            errors, each = np.transpose(sources)
+            variances = np.square(errors) + 1e-100
+            # This is Satterthwaite's formula, for an error that has two sources.
+            freedom = variances.sum() ** 2 / (variances**2 / each).sum()
+            return Gap(float(np.mean(means)), float(np.hypot.reduce(errors)), freedom)
 
 
 class Gap(NamedTuple):
@@ -52,44 +64,65 @@ class Gap(NamedTuple):
 
     mean: float
     error: float
+    freedom: float
+    """The error's degrees of freedom."""
+    least: float = 0.0
 
     @property
     def sign(self) -> int:
-        """Return 1 for a real win, -1 for a real loss, and 0 within two standard errors."""
-        return int(self.mean > 2 * self.error) - int(self.mean < -2 * self.error)
+        """Return 1 for a win and -1 for a loss, by a paired t-test at 5%, and 0 for a tie."""
+        if math.isinf(self.mean):
+            return int(np.sign(self.mean))
+        bound = max(self.least, scipy.stats.t.ppf(0.975, self.freedom) * self.error)
+        return int(self.mean > bound) - int(self.mean < -bound)
 
 
 class Pool:
     """Holds each label's fits on every split."""
 
-    def __init__(self, entries: Sequence[Entry], design: Design) -> None:
-        self._design, self._fits = design, dict[str, list[Entry]]()
+    def __init__(self, entries: Sequence[Entry], design: Design, score: str = "lpd") -> None:
+        """`score` names the figure that the entries' `log_probs` average to: "lpd" or "loo"."""
+        self._design, self.fits, self.score = design, dict[str, list[Entry]](), score
         for entry in entries:
-            self._fits.setdefault(entry.label, []).append(entry)
+            self.fits.setdefault(entry.label, []).append(entry)
 
     def ranked(self) -> list[Entry]:
         """Pool each label's fits, and sort them best first, with paired differences from the best.
 
-        Each measure (density, mass or pseudo-likelihood) is ranked apart.
+        Each measure (density, mass or pseudo-likelihood) is ranked apart. Fits that have no score
+        follow, by their shift from the reference.
         """
-        pooled = {label: _pooled(each, self._design) for label, each in self._fits.items()}
-        finished, found = [entry for entry in pooled.values() if not entry.error], []
-        for measure in sorted({entry.figures.measure for entry in finished}):
-            group = [entry for entry in finished if entry.figures.measure == measure]
-            group.sort(key=lambda entry: -entry.figures.lpd)
+        pooled = {label: _pooled(each, self._design) for label, each in self.fits.items()}
+        groups: dict[tuple[str, int], list[Entry]] = {}
+        for entry in pooled.values():
+            entry.reference = entry.reference and pooled[entry.reference.label]
+            entry.measured = [pooled[each.label] for each in entry.measured]
+            if len(entry.log_probs) and not entry.error:
+                groups.setdefault(self.kind(entry), []).append(entry)
+        found = []
+        for _, group in sorted(groups.items(), key=itemgetter(0)):
+            group.sort(key=lambda entry: -getattr(entry.figures, self.score))
             for entry in group:
-                figures = entry.figures
-                figures.lpd_diff, figures.lpd_diff_se = self.gap(entry, group[0])
-                figures.within_noise = -figures.lpd_diff <= 2 * figures.lpd_diff_se
-                entry.reference = entry.reference and pooled[entry.reference.label]
+                own = self._design.mean([each.log_probs for each in self.fits[entry.label]])
+                gap = self.gap(entry, group[0])
+                figures = {"_se": own.error, "_diff": gap.mean, "_diff_se": gap.error}
+                vars(entry.figures).update({self.score + k: v for k, v in figures.items()})
+                entry.figures.within_noise = gap.sign >= 0
             found += group
-        return found + [entry for entry in pooled.values() if entry.error]
+        rest = [entry for entry in pooled.values() if entry not in found]
+        return found + sorted(rest, key=lambda entry: (bool(entry.error), _largest_shift(entry)))
+
+    def kind(self, entry: Entry) -> tuple[str, int]:
+        """Scores compare only if they are of one measure, and of the same rows."""
+        return entry.figures.measure, len(self.fits[entry.label][0].log_probs)
 
     def gap(self, ours: Entry, theirs: Entry) -> Gap:
-        """Return the lead of `ours` in held-out log density."""
+        """Return the lead of `ours` in log density. Scores that do not compare give a tie."""
+        if self.kind(ours) != self.kind(theirs) or not len(ours.log_probs):
+            return Gap(math.nan, math.nan, 1)
         with np.errstate(invalid="ignore"):
             by_row = [a.log_probs - b.log_probs for a, b in self._pairs(ours, theirs)]
-        return Gap(*self._design.mean_and_error(by_row))
+        return self._design.mean(by_row)._replace(least=_LEAST_GAIN)
 
     def gaps(self, ours: Entry, theirs: Entry) -> dict[str, Gap]:
         """Return the lead of `ours` in each score that both have on every split."""
@@ -97,11 +130,15 @@ class Pool:
         for name in ours.losses:
             if all(name in a.losses and name in b.losses for a, b in pairs):
                 by_row = [b.losses[name] - a.losses[name] for a, b in pairs]
-                found[name] = Gap(*self._design.mean_and_error(by_row))
+                found[name] = self._design.mean(by_row)
         return found
 
     def _pairs(self, ours: Entry, theirs: Entry) -> list[tuple[Entry, Entry]]:
-        return list(zip(self._fits[ours.label], self._fits[theirs.label], strict=True))
+        return list(zip(self.fits[ours.label], self.fits[theirs.label], strict=True))
+
+
+def _largest_shift(entry: Entry) -> float:
+    return max((each.shift for each in entry.discrepancies.values()), default=math.inf)
 
 
 def _pooled(fits: Sequence[Entry], design: Design) -> Entry:
@@ -111,7 +148,7 @@ def _pooled(fits: Sequence[Entry], design: Design) -> Entry:
     if failures := [entry for entry in fits if entry.error]:
         error = f"{failures[0].error} (in {len(failures)} of {len(fits)} splits)"
         return replace(failures[0], error=error)
-    worst = max(fits, key=lambda entry: get_args(Verdict).index(entry.diagnosed))
+    worst = max(fits, key=lambda entry: sorted((f.is_grave for f in entry.faults), reverse=True))
     each = [entry.figures for entry in fits]
     scores = {t: [f.scores.get(t, Scores()) for f in each] for own in each for t in own.scores}
     distances = {
@@ -123,8 +160,12 @@ def _pooled(fits: Sequence[Entry], design: Design) -> Entry:
     if figures.truth_coverage_se is not None:  # Each split has truths of its own.
         variance = _numbers(each)["truth_coverage_se"].pow(2).mean()
         figures.truth_coverage_se = (variance / len(fits)) ** 0.5
-    figures.lpd, figures.lpd_se = design.mean_and_error([entry.log_probs for entry in fits])
-    return replace(worst, figures=figures)
+    shared = [
+        region for region in worst.discrepancies if all(region in e.discrepancies for e in fits)
+    ]
+    discrepancies = {r: Discrepancy.pooled([e.discrepancies[r] for e in fits]) for r in shared}
+    summarise(pooled := replace(worst, figures=figures, discrepancies=discrepancies))
+    return pooled
 
 
 def _pooled_scores(each: Sequence[Scores], design: Design) -> Scores:

@@ -17,14 +17,17 @@ from matplotlib.figure import Figure
 from ppl_mlp import plots
 from ppl_mlp._internal.pages import page
 from ppl_mlp._internal.warning import silenced
+from ppl_mlp.comparison.reference import AWAY, NEAR
 from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import thinned
 from ppl_mlp.comparison.splitting import Split
+from ppl_mlp.diagnostics.equivalence import SHIFT, SPREAD, Discrepancy
 from ppl_mlp.diagnostics.parameters import scalars
 from ppl_mlp.plots.effects import bars
 from ppl_mlp.plots.model_checks import height_for
 from ppl_mlp.plots.parameters import marginals
 from ppl_mlp.plots.predictive import varying
+from ppl_mlp.plots.quality import fidelity
 from ppl_mlp.plots.style import encoding_of, literal
 from ppl_mlp.rows import FOR_SCORES
 
@@ -40,7 +43,7 @@ Draw = Callable[..., Axes]
 
 
 def report(study: Comparison, write_up: WriteUp) -> str:
-    if (split := write_up.split) is None:
+    if (split := write_up.split).rows.x is None:
         subject, pictures = "one model's data", _pictures_of_parameters(study)
     else:
         names = (name for name in split.rows.y.columns if isinstance(name, str))
@@ -49,7 +52,12 @@ def report(study: Comparison, write_up: WriteUp) -> str:
             _pictures(study, split, write_up.chosen),
         )
     drawn = []
-    for caption, draw, title in pictures if study.posteriors else ():
+    caption = (
+        f"Each method against the reference, with 90% intervals for the Monte Carlo error. It is "
+        f"good if all of them lie in the shaded tolerance: {SHIFT} sd and {SPREAD - 1:.0%}."
+    )
+    leading = (caption, partial(fidelity, _discrepancies(write_up)), None)
+    for caption, draw, title in (leading, *pictures) if study.posteriors else ():
         with suppress(ValueError):  # Each plot refuses the fits that it does not apply to.
             drawn.append((caption, _drawn(draw, title), getattr(draw, "func", None)))
     _share_axes([ax for _, ax, plot in drawn if plot is plots.bands])
@@ -57,9 +65,23 @@ def report(study: Comparison, write_up: WriteUp) -> str:
         "report",
         **vars(write_up),
         title=f"Inference methods compared on {subject}",
-        figures=[(caption, _svg(ax)) for caption, ax, _ in drawn],
+        lead=[(caption, _svg(ax)) for caption, ax, plot in drawn if plot is fidelity],
+        figures=[(caption, _svg(ax)) for caption, ax, plot in drawn if plot is not fidelity],
         settings=_settings(study, write_up),
     )
+
+
+def _discrepancies(write_up: WriteUp) -> dict[str, dict[str, Discrepancy]]:
+    """Keep each fit's worst discrepancy near the data and away."""
+    found: dict[str, dict[str, Discrepancy]] = {}
+    for entry in write_up.ranked:
+        each = sorted(
+            entry.discrepancies.items(), key=lambda p: max(p[1].in_tolerances(0).values())
+        )
+        label = entry.label + " (reference)" * entry.is_reference
+        for (_, where), own in each:
+            found.setdefault(label, {})[where if where in (NEAR, AWAY) else "the worst site"] = own
+    return found
 
 
 def _pictures_of_parameters(study: Comparison) -> Iterator[tuple[str, Draw, str | None]]:
@@ -84,8 +106,8 @@ def _pictures(
     fits = {k: study.posteriors[k] for k in study.table.index if k in study.posteriors}
     rows = "rows of the first split" if study.runs["split"].max() else "rows"
     caption = (
-        "Quality against time. A bar that reaches the line is within noise of the best; a hollow "
-        "marker is too narrow or unreliable."
+        "Quality against time. Bars are two paired standard errors; a hollow "
+        "marker is a method that is not shown to give the posterior."
     )
     yield caption, partial(plots.tradeoff, study), None
     caption = f"Calibration on the test {rows}. Below the line, a fit is too sure of itself."
@@ -120,12 +142,12 @@ def _pictures(
         caption = f"{shown}, with any other inputs held. Dark is where its draws disagree."
         draw = partial(plots.surface, fit, *split.training[:2], along=tuple(along[:2]))
         yield caption, draw, label
-    for label, fit in pictured:
+    for label in study.models["fit"].dropna():
         caption = (
-            f"The predictive checks of {label} on the training {rows}. A cross beyond its bar is a "
-            "feature of the rows that the fit does not reproduce."
+            f"The model's predictive checks, by {label}, on the training {rows}. A cross beyond "
+            "its bar is a feature of the rows that the model does not reproduce."
         )
-        yield caption, partial(plots.checks, fit), label
+        yield caption, partial(plots.checks, fits[label]), label
     for label, fit in pictured:
         caption = f"The chains of {label} at its worst-mixed prediction. Mixed chains overlap."
         yield caption, partial(plots.traces, fit), None

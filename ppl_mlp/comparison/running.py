@@ -12,10 +12,11 @@ from ppl_mlp.adapters import adapter_for
 from ppl_mlp.adapters.base import Preparation
 from ppl_mlp.adapters.table import encoded
 from ppl_mlp.backends.cuda.placement import find_device
-from ppl_mlp.comparison import joint, scoring
+from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import BASELINES, Baseline
 from ppl_mlp.comparison.jobs import Job, Setup, Workers, attempt, choose, simulate
 from ppl_mlp.comparison.methods import Methods, choose_reference, label_methods, parse_methods
+from ppl_mlp.comparison.reference import measure
 from ppl_mlp.comparison.result import Comparison, comparison_of
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Splitting
@@ -100,10 +101,11 @@ def compare(
         groups: A label for each row. Rows of one group stay on one side of every split.
         shuffle: With False, the test rows follow the training rows, which keeps time order.
             Validation rows and `tune`'s folds obey `groups` and `shuffle` too.
-        reference: The label of the method that the others' distance is measured from, or None.
+        reference: The label of the method that the others are measured against, or None.
             ``"auto"`` takes SMC, else NUTS, else HMC, else another sampler, if untempered.
         check: Run the known-truth check on every fit, all with the same true functions, and add
-            ``truth_coverage``. It takes about four times as long.
+            ``truth_coverage``. It decides the verdicts if no reference is sound, and takes about
+            four times as long.
         baselines: Add a linear model and boosted trees as rows.
         seed: Seeds the split and every fit.
         folder: Keeps each finished fit, so that a rerun does only what is missing.
@@ -156,7 +158,7 @@ def compare(
         own = replace(options, seed=split.seed, progress=progress and workers.here)
         for name, (adapter, preparation) in shared.items():
             setup = Setup(adapter, split, preparation, own, tune, first, check=check)
-            jobs += [Job(setup, f"{name}/{k}" if name else k, m) for k, m in labelled.items()]
+            jobs += [Job(setup, f"{name}/{k}" if name else k, m, name) for k, m in labelled.items()]
         if baselines:
             plain = replace(jobs[-len(models) * len(labelled)].setup, tune=None, check=False)
             jobs += [Job(plain, label, baseline) for label, baseline in BASELINES.items()]
@@ -164,20 +166,13 @@ def compare(
     for setup, group in itertools.groupby(zip(jobs, entries, strict=True), lambda p: p[0].setup):
         fits = [entry for job, entry in group if not isinstance(job.method, Baseline)]
         if fits and reference is not None:
-            chosen = fits[list(labelled).index(reference)]
-            if whole.program.predicts:
-                scoring.add_distances(fits, chosen, setup.split.testing)
-            else:
-                joint.add_distances(fits, chosen)
+            measure(fits, fits[list(labelled).index(reference)], setup.split.testing)
         if baselines:
             scoring.add_losses(fits, setup.split.testing)
 
     asked = {name: value for name, value in arguments.items() if name not in _NOT_REPORTED}
     asked["reference"] = reference
-    if whole.program.predicts:
-        comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
-    else:
-        comparison = joint.comparison_of(entries, account, asked)
+    comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
     _warn_of_distrust(comparison)
     return comparison
 
@@ -192,12 +187,10 @@ def _is_frequency_table(data: Rows) -> bool:
 
 
 def _warn_of_distrust(comparison: Comparison) -> None:
-    wholly, verdicts = comparison._write_up.distrusted, comparison.table["verdict"]
-    partly = [label for label in verdicts.index[verdicts == "unreliable"] if label not in wholly]
-    doubts = {"these fits": wholly, "the function's bands from these fits": partly}
-    if told := [f"Do not trust {what}: {', '.join(own)}." for what, own in doubts.items() if own]:
-        message = " ".join([*told, "The comparison says why."])
-        warn(message, UnreliableFitWarning)
+    for what, table in (("fits", comparison.table), ("models", comparison.models)):
+        if labels := table.index[table["verdict"].isin(["unreliable", "failed"])].tolist():
+            which = "the model" if labels == ["model"] else f"these {what}: {', '.join(labels)}"
+            warn(f"Do not trust {which}. The comparison says why.", UnreliableFitWarning)
 
 
 def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progress) -> list[Entry]:
@@ -222,7 +215,7 @@ def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progr
         entries[missing[position]] = entry
         store.put(entry, paths[missing[position]])
         next(counter, None)
-    return [entries[i] for i in range(len(jobs))]
+    return [replace(entries[i], model=job.model) for i, job in enumerate(jobs)]
 
 
 def _with_shared(

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,24 +13,25 @@ import torch
 from ppl_mlp._internal.warning import silenced
 from ppl_mlp.adapters.base import Problem
 from ppl_mlp.comparison.baselines import Baseline
-from ppl_mlp.comparison.figures import Distances, Figures, Scores
+from ppl_mlp.comparison.figures import Figures, Scores
 from ppl_mlp.comparison.losses import row_losses
+from ppl_mlp.diagnostics import joint_loo
+from ppl_mlp.diagnostics.equivalence import Discrepancy
 from ppl_mlp.diagnostics.loo import psis_loo
-from ppl_mlp.findings import Verdict
+from ppl_mlp.findings import Finding
 from ppl_mlp.inference.method import Method
-from ppl_mlp.inference.results import Draws
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import Prediction, prediction_of, scores
-from ppl_mlp.prediction.neighbours import far_rows, joint_gain
+from ppl_mlp.prediction.neighbours import joint_gain
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats
 
-_MOST_DISTANCE_ROWS = 1000
-"""Distances use at most this many test rows: a heuristic that trades precision for time."""
+Region = tuple[scores.Task, str]
+"""A task, and the rows or the site at which fits are compared, in words."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     label: str
     method: Method | Baseline
@@ -42,34 +43,47 @@ class Entry:
     losses: dict[str, Floats] = field(default_factory=dict)
     """If there are baselines, this holds each test row's part in the other scores, by name."""
     figures: Figures = field(default_factory=Figures)
+    model: str = ""
+    """The label of its model, if there are several."""
     is_reference: bool = False
     reference: "Entry | None" = None
-    """This is the other entry that `figures.distances` were measured from."""
+    """The entry that `discrepancies` and `figures.distances` were measured from."""
+    measured: list["Entry"] = field(default_factory=list)
+    """For a reference, the entries that were measured from it."""
+    discrepancies: dict[Region, Discrepancy] = field(default_factory=dict)
     file: Path | None = None
     reused: bool = False
 
     @property
-    def diagnosed(self) -> Verdict:
-        """Return the verdict of the fit's own diagnosis."""
-        return "unchecked" if self.posterior is None else self.posterior.diagnose().verdict
+    def faults(self) -> list[Finding]:
+        """Return what the fit's own diagnosis holds against its method."""
+        found = self.posterior.diagnose().faults if self.posterior else []
+        return [each for each in found if each.scope == "method"]
 
     @property
-    def is_tempered(self) -> bool:
-        return self.posterior is not None and self.posterior._state.approximation.is_tempered
+    def tempering(self) -> str | None:
+        return self.posterior._state.approximation.tempering if self.posterior else None
 
 
 def score(label: str, posterior: Posterior, test: Rows) -> Entry:
-    state, diagnosis = posterior._of_table, posterior.diagnose()
-    prediction = _predict(state, test)
-    log_probs, figures = _held_out(prediction, test.y, diagnosis.findings)
-    targets = torch.from_numpy(state.encoding.targets.encode(test.y))
-    figures.joint_lpd += joint_gain(state, prediction._batch._replace(y=targets))
-    figures.loo, figures.pareto_k, figures.high_k = psis_loo(state)
-    add_own_figures(figures, posterior)
+    """Score a fit on the `test` rows or, for one with `data`, by leaving out each observation."""
+    state = posterior._state
+    if state.program.predicts:
+        prediction = predicted(state, test)
+        log_probs, figures = _held_out(prediction, test.y, posterior.diagnose().findings)
+        targets = torch.from_numpy(state.encoding.targets.encode(test.y))
+        figures.joint_lpd += joint_gain(state, prediction._batch._replace(y=targets))
+        figures.loo, figures.pareto_k, figures.high_k = psis_loo(state)
+    else:
+        log_probs, figures = np.empty(0), Figures(loo=math.nan)
+        if (found := joint_loo.psis_loo(state)) is not None:
+            figures.loo, figures.pareto_k, figures.high_k = found.summary()
+            log_probs = log_probs if math.isnan(figures.loo) else found.by_row
+    _add_own_figures(figures, posterior)
     return Entry(label, posterior.method, posterior, log_probs=log_probs, figures=figures)
 
 
-def add_own_figures(figures: Figures, posterior: Posterior) -> None:
+def _add_own_figures(figures: Figures, posterior: Posterior) -> None:
     """Add what the fit says of itself."""
     state, diagnosis = posterior._state, posterior.diagnose()
     figures.r_hat, figures.r_hat_worst = _or_nan(diagnosis.r_hat), _or_nan(diagnosis.r_hat_worst)
@@ -105,7 +119,7 @@ def score_baseline(
 def add_losses(entries: Iterable[Entry], test: Rows) -> None:
     for entry in entries:
         if entry.posterior is not None:
-            entry.losses = row_losses(_predict(entry.posterior._of_table, test), test.y)
+            entry.losses = row_losses(predicted(entry.posterior._of_table, test), test.y)
 
 
 def _held_out(
@@ -125,7 +139,7 @@ def _held_out(
     return log_probs, figures
 
 
-def _predict(state: FitState, test: Rows) -> Prediction:
+def predicted(state: FitState, test: Rows) -> Prediction:
     """Predict without warnings: a split may leave a rare category to the test rows alone."""
     with silenced():
         return state.predict_rows(test)
@@ -133,36 +147,3 @@ def _predict(state: FitState, test: Rows) -> Prediction:
 
 def thinned(rows: Rows, most: int) -> Rows:
     return rows.take(slice(None, None, math.ceil(rows.rows / most)))
-
-
-def add_distances(entries: Iterable[Entry], reference: Entry, test: Rows) -> None:
-    """Add each entry's distance from the `reference` on the `test` rows to its figures.
-
-    The reference's own row gets the distance between two halves of its chains.
-    """
-    reference.is_reference = True
-    if reference.posterior is None:
-        return
-    test, state = thinned(test, _MOST_DISTANCE_ROWS), reference.posterior._of_table
-    far = far_rows(state)
-
-    def distances(*pair: FitState) -> dict[scores.Task, Distances]:
-        ours, theirs = (scores.tasks_of(_predict(each, test)) for each in pair)
-        ours_far, theirs_far = (scores.tasks_of(each.predict_encoded(far)) for each in pair)
-        return {
-            task: Distances(
-                **scores.distances(ours[task], theirs[task]),
-                spread_far=scores.spread(ours_far[task], theirs_far[task]),
-            )
-            for task in ours
-        }
-
-    for entry in entries:
-        if entry.posterior is not None and entry is not reference:
-            entry.figures.distances = distances(entry.posterior._of_table, state)
-            entry.reference = reference
-    if state.draws > 1:
-        halves = state.positions[None].tensor_split(2, dim=1)
-        reference.figures.distances = distances(
-            *(replace(state, approximation=Draws(h)) for h in halves)
-        )

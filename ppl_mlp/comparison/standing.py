@@ -1,185 +1,191 @@
-"""How far to trust each row of a comparison. The table, the advice and the report all ask here."""
+"""Does each method give its model's posterior, and does each model suit the rows?
+
+The two are judged apart. The table, the summary and the report all ask here.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ppl_mlp.comparison.figures import suffix
-from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.diagnostics.diagnosis import Diagnosis
+from ppl_mlp.comparison.methods import SAMPLERS
+from ppl_mlp.comparison.scoring import Entry, Region
+from ppl_mlp.diagnostics.equivalence import Discrepancy, Fault
 from ppl_mlp.diagnostics.known_truth import GOOD_COVERAGE, verdict_of
 from ppl_mlp.findings import Finding
+from ppl_mlp.inference.sghmc import SGHMC
 from ppl_mlp.prediction.scores import LEVEL
+from ppl_mlp.prediction.thinning import ENOUGH
 
+_DOUBTFUL = 4
+"""A reference that is itself in doubt shows only differences of so many times the tolerance."""
+_TOO_EASY = 0.99
+"""Intervals that cover a known truth this often may be far too wide."""
 _SIGNIFICANCE = 0.01
 """A fit is overconfident below this p-value, a conventional level that keeps false alarms rare."""
-ALIKE = 0.75
-"""Epistemic sds are alike if the smaller is this share of the larger: 90% bands then cover 78%."""
-_NARROW = 0.5
-"""Below this share they differ grossly, and even away from the data. It is a heuristic."""
-_LARGEST_SHIFT = 0.3
-"""A parameter's mean may differ by so many sds: about four standard errors at an ESS of 400."""
-
-_TITLES = {
-    ("good", True): "Sound",
-    ("unchecked", True): "No fault found, but not checked",
-    ("rough", True): "Usable predictions, with rough bands",
-    ("too narrow", True): "Usable predictions, with bands that are too narrow",
-    ("unreliable", True): "Usable predictions, with bands that are not to be trusted",
-    ("rough", False): "Predictions in doubt",
-    ("too narrow", False): "Too sure of its predictions",
-    ("unreliable", False): "Not to be trusted",
-    ("failed", False): "Failed",
-}
-_TITLES_OF_PARAMETERS = {"rough": "In doubt", "too narrow": "Too narrow"}
-
-
-class Fault(NamedTuple):
-    verdict: str
-    brief: str
-    """A few words that follow the method's name."""
-    sentence: str
-    of_predictions: bool = False
-    """Whether predictions of new rows are in doubt, and not only the function's bands."""
-    finding: Finding | None = None
-    """This is set if the fault comes from the fit's own diagnosis."""
+_GUESSES = ("underfitted", "collapsed")
+"""These findings blame the method for want of a reference, and may be the model's fault."""
 
 
 class Standing(NamedTuple):
     verdict: str
-    predictions_hold: bool
-    faults: Sequence[Fault] = ()
-    """The one that gives the verdict is first."""
-    evidence: Sequence[str] = ()
-    """What speaks for a good fit's uncertainty."""
+    reason: str
+    """For a method, this is a clause that follows its label. For a model it is a sentence."""
 
 
 def standing(entry: Entry) -> Standing:
-    """Judge an entry by its diagnosis, the test rows, any known truth and the reference."""
+    """Judge the method alone: by the reference, its own diagnosis and any known truths."""
     if entry.error:
-        failure = Fault("failed", "failed", f"It failed with {entry.error}")
-        return Standing("failed", False, [failure])
-    faults = [*_on_the_test_rows(entry)]
-    if entry.posterior is not None:
-        faults += [*_of_the_bands(entry), *_diagnosed(entry.posterior.diagnose())]
-    if faults:
-        faults.sort(key=lambda fault: ("unreliable", "too narrow", "rough").index(fault.verdict))
-        return Standing(faults[0].verdict, not any(f.of_predictions for f in faults), faults)
-    evidence = list(_evidence(entry))
-    return Standing("good" if evidence else "unchecked", True, (), evidence)
-
-
-def grouped(entries: Sequence[Entry]) -> list[str]:
-    """Give a line to each standing, best first, with the labels that have it."""
-    titles = list(_TITLES.values())
-    titles[2:2] = _TITLES_OF_PARAMETERS.values()
-    labels: dict[str, list[str]] = {title: [] for title in titles}
-    for entry in entries:
-        verdict, predictions_hold, *_ = standing(entry)
-        is_of_parameters = entry.posterior and entry.posterior.diagnose()._of_parameters
-        title = _TITLES_OF_PARAMETERS.get(verdict) if is_of_parameters else None
-        labels[title or _TITLES[verdict, predictions_hold]].append(entry.label)
-    return [f"{title}: {', '.join(own)}." for title, own in labels.items() if own]
-
-
-def distrusted(entries: Sequence[Entry]) -> list[str]:
-    """Return the labels that failed, or whose predictions are unreliable."""
-    return [
-        e.label for e in entries if standing(e)[:2] in (("failed", False), ("unreliable", False))
-    ]
-
-
-def failed_checks(entry: Entry) -> list[str]:
+        return Standing("failed", f"failed with {entry.error}")
     if entry.posterior is None:
-        return []
-    checks = entry.posterior.diagnose().checks
-    return checks.index[~checks["passed"]].tolist()
+        return Standing("unchecked", "is a baseline")
+    found, reference = entry.posterior._state.approximation, entry.reference
+    if found.kind == "prior":
+        return Standing("too wide", "draws from the prior, and learns nothing from the rows")
+    if _is_vouched_for(entry):
+        return Standing("good", "gives the posterior")
+    is_measured = reference is not None and _is_usable(reference)
+    faults = [each for each in entry.faults if not (is_measured and each.code in _GUESSES)]
+    grave = [each for each in faults if each.is_grave]
+    if grave:
+        return _diagnosed(grave[0])
+    if entry.figures.draws == 1:
+        return Standing("too narrow", "is a single point, with no epistemic uncertainty")
+    tempering = f"is tempered ({entry.tempering})" if entry.tempering else ""
+    if is_measured and (shown := _difference(entry)):
+        return shown._replace(reason=" and ".join(filter(None, [tempering, shown.reason])))
+    if faults:
+        return _diagnosed(faults[0])
+    if reference is not None and _is_sound(reference):
+        undecided = Standing("unchecked", f"is too noisy to tell from {reference.label}")
+    else:
+        undecided = _by_known_truths(entry)
+    if tempering and undecided.verdict in ("good", "unchecked"):
+        return Standing("rough", f"{tempering}, so it aims at another distribution")
+    return undecided
 
 
-def shared_failures(entries: Sequence[Entry]) -> list[str]:
-    """Name the predictive checks that every fit fails, which points to the model."""
-    each = [failed_checks(entry) for entry in entries if entry.posterior and not entry.error]
-    return [name for name in each[0] if all(name in own for own in each)] if each else []
+def _diagnosed(fault: Finding) -> Standing:
+    return Standing(fault.severity, f"fails its own diagnosis. {fault.text.rstrip('.')}")
 
 
-def findings_on(entry: Entry, checks: Sequence[str]) -> list[Finding]:
-    """Return the findings of the entry's diagnosis that come from these predictive checks."""
-    faults = entry.posterior.diagnose().faults if entry.posterior else []
-    return [each for each in faults if each.figures.get("check") in checks]
+def _is_usable(reference: Entry) -> bool:
+    """Say whether the reference aims at the posterior, and came near enough to compare with."""
+    is_broken = any(each.is_grave for each in reference.faults)
+    return _is_sampler(reference) and not (reference.tempering or is_broken)
 
 
-def _diagnosed(diagnosis: Diagnosis) -> Iterator[Fault]:
-    verdict = diagnosis.verdict
-    if verdict in ("rough", "unreliable"):
-        in_doubt = not diagnosis.only_bands_in_doubt
-        brief = f"has {verdict} {'predictions' if in_doubt else 'bands'} by its own diagnosis"
-        if not diagnosis.checks["passed"].all():
-            brief = "fails a predictive check"
-        yield Fault(verdict, brief, diagnosis.headline, in_doubt)
-        yield from (Fault(verdict, brief, each.text, in_doubt, each) for each in diagnosis.faults)
+def _is_exact(entry: Entry) -> bool:
+    """Say whether nothing but Monte Carlo error is known to part a fit from the posterior."""
+    # Minibatches bias SGHMC's sds by more than the tolerance, and its chains cannot show that.
+    return _is_usable(entry) and not entry.faults and not isinstance(entry.method, SGHMC)
 
 
-def _on_the_test_rows(entry: Entry) -> Iterator[Fault]:
+def _agrees(entry: Entry) -> bool:
+    """Say whether an entry is shown to match the reference or, if it is that, to be precise."""
+    each = entry.discrepancies.values()
+    has_draws = (entry.figures.draws or 0) >= ENOUGH
+    return has_draws and bool(each) and all(own.is_within_tolerance for own in each)
+
+
+def _is_sound(reference: Entry) -> bool:
+    """A reference is sound by its own chains, or if another exact sampler agrees with it."""
+    if _is_exact(reference) and _agrees(reference):
+        return True
+    others = (each for each in reference.measured if isinstance(each.method, SAMPLERS))
+    return _is_usable(reference) and any(_is_exact(each) and _agrees(each) for each in others)
+
+
+def _is_vouched_for(entry: Entry) -> bool:
+    if entry.is_reference:
+        return _is_sound(entry)
+    reference = entry.reference
+    return bool(reference and _agrees(entry) and (_is_exact(reference) or _is_sound(reference)))
+
+
+def _difference(entry: Entry) -> Standing | None:
+    """Name the largest difference from the reference that is shown to exceed the tolerance."""
+    assert entry.reference is not None
+    least = 1 if _is_exact(entry.reference) or _is_sound(entry.reference) else _DOUBTFUL
+    found = [
+        # Sds that are off one way on average are also off one by one.
+        (fault != "uneven", size, fault, region)
+        for region, own in entry.discrepancies.items()
+        for fault, size in own.in_tolerances(margins=-1).items()
+        if size > least
+    ]
+    if not found:
+        return None
+    *_, fault, region = max(found, key=lambda each: each[:2])
+    reason = _in_words(fault, entry.discrepancies[region], region, entry.reference.label)
+    return Standing(fault if fault.startswith("too") else "rough", reason)
+
+
+def _in_words(fault: Fault, found: Discrepancy, region: Region, reference: str) -> str:
+    task, where = region
+    where = where if task is None else f"for {task} {where}"
+    if fault == "shifted":
+        return f"has means {found.shift:.2f} sd from {reference}'s {where}"
+    if fault == "uneven":
+        return f"has sds that stray from {reference}'s by about {found.scatter:.0%} {where}"
+    return f"has {found.spread:.2f} times {reference}'s sd {where}"
+
+
+def _by_known_truths(entry: Entry) -> Standing:
+    coverage, error = entry.figures.truth_coverage, entry.figures.truth_coverage_se
+    if coverage is None or error is None:
+        if entry.is_reference and _is_exact(entry):
+            return Standing("unchecked", "has too much Monte Carlo error to be sound")
+        return Standing("unchecked", "has no sound reference to be compared with")
+    reason = f"covers a known truth at {coverage:.0%} of rows with its {LEVEL:.0%} intervals"
+    if verdict_of(coverage, error) in ("rough", "unreliable"):
+        return Standing("too narrow", reason)
+    has_draws = (entry.figures.draws or 0) >= ENOUGH
+    passes = has_draws and GOOD_COVERAGE <= coverage < _TOO_EASY
+    return Standing("good" if passes else "unchecked", reason)
+
+
+def _is_sampler(entry: Entry) -> bool:
+    if entry.posterior is None:
+        return False
+    return (
+        isinstance(entry.method, SAMPLERS) or entry.posterior._state.approximation.kind == "chains"
+    )
+
+
+def best_sampled(fits: Sequence[Entry]) -> Entry | None:
+    """Return the one of a model's `fits` whose faults are least likely to be its method's."""
+
+    def doubts(entry: Entry) -> tuple[object, ...]:
+        verdict = standing(entry).verdict
+        is_built_in = isinstance(entry.method, SAMPLERS)
+        order = verdict != "good", not _is_usable(entry), not entry.is_reference, not is_built_in
+        return entry.tempering is not None, *order, verdict == "unreliable", -entry.figures.lpd
+
+    learned = (e for e in fits if e.posterior and e.posterior._state.approximation.kind != "prior")
+    return min(learned, key=doubts, default=None)
+
+
+def model_standing(fit: Entry | None) -> Standing:
+    """Judge a model by its best-sampled `fit`: its predictive checks, and then the test rows."""
+    if fit is None or fit.posterior is None:
+        return Standing("unchecked", "No method fitted it.")
+    diagnosis = fit.posterior.diagnose()
+    if faults := [each for each in diagnosis.faults if each.scope != "method"]:
+        leading = max(faults, key=lambda each: each.is_grave)
+        return Standing(leading.severity, leading.text)
+    if not (standing(fit).verdict == "good" or _is_usable(fit)):
+        return Standing("unchecked", "No sampler fitted it, so its faults may pass for a method's.")
+    for sentence in _overconfidence(fit):
+        return Standing("rough", sentence)
+    if not len(diagnosis.checks):
+        return Standing("unchecked", "No predictive check applies to it.")
+    return Standing("good", f"It passes {len(diagnosis.checks)} predictive checks.")
+
+
+def _overconfidence(entry: Entry) -> Iterator[str]:
     for task, scores in entry.figures.scores.items():
         if scores.overconfidence_p < _SIGNIFICANCE and scores.coverage is not None:
-            text = f"only {scores.coverage:.0%} of the test rows"
-            sentence = f"Its {LEVEL:.0%} intervals{suffix(task)} cover {text}."
-            yield Fault("too narrow", f"covers {text}", sentence, True)
+            share = f"only {scores.coverage:.0%} of the test rows"
+            yield f"Its {LEVEL:.0%} intervals{suffix(task)} cover {share}."
         elif scores.overconfidence_p < _SIGNIFICANCE:
-            text = f"makes more mistakes than its probabilities{suffix(task)} allow"
-            yield Fault("too narrow", text, f"It {text}.", True)
-
-
-def _of_the_bands(entry: Entry) -> Iterator[Fault]:
-    figures = entry.figures
-    if figures.draws == 1:
-        sentence = "As a single point, it has no epistemic uncertainty."
-        yield Fault("too narrow", "has no epistemic uncertainty", sentence)
-        return
-    held, error = figures.truth_coverage, figures.truth_coverage_se
-    if (
-        held is not None
-        and error is not None
-        and verdict_of(held, error) in ("rough", "unreliable")
-    ):
-        text = f"a known truth at only {held:.0%} of rows"
-        yield Fault("too narrow", f"holds {text}", f"Its {LEVEL:.0%} bands held {text}.")
-    if entry.reference is None:
-        return
-    # Only a reference that passed can show a modest difference to be this fit's fault.
-    least = ALIKE if _has_sound_reference(entry) else _NARROW
-    for task, own in figures.distances.items():
-        if own.shift is not None and own.shift > _LARGEST_SHIFT * (1 if least == ALIKE else 3):
-            text = f"{own.shift:.2g} sds from the reference's"
-            verdict = "unreliable" if own.shift > 1.5 else "rough"
-            yield Fault(verdict, f"has a mean {text}", f"A parameter's mean is {text}.", True)
-        if own.spread < least or own.spread > 1 / least:
-            yield _of_spread(own.spread, suffix(task))
-    for task, own in figures.distances.items():
-        if own.spread_far < _NARROW:
-            yield _of_spread(own.spread_far, f"{suffix(task)} away from the data")
-
-
-def _of_spread(spread: float, where: str) -> Fault:
-    ratio = f"{spread:.{2 if spread < 1 else 1}f} times the reference's"
-    verdict = "too narrow" if spread < _NARROW else "rough"
-    sentence = f"Its epistemic sd{where} is {'only ' if spread < 1 else ''}{ratio}."
-    return Fault(verdict, f"has {ratio} epistemic sd{where}", sentence)
-
-
-def _evidence(entry: Entry) -> Iterator[str]:
-    figures = entry.figures
-    if entry.diagnosed == "good":
-        yield "it passes its diagnostics"
-    if (figures.truth_coverage or 0) >= GOOD_COVERAGE:
-        yield f"its bands held a known truth at {figures.truth_coverage:.0%} of rows"
-    if _has_sound_reference(entry) and figures.distances:
-        yield "its epistemic sd is close to the reference's"
-
-
-def _has_sound_reference(entry: Entry) -> bool:
-    reference = entry.reference
-    return (
-        reference is not None
-        and not reference.is_tempered
-        and standing(reference).verdict == "good"
-    )
+            yield f"It errs on more test rows than its probabilities{suffix(task)} allow."

@@ -14,6 +14,17 @@ from ppl_mlp.prediction.scores import Task
 
 _ALWAYS = ("lpd", "joint_lpd", "spread_far")
 """The table has these columns even when they are empty."""
+_DIFFERENCE = "vs best"
+_BRIEF = {
+    "shift": ("shift", ".2f"),
+    "spread": ("sd ratio", ".2f"),
+    "spread_far": ("sd ratio far", ".2f"),
+    "truth_coverage": ("truth covered", ".0%"),
+    "{}": ("{}", ".3f"),
+    "{}_diff": (_DIFFERENCE, ".3f"),
+    "seconds": ("seconds", ".1f"),
+}
+"""The printed columns' titles and formats. The braces stand for the score that ranks the fits."""
 
 
 class _Column(NamedTuple):
@@ -21,7 +32,6 @@ class _Column(NamedTuple):
     title: str
     spec: str
     values: pd.Series
-    lead: str
 
 
 def tabulate(entries: Sequence[Entry]) -> pd.DataFrame:
@@ -29,16 +39,30 @@ def tabulate(entries: Sequence[Entry]) -> pd.DataFrame:
     return table.set_axis(pd.Index([entry.label for entry in entries], name="label"))
 
 
-def printed(entries: Sequence[Entry], *, leading: bool = False) -> pd.DataFrame:
-    """Format the table as text, with one column for each label, and without its empty rows.
+def brief(entries: Sequence[Entry], score: str) -> pd.DataFrame:
+    """Format the few columns that decide as text, with a row for each label.
 
-    With `leading`, keep the verdict and then the few figures that decide between fits.
+    Of several tasks, each figure is that of the task that is farthest from the reference.
     """
-    titles, cells, columns = [], [], list(_columns(entries))
-    if leading:
-        columns = [each._replace(title=each.lead) for each in columns if each.lead]
-        columns.insert(0, columns.pop())
-    for name, title, spec, values, _ in columns:
+    table, cells = tabulate(entries), {}
+    for name, (title, spec) in _BRIEF.items():
+        name = name.format(score)
+        found = table.filter(regex=rf"^{name}(\[|$)").dropna(axis=1, how="all")
+        if not found.empty:
+            aim = float(name.startswith("spread"))
+            worst = [max(row, key=lambda v: abs(v - aim)) for row in found.to_numpy()]
+            cells[title.format(score)] = ["-" if pd.isna(v) else format(v, spec) for v in worst]
+    shown = pd.DataFrame({"verdict": table["verdict"].tolist(), **cells}, table.index.tolist())
+    if _DIFFERENCE in shown:
+        shown.loc[[entry.figures.within_noise for entry in entries], _DIFFERENCE] = "tied"
+    shown.loc[[not (entry.posterior or entry.error) for entry in entries], "verdict"] = "-"
+    return shown
+
+
+def printed(entries: Sequence[Entry]) -> pd.DataFrame:
+    """Format the whole table as text, with a column for each label, and without its empty rows."""
+    titles, cells = [], []
+    for name, title, spec, values in _columns(entries):
         if values.dropna().ne("").any() and (name != "temperature" or values.dropna().ne(1).any()):
             titles.append(title)
             cells.append(["-" if pd.isna(value) else format(value, spec) for value in values])
@@ -52,11 +76,8 @@ def _columns(entries: Sequence[Entry]) -> Iterator[_Column]:
         found = {row: getattr(holder, figure.name) for row, holder in holders.items()}
         if about and (name in _ALWAYS or any(value is not None for value in found.values())):
             values = pd.Series(found, range(len(entries)), float if about["spec"] else None)
-            title, lead = (f"{about[k]} {suffix(task)}".rstrip() for k in ("title", "lead"))
-            yield _Column(name, title, about["spec"], values, about["lead"] and lead)
-    yield _Column(
-        "verdict", "verdict", "", pd.Series([standing(e).verdict for e in entries]), "verdict"
-    )
+            yield _Column(name, f"{about['title']} {suffix(task)}".rstrip(), about["spec"], values)
+    yield _Column("verdict", "verdict", "", pd.Series([standing(e).verdict for e in entries]))
 
 
 def _figures(rows: Mapping[int, Figures]) -> Iterator[tuple[Field, Task, Mapping[int, object]]]:

@@ -1,13 +1,15 @@
 """How good fits are on held-out rows."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from ppl_mlp._internal.warning import public
-from ppl_mlp.plots.style import MARKERS, Fits, axes, encoding_of, legend, styled
+from ppl_mlp.diagnostics.equivalence import SHIFT, SPREAD, Discrepancy
+from ppl_mlp.plots.style import MARKERS, Fits, axes, encoding_of, legend, literal, styled
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import MarginPrediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.prediction.scores import choices
@@ -16,6 +18,8 @@ from ppl_mlp.rows.frames import Floats, select
 
 _SAMPLES, _MOST_ROWS = 400, 5000
 """These heuristic counts, of samples a row and of rows, trade a curve's noise for time."""
+_SHIFTS, _RATIOS = (0.0, 1.2), (0.2, 5.0)
+"""The axes of `fidelity`. A figure beyond them is an arrowhead at their edge."""
 
 
 @public
@@ -89,8 +93,8 @@ def _curve(
 def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:
     """Plot a `Comparison`'s held-out log density against seconds. Up and left is better.
 
-    Bars are two paired standard errors of the difference from the best, so one that reaches the
-    line is within noise of it. A hollow marker is a fit whose uncertainty should not be trusted.
+    Bars are two paired standard errors of the difference from the best, which is the line.
+    A hollow marker is a method whose verdict is not good.
     """
     if not hasattr(comparison, "table"):
         raise ValueError(f"Got a {type(comparison).__name__}; expected what `compare` returns.")
@@ -101,7 +105,7 @@ def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:
         ax.plot(*table.loc[label, ["seconds", "lpd"]], marker, color="k", label=label)
     for i, (label, each) in enumerate(zip(fits, styled(fits), strict=True)):
         seconds, lpd, error = table.loc[label, ["seconds", "lpd", "lpd_diff_se"]]
-        face = "w" if table.loc[label, "verdict"] in ("too narrow", "unreliable") else each.color
+        face = "w" if table.loc[label, "verdict"] != "good" else each.color
         ax.errorbar(seconds, lpd, 2 * error, color=each.color, linewidth=1)
         ax.plot(seconds, lpd, MARKERS[i % 8], color=each.color, mfc=face, label=each.label)
     ax.axhline(table["lpd"].max(), color="k", linewidth=0.5, linestyle="--", zorder=0)
@@ -110,3 +114,41 @@ def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_formatter("{x:g}")
     ax.tick_params(axis="x", which="minor", labelbottom=False)
     return legend(ax)
+
+
+def fidelity(found: Mapping[str, Mapping[str, Discrepancy]], *, ax: Axes | None = None) -> Axes:
+    """Plot each label's shift and ratio of sds in each region, against their tolerances."""
+    if not found:
+        raise ValueError("There is no reference to measure the fits against.")
+    ax = axes(ax)
+    ax.set_axis_off()
+    shifts, spreads = (ax.inset_axes((left, 0.0, 0.47, 1.0)) for left in (0.0, 0.53))
+    shifts.axvspan(0, SHIFT, color="#009E73", alpha=0.15, lw=0)
+    spreads.axvspan(1 / SPREAD, SPREAD, color="#009E73", alpha=0.15, lw=0)
+    regions = list(dict.fromkeys(where for own in found.values() for where in own))
+    handles = {}
+    for row, own in enumerate(found.values()):
+        for where, (shift, spread, _) in own.items():
+            side, ends = sorted(regions, reverse=True).index(where), np.array([-1, 0, 1])
+            at, colour = row + 0.24 * (side - (len(regions) - 1) / 2), ("#0072B2", "#D55E00")[side]
+            sizes = np.sqrt(np.maximum(0, shift.value + ends * shift.margin))
+            ratios = np.exp(spread.value + ends * spread.margin)
+            for panel, values, (low, high) in (
+                (shifts, sizes, _SHIFTS),
+                (spreads, ratios, _RATIOS),
+            ):
+                panel.plot(values[::2], [at, at], color=colour, lw=1.2)
+                marker = "<" if values[1] < low else ">" if values[1] > high else "os"[side]
+                style: Any = {"color": colour, "ms": 4, "clip_on": False, "zorder": 3}
+                panel.plot(values[1].clip(low, high), at, marker, **style)
+            handles[where] = Line2D([], [], marker="os"[side], ls="", **style)
+    for panel, names in ((shifts, [literal(label, 24) for label in found]), (spreads, [])):
+        axes(panel).set_yticks(range(len(found)), names or [""] * len(found))
+        panel.set_ylim(len(found) - 0.5, -0.5)
+    shifts.set(xlabel="shift of the mean, in sds", xlim=_SHIFTS)
+    spreads.set(xlabel="ratio of sds", xscale="log", xlim=_RATIOS)
+    spreads.set_xticks([0.25, 0.5, 1, 2, 4], ["0.25", "0.5", "1", "2", "4"])
+    spreads.minorticks_off()
+    place: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1.0), "ncols": 2, "frameon": False}
+    ax.legend(handles.values(), handles.keys(), fontsize="small", **place)
+    return ax

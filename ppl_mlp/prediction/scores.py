@@ -169,25 +169,13 @@ def distances(prediction: Any, reference: Any) -> dict[str, float]:
     """Measure how two predictions of one task differ, on average over the rows.
 
     ``distance`` is the 1-Wasserstein distance, in the target's units, or the total variation.
-    ``spread`` is the median ratio of epistemic sds.
     """
-    found = {"spread": spread(prediction, reference)}
+    found: dict[str, float] = {}
     if isinstance(prediction, RegressionPrediction):
         ours, theirs = prediction.sample(_SAMPLES, 0), reference.sample(_SAMPLES, 1)
-        return found | {"distance": float(np.abs(np.sort(ours, 0) - np.sort(theirs, 0)).mean())}
+        return {"distance": float(np.abs(np.sort(ours, 0) - np.sort(theirs, 0)).mean())}
     if not isinstance(prediction, MarginPrediction):
         gaps = np.abs(prediction.probs - reference.probs)
         exclusive = isinstance(prediction, ClassPrediction)
         found["distance"] = float(0.5 * gaps.sum(1).mean() if exclusive else gaps.mean())
     return found | {"agreement": float((prediction.labels == reference.labels).mean())}
-
-
-def spread(prediction: Prediction, reference: Prediction) -> float:
-    """Return the median over rows of the ratio of two predictions' epistemic sds."""
-    ours, theirs = (
-        p.epistemic_std
-        if isinstance(p, RegressionPrediction)
-        else np.sqrt(p.function_draws.var(0).sum(-1))
-        for p in (prediction, reference)
-    )
-    return float(np.median(ours / np.maximum(theirs, 1e-300)))
