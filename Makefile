@@ -5,8 +5,8 @@ BIN := .venv/bin
 
 demo: .venv/.installed
 	$(BIN)/ppl-mlp compare examples/gap.csv --target y --model models/small.toml --test 0.3 \
-		--method inference/reference.toml --method mclmc --method laplace --method svi \
-		--method dropout --check --baselines --out results
+		--method nuts --method mclmc --method laplace --method svi --method ensemble \
+		--baselines --out results
 
 test: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
