@@ -153,6 +153,14 @@ def test_dropouts_band_has_width_when_few_units_would_be_dropped():
     np.testing.assert_allclose(high - low, 3.29 * prediction.epistemic_std, rtol=0.2)
 
 
+def test_dropout_cannot_escape_its_noise_through_the_skip_connection():
+    x, y = linear(60, inputs=1)
+    method = Dropout(rate=0.1, steps=500, warm_start=300, starts=1)
+    posterior = quiet_fit(MLP((4,), skip="all", prior="normal"), x, y, method)
+    slopes = posterior.draws["output_from_input"].ravel()
+    assert slopes.std() / abs(slopes.mean()) == pytest.approx((0.1 / 0.9) ** 0.5, rel=0.2)
+
+
 def test_dropout_fits_a_clean_signal_that_a_loose_start_calls_noise():
     rng = np.random.default_rng(0)
     x = rng.uniform(1, 3, 150) * rng.choice([-1, 1], 150)

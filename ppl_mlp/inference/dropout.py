@@ -44,7 +44,8 @@ class Dropout(GradientMethod):
 
     Args:
         steps, epochs, learning_rate, batch_size: Adam's options, as in `MAP`.
-        rate: The probability that a hidden unit is dropped. ``"auto"`` is the best of `trials`.
+        rate: The probability that a hidden unit is dropped, or an input on a skip connection.
+            ``"auto"`` is the best of `trials`.
         trials: The rates that are fitted first, and scored on `fit`'s validation rows. Those rows
             also set the noise, unless the training rows show more. The final fit is on all rows.
             A `rate` that is not among them replaces them.
@@ -53,7 +54,7 @@ class Dropout(GradientMethod):
         gaussian_below: At a lower rate, units are multiplied by Gaussian noise of the same variance
             instead (Srivastava et al. 2014). ``"auto"`` is 0 for a given `rate`, and else the rate
             that drops 3 units on average.
-        input_rate: The probability that an input is dropped.
+        input_rate: The probability that an input of the first layer is dropped.
         warm_start: Adam steps without dropout, which every rate then starts from.
         draws: The number of draws behind a prediction. ``"auto"`` is 1,000, or 100 if large.
     """
@@ -118,13 +119,10 @@ class Dropout(GradientMethod):
         progress: Progress,
     ) -> DropoutMasks:
         steps, size = self.budget(target.rows)
-        sources = {block.source for block in network.blocks}
-        by_layer = {name: rate for name in network.layers.units if name in sources}
-        by_layer[INPUT] = self.input_rate
         gaussian = rate < known(self.gaussian_below)
         learned = len(network.scale_coordinates) - len(network.likelihood_coordinates)
         moving = torch.ones_like(start).index_fill(0, network.scale_coordinates[:learned], 0.0)
-        units, rates = _units(network, target.dim, by_layer)
+        units, rates = _units(network, target.dim, rate, self.input_rate)
         state, stream, history = adam.start(start[None]), Batches(target.rows, size, generator), []
         for block in progress(adam.schedule(steps, self._rate).split(500), f"rate {rate:g}"):
             masks = Masks(draw_seeds(generator, len(block)), units, rates, gaussian)
@@ -148,15 +146,20 @@ class Dropout(GradientMethod):
         )
 
 
-def _units(network: MLPWeights, dim: int, by_layer: dict[str, float]) -> tuple[Tensor, Tensor]:
-    """Return the `sources` and `rates` of `DropoutMasks`. Index 0 means never dropped."""
+def _units(network: MLPWeights, dim: int, rate: float, input_rate: float) -> tuple[Tensor, Tensor]:
+    """Return the `sources` and `rates` of `DropoutMasks`. Index 0 means never dropped.
+
+    Inputs on a skip connection are dropped as hidden units are. Otherwise the fit would escape the
+    noise by moving into the skip, and have no spread.
+    """
     sources, rates = torch.zeros(dim, dtype=torch.long), [0.0]
-    for layer, rate in by_layer.items():
-        places = len(rates) + torch.arange(network.layers.units[layer])
-        rates += [rate] * len(places)
-        for block in network.layers.blocks:
-            if block.source == layer:
-                sources[network.span(block)] = places.repeat(block.units)
+    first = next(block for block in network.blocks if block.source == INPUT)
+    places: dict[tuple[str | None, bool], Tensor] = {}
+    for block in (block for block in network.blocks if block.source in network.layers.units):
+        if (key := (block.source, block is first)) not in places:
+            places[key] = len(rates) + torch.arange(block.fan_in)
+            rates += [input_rate if block is first else rate] * block.fan_in
+        sources[network.span(block)] = places[key].repeat(block.units)
     return sources, torch.tensor(rates, dtype=torch.float32)
 
 
