@@ -157,3 +157,11 @@ def test_options_that_cannot_apply_are_refused():
         Laplace(early_stopping=True)
     with pytest.raises(ValueError, match="leave no weight at 0"):
         quiet_fit(MLP((), prior="laplace"), X, Y, MAP(optimizer="adam"))
+
+
+@pytest.mark.parametrize("rows", [2000, 5000])
+def test_the_evidence_finds_the_noise_of_a_long_table(rows):
+    X, y = linear(rows)
+    noise = (np.linalg.lstsq(with_ones(X), y)[1].item() / (rows - 4)) ** 0.5
+    found = quiet_fit(MLP((), prior="normal", likelihood="gaussian"), X, y, MAP(steps=300))
+    assert found.predict(X[:1]).aleatoric_std.item() == pytest.approx(noise, rel=0.01)

@@ -53,7 +53,8 @@ class ScaleUpdate:
             return value[0] - tangent @ (at - position) / 2, gradient[0] - tangent / 2
 
         # The curvature grows with the rows, so this slope is a fixed share of a standard error.
-        tolerance = _TOLERANCE * self._target.rows**0.5
+        # L-BFGS-B clips a slope at the distance to its bound, and would take no step above that.
+        tolerance = min(_TOLERANCE * self._target.rows**0.5, 0.9 * _LARGEST_LOG_CHANGE)
         return _improved(surrogate, position, own, tolerance) if len(own) else position
 
     def of_prior(self, position: Tensor, determinant: Determinant) -> Tensor:
