@@ -226,7 +226,7 @@ def test_gamma_amounts_add_up_and_stay_finite_and_positive_at_any_input(tmp_path
 def test_the_chance_of_no_claim_falls_with_the_exposure():
     rng, x, mean = table(800)
     y, exposure = claims(rng, mean)
-    posterior = quiet_fit(MLP(()), x, y, BRIEF, exposure=exposure)
+    posterior = quiet_fit(MLP(()), x, y, MCLMC(chains=2), exposure=exposure)
     spans = np.array([0.05, 0.5, 2.0])
     prediction = posterior.predict(np.zeros((3, 2)), exposure=spans)
     np.testing.assert_allclose(prediction.cdf(0), np.exp(-0.6 * spans), atol=0.05)

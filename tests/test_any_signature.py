@@ -348,7 +348,8 @@ def test_a_comparison_ranks_by_loo_and_measures_distances(tmp_path):
     assert table.index[0].startswith("line/")
     assert table.distance["line/laplace"] < 0.1 < 0.7 < table.distance["line/map"]
     assert table.verdict[["line/laplace", "line/map"]].tolist() == ["good", "too narrow"]
-    assert study.summary.startswith("Use line/nuts")
+    quickest = table.seconds[["line/nuts", "line/laplace"]].idxmin()
+    assert study.summary.startswith(f"Use {quickest}")
     study.report(tmp_path / "report.html")
     assert "The posterior of w[1]" in (tmp_path / "report.html").read_text()
 

@@ -43,7 +43,7 @@ def test_compare_prints_and_writes(run):
         "--method laplace.toml --method =short.toml"
     )
     assert result.exit_code == 0, result.output
-    assert "did best" in result.stdout
+    assert "best held-out log density" in result.stdout
     assert "4 tanh" in result.stdout
     table = pd.read_csv("a/b/comparison.csv", index_col="label")
     assert table["gradient"].to_dict() == {"laplace": "fused", "_short": "fused"}

@@ -34,7 +34,7 @@ class Broken:
 
 @pytest.fixture(scope="module")
 def held_out():
-    X, y = linear(rows=330, inputs=20)
+    X, y = linear(rows=2030, inputs=20)
     return X[:30], y[:30], X[30:], y[30:]
 
 

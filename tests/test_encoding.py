@@ -32,7 +32,7 @@ def shop(rows=120):
 @pytest.fixture(scope="module")
 def fitted():
     X, y = shop()
-    return quiet_fit(MLP(()), X, y.mask(y.index < 4), QUICK["laplace"])
+    return quiet_fit(MLP(()), X, y.mask(y.index < 4), "laplace")
 
 
 def test_every_kind_of_column_is_learned_from(fitted):

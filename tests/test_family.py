@@ -173,7 +173,7 @@ def test_tasks_are_scored_and_exported_in_their_own_units():
     study = compare(model, X, y, methods=[QUICK["map"], QUICK["nuts"]], progress=False)
     assert study.table["rmse[price]"].between(7, 14).all()
     assert (study.table["accuracy[kind]"] > 0.8).all()
-    assert "distance to the reference [visits]" in str(study)
+    assert "distance to the reference [visits]" in study._write_up.cells.to_string()
     point = study.posteriors["map"].predict(X)
     parts = [
         pd.Series(

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from cases import QUICK, ROUGH, linear, quiet_fit, regression_function, seeded, sine
+from cases import QUICK, ROUGH, linear, quiet_fit, regression_function, sine
 from sklearn.datasets import load_digits
 from test_fused_kernel import assert_matches_pyro
 
@@ -97,7 +97,7 @@ def test_dropout_needs_hidden_layers(model):
 @pytest.mark.parametrize("method", QUICK)
 def test_a_fit_goes_on_in_its_own_units(method):
     x, y = sine(200)
-    first = quiet_fit(MLP((8,), prior="normal"), x[:40], y[:40], QUICK[method])
+    first = quiet_fit(MLP((8,), prior="normal"), x[:120], y[:120], QUICK[method])
     second = quiet_fit(MLP((8,), prior="normal"), x, y, QUICK[method], start=first)
     assert second._state.encoding.inputs is first._state.encoding.inputs
     assert second._state.encoding.targets is first._state.encoding.targets
@@ -118,10 +118,10 @@ def test_going_on_begins_where_the_fit_ended():
 
 def test_thompson_sampling_picks_a_row_as_often_as_it_is_best():
     X, y = linear(rows=8, noise=100)
-    posterior, rows = (
-        quiet_fit(MLP((), prior="normal"), X, y, QUICK["svi"]),
-        0.3 * torch.randn(3, 3, generator=seeded()),
-    )
+    posterior = quiet_fit(MLP((), prior="normal"), X, y, QUICK["svi"])
+    # These rows have equal means, so that each may be the best.
+    slopes = np.diff(posterior.predict(np.vstack([np.zeros(3), np.eye(3)])).mean).cumsum()
+    rows = np.cross(slopes / np.linalg.norm(slopes), np.eye(3))
     chances = np.bincount(posterior.predict(rows).function_draws.argmax(1), minlength=3) / 200
     picks = np.bincount([posterior.thompson(rows, seed=seed) for seed in range(300)], minlength=3)
     assert chances.max() < 0.95

@@ -152,7 +152,7 @@ def test_the_report_is_whole_and_keeps_text_as_text(study, tmp_path):
     assert f"=_svi$^$: {study.posteriors['=_svi$^$'].resolved_method!r}" in ran
     places = [
         page.index(part)
-        for part in ("<strong", "<table", "did best", "<img", "remedies", "Versions")
+        for part in ("<strong", "<img", "<table", "predicts best", "Remarks", "Versions")
     ]
     assert places == sorted(places)
     assert not re.search(r'<[bi]>|<script|(src|href)="(?!data:)', page)

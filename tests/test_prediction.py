@@ -48,7 +48,7 @@ def test_default_intervals_cover_and_the_noise_is_recovered(method):
 def test_each_output_gets_its_own_noise(method):
     x, clean = sine(300, noise=0)
     y = clean[:, None] + np.random.default_rng(1).normal(size=(300, 2)) * [0.05, 0.5]
-    prediction = state_of(MLP((8,)), x, y, QUICK["map"] if method == "map" else method).predict(x)
+    prediction = state_of(MLP((8,)), x, y, method).predict(x)
     np.testing.assert_allclose(prediction.aleatoric_std.mean(0), [0.05, 0.5], rtol=0.25)
 
 

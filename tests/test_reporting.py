@@ -253,7 +253,7 @@ def test_survival_curves_are_the_fits_and_kaplan_meiers(survival):
     exact = sm.SurvfuncRight(SEEN[own.index], 1 - own["alive"], freq_weights=own["w"])
     np.testing.assert_allclose(steps[1][1:][: len(exact.surv_prob)], exact.surv_prob)
     with pytest.raises(ValueError, match="Pass censored="):
-        plots.survival(survival, X, SEEN)
+        plots.survival(survival, STUDY.drop(columns="alive"), SEEN)
 
 
 def test_coefficients_and_contributions_are_drawn_as_tabulated(poisson, few_walks):

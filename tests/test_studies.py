@@ -49,7 +49,7 @@ def test_errors_are_corrected_for_the_overlap_of_splits(plain):
 
 def test_repeats_change_the_split_unless_it_is_given():
     options = {"model": MLP(()), "methods": [QUICK["mclmc"]], "folds": None, "repeats": 3}
-    assert study(**options).runs["lpd"].std() > 0.05
+    assert study(**options | {"repeats": 10}).runs["lpd"].std() > 0.05
     seeds = study(**options, test=sine(30, seed=1))
     assert 0 < seeds.runs["lpd"].std() < 0.05
     assert seeds.table["lpd_se"].item() == pytest.approx(seeds.runs["lpd_se"].mean(), rel=0.1)

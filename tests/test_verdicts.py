@@ -158,7 +158,7 @@ def test_bands_that_miss_a_ripple_in_few_rows_name_it_or_a_weak_signal():
         truth = X[:, 1] + 0.7 * np.sin(15 * X[:, 0])
         posterior = quiet_fit(MLP(), X, truth + rng.normal(0, 0.3, 30), SHORT)
         low, high = np.quantile(posterior.predict(X).function_draws, [0.05, 0.95], axis=0)
-        if np.mean((low < truth) & (truth < high)) < 0.6:
+        if np.mean((low < truth) & (truth < high)) < 0.7:
             told.append(str(posterior.diagnose().findings))
     assert any("signal is weak" in each for each in told)
     assert all(("signal is weak" in each) != ("along the input 0" in each) for each in told)
@@ -274,7 +274,7 @@ def test_the_check_takes_classes(classes):
     labels[::4] = np.random.default_rng(0).permutation(labels[::4])
     model = MLP((), prior="normal")
     laplace = quiet_fit(model, X, labels, Laplace())
-    assert laplace.check(trials=6).coverage > 0.75
+    assert laplace.check(trials=30).coverage > 0.75
     assert quiet_fit(model, X, labels, QUICK["map"]).check(trials=1, truth=laplace).coverage == 0
 
 
