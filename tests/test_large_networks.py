@@ -96,8 +96,10 @@ def test_dropout_needs_hidden_layers(model):
 
 @pytest.mark.parametrize("method", QUICK)
 def test_a_fit_goes_on_in_its_own_units(method):
-    x, y = sine(200)
-    first = quiet_fit(MLP((8,), prior="normal"), x[:120], y[:120], QUICK[method])
+    x, y = sine(400)
+    rising = np.abs(x[:, 0]) < 1.5  # Here no brief run can stop in a poor mode.
+    x, y = x[rising], y[rising]
+    first = quiet_fit(MLP((8,), prior="normal"), x[:40], y[:40], QUICK[method])
     second = quiet_fit(MLP((8,), prior="normal"), x, y, QUICK[method], start=first)
     assert second._state.encoding.inputs is first._state.encoding.inputs
     assert second._state.encoding.targets is first._state.encoding.targets

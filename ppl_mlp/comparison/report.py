@@ -56,7 +56,7 @@ def report(study: Comparison, write_up: WriteUp) -> str:
         f"Each method against the reference, with 90% intervals for the Monte Carlo error. It is "
         f"good if all of them lie in the shaded tolerance: {SHIFT} sd and {SPREAD - 1:.0%}."
     )
-    leading = (caption, partial(fidelity, _discrepancies(write_up)), None)
+    leading: Any = (caption, partial(fidelity, _discrepancies(write_up)), None)
     for caption, draw, title in (leading, *pictures) if study.posteriors else ():
         with suppress(ValueError):  # Each plot refuses the fits that it does not apply to.
             drawn.append((caption, _drawn(draw, title), getattr(draw, "func", None)))
