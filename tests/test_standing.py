@@ -114,6 +114,20 @@ def test_without_a_sound_reference_the_known_truths_are_the_evidence(reference):
     assert own != "good" and found == ["unchecked", "good", "too narrow", "unchecked"]
 
 
+def test_bands_that_miss_a_known_truth_away_from_the_data_are_too_narrow():
+    near = {"truth_coverage": 0.9, "truth_coverage_se": 0.02, "truth_far_se": 0.05}
+    assert standing(made_up("svi", truth_far=0.3, **near)).verdict == "too narrow"
+    assert "weaker evidence than a sound reference" in advice(made_up("svi", truth_far=0.9, **near))
+
+
+def test_among_ties_a_faulted_model_is_not_recommended():
+    line, net = made_up("nuts", 0.1), made_up("mclmc", 9.0)
+    line.model, net.model, line.is_reference, net.is_reference = "line", "net", True, True
+    pool = Pool([line, net], Design(1, 0.25, True, [None]))
+    assert summary.recommended(pool.ranked(), pool, ["line"])[0] is net
+    assert "itself is faulted" in summary.recommended(pool.ranked(), pool, ["line", "net"])[1]
+
+
 def test_a_doubtful_reference_shows_only_gross_differences_until_another_sampler_agrees():
     def found(*more):
         others = (made_up("svi", near=off_by(spread=each)) for each in (0.8, 0.3))
@@ -134,6 +148,9 @@ def test_a_tempered_fit_is_described_as_tempered():
         made_up("nuts"), hot
     )
     assert standing(hot).verdict == "too wide"
+    misfit = Finding.fault("tempered_misfit", grave=True, tempering="temperature 0.5")
+    cold = made_up("mclmc", temperature=0.5, near=off_by(spread=0.7), finding=misfit)
+    assert verdicts(made_up("nuts", finding=WRONG_MODEL), cold) == ["good", "too narrow"]
     alone = made_up("mclmc", temperature=3.0, truth_coverage=0.9, truth_coverage_se=0.01)
     assert standing(alone).verdict == "rough"
 
@@ -142,7 +159,8 @@ def test_a_model_is_judged_by_its_best_sampled_fit():
     fits = made_up("nuts"), made_up("mclmc", finding=WRONG_MODEL), made_up("svi", loss=-1)
     assert verdicts(*fits) == ["good"] * 3 and best_sampled(fits) is fits[0]
     assert [model_standing(each).verdict for each in fits[:2]] == ["good", "rough"]
-    assert model_standing(made_up("svi")).verdict == "unchecked"
+    for finding in (None, WRONG_MODEL):
+        assert model_standing(made_up("svi", finding=finding)).verdict == "unchecked"
     fits[0].figures.scores = {None: Scores(coverage=0.6, overconfidence_p=1e-4)}
     assert model_standing(fits[0]) == (
         "rough",
@@ -154,9 +172,9 @@ def test_a_model_is_judged_by_its_best_sampled_fit():
 @pytest.mark.parametrize(
     ("quick", "chosen", "why"),
     [
-        ({}, "mclmc", "the quickest method that gives the posterior"),
+        ({}, "mclmc", "the quickest method that is shown to give the posterior"),
         ({"loss": 0.015}, "mclmc", "mclmc is within 0.2 sd and 10% of nuts"),
-        ({"loss": 0.05}, "nuts", "the quickest of the best-scoring methods"),
+        ({"loss": 0.05}, "nuts", "the quickest best-scoring method"),
         ({"near": off_by(spread=0.63)}, "nuts", "mclmc has 0.63 times nuts's sd near the data"),
         ({"near": off_by(0.5), "loss": -0.05}, "nuts", "It predicts better than nuts, by 0.05"),
     ],

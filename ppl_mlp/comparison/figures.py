@@ -67,6 +67,8 @@ class Figures:
     scores: dict[Task, Scores] = field(default_factory=dict, metadata={"by_task": Scores})
     truth_coverage: float | None = _column(f"known truth within {LEVEL:.0%} bands", ".0%")
     truth_coverage_se: float | None = _column(_ERROR, ".0%")
+    truth_far: float | None = _column("  away from the data", ".0%")
+    truth_far_se: float | None = _column(_ERROR, ".0%")
     loo: float | None = _column("PSIS-LOO log density", ".3f")
     loo_se: float | None = _column(_ERROR, ".3f")
     loo_diff: float | None = _column("  difference from the best", ".3f")

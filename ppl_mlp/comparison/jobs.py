@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import joblib
-import numpy as np
 import pandas as pd
 import threadpoolctl
 import torch
@@ -95,9 +94,10 @@ def attempt(job: Job) -> Entry:
         if isinstance(setup.truths, str):
             entry.figures.truth_coverage, entry.figures.check_error = math.nan, setup.truths
         elif setup.truths is not None:
-            found = np.array(checker(problem, setup.options).coverages(job.method, setup.truths))
-            entry.figures.truth_coverage = float(found.mean())
-            entry.figures.truth_coverage_se = standard_error(found)
+            near, far = checker(problem, setup.options).coverages(job.method, setup.truths)
+            own = entry.figures
+            own.truth_coverage, own.truth_coverage_se = float(near.mean()), standard_error(near)
+            own.truth_far, own.truth_far_se = float(far.mean()), standard_error(far)
         return entry
     except Exception as error:  # One method's failure must not cost the others' results.
         return Entry(job.label, job.method, error=f"{type(error).__name__}: {error}")

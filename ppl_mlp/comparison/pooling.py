@@ -157,9 +157,9 @@ def _pooled(fits: Sequence[Entry], design: Design) -> Entry:
     figures = _mean(each, worst.figures)
     figures.scores = {task: _pooled_scores(own, design) for task, own in scores.items()}
     figures.distances = {task: _mean(own, Distances()) for task, own in distances.items()}
-    if figures.truth_coverage_se is not None:  # Each split has truths of its own.
-        variance = _numbers(each)["truth_coverage_se"].pow(2).mean()
-        figures.truth_coverage_se = (variance / len(fits)) ** 0.5
+    for name in ("truth_coverage_se", "truth_far_se"):  # Each split has truths of its own.
+        if getattr(figures, name) is not None:
+            setattr(figures, name, (_numbers(each)[name].pow(2).mean() / len(fits)) ** 0.5)
     shared = [
         region for region in worst.discrepancies if all(region in e.discrepancies for e in fits)
     ]

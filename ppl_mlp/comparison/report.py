@@ -54,7 +54,8 @@ def report(study: Comparison, write_up: WriteUp) -> str:
     drawn = []
     caption = (
         f"Each method against the reference, with 90% intervals for the Monte Carlo error. It is "
-        f"good if all of them lie in the shaded tolerance: {SHIFT} sd and {SPREAD - 1:.0%}."
+        f"good if all of them lie in the shaded tolerance: {SHIFT} sd and {SPREAD - 1:.0%}. Of "
+        "several tasks, the worst is shown."
     )
     leading: Any = (caption, partial(fidelity, _discrepancies(write_up)), None)
     for caption, draw, title in (leading, *pictures) if study.posteriors else ():

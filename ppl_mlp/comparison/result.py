@@ -125,7 +125,8 @@ def comparison_of(
         entry.model for entry in entries if not isinstance(entry.method, Baseline)
     )
     models = {name: _judged([e for e in ranked if e.model == name], pool) for name in names}
-    chosen, recommendation = summary.recommended(ranked, pool)
+    doubted = [name for name, (_, own) in models.items() if own.verdict in ("rough", "unreliable")]
+    chosen, recommendation = summary.recommended(ranked, pool, doubted)
     scores = [*summary.on_scores(ranked, pool), *summary.on_baselines(ranked, chosen, pool)]
     answers = {
         "Does each method give the posterior?": [*summary.on_methods(ranked, chosen, pool)],

@@ -12,6 +12,7 @@ from ppl_mlp.comparison.scoring import Entry, Region
 from ppl_mlp.diagnostics.equivalence import Discrepancy, Fault
 from ppl_mlp.diagnostics.known_truth import GOOD_COVERAGE, verdict_of
 from ppl_mlp.findings import Finding
+from ppl_mlp.inference.ensemble import Ensemble
 from ppl_mlp.inference.sghmc import SGHMC
 from ppl_mlp.prediction.scores import LEVEL
 from ppl_mlp.prediction.thinning import ENOUGH
@@ -22,7 +23,7 @@ _TOO_EASY = 0.99
 """Intervals that cover a known truth this often may be far too wide."""
 _SIGNIFICANCE = 0.01
 """A fit is overconfident below this p-value, a conventional level that keeps false alarms rare."""
-_GUESSES = ("underfitted", "collapsed")
+_GUESSES = ("underfitted", "collapsed", "tempered_misfit")
 """These findings blame the method for want of a reference, and may be the model's fault."""
 
 
@@ -41,9 +42,9 @@ def standing(entry: Entry) -> Standing:
     found, reference = entry.posterior._state.approximation, entry.reference
     if found.kind == "prior":
         return Standing("too wide", "draws from the prior, and learns nothing from the rows")
-    if _is_vouched_for(entry):
+    if is_vouched_for(entry):
         return Standing("good", "gives the posterior")
-    is_measured = reference is not None and _is_usable(reference)
+    is_measured = reference is not None and is_usable(reference)
     faults = [each for each in entry.faults if not (is_measured and each.code in _GUESSES)]
     grave = [each for each in faults if each.is_grave]
     if grave:
@@ -56,19 +57,26 @@ def standing(entry: Entry) -> Standing:
     if faults:
         return _diagnosed(faults[0])
     if reference is not None and _is_sound(reference):
-        undecided = Standing("unchecked", f"is too noisy to tell from {reference.label}")
+        verdict, reason = "unchecked", _too_noisy(entry, reference)
     else:
-        undecided = _by_known_truths(entry)
-    if tempering and undecided.verdict in ("good", "unchecked"):
+        verdict, reason = _by_known_truths(entry)
+    if tempering and verdict in ("good", "unchecked"):
         return Standing("rough", f"{tempering}, so it aims at another distribution")
-    return undecided
+    return Standing(verdict, " and ".join(filter(None, [tempering, reason])))
+
+
+def _too_noisy(entry: Entry, reference: Entry) -> str:
+    if (draws := entry.figures.draws or 0) < ENOUGH:
+        what = "members" if isinstance(entry.method, Ensemble) else "draws"
+        return f"has {draws} {what}, and needs {ENOUGH} or more to show that it agrees"
+    return f"is not told from {reference.label}, nor shown to agree. More draws of both would tell"
 
 
 def _diagnosed(fault: Finding) -> Standing:
     return Standing(fault.severity, f"fails its own diagnosis. {fault.text.rstrip('.')}")
 
 
-def _is_usable(reference: Entry) -> bool:
+def is_usable(reference: Entry) -> bool:
     """Say whether the reference aims at the posterior, and came near enough to compare with."""
     is_broken = any(each.is_grave for each in reference.faults)
     return _is_sampler(reference) and not (reference.tempering or is_broken)
@@ -77,7 +85,7 @@ def _is_usable(reference: Entry) -> bool:
 def _is_exact(entry: Entry) -> bool:
     """Say whether nothing but Monte Carlo error is known to part a fit from the posterior."""
     # Minibatches bias SGHMC's sds by more than the tolerance, and its chains cannot show that.
-    return _is_usable(entry) and not entry.faults and not isinstance(entry.method, SGHMC)
+    return is_usable(entry) and not entry.faults and not isinstance(entry.method, SGHMC)
 
 
 def _agrees(entry: Entry) -> bool:
@@ -92,10 +100,11 @@ def _is_sound(reference: Entry) -> bool:
     if _is_exact(reference) and _agrees(reference):
         return True
     others = (each for each in reference.measured if isinstance(each.method, SAMPLERS))
-    return _is_usable(reference) and any(_is_exact(each) and _agrees(each) for each in others)
+    return is_usable(reference) and any(_is_exact(each) and _agrees(each) for each in others)
 
 
-def _is_vouched_for(entry: Entry) -> bool:
+def is_vouched_for(entry: Entry) -> bool:
+    """Say whether a sound reference, or being one, shows that an entry gives the posterior."""
     if entry.is_reference:
         return _is_sound(entry)
     reference = entry.reference
@@ -131,17 +140,28 @@ def _in_words(fault: Fault, found: Discrepancy, region: Region, reference: str) 
 
 
 def _by_known_truths(entry: Entry) -> Standing:
-    coverage, error = entry.figures.truth_coverage, entry.figures.truth_coverage_se
-    if coverage is None or error is None:
-        if entry.is_reference and _is_exact(entry):
+    own = entry.figures
+    if own.truth_coverage is None or own.truth_coverage_se is None:
+        if not entry.is_reference:
+            return Standing("unchecked", "has no sound reference to be compared with")
+        if _is_exact(entry):
             return Standing("unchecked", "has too much Monte Carlo error to be sound")
-        return Standing("unchecked", "has no sound reference to be compared with")
-    reason = f"covers a known truth at {coverage:.0%} of rows with its {LEVEL:.0%} intervals"
-    if verdict_of(coverage, error) in ("rough", "unreliable"):
+        return Standing("unchecked", "is no exact sampler, so it can vouch for no method")
+    each = [(own.truth_coverage, own.truth_coverage_se)]
+    reason = f"has {LEVEL:.0%} bands that cover a known truth at {own.truth_coverage:.0%} of rows"
+    if own.truth_far is not None and own.truth_far_se is not None:
+        each.append((own.truth_far, own.truth_far_se))
+        reason += f" near the data, and {own.truth_far:.0%} away from it"
+    if any(verdict_of(*found) in ("rough", "unreliable") for found in each):
         return Standing("too narrow", reason)
-    has_draws = (entry.figures.draws or 0) >= ENOUGH
-    passes = has_draws and GOOD_COVERAGE <= coverage < _TOO_EASY
-    return Standing("good" if passes else "unchecked", reason)
+    if (own.draws or 0) < ENOUGH:
+        return Standing("unchecked", f"{reason}, from too few draws to judge")
+    passes = min(each)[0] >= GOOD_COVERAGE and own.truth_coverage < _TOO_EASY
+    return (
+        Standing("good", reason)
+        if passes
+        else Standing("unchecked", f"{reason}, which does not decide")
+    )
 
 
 def _is_sampler(entry: Entry) -> bool:
@@ -158,7 +178,7 @@ def best_sampled(fits: Sequence[Entry]) -> Entry | None:
     def doubts(entry: Entry) -> tuple[object, ...]:
         verdict = standing(entry).verdict
         is_built_in = isinstance(entry.method, SAMPLERS)
-        order = verdict != "good", not _is_usable(entry), not entry.is_reference, not is_built_in
+        order = verdict != "good", not is_usable(entry), not entry.is_reference, not is_built_in
         return entry.tempering is not None, *order, verdict == "unreliable", -entry.figures.lpd
 
     learned = (e for e in fits if e.posterior and e.posterior._state.approximation.kind != "prior")
@@ -170,11 +190,14 @@ def model_standing(fit: Entry | None) -> Standing:
     if fit is None or fit.posterior is None:
         return Standing("unchecked", "No method fitted it.")
     diagnosis = fit.posterior.diagnose()
-    if faults := [each for each in diagnosis.faults if each.scope != "method"]:
-        leading = max(faults, key=lambda each: each.is_grave)
+    faults = [each for each in diagnosis.faults if each.scope != "method"]
+    leading = max(faults, key=lambda each: each.is_grave, default=None)
+    is_sampled = is_vouched_for(fit) or is_usable(fit)
+    if leading and (is_sampled or leading.is_grave or leading.scope == "data"):
         return Standing(leading.severity, leading.text)
-    if not (standing(fit).verdict == "good" or _is_usable(fit)):
-        return Standing("unchecked", "No sampler fitted it, so its faults may pass for a method's.")
+    if not is_sampled:
+        told = "No sampler fitted it, so its faults cannot be told from a method's."
+        return Standing("unchecked", f"{told} {leading.text}" if leading else told)
     for sentence in _overconfidence(fit):
         return Standing("rough", sentence)
     if not len(diagnosis.checks):

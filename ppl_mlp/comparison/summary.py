@@ -1,19 +1,24 @@
 """A comparison in a few sentences: which method to use, and the answers behind that advice."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ppl_mlp.comparison.pooling import Pool
 from ppl_mlp.comparison.scoring import Entry
-from ppl_mlp.comparison.standing import Standing, standing
+from ppl_mlp.comparison.standing import Standing, is_usable, is_vouched_for, standing
 from ppl_mlp.diagnostics.equivalence import SHIFT, SPREAD
 from ppl_mlp.diagnostics.loo import MOST_HIGH
 from ppl_mlp.inference.mclmc import MCLMC
 from ppl_mlp.inference.sghmc import SGHMC
 
 
-def recommended(ranked: Sequence[Entry], pool: Pool) -> tuple[Entry | None, str]:
-    """Choose the quickest of the faithful methods that tie with the best of them."""
+def recommended(
+    ranked: Sequence[Entry], pool: Pool, doubted: Collection[str] = ()
+) -> tuple[Entry | None, str]:
+    """Choose the quickest of the faithful methods that tie with the best of them.
+
+    Among ties, the fits of `doubted` models come last.
+    """
     fits = [entry for entry in ranked if entry.posterior is not None and not entry.error]
     if not fits:
         return None, "No method finished, so none can be recommended."
@@ -22,23 +27,30 @@ def recommended(ranked: Sequence[Entry], pool: Pool) -> tuple[Entry | None, str]
         # Without test rows, a faithful fit may have no score. It then ties with its own model's.
         alike = (e for e in faithful if pool.kind(e) == pool.kind(best) or e.model == best.model)
         tied = [entry for entry in alike if pool.gap(entry, best).sign >= 0]
-        chosen = min(tied, key=lambda entry: entry.figures.seconds)
-        why = "the quickest method that gives the posterior"
-        if len(faithful) == 1:
-            why = "the only method that is shown to give the posterior"
-        elif any(entry not in tied for entry in faithful):
-            why = "the quickest of the best-scoring methods that give the posterior"
-        return chosen, f"Use {chosen.label} ({chosen.figures.seconds:.1f} s): it is {why}."
+        chosen = min(tied, key=lambda entry: (entry.model in doubted, entry.figures.seconds))
+        which = "quickest best-scoring" if len(tied) < len(faithful) else "quickest"
+        which = "only" if len(faithful) == 1 else which
+        deed = "is shown to give the posterior"
+        if not is_vouched_for(chosen):
+            deed = "passes the known-truth check, which is weaker evidence than a sound reference"
+        seconds = chosen.figures.seconds
+        told = f"Use {chosen.label} ({seconds:.1f} s): it is the {which} method that {deed}"
+        if chosen.model in doubted:
+            return chosen, f"{told}. But the model itself is faulted below."
+        if any(entry.model in doubted for entry in tied):
+            told += ", under a model that is not faulted"
+        return chosen, f"{told}."
     usable = [entry for entry in fits if standing(entry).verdict != "unreliable"]
     told = "No method is shown to give the posterior."
     if not usable:
         return None, f"{told} None is fit to use."
     tied = [entry for entry in usable if pool.gap(entry, usable[0]).sign >= 0]
     chosen = min(
-        tied, key=lambda entry: (standing(entry).verdict != "unchecked", not entry.is_reference)
+        tied,
+        key=lambda e: (e.model in doubted, standing(e).verdict != "unchecked", not e.is_reference),
     )
-    references = [entry for entry in fits if entry.is_reference]
-    step = f"run {references[0].label} longer" if references else "add a sampler such as NUTS"
+    references = [entry for entry in fits if entry.is_reference and is_usable(entry)]
+    step = f"run {references[0].label} longer" if references else "use NUTS as the reference"
     if chosen.figures.truth_coverage is None and chosen.figures.scores:
         step += ", or pass check=True"
     return chosen, f"{told} For predictions alone, use {chosen.label}. To learn more, {step}."
@@ -86,7 +98,7 @@ def on_scores(ranked: Sequence[Entry], pool: Pool) -> Iterator[str]:
         score = "PSIS-LOO" if pool.score == "loo" else "held-out"
         score += " log pseudo-likelihood" if "hinge" in best.figures.measure else " log density"
         tied = [best.label, *(entry.label for entry in rest if entry.figures.within_noise)]
-        told = f"{_joined(tied)} tie for the best {score}."
+        told = f"{_joined(tied)} tie for the best {score}, within noise."
         if len(tied) == 1:
             told = f"{best.label} has {'the best' if rest else 'the only'} {score}."
         if behind := [entry.label for entry in rest if entry.label not in tied]:

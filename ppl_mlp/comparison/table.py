@@ -16,15 +16,15 @@ _ALWAYS = ("lpd", "joint_lpd", "spread_far")
 """The table has these columns even when they are empty."""
 _DIFFERENCE = "vs best"
 _BRIEF = {
-    "shift": ("shift", ".2f"),
+    "shift(_far)?": ("shift", ".2f"),
     "spread": ("sd ratio", ".2f"),
     "spread_far": ("sd ratio far", ".2f"),
-    "truth_coverage": ("truth covered", ".0%"),
+    "truth_(coverage|far)": ("truth covered", ".0%"),
     "{}": ("{}", ".3f"),
     "{}_diff": (_DIFFERENCE, ".3f"),
     "seconds": ("seconds", ".1f"),
 }
-"""The printed columns' titles and formats. The braces stand for the score that ranks the fits."""
+"""The printed columns' titles and formats, by a pattern of names. Braces are the ranking score."""
 
 
 class _Column(NamedTuple):
@@ -42,14 +42,14 @@ def tabulate(entries: Sequence[Entry]) -> pd.DataFrame:
 def brief(entries: Sequence[Entry], score: str) -> pd.DataFrame:
     """Format the few columns that decide as text, with a row for each label.
 
-    Of several tasks, each figure is that of the task that is farthest from the reference.
+    Of several tasks or regions, each figure is the worst.
     """
     table, cells = tabulate(entries), {}
     for name, (title, spec) in _BRIEF.items():
         name = name.format(score)
         found = table.filter(regex=rf"^{name}(\[|$)").dropna(axis=1, how="all")
         if not found.empty:
-            aim = float(name.startswith("spread"))
+            aim = float(name.startswith(("spread", "truth")))
             worst = [max(row, key=lambda v: abs(v - aim)) for row in found.to_numpy()]
             cells[title.format(score)] = ["-" if pd.isna(v) else format(v, spec) for v in worst]
     shown = pd.DataFrame({"verdict": table["verdict"].tolist(), **cells}, table.index.tolist())

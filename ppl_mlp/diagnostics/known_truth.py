@@ -35,6 +35,8 @@ class Truth(NamedTuple):
     rows: torch.Tensor
     function: Floats
     """Its means or class probabilities at `rows`, as ``(rows, columns)``."""
+    far: tuple[Rows, Floats] | None = None
+    """Encoded rows away from the data, and the function there."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,7 +96,9 @@ def verdict_of(coverage: float, error: float) -> Verdict:
     return "rough" if coverage >= USABLE_COVERAGE else "unreliable"
 
 
-def draw_truths(source: FitState, batch: Rows, trials: int, seed: int) -> list[Truth]:
+def draw_truths(
+    source: FitState, batch: Rows, far: Rows | None, trials: int, seed: int
+) -> list[Truth]:
     """Take draws of `source`, spread over its chains, as true functions of the `batch`."""
     encoding, truths = source.encoding.targets, []
     with isolated(seed), unvalidated():
@@ -106,17 +110,21 @@ def draw_truths(source: FitState, batch: Rows, trials: int, seed: int) -> list[T
             values = encoding.decode(simulated.numpy())
             frame = {k: v[0] for k, v in values.items()} if isinstance(values, dict) else values[0]
             function = _functions(source, batch.take(rows), draws)[0]
-            truths.append(Truth(pd.DataFrame(frame), rows, function))
+            away = None if far is None else (far, _functions(source, far, draws)[0])
+            truths.append(Truth(pd.DataFrame(frame), rows, function, away))
     return truths
 
 
-def coverage_of(truth: Truth, refit: FitState) -> float:
-    """Return the share of `truth`'s values that lie within the refit's central band."""
-    draws = _functions(refit, refit.data.take(truth.rows))
-    if draws.shape[1:] != truth.function.shape:
-        raise ValueError("`truth` predicts other targets or classes than this fit does.")
-    low, high = np.quantile(draws, tails(LEVEL), axis=0)
-    return float(np.mean((low <= truth.function) & (truth.function <= high)))
+def coverage_of(truth: Truth, refit: FitState) -> list[float]:
+    """Return the share of `truth` within the refit's central band: near the data, and any far."""
+    found = []
+    for rows, function in filter(None, [(refit.data.take(truth.rows), truth.function), truth.far]):
+        draws = _functions(refit, rows)
+        if draws.shape[1:] != function.shape:
+            raise ValueError("`truth` predicts other targets or classes than this fit does.")
+        low, high = np.quantile(draws, tails(LEVEL), axis=0)
+        found.append(float(np.mean((low <= function) & (function <= high))))
+    return found
 
 
 def _functions(state: FitState, batch: Rows, draws: torch.Tensor | None = None) -> Floats:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ppl_mlp._internal.warning import silenced
@@ -13,8 +14,10 @@ from ppl_mlp.diagnostics.known_truth import Check, Truth, coverage_of, draw_trut
 from ppl_mlp.inference.method import Method
 from ppl_mlp.inference.names import default_sampler
 from ppl_mlp.posterior import Posterior
+from ppl_mlp.prediction.neighbours import far_rows
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import Rows
+from ppl_mlp.rows.frames import Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +38,7 @@ class Checker:
         if truth is None and posterior.method == self._sampler():
             truth = posterior
         source = checker._source(None if truth is None else truth._of_table)
-        coverages = checker.coverages(posterior.method, checker.truths(trials, source))
+        coverages = checker.coverages(posterior.method, checker.truths(trials, source))[0].tolist()
         remarks = []
         if Check._of(coverages).verdict in ("rough", "unreliable"):
             remarks.append(_remedy(posterior._of_table))
@@ -47,9 +50,13 @@ class Checker:
         return Check._of(coverages, remarks)
 
     def truths(self, trials: int, source: FitState | None = None) -> list[Truth]:
-        """Draw true functions from `source`, or else from a fit by the default sampler."""
-        source = self._source(source)
-        return draw_truths(source, self._inputs_for(source), trials, int(self.options.seed))
+        """Draw true functions from `source`, or else from a fit by the default sampler.
+
+        Those of the sampler reach away from the data too.
+        """
+        own = self._source(source)
+        far = far_rows(own) if source is None else None
+        return draw_truths(own, self._inputs_for(own), far, trials, int(self.options.seed))
 
     def _source(self, source: FitState | None) -> FitState:
         problem = self.problem
@@ -68,8 +75,11 @@ class Checker:
             source = self.infer(replace(problem, start=None), self._sampler(), options, "truth")
         return source
 
-    def coverages(self, method: Method, truths: Sequence[Truth]) -> list[float]:
-        """Refit from fresh starts to each truth's targets, in the same model and units."""
+    def coverages(self, method: Method, truths: Sequence[Truth]) -> Floats:
+        """Refit from fresh starts to each truth's targets, in the same model and units.
+
+        Returns a row of the trials' coverages near the data, and another for any rows far from it.
+        """
         problem, found = self.problem, []
         validation, y = replace(problem.validation, given=None), problem.data.y
         for trial, truth in enumerate(truths, start=1):
@@ -83,7 +93,7 @@ class Checker:
             options = replace(self.options, seed=(int(self.options.seed) + trial) % 2**32)
             refit = self.infer(simulated, method, options, f"trial {trial}")
             found.append(coverage_of(truth, refit))
-        return found
+        return np.transpose(found)
 
     def _sampler(self) -> Method:
         return default_sampler(self.problem.target())
