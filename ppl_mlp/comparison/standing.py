@@ -69,7 +69,7 @@ def _too_noisy(entry: Entry, reference: Entry) -> str:
     if (draws := entry.figures.draws or 0) < ENOUGH:
         what = "members" if isinstance(entry.method, Ensemble) else "draws"
         return f"has {draws} {what}, and needs {ENOUGH} or more to show that it agrees"
-    return f"is not told from {reference.label}, nor shown to agree. More draws of both would tell"
+    return f"is too noisy, or too near the tolerance, to judge against {reference.label}"
 
 
 def _diagnosed(fault: Finding) -> Standing:
