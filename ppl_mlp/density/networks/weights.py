@@ -1,5 +1,6 @@
 """What only a network has: weights, which can be told from their scales and from the noise."""
 
+import warnings
 from functools import cached_property
 
 import torch
@@ -16,6 +17,7 @@ from ppl_mlp.models.layers import Layers, Product, WeightBlock
 from ppl_mlp.models.priors import scale_site
 from ppl_mlp.models.resolved import ResolvedMLP, shifted
 from ppl_mlp.rows import Rows
+from ppl_mlp.rows.weighted import nanstd
 
 Named = dict[str, Tensor]
 
@@ -196,7 +198,8 @@ def of_mlp(network: Weights | None, needed_for: str, remedy: str) -> MLPWeights:
 def _log_sd(y: Tensor, weight: Tensor | None) -> Tensor:
     """Return the log of each column's sd, apart from its missing and wild cells."""
     counts = None if weight is None else weight.double().numpy(force=True)
-    y = torch.from_numpy(without_wild(y.double().numpy(force=True), counts)).to(y)
-    shares = 1 if weight is None else weight[:, None] / weight.mean()
-    variance = (shares * (y - (shares * y).nanmean(0)).square()).nanmean(0)
+    # NumPy's sums do not depend on the number of threads, as torch's do.
+    ordinary = without_wild(y.double().numpy(force=True), counts)
+    with warnings.catch_warnings(action="ignore"):  # A task may have no target among these rows.
+        variance = y.new_tensor(nanstd(ordinary, counts) ** 2)
     return variance.nan_to_num(1.0).clamp(min=1e-12).log() / 2
