@@ -125,13 +125,14 @@ def test_the_table_holds_the_rows_own_statistics_and_is_saved(tmp_path):
     pd.testing.assert_frame_equal(load(tmp_path / "fit").diagnose().checks, checks)
 
 
-def test_replicates_come_from_the_leave_one_out_predictions():
-    x, y = linear(rows=20, inputs=5)
+def test_replicates_come_from_the_leave_one_out_predictions(monkeypatch):
+    monkeypatch.setattr("ppl_mlp.diagnostics.checks.replicates._REPLICATES", 2000)
+    x, y = linear(rows=40, inputs=5)
     model = MLP((), prior=Normal(1.0, fan_in=False), likelihood=Gaussian(0.5))
-    posterior = quiet_fit(model, x, y, SAMPLER, standardize=False)
+    posterior = quiet_fit(model, x, y, MCLMC(), standardize=False)
     design, exact = with_ones(x), []
-    for row in range(20):
-        others = np.arange(20) != row
+    for row in range(40):
+        others = np.arange(40) != row
         exact.append(design[row] @ exact_linear_posterior(design[others], y[others], 1.0, 0.5)[0])
     (column,) = replicate(posterior._state, CheckedRows.of(posterior._state))
     error, in_sample = (np.std(m - exact) for m in (column.prediction, posterior.predict(x).mean))

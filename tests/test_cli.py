@@ -119,7 +119,7 @@ def test_bad_input_exits_with_one_message(run, arguments, message):
 
 
 def test_fit_then_predict(run, tmp_path):
-    x, y = sine(60)
+    x, y = sine(200)
     table = pd.DataFrame({"Time": x[:, 0], "leak": y, "height": y, "twice": 2 * y})
     table.mask(table["Time"] == x[3, 0], -99).to_csv("a.csv", sep=";", decimal=",", index=False)
     (tmp_path / "new.csv").write_text("name,leak,Time\n=cmd,x,1.5\nb,1,-1.5\nc,2,-99\nd,3,?\n")

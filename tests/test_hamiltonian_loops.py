@@ -49,7 +49,7 @@ def test_leapfrog_twin(target, fused, state, momentum):
 def block_of_three(target, fused, seed):
     """Step sizes run from tiny to huge over the chains, and answer the acceptance rates."""
     state = target.state(warm_starts(fused, CHAINS, 100, seeded(), SILENT))
-    planned = torch.tensor([1e-3, 0.02, 0.03, 0.04, 0.05, 5.0]).double()[:, None].expand(-1, 3)
+    planned = torch.tensor([1e-3, 0.02, 0.025, 0.03, 0.035, 5.0]).double()[:, None].expand(-1, 3)
     step_sizes = StepSizes(planned, torch.tensor([0.0, 0.5, 0.3]).double(), 0.9)
     scale = 0.5 + 0.5 * torch.rand(CHAINS, target.dim, generator=seeded(2))
     return state, scale, step_sizes, torch.randn(CHAINS, 3, target.dim, generator=seeded(seed))

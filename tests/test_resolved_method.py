@@ -44,8 +44,9 @@ def test_it_has_no_auto_and_repeats_the_fit(name, tmp_path):
 
 
 def test_it_holds_the_kl_weight_that_validation_chose():
-    x, _ = sine(40)
-    posterior = assert_repeats(MLP((40,)), x, np.sin(2 * x[:, 0]), SVI(steps=3000))
+    # With far more weights than rows under a fixed prior, the full KL term leaves no signal.
+    x, y = sine(40)
+    posterior = assert_repeats(MLP((200,), prior="normal"), x, y, SVI(steps=3000))
     assert posterior.resolved_method.kl_weight == posterior._state.approximation.kl_weight < 1
 
 
