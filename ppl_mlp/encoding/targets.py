@@ -22,6 +22,7 @@ from ppl_mlp.rows.frames import (
     as_frame,
     as_numbers,
     distinct_columns,
+    is_ordered,
     select,
     trimmed,
 )
@@ -182,10 +183,13 @@ class Labels(Targets):
 
     @classmethod
     def learn(cls, frame: pd.DataFrame, classes: int | Sequence[Any] | None = None) -> Self:
-        """Find the classes in `frame`. `classes` may fix the labels, or their number."""
+        """Find the classes, sorted or in their declared order. `classes` may fix them, or a count."""
         if frame.shape[1] != 1:
             raise ValueError(f"y has {frame.shape[1]} columns; class labels go in one column.")
-        seen = pd.factorize(frame.iloc[:, 0].to_numpy(), sort=True)[1]
+        column = frame.iloc[:, 0]
+        seen = pd.factorize(column.to_numpy(), sort=True)[1]
+        if is_ordered(column):
+            seen = seen[column.cat.categories.get_indexer(seen).argsort()]
         if isinstance(classes, Sequence):
             seen = pd.Index(classes).unique().to_numpy()
         elif len(seen) < 2:

@@ -28,7 +28,7 @@ from ppl_mlp.likelihoods.base import (
 from ppl_mlp.likelihoods.distributions import Shape, SoftCategorical, Unchecked
 from ppl_mlp.likelihoods.scale_priors import LogNormal, ScalePrior
 from ppl_mlp.rows import Rows
-from ppl_mlp.rows.frames import Floats
+from ppl_mlp.rows.frames import Floats, is_ordered
 
 _Label = str | bool | int | float | pd.Interval | pd.Period
 _Labels = Annotated[tuple[_Label, ...], pydantic.Field(min_length=2)]
@@ -37,7 +37,7 @@ _Count = Annotated[int, pydantic.Field(ge=2)]
 
 @settings
 class Bernoulli(Likelihood):
-    """Models two classes. The output is the logit of the one that sorts last.
+    """Models two classes. The output is the logit of the one that sorts last, or is ordered last.
 
     Several columns of 0 and 1 are labels that a row may have at once (multi-label). Fractions
     between 0 and 1 are soft targets, scored by their cross-entropy.
@@ -264,7 +264,3 @@ class Ordinal(AmongClasses):
 
     def response(self, y: Tensor) -> Tensor:
         return 4 * ((y + 0.5) / self.count - 0.5)
-
-
-def is_ordered(column: pd.Series) -> bool:
-    return isinstance(column.dtype, pd.CategoricalDtype) and bool(column.dtype.ordered)

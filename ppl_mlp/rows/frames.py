@@ -56,6 +56,10 @@ def as_frame(values: Any, role: str) -> pd.DataFrame:
     return pd.DataFrame(array, copy=False).infer_objects()
 
 
+def is_ordered(column: pd.Series) -> bool:
+    return isinstance(column.dtype, pd.CategoricalDtype) and bool(column.dtype.ordered)
+
+
 def trimmed(targets: pd.DataFrame) -> pd.DataFrame:
     """Strip the whitespace around text labels, and treat an empty label as missing."""
     targets = targets.copy(deep=False)
@@ -63,7 +67,11 @@ def trimmed(targets: pd.DataFrame) -> pd.DataFrame:
         if column.dtype.kind == "O":
             seen = (v for v in column.dropna().unique() if isinstance(v, str))
             if padded := {v: v.strip() or None for v in seen if (v.strip() or None) != v}:
-                targets.isetitem(i, column.astype(object).replace(padded).to_numpy())
+                mended: Any = column.astype(object).replace(padded).to_numpy()
+                if is_ordered(column):
+                    order = column.cat.categories.to_series().replace(padded).dropna().unique()
+                    mended = pd.Categorical(mended, order, ordered=True)
+                targets.isetitem(i, mended)
     return targets
 
 

@@ -11,14 +11,14 @@ import torch
 from ppl_mlp.encoding.outliers import without_wild
 from ppl_mlp.encoding.targets import Labels, Targets
 from ppl_mlp.likelihoods import OPEN, Gamma, Hurdle, Likelihood, NegativeBinomial, Tasks
-from ppl_mlp.likelihoods.classes import Bernoulli, Categorical, Ordinal, is_ordered
+from ppl_mlp.likelihoods.classes import Bernoulli, Categorical, Ordinal
 from ppl_mlp.likelihoods.continuous import Gaussian, Heteroscedastic, StudentT
 from ppl_mlp.likelihoods.positive import Weibull
 from ppl_mlp.likelihoods.proportions import Binomial
 from ppl_mlp.likelihoods.support import SUPPORTS, Support
 from ppl_mlp.likelihoods.warped import Warp, Warped
 from ppl_mlp.models.auto.pilot import Pilot
-from ppl_mlp.rows.frames import Floats, as_numbers
+from ppl_mlp.rows.frames import Floats, as_numbers, is_ordered
 
 MOST_NUMBERED_CLASSES = 20
 """Consecutive integers count as classes up to this many values.
