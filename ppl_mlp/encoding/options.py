@@ -12,7 +12,7 @@ import torch
 from ppl_mlp._internal.nested import map_tensors
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import DataWarning, warn
-from ppl_mlp.io.values import ParseOptions, parsed
+from ppl_mlp.io.values import ParseOptions, parsed, text_codes
 from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, OPTIONS, PRECISION, SHIFTS, RowOption, Rows
 from ppl_mlp.rows.frames import as_frame, refuse_cells, scalar, trimmed, unmasked
 from ppl_mlp.rows.splits import codes
@@ -123,6 +123,9 @@ class RowEncoding:
                 f"The data are empty: X has shape {inputs.shape} and y has shape {targets.shape}. "
                 "Give at least one row, one input and one target."
             )
+        if labels := [name for name in text_codes(inputs) if name not in self.named.values()]:
+            inputs = inputs.replace(dict.fromkeys(labels, ""), np.nan)
+            inputs = inputs.astype(dict.fromkeys(labels, "category"))
         inputs.attrs = dict(getattr(X, "attrs", {}))  # They say how a file was read.
         is_infinite = targets.isin([np.inf, -np.inf]).to_numpy(bool)
         refuse_cells(is_infinite, targets, "y", "Drop those rows")

@@ -19,7 +19,7 @@ from ppl_mlp._internal.wording import listed
 from ppl_mlp.io import files, formats
 from ppl_mlp.io.locating import Header, Table, find_table
 from ppl_mlp.io.spellings import TEXT
-from ppl_mlp.io.values import Conventions, ParseOptions, typed
+from ppl_mlp.io.values import Conventions, ParseOptions, text_codes, typed
 
 _UNREADABLE = (
     *(OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, StopIteration),
@@ -113,7 +113,7 @@ def _as_list(values: Any) -> list[Any]:
 
 
 def _tidied(frame: pd.DataFrame, given: Conventions) -> pd.DataFrame:
-    """Typed columns keep their types; those of text are read as a text file's are."""
+    """Typed columns keep their types; those of text, but for codes, are read as a text file's are."""
     files.check_size(0, frame.size)
     if frame.empty:
         raise ValueError("it is empty.")
@@ -121,6 +121,8 @@ def _tidied(frame: pd.DataFrame, given: Conventions) -> pd.DataFrame:
     frame = frame.rename(columns=lambda name: " ".join(str(name).split()))
     kinds = {name: pd.api.types.infer_dtype(column) for name, column in frame.items()}
     words = [name for name, kind in kinds.items() if kind in ("string", "decimal")]
+    labels, is_text = text_codes(frame[words]), given.is_text
+    given = replace(given, is_text=lambda name: name in labels or is_text(name))
     cells = frame[words].astype(TEXT).apply(lambda column: column.str.strip())
     frame = ParseOptions(missing=given.missing).masked(frame)
     for name in (name for name, kind in kinds.items() if kind == "categorical"):

@@ -115,6 +115,24 @@ def parsed(column: pd.Series, before: ParseOptions) -> pd.Series:
     return typed(cells.to_frame(), given).iloc[:, 0].set_axis(column.index)
 
 
+def text_codes(frame: pd.DataFrame) -> list[Any]:
+    """Name the columns of text that hold a few repeated whole numbers, and so are categories.
+
+    Text declares nothing if a mark such as "?" explains it, or if measurements are text too.
+    """
+    found = []
+    for name, column in frame.items():
+        if column.dtype == "category" or pd.api.types.infer_dtype(column) != "string":
+            continue
+        cells = pd.Series(column.dropna().unique(), dtype=spellings.TEXT).str.strip()
+        cells = cells[cells != ""]
+        if matches(cells, r"-?\d+").all() and 2 <= len(cells) <= column.count() / 2:
+            found.append(name)
+        elif len(cells) and mostly(cells, matches(cells, r"-?\d*[.,]\d+")):
+            return []
+    return found
+
+
 class _Column:
     """Infers one column's type and format from its own cells; `read` then parses them."""
 
