@@ -7,6 +7,8 @@ CELLS = 2 * 10**8
 """This limits rows times columns, of a table as read or as one-hot encoded: 1.6 GB in float64."""
 ENCODED_COLUMNS = 10_000
 """This limits the columns that one-hot encoding may add."""
+LINEAR_LEVELS = 500
+"""Each level of a `linear` category is a dense column, in the first stage's products too."""
 CLASSES = 1000
 """This limits the distinct labels of a target."""
 WEIGHTS = 2 * 10**8

@@ -1,7 +1,7 @@
 """What the kinds of model that predict targets from inputs share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -80,12 +80,8 @@ class TableAdapter(Adapter):
             raise ValueError("`start` is a fit of another model; pass start.model as the model.")
         usable, options = _usable(model, rows, how.options)
         encoding = replace(earlier.encoding, rows=replace(options, unit=earlier.encoding.rows.unit))
-        if (cells := encoding.targets.impossible(usable.y)).any() and self._chooses_likelihood:
-            warn(
-                f"{encoding.targets.describe_impossible(usable.y, cells)}, as `start` chose from "
-                "its own rows. So this fit starts afresh. Name a likelihood to keep it fixed.",
-                DataWarning,
-            )
+        if why := next(self._outgrown(encoding, usable), None):
+            warn(f"{why}. So this fit starts afresh.", DataWarning)
             return self.prepare(rows, replace(how, **encoding.inputs.scaling.options))
         unscaled, weight = encoding.inputs.unscaled(usable.x), options.values(usable).weight
         program, inputs = self._resumed(earlier.program, encoding.inputs, unscaled, usable, weight)
@@ -101,6 +97,14 @@ class TableAdapter(Adapter):
         if found.kind == "chains" and earlier.data.rows:
             positions = positions[~stuck_chains(probe(earlier))]
         return replace(problem, start=Start.of(found, positions))
+
+    def _outgrown(self, encoding: Encoding, rows: Rows) -> Iterator[str]:
+        """Say what the `rows` hold that an earlier fit cannot learn, but a fresh one can."""
+        if (cells := encoding.targets.impossible(rows.y)).any() and self._chooses_likelihood:
+            told = encoding.targets.describe_impossible(rows.y, cells)
+            yield f"{told}, as `start` chose from its own rows (name a likelihood to keep it fixed)"
+        for news in encoding.inputs.outgrown(rows.x) if encoding.inputs.columns else ():
+            yield f"{news}, so `start` has no weight for it"
 
     def _may_become(self, model: Any, program: Program) -> bool:
         """Say whether this model is the resolved `model`, but for what it leaves to the data."""

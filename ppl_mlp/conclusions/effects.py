@@ -202,7 +202,7 @@ def slope(
     """Average the derivative, by central differences, over the rows that have a value."""
     _check_column(state, column := scalar(column))
     inputs, extent = state.encoding.inputs, state.extent
-    if not isinstance(inputs.used.get(column), Number):
+    if not isinstance(encoder := inputs.used.get(column), Number):
         raise ValueError(
             f"A slope needs an input that is a number, and {column!r} is not one. Use `contrast` "
             "to compare two of its values."
@@ -216,10 +216,12 @@ def slope(
     step = _STEP * ((extent and extent.high[i] - extent.low[i]) or inputs.scaling.scale[i])
     for sign in (-1, 1):
         moved = table.copy()
-        moved[column] = cells + sign * step
+        moved[column] = encoder.as_given(cells + sign * step)
         ends.append(quantity.averaged(prediction := state.predict_or_rate(moved), counts))
     draws = (ends[1] - ends[0]) / (2 * step)
-    found = _against(draws, 0.0, level, f"{column}: slope")
+    found = _against(
+        draws, 0.0, level, f"{column}: slope" + " per second" * bool(encoder.is_duration)
+    )
     show(*check_tail(state, quantity, prediction, counts))
     show(*_check_shrinkage(state, column, draws), *_check_heaping(state, column, cells))
     return found

@@ -69,7 +69,7 @@ def check_residuals(state: FitState) -> Iterator[Finding]:
         code = "missed_pattern" if network.depth else "nonlinear"
     else:
         code = "missing_term"
-    name = None if along is None else inputs.names_in_x[along]
+    name = None if along is None else inputs.source_of(along)
     is_indicator = along is not None and inputs.indicators[along : along + 1].any()
     yield Finding.fault(
         code, grave=grave, input=name, is_indicator=is_indicator, share=min(share, 1), p=p

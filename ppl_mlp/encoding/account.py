@@ -26,7 +26,9 @@ def account(
     `own_code`, a user's function or module reads the inputs, so this says what it is handed.
     """
     inputs, targets = encoding.inputs, encoding.targets
-    opening = f"{rows:,} rows and {_counted(len(inputs.names), 'input')}, for {_task(targets)}."
+    opening = (
+        f"{rows:,} rows and {_counted(len(inputs.indicators), 'input')}, for {_task(targets)}."
+    )
     if isinstance(inputs, ShapedInputs):
         opening, own_code = f"{rows:,} rows of shape {inputs.shape}, for {_task(targets)}.", False
     opening += hint
@@ -39,7 +41,10 @@ def account(
             title = "Additive effects" if isinstance(encoder, Indices) else "Categories"
             groups[title].append(f"{name} ({len(encoder.levels)})")
         elif isinstance(encoder, Dates):
-            groups["Dates"].append(f"{name} ({', '.join(['trend', *encoder.cycles])})")
+            title = "Times, in UTC" if encoder.is_zoned else "Dates"
+            groups[title].append(f"{name} ({', '.join(['trend', *encoder.cycles])})")
+        elif encoder.is_duration:
+            groups["Durations, in seconds"].append(str(name))
         if encoder.flagged:
             groups["Missing cells filled and flagged"].append(str(name))
     lines = [f"{title}: {listed(names, _MOST_LISTED)}" for title, names in sorted(groups.items())]

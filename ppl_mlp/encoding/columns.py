@@ -8,7 +8,8 @@ import re
 import zlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp._internal.wording import listed
-from ppl_mlp.encoding.labels import Folding, describe, folding_for, key_of, label_counts, merges
+from ppl_mlp.encoding.labels import (
+    Folding,
+    describe,
+    folding_for,
+    key_of,
+    label_counts,
+    merges,
+    value_of,
+)
 from ppl_mlp.encoding.outliers import without_wild
 from ppl_mlp.io.spellings import MISSING
 from ppl_mlp.rows.frames import Floats, Mask
@@ -38,20 +47,54 @@ _COUNTER = re.compile(
 class Number:
     fill: float
     flagged: bool
+    is_duration: bool | None = False
+    """Durations are encoded in seconds. With None, they and plain numbers are both taken."""
+    fences: tuple[float, float] | None = None
+    """A value that is not strictly between these counts as missing."""
 
     @classmethod
     def learn(cls, column: pd.Series, weight: Floats | None = None) -> Self:
         values = _floats(column)
         absent = np.isnan(values)
         fill = 0.0 if absent.all() else float(_usual_mean(values[:, None], weight)[0])
-        return cls(fill, bool(absent.any()))
+        return cls(fill, bool(absent.any()), column.dtype.kind == "m")
+
+    def without(self, wild: Floats) -> Self:
+        """Take these values, and any farther out, for missing."""
+        low, high = wild[wild < self.fill], wild[wild > self.fill]
+        fences = float(low.max(initial=-np.inf)), float(high.min(initial=np.inf))
+        return replace(self, flagged=True, fences=fences)
 
     def units(self) -> list[str]:
         return _with_flag([""], self.flagged)
 
+    def as_given(self, values: Floats) -> Any:
+        """Turn encoded values back into the kind of thing that the column holds."""
+        return pd.to_timedelta(values, unit="s") if self.is_duration else values
+
     def encode(self, column: pd.Series) -> Floats:
         values = _floats(column)
-        return _filled(values[:, None], np.isnan(values), self.fill, self.flagged, column.name)
+        absent = np.isnan(values)
+        if self.is_duration not in (None, column.dtype.kind == "m") and not absent.all():
+            kinds = ("plain numbers", "durations")[:: 1 if self.is_duration else -1]
+            remedy = 'pandas.to_timedelta(values, unit="D")'
+            remedy = remedy if self.is_duration else 'values / pandas.Timedelta("1D")'
+            raise ValueError(
+                f"Column {column.name!r} holds {kinds[0]}, but its training rows held {kinds[1]}, "
+                f"so the unit is unknown. Convert them; for days, by {remedy}."
+            )
+        if self.fences and (far := (values <= self.fences[0]) | (values >= self.fences[1])).any():
+            cells = [
+                f"{v:g} in row {i}" for v, i in zip(values[far], column.index[far], strict=True)
+            ]
+            warn(
+                f"X holds values far from the rest of their column: {listed(cells, 4)} of column "
+                f"{column.name!r}. They count as missing, since they would decide its linear term. "
+                "If they are no mistakes, take the column's logarithm.",
+                DataWarning,
+            )
+            absent = absent | far
+        return _filled(values[:, None], absent, self.fill, self.flagged, column.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +107,8 @@ class Dates:
     cycles: tuple[str, ...]
     fill: Floats
     flagged: bool
+    is_zoned: bool | None = False
+    """Times that have a zone are encoded in UTC. With None, naive ones are taken to be in it."""
 
     @classmethod
     def learn(cls, column: pd.Series, weight: Floats | None = None) -> Self:
@@ -75,7 +120,7 @@ class Dates:
             if np.ptp(present) > length / 2 and len(np.unique((present % length).round(5))) > 1
         )
         fill = _usual_mean(_with_cycles(days, cycles), weight)
-        return cls(cycles, fill, len(present) < len(days))
+        return cls(cycles, fill, len(present) < len(days), _is_zoned(column))
 
     def units(self) -> list[str]:
         waves = [f"{wave} of {cycle}" for cycle in self.cycles for wave in ("sine", "cosine")]
@@ -83,6 +128,15 @@ class Dates:
 
     def encode(self, column: pd.Series) -> Floats:
         days = _days(column)
+        if self.is_zoned not in (None, _is_zoned(column)) and not np.isnan(days).all():
+            kinds = ("no time zone", "a time zone")[:: 1 if self.is_zoned else -1]
+            remedy = "Name their zone, by .dt.tz_localize(zone)"
+            if not self.is_zoned:
+                remedy = "Give local times, by .dt.tz_convert(zone).dt.tz_localize(None)"
+            raise ValueError(
+                f"The times in column {column.name!r} have {kinds[0]}, but those of its training "
+                f"rows had {kinds[1]}. {remedy}."
+            )
         values = _with_cycles(days, self.cycles)
         return _filled(values, np.isnan(days), self.fill, self.flagged, column.name)
 
@@ -128,7 +182,18 @@ class Categories:
         """Return the labels, with each level's own spelling in place of any other."""
         levels = {key_of(level, self.folding): level for level in self.levels}
         codes, seen = pd.factorize(_labels(column))
-        return _by_code([levels.setdefault(key_of(v, self.folding), v) for v in seen], codes)
+        found = [
+            levels.get(key_of(v, self.folding)) or self._by_value.get(value_of(v)) for v in seen
+        ]
+        for i, label in enumerate(seen):
+            found[i] = found[i] or levels.setdefault(key_of(label, self.folding), label)
+        return _by_code(found, codes)
+
+    @cached_property
+    def _by_value(self) -> dict[float | None, str]:
+        """Map each number that one level alone stands for to that level."""
+        values = pd.Series(self.levels, [value_of(level) for level in self.levels], object)
+        return values[values.index.notna() & ~values.index.duplicated(keep=False)].to_dict()
 
     @property
     def _first(self) -> int:
@@ -291,6 +356,10 @@ def _floats(column: pd.Series) -> Floats:
     return values
 
 
+def _is_zoned(column: pd.Series) -> bool:
+    return column.dtype.kind == "M" and column.dt.tz is not None
+
+
 def _days(column: pd.Series) -> Floats:
     moments = pd.to_datetime(_as(column, "M", "dates"), utc=True).dt.tz_localize(None)
     return np.array((moments - pd.Timestamp(0).as_unit("s")) / pd.Timedelta(days=1), np.float64)
@@ -310,6 +379,6 @@ def _labels(column: pd.Series) -> pd.Series:
     return _by_code(names, codes)
 
 
-def _by_code(labels: list[str], codes: NDArray[np.intp]) -> pd.Series:
+def _by_code(labels: list[Any], codes: NDArray[np.intp]) -> pd.Series:
     """Undo `pd.factorize`, whose code for a missing cell is -1."""
     return pd.Series(np.array([*labels, None], dtype=object)[codes], dtype=object)

@@ -1,6 +1,6 @@
 """The encoding of a fit's inputs and targets."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, Self
 
@@ -77,7 +77,7 @@ class Inputs:
 
         Numeric columns all stay if they are unnamed, or with `keep_numbers`. With `groups`, the
         model learns a scale for each category. The `linear` columns are no groups, and their
-        wild cells are not pulled in. The `reserved` columns are no inputs.
+        wild cells count as missing. The `reserved` columns are no inputs.
 
         `left_out` and `parse_options` carry over from the file, or from a larger set of rows.
         """
@@ -105,8 +105,23 @@ class Inputs:
         if not (used := inputs.used):
             raise ValueError(f"X has no column left to serve as an input: {inputs.left_out}.")
         _check_width(used, len(frame))
-        values = inputs._encode(frame.loc[:, [name in used for name in columns]])
+        _check_linear([own for name, own in used.items() if name in linear])
+        frame = frame.loc[:, [name in used for name in columns]]
+        values = inputs._encode(frame)
+        if linear and (fenced := inputs._fenced(values, targets, weight, linear)) is not inputs:
+            inputs, values = fenced, fenced._encode(frame)
         return inputs.with_scaling(values, targets, weight, linear, **scaling)
+
+    def _fenced(
+        self, values: Floats, y: pd.DataFrame, weight: Floats | None, linear: Collection[Hashable]
+    ) -> Self:
+        """Take a linear number's wild cells for missing, since pulling them in would bend it."""
+        wild, spans, found = self.wild_cells(values, y, weight).inputs, self.spans, {}
+        for name, own in self.used.items():
+            if name in linear and isinstance(own, Number) and wild[:, (i := spans[name][0])].any():
+                found[name] = own.without(values[wild[:, i], i])
+        encoders = tuple(map(found.get, self.columns, self.encoders))
+        return replace(self, encoders=encoders) if found else self
 
     def with_scaling(
         self,
@@ -243,7 +258,10 @@ class Inputs:
 
     def _encode(self, frame: pd.DataFrame) -> Floats:
         used = self.used
-        simple = all(isinstance(each, Number) and not each.flagged for each in used.values())
+        simple = all(
+            isinstance(each, Number) and not (each.flagged or each.is_duration)
+            for each in used.values()
+        )
         if simple and not self.parse_options.missing and (values := _plain(frame)) is not None:
             return values
         return np.hstack([used[name].encode(column) for name, column in self._read(frame).items()])
@@ -274,6 +292,22 @@ class Inputs:
     @property
     def _is_index(self) -> Mask:
         return np.isin(np.arange(len(self._slots())), self._indices)
+
+    def source_of(self, place: int) -> Hashable:
+        """Name a column of a model's `x` as the user knows it, or None if it is derived."""
+        return self.names_in_x[place] if self.frozen or place < len(self._slots()) else None
+
+    def outgrown(self, frame: pd.DataFrame) -> Iterator[str]:
+        """Say what the rows hold that this encoding has no input for."""
+        table = self.table(frame)
+        for name, encoder in zip(self.columns, self.encoders, strict=True):
+            if name not in table.columns:
+                continue
+            column = table[name]
+            if isinstance(encoder, Categories) and (new := encoder.unseen(column) > 0).any():
+                yield f"Column {name!r} holds the new level {column[new].tolist()[0]!r}"
+            elif encoder in ("constant", "empty") and column.nunique() > 1:
+                yield f"Column {name!r} is no longer {encoder}"
 
     def unseen(self, values: Any) -> Any:
         """Hash the levels that the training rows did not hold, as ``(rows, categories)``."""
@@ -335,6 +369,16 @@ def _check_width(used: dict[Hashable, Encoder], rows: int) -> None:
             f"The categories come to {total:,} columns of {rows:,} rows, and the limits are "
             f"{limits.ENCODED_COLUMNS:,} columns and {limits.CELLS:,} cells. Drop {widest!r}, "
             f"which has {widths[widest]:,}, or merge its rare ones."
+        )
+
+
+def _check_linear(encoders: list[Encoder]) -> None:
+    levels = sum(len(own.levels) for own in encoders if isinstance(own, Categories))
+    if levels > limits.LINEAR_LEVELS:
+        raise ValueError(
+            f"The `linear` categories have {levels:,} levels, and the limit is "
+            f"{limits.LINEAR_LEVELS:,}. Leave a large one out of `linear`: it then gets an additive "
+            "effect for each level, with a learned sd."
         )
 
 

@@ -1,4 +1,4 @@
-"""Labels that differ only in their letter case, or in how Unicode spells an accent."""
+"""Labels that differ only in their letter case, in how Unicode spells them, or in their type."""
 
 import unicodedata
 from collections import defaultdict
@@ -22,6 +22,17 @@ def key_of(label: Any, folding: Folding) -> Any:
         return label
     # Not `casefold`, which would also take "Maße" for "Masse".
     return unicodedata.normalize("NFC", label.lower() if folding == "case" else label)
+
+
+def value_of(label: str) -> float | None:
+    """Return the number that a label spells, if any. Fractions are rounded to single precision."""
+    try:
+        value = float({"true": "1", "false": "0"}.get(label.lower(), label))
+    except ValueError:
+        return None
+    if not abs(value) < 2**53:  # Larger codes would round to one another.
+        return None
+    return value if value.is_integer() else float(np.float32(value))
 
 
 def folding_for(labels: pd.Series, weight: Any = None) -> Folding:

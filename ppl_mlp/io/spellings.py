@@ -19,8 +19,8 @@ MISSING = MISSING_ANYWHERE | _DASHES | {"na", "none", "nil", "missing", ".", "..
 _CURRENCY = "[$€£¥₹]"
 _SPACERS = "[ '\u2019_\u00a0\u202f\u2009]"
 _UNIT = r"(?: |(?=(?:[kcm]?[mgl]|°[CF])$))([^\W\d][^\s]{0,5}|°[CF]?)"
-_ZONE = r"(?: ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))?"
-_TIME = rf"(?:,?[ T]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?{_ZONE})?"
+_ZONE = r"(?: ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))"
+_TIME = rf"(?:,?[ T]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?{_ZONE}?)?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?"
 YEAR_FIRST = rf"\d{{4}}(?:[-/.]\d\d?[-/.]\d\d?{_TIME}|-(?:0[1-9]|1[0-2]))"
 # With points, a two-digit year needs a two-digit day and month: 1.2.10 is more likely a version.
@@ -74,14 +74,18 @@ def is_date(cells: pd.Series) -> pd.Series:
 
 
 def dates(cells: pd.Series, day_first: bool = False) -> pd.Series:
-    """Parse dates, in UTC where a zone is given. A cell that is not a date becomes NaT."""
+    """Parse dates, as zoned times in UTC if any has a zone. Any other cell becomes NaT."""
     iso = cells.where(matches(cells, YEAR_FIRST))
     found = pd.to_datetime(iso, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
     for pattern, first in ((YEAR_FIRST, False), (f"{YEAR_LAST}|{_NAMED_MONTH}", day_first)):
         rest = cells[found.isna() & matches(cells, pattern)]
         parsed = pd.to_datetime(rest, format="mixed", dayfirst=first, errors="coerce", utc=True)
         found = found.fillna(parsed.dt.as_unit("us"))
-    return found.dt.tz_localize(None)
+    return found if has_zone(cells).any() else found.dt.tz_localize(None)
+
+
+def has_zone(cells: pd.Series) -> pd.Series:
+    return matches(cells, rf".*\d:\d\d[\d:.]*(?: ?[AaPp][Mm])?{_ZONE}")
 
 
 def is_value(cells: pd.Series) -> pd.Series:

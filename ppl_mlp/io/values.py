@@ -227,6 +227,8 @@ class _Column:
     def _dates(self, cells: pd.Series, day_first: bool | None) -> pd.Series:
         values = spellings.dates(cells, bool(day_first))
         self._require(values[self.present.index].notna(), "dates")
+        if (zoned := spellings.has_zone(self.present)).any():
+            self._require(zoned, "times that have a zone")
         if day_first is None:
             doubtful = matches(cells, YEAR_LAST) & (values.dt.day != values.dt.month)
             if doubtful.any():

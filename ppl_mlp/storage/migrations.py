@@ -141,6 +141,13 @@ def _add_the_methods_findings(tree: Tree, arrays: Arrays) -> None:
     tree["approximation"]["findings"] = []
 
 
+def _leave_the_kinds_of_columns_open(tree: Tree, arrays: Arrays) -> None:
+    """Version 3 did not note whether a number was a duration, or whether a time had a zone."""
+    added = {"number": {"is_duration": None, "fences": None}, "dates": {"is_zoned": None}}
+    for record in _records(tree):
+        record |= added.get(record["$"], {})
+
+
 def _keep_ensembles_plain(tree: Tree, arrays: Arrays) -> None:
     """Up to version 3, an ensemble's members were never randomised."""
     for method in (tree.get(key) for key in ("method", "resolved_method")):
@@ -157,6 +164,7 @@ MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
         _turn_prose_into_findings,
         _keep_ensembles_plain,
         _add_the_methods_findings,
+        _leave_the_kinds_of_columns_open,
     ),
 }
 """Each older version lists the steps that turn its tree into the next version's, in place."""

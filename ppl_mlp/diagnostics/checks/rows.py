@@ -96,7 +96,7 @@ def _time_order(state: FitState) -> tuple[int | None, bool, Indices]:
         if isinstance(encoder, Dates):
             column = inputs.spans[name][0]
             return column, True, x[:, column].argsort(kind="stable")
-    steps = np.diff(x[:_MOST_ROWS], axis=0)
+    steps = np.diff(x[:_MOST_ROWS, : len(inputs.indicators)], axis=0)
     moves = (steps != 0).sum(0)
     monotone = np.flatnonzero((np.abs(np.sign(steps).sum(0)) == moves) & (moves > len(steps) / 20))
     return int(monotone[0]) if len(monotone) else None, False, np.arange(len(x))
