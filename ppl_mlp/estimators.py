@@ -14,12 +14,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ppl_mlp._internal.warning import DataWarning, warn
+from ppl_mlp.encoding.options import WeightType
 from ppl_mlp.fitting.fit import fit
 from ppl_mlp.inference.method import Method
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, Rows, with_row_options
 from ppl_mlp.rows.alignment import warn_if_reordered
 from ppl_mlp.rows.frames import unwrapped
+from ppl_mlp.rows.weighted import are_counts
 
 __all__ = ["BayesianMLPClassifier", "BayesianMLPRegressor"]
 
@@ -39,6 +41,7 @@ class _BayesianMLP(BaseEstimator):
     likelihood: Any = "auto"
     skip: Any = "auto"
     method: Method | str = "auto"
+    weight_type: WeightType = "auto"
     standardize: bool = True
     validation: float = 0.2
     device: str = "cpu"
@@ -78,7 +81,10 @@ class _BayesianMLP(BaseEstimator):
             )
             sample_weight = _indexed_as(sample_weight, column_or_1d(checked), X)
             check_consistent_length(X, sample_weight)
-        if isinstance(X, np.ndarray) and all(value is None for value in rows.values()):
+        weight_type = "auto" if sample_weight is None else self.weight_type
+        is_plain = isinstance(X, np.ndarray) and all(value is None for value in rows.values())
+        are_copies = sample_weight is None or weight_type == "frequency"
+        if is_plain and (are_copies or (weight_type == "auto" and are_counts(sample_weight))):
             X, y, sample_weight = _merged(X, y, sample_weight)
         model = MLP(
             self.hidden,
@@ -96,6 +102,7 @@ class _BayesianMLP(BaseEstimator):
             y,
             method=self.method,
             weights=sample_weight,
+            weight_type=weight_type,
             **rows,
             seed=seed,
             standardize=self.standardize,

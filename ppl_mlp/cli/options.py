@@ -58,8 +58,10 @@ class Training(RowColumns, TableOptions):
     task: Literal["regression", "classification"] | None = _optional(
         "Overrules what the target is taken for."
     )
-    weight_type: Literal["frequency", "sampling", "precision"] = Option(
-        "frequency", help="Weights count repeated rows, come from a survey, or divide the variance."
+    weight_type: Literal["auto", "frequency", "sampling", "precision"] = Option(
+        "auto",
+        help="Weights count repeated rows, come from a survey, or divide the variance. auto takes "
+        "whole numbers for counts, and any others for a survey's.",
     )
     check: bool = Option(False, "--check", help="Test each method against known truths.")
     seed: int = _SEED

@@ -60,7 +60,7 @@ def compare(
     *,
     data: Mapping[str, Any] | None = None,
     methods: Methods = "auto",
-    weight_type: WeightType = "frequency",
+    weight_type: WeightType = "auto",
     test: float | tuple[Any, Any] = 0.2,
     folds: int | None = None,
     repeats: int = 1,
@@ -136,7 +136,10 @@ def compare(
     whole, shared = next(iter(prepared.values())), {}
     splits, labelled = splitting.splits(whole, seed), label_methods(given, whole.target())
     for name, problem in prepared.items():
-        inputs, encoding = problem.encoding.inputs, RowEncoding.of(rows, weight_type)
+        inputs, encoding = (
+            problem.encoding.inputs,
+            RowEncoding.of(rows, problem.encoding.rows.weight_type),
+        )
         known: Any = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
         shared[name] = (
             problem.adapter.for_every_split(problem),

@@ -16,14 +16,15 @@ from ppl_mlp.io.values import ParseOptions, parsed, text_codes
 from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, OPTIONS, PRECISION, SHIFTS, RowOption, Rows
 from ppl_mlp.rows.frames import as_frame, refuse_cells, scalar, trimmed, unmasked
 from ppl_mlp.rows.splits import codes
+from ppl_mlp.rows.weighted import are_counts
 
-WeightType = Literal["frequency", "sampling", "precision"]
+WeightType = Literal["auto", "frequency", "sampling", "precision"]
 
 _WEIGHTS = {
     "frequency": "Frequency weights: each counts as that many identical rows. To overrule that: "
     'weight_type="sampling" or "precision"',
     "sampling": "Sampling weights: their scale does not matter, and errors follow a sandwich "
-    "estimate",
+    'estimate. To overrule that: weight_type="frequency" or "precision"',
     "precision": "Precision weights: they divide the noise variance, and the noise is stated for a "
     "weight of {:.4g}",
 }
@@ -38,14 +39,15 @@ class RowEncoding:
     unit: float = 1.0
     """An offset is divided by this, to bring it to the units of the network's output."""
     weight_type: WeightType = "frequency"
+    """`learned` settles ``"auto"``."""
     weight_unit: float = 1.0
     """Weights are divided by this."""
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], weight_type: WeightType = "frequency") -> Self:
+    def of(cls, given: Mapping[str, Any], weight_type: WeightType = "auto") -> Self:
         if not isinstance(weight_type, str) or weight_type not in get_args(WeightType):
             raise ValueError(unknown("weight_type", weight_type, get_args(WeightType)))
-        if weight_type != "frequency" and given.get("weights") is None:
+        if weight_type not in ("auto", "frequency") and given.get("weights") is None:
             raise ValueError(
                 f"Got weight_type={weight_type!r} without weights. Pass weights= too, or leave "
                 "weight_type out."
@@ -73,14 +75,16 @@ class RowEncoding:
         return [option for option in self.columns if option not in has]
 
     def learned(self, rows: Rows, *, has_fixed_noise: bool) -> Self:
-        """Learn from the training `rows` what their weights are divided by."""
-        unit = 1.0
-        if self.weight_type == "sampling":  # They then sum to Kish's effective sample size.
+        """Learn from the training `rows` what their weights are, and what they are divided by."""
+        unit, kind = 1.0, self.weight_type
+        if kind == "auto":
+            kind = "frequency" if rows.weight is None or are_counts(rows.weight) else "sampling"
+        if kind == "sampling":  # They then sum to Kish's effective sample size.
             unit = rows.weight @ (rows.weight / rows.weight.sum())
         # A fixed noise is that of a row of weight 1, as where weights are inverse variances.
-        elif self.weight_type == "precision" and not has_fixed_noise:
+        elif kind == "precision" and not has_fixed_noise:
             unit = rows.precision.mean()
-        return replace(self, weight_unit=float(unit))
+        return replace(self, weight_type=kind, weight_unit=float(unit))
 
     def option(self, name: str) -> RowOption:
         if name == "weights" and self.weight_type == "precision":

@@ -29,7 +29,7 @@ def fit(
     *,
     data: Mapping[str, Any] | None = None,
     method: Method | str = "auto",
-    weight_type: WeightType = "frequency",
+    weight_type: WeightType = "auto",
     seed: int = 0,
     standardize: bool | None = None,
     whiten: bool = False,
@@ -67,6 +67,7 @@ def fit(
         weight_type: ``"frequency"`` weights count repeated rows. ``"sampling"`` weights are a
             survey's: their scale does not matter, and intervals follow a sandwich estimate.
             ``"precision"`` weights divide the noise variance, as in weighted least squares.
+            ``"auto"`` takes whole numbers for frequencies, and any others for sampling weights.
         seed: The same seed gives the same fit. The global random state is left alone.
         standardize: Give the inputs, and an `MLP`'s real-valued targets, zero mean and unit sd.
             With False, the priors apply to raw units. The default, None, standardises too, and

@@ -21,7 +21,7 @@ def prepare(
     *,
     data: Mapping[str, Any] | None = None,
     start: Posterior | None = None,
-    weight_type: WeightType = "frequency",
+    weight_type: WeightType = "auto",
     **options: Any,
 ) -> Problem:
     """`options` are row options, and the fields of a `Preparation`."""

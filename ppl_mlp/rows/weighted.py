@@ -7,6 +7,11 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 
+def are_counts(weight: Any) -> bool:
+    """Say whether the weights are whole numbers, but for rounding."""
+    return bool(np.allclose(weight, np.round(weight), rtol=1e-9, atol=0))
+
+
 def as_counts(weight: Any, rows: int) -> Any:
     """Return how many rows each stands for. Weights that are not whole are scaled to average 1."""
     if weight is None:
