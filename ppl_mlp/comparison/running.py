@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ppl_mlp._internal.progress import Progress
-from ppl_mlp._internal.warning import DataWarning, UnreliableFitWarning, public, warn
+from ppl_mlp._internal.warning import UnreliableFitWarning, public, warn
 from ppl_mlp.adapters import adapter_for
 from ppl_mlp.adapters.base import Preparation
 from ppl_mlp.adapters.table import encoded
@@ -27,10 +27,9 @@ from ppl_mlp.fitting.problem import PREPARATION, prepare
 from ppl_mlp.fitting.running import Gradient, RunOptions
 from ppl_mlp.fitting.tuning import Grow, Search
 from ppl_mlp.fitting.until import Until
-from ppl_mlp.rows import OPTIONS, Rows, with_row_options
+from ppl_mlp.rows import OPTIONS, with_row_options
 from ppl_mlp.rows.alignment import warn_if_pair_is_reordered
 from ppl_mlp.rows.frames import scalar
-from ppl_mlp.rows.weighted import row_codes
 
 _NOT_REPORTED = (
     "model",
@@ -43,11 +42,6 @@ _NOT_REPORTED = (
     "n_jobs",
     "client",
     "progress",
-)
-_WHOLE_CELLS = (
-    "The rows look like a frequency table. Each cell is held out whole, so the fits never see that "
-    "outcome at those inputs, and every score is too poor. Repeat each row by its weight instead, "
-    "as in `table.loc[table.index.repeat(weights)]`."
 )
 
 
@@ -152,8 +146,6 @@ def compare(
     reference = choose_reference(reference, labelled)
     if baselines and (taken := BASELINES.keys() & labelled.keys()):
         raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")
-    if whole.data.group is None and not splitting.given_test and _is_frequency_table(whole.data):
-        warn(_WHOLE_CELLS, DataWarning)
     Progress(progress).say(account)
 
     jobs, first = [], next(iter(labelled.values()))
@@ -178,15 +170,6 @@ def compare(
     comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
     _warn_of_distrust(comparison)
     return comparison
-
-
-def _is_frequency_table(data: Rows) -> bool:
-    """Tell whether whole weights count the distinct pairs of inputs and targets that both recur."""
-    if data.weight is None or data.weight.mean() < 2 or (data.weight % 1).any():
-        return False
-    x, y = data.x.flatten(1).numpy(), data.y.reshape(data.rows, -1).numpy()
-    inputs, targets, pairs = (row_codes(*each).max() + 1 for each in ([x], [y], [x, y]))
-    return bool(pairs == data.rows and max(inputs, targets) <= 0.75 * data.rows)
 
 
 def _warn_of_distrust(comparison: Comparison) -> None:

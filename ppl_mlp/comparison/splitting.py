@@ -1,5 +1,6 @@
 """The training and test rows of each of a comparison's splits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from ppl_mlp.adapters.base import Problem
 from ppl_mlp.adapters.table import held_out
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.splits import Indices, Splitter
+from ppl_mlp.rows.weighted import are_counts, row_codes
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,8 @@ class Split:
     test: Indices | Rows
     """This holds indices too, or separate test rows."""
     seed: int
+    of_counts: bool = False
+    """Whether the two sides share the cells of a frequency table, and part their counts."""
 
     @property
     def training(self) -> Rows:
@@ -34,7 +38,9 @@ class Split:
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return self.training.rows, self.testing.rows
+        sides = self.training, self.testing
+        train, test = (int(each.weight.sum()) if self.of_counts else each.rows for each in sides)
+        return train, test
 
 
 @settings
@@ -59,10 +65,26 @@ class Splitting:
             raise ValueError(
                 f"Got test={self.test!r}; expected a fraction such as 0.2, or (X_test, y_test)."
             )
+        if self.shuffle and rows.group is None and _is_frequency_table(whole):
+            return [split for each in seeds for split in self._of_counts(rows, each)]
         targets = whole.encoding.targets
         classes = rows.y.iloc[:, 0] if targets.is_labels and not targets.is_soft else None
         splitter = Splitter(rows.rows, self.shuffle, rows.group, classes)
         return [Split(rows, *pair, s) for s in seeds for pair in self._cut(splitter, s)]
+
+    def _of_counts(self, rows: Rows, seed: int) -> Iterator[Split]:
+        """Deal each cell's observations to the two sides, as if its row had been repeated."""
+        random, counts = np.random.default_rng(seed), rows.weight.round().astype(np.int64)
+        left = counts
+        for share in 1 / np.arange(self.folds, 0, -1) if self.folds else [self.test]:
+            held = random.binomial(left, share)
+            left = left - held
+            if min(np.count_nonzero(held), np.count_nonzero(counts - held)) < 2:
+                raise ValueError(f"The weights count {counts.sum()} rows, too few to split so.")
+            train, test = (
+                rows._replace(weight=each.astype(float)) for each in (counts - held, held)
+            )
+            yield Split(train, np.flatnonzero(train.weight), test.take(held > 0), seed, True)
 
     def _cut(self, splitter: Splitter, seed: int) -> list[tuple[Indices, Indices]]:
         if self.folds is not None:
@@ -89,3 +111,14 @@ class Splitting:
     @property
     def repeats_one_split(self) -> bool:
         return self.folds is None and (self.given_test or not self.shuffle)
+
+
+def _is_frequency_table(whole: Problem) -> bool:
+    """Tell whether frequencies count the cells of a table whose inputs and targets both recur."""
+    data = whole.data
+    if data.weight is None or whole.encoding.rows.weight_type != "frequency":
+        return False
+    x, y = data.x.flatten(1).numpy(), data.y.reshape(data.rows, -1).numpy()
+    inputs, targets = (row_codes(each).max() + 1 for each in (x, y))
+    is_counted = are_counts(whole.given.weight) and data.weight.mean() >= 2
+    return bool(is_counted and max(inputs, targets) <= 0.75 * data.rows)
