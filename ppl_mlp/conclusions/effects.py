@@ -51,8 +51,14 @@ def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, 
     table, named = inputs.table(X), options.named.get("weights")
     named = None if options.weight_type == "precision" else named  # Precisions count no rows.
     if weights is None and (named is None or named not in table.columns):
-        if named is not None and len(table) > 1:
-            show(Finding.fault("weights_absent", column=named))
+        lacking = "weights" if named is not None else None
+        if "trials" in options.columns and options.columns["trials"] not in table.columns:
+            lacking = "trials"
+        if lacking and len(table) > 1:
+            raise ValueError(
+                f"The fit had {lacking}, which X lacks, so its rows may stand for unlike numbers of "
+                f"cases. Pass those numbers as weights=, or weights=1.0 to count the rows equally."
+            )
         return table, np.ones(len(table))
     counting = replace(options, weight_type="frequency")
     weight = counting.read(table, {"weights": weights}, inputs.parse_options, inputs.used).weight

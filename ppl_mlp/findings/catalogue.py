@@ -262,8 +262,6 @@ _describe(
 _describe(
     "data",
     "predictions",
-    weights_absent="The fit took its weights from the column {column!r}, which X lacks, so these "
-    "rows count equally. Pass weights= for them, or weights=1.0 to confirm this.",
     precisions_absent="`{option}` depends on each row's noise, and X has no precision weights, so "
     "every row gets a weight of {weight:.3g}. To use their own, fit with weights= as the name of a "
     "column, and keep that column in X.",
