@@ -19,7 +19,7 @@ from ppl_mlp.fitting.fit import fit
 from ppl_mlp.inference.method import Method
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, Rows, with_row_options
-from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered
 from ppl_mlp.rows.frames import unwrapped
 from ppl_mlp.rows.weighted import are_counts
 
@@ -159,7 +159,7 @@ class BayesianMLPRegressor(RegressorMixin, _BayesianMLP):
         """
         predicted = self.predict(X, **{name: given[name] for name in FOR_PREDICTIONS})
         censored = given["censored"]
-        warn_if_reordered(X, y=y, sample_weight=sample_weight, censored=censored)
+        refuse_reordered(X, y=y, sample_weight=sample_weight, censored=censored)
         rows = self._row_values(X, weights=sample_weight, censored=censored)
         if rows.censored is None and "censored" in self.posterior_._of_table.encoding.rows.columns:
             warn(
@@ -221,7 +221,7 @@ class BayesianMLPClassifier(ClassifierMixin, _BayesianMLP):
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """Return the accuracy. A column that the fit named is read again."""
         predicted = self.predict(X, offset=offset)
-        warn_if_reordered(X, y=y, sample_weight=sample_weight)
+        refuse_reordered(X, y=y, sample_weight=sample_weight)
         weight = self._row_values(X, weights=sample_weight).weight
         return float(accuracy_score(y, predicted, sample_weight=weight))
 

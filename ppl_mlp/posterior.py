@@ -28,7 +28,7 @@ from ppl_mlp.prediction import Prediction, thinning
 from ppl_mlp.prediction.joint import predictive
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, with_row_options
-from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +88,7 @@ class Posterior:
             FitWarning: For rows later than the training rows, if the targets are
                 serially correlated.
         """
-        warn_if_reordered(X, **rows)
+        refuse_reordered(X, **rows)
         if (
             "weights" not in self._of_table.encoding.rows.neutral
             and rows.pop("weights") is not None

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ppl_mlp import HMC, MLP, DataWarning, Network, compare, plots
 from ppl_mlp.fitting.problem import prepare
-from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered
 
 pytestmark = pytest.mark.filterwarnings(
     "error::ppl_mlp.DataWarning", "ignore:.*far beyond:ppl_mlp.DataWarning"
@@ -54,8 +54,8 @@ def exposed():
 def test_which_indexes_are_reordered(ours, theirs, warns):
     one, other = (pd.Series(0.0, pd.Index(labels)) for labels in (ours, theirs))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        warn_if_reordered(one, y=other)
-        warn_if_reordered(one.to_numpy(), y=other)
+        refuse_reordered(one, y=other)
+        refuse_reordered(one.to_numpy(), y=other)
     assert len(caught) == warns
 
 

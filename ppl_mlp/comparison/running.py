@@ -28,7 +28,7 @@ from ppl_mlp.fitting.running import Gradient, RunOptions
 from ppl_mlp.fitting.tuning import Grow, Search
 from ppl_mlp.fitting.until import Until
 from ppl_mlp.rows import OPTIONS, with_row_options
-from ppl_mlp.rows.alignment import warn_if_pair_is_reordered
+from ppl_mlp.rows.alignment import refuse_reordered_pair
 from ppl_mlp.rows.frames import scalar
 
 _NOT_REPORTED = (
@@ -122,7 +122,7 @@ def compare(
     models = dict(model) if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("Got no models; give at least one.")
-    warn_if_pair_is_reordered(test, "test")
+    refuse_reordered_pair(test, "test")
     how, prepared = {name: arguments[name] for name in PREPARATION}, {}
     for name, each in models.items():
         adapter_for(each, data).check_arguments(compare, arguments)

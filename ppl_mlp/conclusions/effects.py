@@ -21,7 +21,7 @@ from ppl_mlp.prediction import Prediction
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import SHIFTS
-from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered
 from ppl_mlp.rows.frames import Floats, scalar
 from ppl_mlp.rows.weighted import as_counts, ranked
 
@@ -46,7 +46,7 @@ SCALES = {
 
 def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, Floats]:
     """Return the rows of `X` that count, and how many rows each stands for."""
-    warn_if_reordered(X, weights=weights)
+    refuse_reordered(X, weights=weights)
     inputs, options = state.encoding.inputs, state.encoding.rows
     table, named = inputs.table(X), options.named.get("weights")
     named = None if options.weight_type == "precision" else named  # Precisions count no rows.
@@ -284,7 +284,7 @@ def _usual_values(
 
 def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
     """Measure permutation importance (Breiman 2001) by the log predictive density."""
-    warn_if_reordered(X, y=y, **given)
+    refuse_reordered(X, y=y, **given)
     inputs, table = state.encoding.inputs, state.encoding.inputs.table(X)
     inputs.select(table)  # This refuses rows that have no columns to permute.
     if "weights" not in state.encoding.rows.named and given["weights"] is None:

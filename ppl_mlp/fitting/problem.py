@@ -8,7 +8,7 @@ from ppl_mlp.adapters.base import Preparation, Problem
 from ppl_mlp.encoding.options import RowEncoding, WeightType
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.rows import OPTIONS
-from ppl_mlp.rows.alignment import warn_if_pair_is_reordered, warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered, refuse_reordered_pair
 
 PREPARATION = ("standardize", "whiten", "squash", "validation", "shuffle")
 """The arguments of `fit` and `compare` that are fields of a `Preparation`."""
@@ -35,8 +35,8 @@ def prepare(
         if given["weights"] is not None and not has_weights:
             weight_type = earlier.rows.weight_type
     how = Preparation(RowEncoding.of(given, weight_type), **options)
-    warn_if_reordered(X, y=y, **given)
-    warn_if_pair_is_reordered(how.validation, "validation")
+    refuse_reordered(X, y=y, **given)
+    refuse_reordered_pair(how.validation, "validation")
     rows = adapter.read(X, y, how.options, given)
     if start is None:
         return adapter.prepare(rows, how)

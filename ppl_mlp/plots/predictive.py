@@ -18,7 +18,7 @@ from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.rows import SHIFTS, Rows
-from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered
 from ppl_mlp.rows.frames import Floats, Mask, as_frame, is_named, select
 
 _ALONG, _ACROSS, _MOST_POINTS = 200, 60, 2000
@@ -98,7 +98,7 @@ def bands(
         )
     if y is not None:
         given = {"censored": censored, "offset": offset, "exposure": exposure, "trials": trials}
-        warn_if_reordered(X, **given)
+        refuse_reordered(X, **given)
         rows = encoding.rows.values(encoding.read(X, optional=True, **given))
         observed = select(y, columns, "y").iloc[:, columns.index(output)].to_numpy(np.float64)
         _draw_rows(ax, encoding, at[group], observed[group], rows.take(group), which)
@@ -209,7 +209,7 @@ def surface(
 def _table(inputs: Inputs, X: Any, y: Any) -> pd.DataFrame:
     if y is not None and len(y) != len(X):
         raise ValueError(f"y has {len(y)} rows, but X has {len(X)}.")
-    warn_if_reordered(X, y=y)
+    refuse_reordered(X, y=y)
     found = {name: column.reset_index(drop=True) for name, column in inputs.read(X).items()}
     table = pd.DataFrame(
         {n: c.dt.total_seconds() if c.dtype.kind == "m" else c for n, c in found.items()}

@@ -13,7 +13,7 @@ from ppl_mlp.plots.style import MARKERS, Fits, axes, encoding_of, legend, litera
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import MarginPrediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.prediction.scores import choices
-from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered
 from ppl_mlp.rows.frames import Floats, select
 
 _SAMPLES, _MOST_ROWS = 400, 5000
@@ -37,7 +37,7 @@ def calibration(
     Args:
         output: The task to show, if there are several.
     """
-    warn_if_reordered(X, y=y)
+    refuse_reordered(X, y=y)
     curves = [(each, *_curve(each.posterior, X, y, output)) for each in styled(fits)]
     ax = axes(ax)
     for each, promised, found, (xlabel, ylabel) in curves:

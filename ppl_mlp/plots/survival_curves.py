@@ -16,7 +16,7 @@ from ppl_mlp.plots.style import axes, colour_of, colours, legend, literal, name_
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import Prediction, RegressionPrediction
 from ppl_mlp.prediction.base import tails
-from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered
 from ppl_mlp.rows.frames import Floats, as_numbers, select
 
 _TIMES, _DRAWS, _MOST_GROUPS = 50, 200, 8
@@ -46,7 +46,7 @@ def survival(
     """
     state, ends = posterior._of_table, tails(level)
     given = {"censored": censored, "weights": weights, "offset": offset, "exposure": exposure}
-    warn_if_reordered(X, y=y, **given)
+    refuse_reordered(X, y=y, **given)
     prediction = state.predict(X, **given)
     if not isinstance(prediction, RegressionPrediction) or len(prediction._targets.columns) > 1:
         raise ValueError("A survival curve needs a fit of one numeric target, such as a time.")

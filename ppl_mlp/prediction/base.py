@@ -19,7 +19,7 @@ from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.encoding.targets import Targets
 from ppl_mlp.likelihoods.observation import ObservationModel, log_mixture
 from ppl_mlp.rows import Rows
-from ppl_mlp.rows.alignment import warn_if_reordered
+from ppl_mlp.rows.alignment import refuse_reordered
 from ppl_mlp.rows.frames import Floats, as_frame, is_named, scalar, select
 
 Columns = dict[str, np.ndarray]
@@ -97,7 +97,7 @@ class Prediction(ABC):
         A row that is `censored`, as in `fit`, gets the probability of lying beyond its `y`. A
         value that the likelihood cannot give, such as a negative amount, gets -inf and a warning.
         """
-        warn_if_reordered(self._index, y=y, censored=censored)
+        refuse_reordered(self._index, y=y, censored=censored)
         if (cells := self._targets.impossible(y)).any():
             warn(
                 f"{self._targets.describe_impossible(y, cells)}. Such rows have a log density of "
@@ -147,7 +147,7 @@ class Prediction(ABC):
             values = pd.DataFrame(
                 {name: np.broadcast_to(values[name], len(self)) for name in columns}
             )
-        warn_if_reordered(self._index, values=values)
+        refuse_reordered(self._index, values=values)
         frame = as_frame(np.repeat(values, len(self)) if np.ndim(values) == 0 else values, "values")
         if np.ndim(values) < 2:
             frame = frame.iloc[:, [0] * len(columns)].set_axis(range(len(columns)), axis=1)

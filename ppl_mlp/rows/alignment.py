@@ -1,12 +1,10 @@
-"""Rows are paired by position. This warns where pandas' labels would have paired them otherwise."""
+"""Rows are paired by position. Where pandas' labels would pair them otherwise, that is refused."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-
-from ppl_mlp._internal.warning import DataWarning, warn
 
 
 def labels_of(rows: Any) -> pd.Index | None:
@@ -18,8 +16,8 @@ def labels_of(rows: Any) -> pd.Index | None:
     return None
 
 
-def warn_if_reordered(X: Any, /, **paired: Any) -> None:
-    """Warn of each of `paired` whose index holds the labels of `X` in another order.
+def refuse_reordered(X: Any, /, **paired: Any) -> None:
+    """Refuse any of `paired` whose index holds the labels of `X` in another order.
 
     `X` is the rows, or their index. If it has none, the first of `paired` with one takes its place.
     """
@@ -32,18 +30,17 @@ def warn_if_reordered(X: Any, /, **paired: Any) -> None:
             remedy = f"pass {name}.loc[{first}.index]"
             if index.has_duplicates or set(index) != set(reference):
                 remedy = "take both from one table"
-            warn(
+            raise ValueError(
                 f"The index of {name} holds the labels of {first} in another order, but rows are "
                 f"paired by position. To align them by label, {remedy}. If the positions are "
-                f"right, pass {name}.to_numpy().",
-                DataWarning,
+                f"right, pass {name}.to_numpy()."
             )
 
 
-def warn_if_pair_is_reordered(pair: Any, role: str) -> None:
+def refuse_reordered_pair(pair: Any, role: str) -> None:
     """Check held-out rows given as ``(X, y)``. Anything else, such as a fraction, passes."""
     if isinstance(pair, tuple | list) and len(pair) == 2:
-        warn_if_reordered(None, **{f"X_{role}": pair[0], f"y_{role}": pair[1]})
+        refuse_reordered(None, **{f"X_{role}": pair[0], f"y_{role}": pair[1]})
 
 
 def _is_reordered(one: pd.Index, other: pd.Index) -> bool:
