@@ -4,7 +4,9 @@ import numbers
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy  # It imports each subpackage when that is first used.
+import torch
 from numpy.typing import NDArray
 
 from ppl_mlp._internal.settings import unknown
@@ -20,10 +22,20 @@ def suggest(state: FitState, candidates: Any, n: int, goal: str, seed: int) -> N
     if goal not in _GOALS:
         raise ValueError(unknown("goal", goal, _GOALS))
     prediction = state.predict_or_rate(candidates)
-    if not isinstance(n, numbers.Integral) or not 1 <= n <= len(prediction):
+    batch = prediction._batch
+    keys = [batch.x.flatten(1), *batch.conditions, *[batch.unseen] * (batch.unseen is not None)]
+    first = np.flatnonzero(~pd.DataFrame(np.column_stack(keys)).duplicated())
+    if not isinstance(n, numbers.Integral) or not 1 <= n <= len(first):
         raise ValueError(
-            f"Got n={n!r}; expected a whole number from 1 to the {len(prediction)} candidates."
+            f"Got n={n!r}; expected a whole number from 1 to the {len(first)} distinct candidates."
         )
+    distinct = state.predict_encoded(batch.take(torch.from_numpy(first)))
+    return first[_chosen(state, distinct, n, goal, seed)]
+
+
+def _chosen(
+    state: FitState, prediction: Prediction, n: int, goal: str, seed: int
+) -> NDArray[np.intp]:
     if state.encoding.targets.is_pseudo:
         raise ValueError(
             'The hinge gives no probabilities to act on; use likelihood="categorical".'
