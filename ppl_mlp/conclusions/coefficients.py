@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp.density.networks.weights import MLPWeights, of_mlp
-from ppl_mlp.encoding.columns import Categories
+from ppl_mlp.encoding.columns import Categories, Dates
 from ppl_mlp.findings import Finding, show
 from ppl_mlp.inference.results import Linearized
-from ppl_mlp.likelihoods.base import NOISE, NOISE_HEAD
+from ppl_mlp.likelihoods.base import NOISE, NOISE_HEAD, Likelihood
+from ppl_mlp.likelihoods.hurdle import ZERO_HEAD
 from ppl_mlp.models.layers import INPUT, LINEAR, WeightBlock, plain_product
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
@@ -28,11 +29,19 @@ class Term(NamedTuple):
     kind: Literal["linear", "category", "likelihood"]
     name: Hashable
     output: Hashable
+    scale: str
     draws: Floats
 
 
+class _Link(NamedTuple):
+    weights: Floats
+    """These form a linear predictor from all the heads' units."""
+    scale: str
+
+
 def coefficients(state: FitState, level: float) -> pd.DataFrame:
-    return tabulated(terms(state), level)
+    found = terms(state)
+    return tabulated(found, level).assign(scale=[term.scale for term in found])
 
 
 def terms(state: FitState) -> list[Term]:
@@ -65,18 +74,25 @@ def tabulated(found: list[Term], level: float) -> pd.DataFrame:
     return table if len({term.output for term in found}) > 1 else table.droplevel("output")
 
 
-def _links(state: FitState, network: MLPWeights) -> dict[Hashable, Floats]:
-    """Map each linear predictor to the weights that form it from all the heads' units."""
-    found, start = dict[Hashable, Floats](), 0
+def _links(state: FitState, network: MLPWeights) -> dict[Hashable, _Link]:
+    """Describe each linear predictor, by its name."""
+    found, start = dict[Hashable, _Link](), 0
     for task, targets in zip(network.resolved.tasks, state.encoding.targets.parts, strict=True):
         for name, own in task.likelihood.predictors(targets, bool(task.prefix)).items():
-            found[name] = np.pad(own, (start, network.heads - start - len(own)))
+            is_of_zeros = own[-1] and ZERO_HEAD in task.likelihood.heads(1)
+            scale = "logit" if is_of_zeros else _scale_of(task.likelihood)
+            found[name] = _Link(np.pad(own, (start, network.heads - start - len(own))), scale)
         start += sum(task.likelihood.heads(len(targets.columns)).values())
     return found
 
 
+def _scale_of(likelihood: Likelihood) -> str:
+    name = likelihood.link_name
+    return "target's units" if name == "identity" else name or "network's output"
+
+
 def _linear_terms(
-    state: FitState, network: MLPWeights, links: dict[Hashable, Floats]
+    state: FitState, network: MLPWeights, links: dict[Hashable, _Link]
 ) -> Iterator[Term]:
     layers, inputs = network.layers, state.encoding.inputs
     if not layers.linear:
@@ -94,7 +110,10 @@ def _linear_terms(
         for i in (i for i in span if i in layers.linear):
             name = column if is_binary and i == span[0] else inputs.names[i]
             own = weights[..., layers.linear.index(i)] / inputs.scaling.scale[i]
-            yield from (Term("linear", name, output, own @ link) for output, link in links.items())
+            per = ", per second" if i == span[0] and getattr(encoder, "is_duration", False) else ""
+            per = ", per day" if i == span[0] and isinstance(encoder, Dates) else per
+            for output, link in links.items():
+                yield Term("linear", name, output, link.scale + per, own @ link.weights)
 
 
 def _average_row(state: FitState) -> Floats:
@@ -106,7 +125,7 @@ def _average_row(state: FitState) -> Floats:
 
 
 def _category_sds(
-    state: FitState, network: MLPWeights, links: dict[Hashable, Floats]
+    state: FitState, network: MLPWeights, links: dict[Hashable, _Link]
 ) -> Iterator[Term]:
     inputs, found = state.encoding.inputs, state.approximation
     for column, encoder in inputs.used.items():
@@ -119,13 +138,15 @@ def _category_sds(
             parts = [found.mean[None]] if isinstance(found, Linearized) else state.some_positions()
             sds = np.concatenate(
                 [
-                    (heads.numpy() @ np.transpose([*links.values()])).std(axis=1)
+                    (heads.numpy() @ np.transpose([link.weights for link in links.values()])).std(
+                        axis=1
+                    )
                     for some in parts
                     for heads in _of_fresh_levels(network, some.double(), x, span[0], height)
                 ]
             )
             for output, draws in zip(links, sds.T, strict=True):
-                yield Term("category", column, output, draws)
+                yield Term("category", column, output, links[output].scale, draws)
 
 
 def _of_fresh_levels(
@@ -169,9 +190,12 @@ def _parameters(state: FitState, network: MLPWeights, taken: set[Hashable]) -> I
             draws = torch.cat([some[:, span].exp() for some in state.some_positions()]).numpy()
             if site == NOISE and task.prefix + NOISE_HEAD in network.layers.heads:
                 draws = _noise_at_average_row(state, i)
+            scale = _scale_of(task.likelihood)
+            if not task.likelihood.is_ordered:
+                scale = {"log": "relative"}.get(scale, scale) if site == NOISE else "unitless"
             for name, output, own in task.likelihood.reported(site, draws, targets):
                 name = f"{name} of the likelihood" if name in taken else name
-                yield Term("likelihood", name, output, own)
+                yield Term("likelihood", name, output, scale, own)
 
 
 def _noise_at_average_row(state: FitState, task: int) -> Floats:
