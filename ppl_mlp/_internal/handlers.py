@@ -1,6 +1,7 @@
-"""Running Pyro code without disturbing the caller's, or another thread's."""
+"""Running Pyro code without disturbing the caller's, another thread's or a forked process's."""
 
 import copy
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,10 @@ from ppl_mlp._internal.torch_internals import VALIDATE_ARGS
 
 # Pyro keeps one stack of handlers for the whole process.
 _HANDLER_STACK = threading.RLock()
+
+# A forked child inherits OpenMP's pool without its threads, and would wait for them for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 @contextmanager
