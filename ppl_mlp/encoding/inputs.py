@@ -377,8 +377,8 @@ def _check_linear(encoders: list[Encoder]) -> None:
     if levels > limits.LINEAR_LEVELS:
         raise ValueError(
             f"The `linear` categories have {levels:,} levels, and the limit is "
-            f"{limits.LINEAR_LEVELS:,}. Leave a large one out of `linear`: it then gets an additive "
-            "effect for each level, with a learned sd."
+            f"{limits.LINEAR_LEVELS:,}. Leave a large one out of `linear`: it then gets an "
+            "additive effect for each level, with a learned sd."
         )
 
 

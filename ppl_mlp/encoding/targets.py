@@ -183,7 +183,7 @@ class Labels(Targets):
 
     @classmethod
     def learn(cls, frame: pd.DataFrame, classes: int | Sequence[Any] | None = None) -> Self:
-        """Find the classes, sorted or in their declared order. `classes` may fix them, or a count."""
+        """Find the classes, sorted or as ordered. `classes` may fix the labels, or their number."""
         if frame.shape[1] != 1:
             raise ValueError(f"y has {frame.shape[1]} columns; class labels go in one column.")
         column = frame.iloc[:, 0]

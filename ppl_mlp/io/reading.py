@@ -113,7 +113,7 @@ def _as_list(values: Any) -> list[Any]:
 
 
 def _tidied(frame: pd.DataFrame, given: Conventions) -> pd.DataFrame:
-    """Typed columns keep their types; those of text, but for codes, are read as a text file's are."""
+    """Typed columns keep their types. Text, unless it holds codes, is read as in a text file."""
     files.check_size(0, frame.size)
     if frame.empty:
         raise ValueError("it is empty.")

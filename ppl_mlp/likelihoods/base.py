@@ -19,7 +19,7 @@ from ppl_mlp.encoding.targets import Numbers, Targets
 from ppl_mlp.likelihoods.observation import NO_OFFSET, NO_TRIALS, ObservationModel
 from ppl_mlp.likelihoods.scale_priors import ScalePrior, parse_scale_prior
 from ppl_mlp.rows import Rows
-from ppl_mlp.rows.frames import Floats, Mask
+from ppl_mlp.rows.frames import Floats
 
 OUTPUT, NOISE_HEAD = "output", "log_noise"
 """The names of every likelihood's first head, and of a head that scales the noise."""
@@ -181,8 +181,8 @@ class Likelihood(ObservationModel, ABC):
                 )
         return self
 
-    def limited_to(self, y: Floats, nonnegative: Mask) -> "Likelihood":
-        """Floor the `nonnegative` columns' predictions at 0, and cap the noise at y's range."""
+    def limited_to(self, y: Floats) -> "Likelihood":
+        """Cap a noise that varies at the range of `y`."""
         return self
 
     def allowing(self, targets: pd.DataFrame) -> "Likelihood":

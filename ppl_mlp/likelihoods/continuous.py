@@ -26,7 +26,7 @@ from ppl_mlp.likelihoods.base import (
 )
 from ppl_mlp.likelihoods.scale_priors import LogNormal, ScalePrior
 from ppl_mlp.rows import Rows
-from ppl_mlp.rows.frames import Floats, Mask, as_numbers
+from ppl_mlp.rows.frames import Floats, as_numbers
 
 EXCESS_DF = "excess_df"
 
@@ -53,11 +53,6 @@ class LocationScale(Likelihood):
     @property
     def floored(self) -> bool | tuple[bool, ...]:
         return self.nonnegative
-
-    def limited_to(self, y: Floats, nonnegative: Mask) -> Self:
-        if not nonnegative.any():
-            return self
-        return replace(self, nonnegative=bool(nonnegative.all()) or tuple(nonnegative.tolist()))
 
     def allowing(self, targets: pd.DataFrame) -> Likelihood:
         if not np.any(self.nonnegative):
@@ -173,9 +168,9 @@ class Heteroscedastic(LocationScale):
         is_centred = type(self) is Heteroscedastic and not np.any(self.floored)
         return Likelihood.head_signs(self, outputs) | ({NOISE_HEAD: None} if is_centred else {})
 
-    def limited_to(self, y: Floats, nonnegative: Mask) -> Self:
-        floored, ranges = LocationScale.limited_to(self, y, nonnegative), np.ptp(y, axis=0)
-        return replace(floored, ceiling=tuple(ranges)) if ranges.all() else floored
+    def limited_to(self, y: Floats) -> Self:
+        ranges = np.ptp(y, axis=0)
+        return replace(self, ceiling=tuple(ranges)) if ranges.all() else self
 
     def standardized(self, scale: Floats) -> Self:
         ceiling = self.ceiling and tuple(np.asarray(self.ceiling) / scale)

@@ -23,7 +23,7 @@ from ppl_mlp.likelihoods.continuous import Gaussian, Heteroscedastic, LocationSc
 from ppl_mlp.likelihoods.distributions import Shape, Unchecked
 from ppl_mlp.likelihoods.observation import Symmetric
 from ppl_mlp.rows import Rows
-from ppl_mlp.rows.frames import Floats, Mask, as_numbers
+from ppl_mlp.rows.frames import Floats, as_numbers
 
 _BASES: Registry[LocationScale] = Registry(
     "base of a warped likelihood",
@@ -195,9 +195,9 @@ class Warped(Wrapper):
         warp = self.warp.standardized(float(encoding.loc[0]), float(encoding.scale[0]))
         return replace(self, base=self.base.standardized(np.ones(1)), **warp._asdict()), encoding
 
-    def limited_to(self, y: Floats, nonnegative: Mask) -> Likelihood:
+    def limited_to(self, y: Floats) -> Likelihood:
         images = self.response(torch.tensor(y)).numpy()
-        return replace(self, base=self.base.limited_to(images, nonnegative))
+        return replace(self, base=self.base.limited_to(images))
 
     def allowing(self, targets: pd.DataFrame) -> Likelihood:
         base = self.base.allowing(targets)

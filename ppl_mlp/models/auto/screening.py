@@ -45,6 +45,8 @@ class Score(NamedTuple):
     """The standard error of `total`."""
     negative: float
     """The mean probability of a value below 0."""
+    negative_bounds: float
+    """The share of rows whose 90% interval reaches below 0."""
 
 
 class Screening:
@@ -91,7 +93,8 @@ class Screening:
         error = (self._shares @ (self._y - means) ** 2 / self._count) ** 0.5 / mean
         penalty = (2 * len(likelihood.heads(1)) + len(likelihood.priors())) / self._count
         log_density = self._shares @ found.numpy() - penalty
-        return Score(log_density, total, error, self._shares @ negative.numpy())
+        below = negative.numpy()
+        return Score(log_density, total, error, self._shares @ below, self._shares @ (below > 0.05))
 
     def _fitted(self, likelihood: Likelihood, batch: Rows) -> Distribution:
         """Return the distribution of the rows under the best lines and parameters."""
