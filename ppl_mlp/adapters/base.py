@@ -37,6 +37,8 @@ class Preparation:
     squash: bool = False
     validation: Any = 0.2
     shuffle: bool = True
+    test: Any = None
+    """If this or `validation` is ``(X, y)``, a likelihood is chosen that allows those targets."""
     left_out: Mapping[Hashable, str] = field(default_factory=dict)
     parse_options: ParseOptions = ParseOptions()
     """This and `left_out` carry over from a whole table to each of its splits."""

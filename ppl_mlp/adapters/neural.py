@@ -1,5 +1,6 @@
 """What an `MLP` and a `Network` share: a likelihood that may be left to the data."""
 
+import operator
 from abc import abstractmethod
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Self
@@ -8,12 +9,12 @@ import pandas as pd
 from torch import Tensor
 
 from ppl_mlp.adapters.base import Preparation, Problem
-from ppl_mlp.adapters.table import TableAdapter
+from ppl_mlp.adapters.table import Built, TableAdapter
 from ppl_mlp.density import Program
 from ppl_mlp.encoding.inputs import Encoding, Inputs
 from ppl_mlp.encoding.outliers import WildCells
 from ppl_mlp.likelihoods import OPEN, Likelihood, by_task
-from ppl_mlp.likelihoods.support import Support
+from ppl_mlp.likelihoods.support import SUPPORTS, Support
 from ppl_mlp.models.auto import rules
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats
@@ -55,31 +56,32 @@ class NeuralAdapter(TableAdapter):
             program = self._program(scaled._replace(likelihood=allowing), program.example)
         return program, inputs
 
-    def for_every_split(self, whole: Problem) -> Self:
-        """Fix the task, the classes and the targets' support. Each split chooses within those."""
-        given, chosen, targets = (
+    def _allowing(self, chosen: Built | Problem, y: pd.DataFrame) -> Self:
+        given, own, targets = (
             self.model.likelihood,
-            whole.model.likelihood,
-            whole.encoding.targets,
+            chosen.model.likelihood,
+            chosen.encoding.targets,
         )
-        y = whole.given.y
         if targets.is_labels and not targets.is_soft:
             classes = tuple(targets.classes.tolist())
             are_plain = all(isinstance(label, str | int | float) for label in classes)
-            given = chosen.with_classes(classes) if are_plain else chosen
+            given = own.with_classes(classes) if are_plain else own
         elif targets.has_tasks:
             each = []
             for column, part in zip(targets.columns, targets.parts, strict=True):
                 own = by_task(given).get(column, given)
                 each.append(own if part.is_labels else _within_support(own, y[column].dropna()))
-            given = replace(whole.program.likelihood, likelihoods=tuple(each))  # type: ignore[type-var]
+            given = replace(chosen.program.likelihood, likelihoods=tuple(each))  # type: ignore[type-var]
         elif targets.is_numeric:
             given = _within_support(given, y)
         return replace(self, model=self.model._replace(likelihood=given))
 
 
 def _within_support(given: Any, y: pd.DataFrame | pd.Series) -> Any:
-    return Support.of(y.to_numpy(float)).name if given in OPEN else given
+    if given not in OPEN:
+        return given
+    found = Support.of(y.to_numpy(float))
+    return Support(*map(operator.or_, found, SUPPORTS.get(given, found))).name
 
 
 def _leaves_open(given: Any, earlier: Any) -> bool:

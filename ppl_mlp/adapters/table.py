@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -29,7 +30,7 @@ from ppl_mlp.io.values import ParseOptions
 from ppl_mlp.likelihoods import by_task
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import Rows
-from ppl_mlp.rows.frames import Floats, scalar
+from ppl_mlp.rows.frames import Floats, scalar, select
 
 _FEWEST_KEPT = 0.6
 """A warm start warns under this share of the earlier rows. A sliding window keeps more."""
@@ -69,8 +70,24 @@ class TableAdapter(Adapter):
     def prepare(self, rows: Rows, how: Preparation) -> Problem:
         usable, options = _usable(self.model, rows, how.options)
         usable = usable._replace(y=with_merged_labels(usable.y, options.values(usable).weight))
-        built = self._build(usable, replace(how, options=options))
-        return self._problem(built, usable, rows.rows, how)
+        built, adapter = self._build(usable, replace(how, options=options)), self
+        pairs = {"validation": how.validation, "test": how.test} if self._chooses_likelihood else {}
+        held = [held_out(self, built.encoding, v, k).y for k, v in pairs.items() if is_pair(v)]
+        if any(built.encoding.targets.impossible(y).any() for y in held):
+            names = built.encoding.targets.columns
+            y = pd.concat(
+                [select(y, names, "y").set_axis(names, axis=1) for y in (usable.y, *held)]
+            )
+            adapter = self._allowing(built, y)
+            built = adapter._build(usable, replace(how, options=options))
+        return adapter._problem(built, usable, rows.rows, how)
+
+    def _allowing(self, chosen: Built | Problem, y: pd.DataFrame) -> Self:
+        """Fix the task and the classes that were `chosen`, and a support that includes all `y`."""
+        return self
+
+    def for_every_split(self, whole: Problem) -> Self:
+        return self._allowing(whole, whole.given.y)
 
     @abstractmethod
     def _build(self, rows: Rows, how: Preparation) -> Built: ...
@@ -187,38 +204,21 @@ def sites_of(program: Program) -> tuple[tuple[str, tuple[int, ...]], ...]:
     return tuple((name, site.shape) for name, site in program.sites.items())
 
 
-def held_out(problem: Problem, pair: Any, role: str) -> Rows:
-    """Read held-out ``(X, y)``, with the row options that its named columns give.
+def is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
 
-    Rows are left out if the training rows chose a likelihood that cannot give their targets.
-    """
-    options, inputs, targets = (
-        problem.encoding.rows,
-        problem.encoding.inputs,
-        problem.encoding.targets,
-    )
+
+def held_out(adapter: Adapter, encoding: Encoding, pair: Any, role: str) -> Rows:
+    """Read held-out ``(X, y)``, with the row options that its named columns give."""
+    options = encoding.rows
     named = options.named
     optional = {"weights"} - options.neutral.keys()
     for option in options.columns.keys() - named.keys() - optional:
         raise ValueError(
             f"The {role} rows need their own {option}. Make it a column of X, and name that."
         )
-    rows = problem.adapter.read(
-        inputs.table(pair[0]) if named else pair[0], pair[1], options, named
-    )
-    rows = options.usable(rows, gaps=_has_tasks(problem.model))
-    if problem.reasons and (cells := targets.impossible(rows.y)).any():
-        fault = targets.describe_impossible(rows.y, cells)
-        remedy = 'To allow any number, set likelihood="heteroscedastic".'
-        if cells.any(1).all():
-            raise ValueError(f"No {role} row can be scored: {fault}. {remedy}")
-        warn(
-            f"In the {role} rows, {fault}, as the training rows suggested. Such rows are left out: "
-            f"{cells.any(1).sum()} of {len(cells)}. {remedy}",
-            DataWarning,
-        )
-        return rows.take(~cells.any(1))
-    return rows
+    X = encoding.inputs.table(pair[0]) if named else pair[0]
+    return options.usable(adapter.read(X, pair[1], options, named), gaps=encoding.targets.has_tasks)
 
 
 def encoded(program: Program, encoding: Encoding, rows: Rows, x: Tensor | None = None) -> Rows:
@@ -257,9 +257,10 @@ def _check_options(program: Program, data: Rows, targets: Targets) -> None:
 def _validation(problem: Problem, how: Preparation) -> Validation:
     if isinstance(given := scalar(how.validation), float) and 0 < given < 1:
         return Validation(given, shuffle=how.shuffle)
-    if not (isinstance(given, tuple | list) and len(given) == 2):
+    if not is_pair(given):
         raise ValueError(f"Got validation={given!r}; expected a fraction such as 0.2, or (X, y).")
-    rows = encoded(problem.program, problem.encoding, held_out(problem, given, "validation"))
+    rows = held_out(problem.adapter, problem.encoding, given, "validation")
+    rows = encoded(problem.program, problem.encoding, rows)
     _check_options(problem.program, rows, problem.encoding.targets)
     return Validation(given=rows, shuffle=how.shuffle)
 

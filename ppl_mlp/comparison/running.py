@@ -126,7 +126,9 @@ def compare(
     how, prepared = {name: arguments[name] for name in PREPARATION}, {}
     for name, each in models.items():
         adapter_for(each, data).check_arguments(compare, arguments)
-        prepared[name] = prepare(each, X, y, data=data, weight_type=weight_type, **how, **rows)
+        prepared[name] = prepare(
+            each, X, y, data=data, weight_type=weight_type, test=test, **how, **rows
+        )
     whole, shared = next(iter(prepared.values())), {}
     splits, labelled = splitting.splits(whole, seed), label_methods(given, whole.target())
     for name, problem in prepared.items():

@@ -9,7 +9,7 @@ import pydantic
 
 from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.adapters.table import held_out
+from ppl_mlp.adapters.table import held_out, is_pair
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.splits import Indices, Splitter
 from ppl_mlp.rows.weighted import are_counts, row_codes
@@ -59,7 +59,7 @@ class Splitting:
         if self.given_test:
             if self.folds is not None:
                 raise ValueError("Got test rows, so `folds` has nothing to split.")
-            testing = held_out(whole, self.test, "test")
+            testing = held_out(whole.adapter, whole.encoding, self.test, "test")
             return [Split(rows, None, testing, each) for each in seeds]
         if not (isinstance(self.test, float) and 0 < self.test < 1):
             raise ValueError(
@@ -106,7 +106,7 @@ class Splitting:
 
     @property
     def given_test(self) -> bool:
-        return isinstance(self.test, tuple | list) and len(self.test) == 2
+        return is_pair(self.test)
 
     @property
     def repeats_one_split(self) -> bool:
