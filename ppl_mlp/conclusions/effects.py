@@ -35,6 +35,8 @@ _HEAP, _FEWEST_HEAPED = 0.2, 10
 """A column is heaped if one value has more than this share and number of rows: a heuristic."""
 _OVERWHELMING = 5.0
 """A learned scale shrinks an effect of z sds by about 1 / z sds, which is negligible from 5."""
+_MANY_LEVELS = 10
+"""From so many, a category's levels are taken for a sample of groups, such as subjects."""
 
 SCALES = {
     "difference": "{b} - {a}",
@@ -255,8 +257,13 @@ def _check_shrinkage(state: FitState, column: Hashable, changes: pd.DataFrame) -
     is_clear = changes.mean().abs() > _OVERWHELMING * changes.std()
     # Classes share one effect, which may leave some of them as they were.
     if not (is_clear.any() if state.encoding.targets.is_labels else is_clear.all()):
-        is_monotone = column in dict(model.monotone)
-        yield Finding.fault("shrunk_effect", column=column, is_monotone=is_monotone)
+        used = state.encoding.inputs.used
+        groups = [k for k, own in used.items() if len(getattr(own, "levels", ())) >= _MANY_LEVELS]
+        if model.hidden and (groups := [name for name in groups if name != column]):
+            yield Finding.fault("shrunk_among_groups", column=column, group=groups[0])
+        else:
+            is_monotone = column in dict(model.monotone)
+            yield Finding.fault("shrunk_effect", column=column, is_monotone=is_monotone)
 
 
 def _summary(draws: pd.DataFrame, level: float) -> pd.DataFrame:

@@ -22,7 +22,10 @@ from ppl_mlp.density.networks.weights import MLPWeights
 from ppl_mlp.diagnostics.probes import is_network
 from ppl_mlp.findings import Finding
 from ppl_mlp.likelihoods import moments
+from ppl_mlp.models.mlp import MLP
+from ppl_mlp.models.roles import SIGNS
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats
 from ppl_mlp.rows.weighted import merged, row_codes
 
@@ -33,6 +36,8 @@ _ALONG, _TOGETHER = (2, 8, 32), (2, 8)
 _BINS, _FREQUENCIES, _OVERSAMPLING = 512, 64, 4
 """The periodogram bins an input's range, and looks for up to 64 cycles across it."""
 _SUSPECT_P, _CERTAIN_P, _LEAST_SHARE = 0.02, 0.001, 0.1
+_AGAINST = 3.5
+"""The residuals go against a constraint from so many standard errors."""
 _GOOD_RATIO, _USABLE_RATIO = 1.25, 1.8
 """With errors of 1.25 and 1.8 epistemic sds, a 90% band covers about 80% and 60% of rows."""
 
@@ -76,15 +81,35 @@ def check_residuals(state: FitState) -> Iterator[Finding]:
     )
 
 
-def residual_structure(state: FitState) -> list[Structure]:
-    """Test every target column along every input, and in all of them together."""
+def check_monotone(state: FitState) -> Iterator[Finding]:
+    """Find a monotone input along which the residuals slope the other way, by a sandwich test."""
+    model = state.program.model
+    roles = model._inputs.roles if isinstance(model, MLP) and model.monotone else ()
+    if not roles or not (found := _distinct_residuals(state)) or found[1].shape[1] != 1:
+        return
+    x, residuals = found[0].x.double().numpy(), found[1][:, 0]
+    if len(x) < 2 * x.shape[1] + _FEWEST_ROWS:
+        return
+    solver = np.linalg.pinv(x - x.mean(0))
+    scores = solver @ residuals / (np.sqrt(np.square(solver) @ np.square(residuals)) + 1e-300)
+    for place, role in enumerate(roles):
+        if role in SIGNS and (z := -SIGNS[role] * scores[place]) > _AGAINST:
+            column, trend = (
+                state.encoding.inputs.names[place],
+                "falls" if role == "rising" else "rises",
+            )
+            yield Finding.fault("against_monotone", column=column, trend=trend, z=float(z))
+
+
+def _distinct_residuals(state: FitState) -> tuple[Rows, Floats, Floats] | None:
+    """Return some distinct rows, their weighted residuals, and the typical epistemic variances."""
     batch = state.unmasked(_MOST_ROWS)
     # A row that appears twice would predict itself.
     codes = row_codes(batch.x.numpy(), batch.y.numpy())
     first, weight = merged(codes, None if batch.weight is None else batch.weight.numpy())
     batch, shares = batch.take(torch.from_numpy(first)), (weight / weight.mean())[:, None]
     if batch.rows < _FEWEST_ROWS:
-        return []
+        return None
     draws = spaced(state.draws, _DRAWS)
     tasks = state.likelihood.parts(state.components(batch, draws))
     targets = batch.y.double().reshape(batch.rows, -1).chunk(len(tasks), dim=1)
@@ -94,7 +119,14 @@ def residual_structure(state: FitState) -> list[Structure]:
         ]
     residuals, epistemic = (torch.cat(each, dim=-1).numpy() for each in zip(*columns, strict=True))
     # Only weighted residuals average 0 at each input, as in a table of counts.
-    residuals = shares * (residuals - (shares * residuals).mean(0))
+    return batch, shares * (residuals - (shares * residuals).mean(0)), epistemic
+
+
+def residual_structure(state: FitState) -> list[Structure]:
+    """Test every target column along every input, and in all of them together."""
+    if not (found := _distinct_residuals(state)):
+        return []
+    batch, residuals, epistemic = found
     variance = np.square(residuals).mean(0) + 1e-300
     x, inputs = batch.x.float(), _varied(batch.x)
     tests = [(along, *_moran(residuals, near)) for along, near in _neighbourhoods(x, inputs)]

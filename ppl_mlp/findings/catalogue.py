@@ -154,6 +154,8 @@ _describe(
     "mode.",
     nonlinear=_STRUCTURE + "A linear model cannot follow it. Add a hidden layer, or {features} as "
     "columns.",
+    against_monotone="The rows go against `monotone`: the target {trend} along {column!r}, by "
+    "{z:.0f} standard errors, where the model may not. Check the sign, or lift the constraint.",
     missed_pattern=_STRUCTURE + "Most chains have missed it. Give the model {features} as further "
     "columns.",
 )
@@ -183,6 +185,15 @@ _describe(
     wrong_likelihood=_FAILED + "The likelihood does not suit these targets. {other_likelihoods}",
     likelihood_or_method=_FAILED + "Unless the method stopped short, the likelihood is to blame. "
     "{other_likelihoods}",
+    piled_at_bound=_FAILED + "The targets pile up at {bound:g}. If that is the limit of what could "
+    "be measured, pass censored={side} * (y == {bound:g}).",
+    percentages=_FAILED
+    + "The targets look like percentages that press against 100. Divide them by "
+    '100, keep them strictly between 0 and 1, and use likelihood="beta" (likelihoods.Beta).',
+    varying_effects=_FAILED + "Rows of one level of {group!r} err together, though it is an input, "
+    "so the bands are too narrow. The other inputs' effects most likely differ between its levels: "
+    "take them out of `linear`, and give the model a hidden layer. If the rows are a time series, "
+    "add the previous row's target as an input.",
     stiff_mean=_FAILED + "The model's mean cannot follow the rows: {more_flexible}, or widen its "
     "prior. {other_likelihoods}",
     exposure=_EXPOSURE + "Add the offset, or the exposure's logarithm, to X as an input too.",
@@ -252,6 +263,9 @@ _describe(
     shrunk_effect="The prior learns how much {column!r} matters, so it may have shrunk this effect "
     "towards none, and its interval with it. That helps predictions, but biases an estimate. For "
     "an unshrunk one, fit with MLP(linear=[{column!r}]){not_monotone}.",
+    shrunk_among_groups="The prior learns how much {column!r} matters, so it may have shrunk this "
+    "effect a little towards none. Its interval allows for the effect differing between the levels "
+    "of {group!r}, which that of a `linear` column would not.",
     heaped_column="{share:.0%} of the rows have {column!r} at {value:g}. Such rows fix the "
     "network's value there, but not its derivative, so this slope may differ from the change "
     "between two values. Use `contrast` for that.",

@@ -1,12 +1,14 @@
 """What a failed predictive check most likely means, and what to do about it."""
 
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from ppl_mlp.diagnostics.checks.replicates import Column
 from ppl_mlp.diagnostics.checks.statistics import Cause
+from ppl_mlp.encoding.columns import Categories, Indices
 from ppl_mlp.likelihoods import LIKELIHOODS, Likelihood
 from ppl_mlp.likelihoods.hurdle import ZERO_HEAD
 from ppl_mlp.prediction.state import FitState
@@ -29,6 +31,8 @@ def likeliest_cause(cause: Cause, column: Column, state: FitState) -> tuple[str,
             are_shares = column.kind == "number" and y.min() >= 0 and y.max() <= 1
             return "weights_are_trials" if are_shares else "weights_repeat", {}
         case "likelihood":
+            if found := _bound(column):
+                return found
             is_sampled = state.approximation.kind == "chains"
             code = "wrong_likelihood" if is_sampled else "likelihood_or_method"
             return code, _other_likelihoods(column, own)
@@ -36,6 +40,8 @@ def likeliest_cause(cause: Cause, column: Column, state: FitState) -> tuple[str,
             spares_zeros = own and ZERO_HEAD in own.heads(1) and not _are_whole(column)
             return "exposure_of_zeros" if spares_zeros else "exposure", {}
         case "time":
+            if (group := _group_of_neighbours(column, state)) is not None:
+                return "varying_effects", {"group": group}
             return "serial_correlation", {}
         case "targets":
             is_modelled = state.likelihood.correlates_targets
@@ -43,6 +49,32 @@ def likeliest_cause(cause: Cause, column: Column, state: FitState) -> tuple[str,
     others = _other_likelihoods(column, own) if column.kind == "number" else {}
     is_linear = network is not None and not network.depth
     return "stiff_mean", {"options": (), "hints": (), "is_linear": is_linear} | others
+
+
+def _bound(column: Column) -> tuple[str, dict[str, Any]] | None:
+    """Find a bound other than 0 that the targets pile up at, or a limit of 100 that they near."""
+    y = column.observed
+    if column.kind != "number" or column.rows.censored.any() or len(np.unique(y)) <= 20:
+        return None
+    for side, end in ((1, y.max()), (-1, y.min())):
+        if abs(end) > 1e-6 * column.sd and column.mean(y == end) > 0.05:
+            return "piled_at_bound", {"bound": float(end), "side": side}
+    if y.min() >= 0 and 100 - column.sd / 2 < y.max() <= 100 + 1e-3:
+        return "percentages", {}
+    return None
+
+
+def _group_of_neighbours(column: Column, state: FitState) -> Hashable:
+    """Name a category whose level most rows share with the next one, if there is one."""
+    inputs, x = state.encoding.inputs, column.rows.batch.x.numpy()
+    for name, encoder in inputs.used.items() if not inputs.frozen else ():
+        if isinstance(encoder, Categories) and len(encoder.levels) > 4:
+            # A first stage shifts a linear category's columns, so only their largest is kept.
+            own = x[:, inputs.spans[name][: len(encoder.levels)]]
+            levels = own[:, 0] if isinstance(encoder, Indices) else own.argmax(1)
+            if (np.diff(levels) == 0).mean() > 0.6:
+                return name
+    return None
 
 
 def _other_likelihoods(column: Column, own: Likelihood | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import torch
 
 from ppl_mlp.encoding.columns import Dates
@@ -103,7 +104,7 @@ def _time_order(state: FitState) -> tuple[int | None, bool, Indices]:
 
 
 def _is_sorted(y: Floats, inputs: Indices) -> bool:
-    """Say whether each of a few values comes in one run, or nearly all changes go one way.
+    """Say whether a few values come in even runs, or nearly all changes go one way.
 
     A table that is sorted by every column has them go one way only within runs of equal `inputs`.
     """
@@ -111,6 +112,17 @@ def _is_sorted(y: Floats, inputs: Indices) -> bool:
     moves = np.sign(np.diff(y))
     count, within = np.count_nonzero(moves), moves[(np.diff(inputs) == 0) & (moves != 0)]
     is_sorted_within = len(within) > count / 5 and abs(within.mean()) > 0.8
-    return bool(
-        abs(moves.sum()) > 0.8 * count or is_sorted_within or count < len(np.unique(y)) < len(y) / 2
-    )
+    return bool(abs(moves.sum()) > 0.8 * count or is_sorted_within or _has_even_runs(y))
+
+
+def _has_even_runs(y: Floats) -> bool:
+    """Say whether each of a few values comes in runs of about one length, as in stratified folds.
+
+    Runs that are due to serial correlation have roughly geometric lengths, which vary far more.
+    """
+    starts = np.flatnonzero(np.diff(y, prepend=np.nan))
+    lengths = np.diff(starts, append=len(y))
+    if len(starts) >= len(y) / 2:
+        return False
+    by_row = pd.Series(lengths.repeat(lengths))
+    return bool(((by_row / by_row.groupby(y).transform("median") - 1).abs() < 0.3).mean() > 0.75)
