@@ -41,6 +41,9 @@ _IDENTIFIER = re.compile(r"(.*[\W_])?(?i:id|uuid)|.*[a-z]I[Dd]|(?i:index|key)|Un
 _COUNTER = re.compile(
     r"(.*[\W_])?(row\w*|n[or]\.?|num|number|instant|serial|record|obs|#)|column_1", re.I
 )
+_NAMELESS = re.compile(r"X(\.\d)?|\.{3}1|(V|F|Var|Column ?|field)1|_c0|level_0|_?")
+"""R, pandas and others give these names to a first column that has none."""
+_TIME = re.compile(r".*(time|date|year|quarter|month|week|day|hour|period|step|age).*|[tx]", re.I)
 
 
 @dataclass(frozen=True, eq=False)
@@ -275,9 +278,24 @@ def learn_encoders(
     if all(reasons):
         found = ", ".join(f"{c.name!r} is {r}" for c, r in zip(columns[:8], reasons, strict=False))
         raise ValueError(f"No column of X can serve as an input: {found}.")
+    if not (keep_numbers or reasons[0]) and reasons.count(None) > 1:
+        _warn_if_numbering(columns[0])
     return tuple(
         reason or _learn_encoder(c, weight) for c, reason in zip(columns, reasons, strict=True)
     )
+
+
+def _warn_if_numbering(column: pd.Series) -> None:
+    """A first column that counts the rows may be their numbers, or a quantity such as a dose."""
+    if column.dtype.kind not in "iu" or len(column) < 20 or _TIME.fullmatch(str(column.name)):
+        return
+    values = column.to_numpy(float, na_value=np.nan)
+    if values[0] in (0, 1) and (np.diff(values) == 1).all():
+        warn(
+            f"Column {column.name!r} counts the rows from {values[0]:g}, and is used as an input. "
+            "If it only numbers them, drop it. If it is a quantity, give it as floats.",
+            DataWarning,
+        )
 
 
 def _learn_encoder(column: pd.Series, weight: Floats | None) -> Encoder:
@@ -301,7 +319,9 @@ def why_useless(column: pd.Series, weight: Floats | None = None) -> str | None:
         named = _IDENTIFIER.fullmatch(str(column.name)) and distinct > len(present) / 2
         counts = distinct == len(present) >= 10 and present.max() - present.min() < 1.2 * distinct
         numbered = counts and _COUNTER.fullmatch(str(column.name))
-        return "an identifier" if named or numbered else None
+        rises = distinct == len(present) >= 10 and present.is_monotonic_increasing
+        is_nameless = (counts or rises) and _NAMELESS.fullmatch(str(column.name))
+        return "an identifier" if named or numbered or is_nameless else None
     if column.dtype.kind != "O":
         return None
     words = np.mean([len(str(label).split()) for label in present.unique()[:1000]])

@@ -15,12 +15,15 @@ Header = int | bool | Literal["auto"]
 
 _TOP, _BOTTOM = 200, 30
 """The layout is inferred from this many first and last rows, a heuristic cap on the time."""
+_MOST_SUBHEADERS = 3
 _TOTAL = re.compile(r"((grand )?totals?|summe|gesamt)( ?\(.*\))?:?", re.I)
 _SUMMARY = re.compile(r"(sum|average|mean|count):?", re.I)
 """These words may be ordinary labels too, so they need other signs of a footer."""
 _REMARK = re.compile(
     r"[#*©]+ |(sources?|notes?):|(generated|exported|end of) |\(?\d+ rows?\b", re.I
 )
+_UNITS = r"[(\[].*[)\]]|°.?|deg[CF]?|[kcmµ][mgl]|[kM]W|[hk]Pa|[kmµ]?[mgW]/[a-zL][23²³]?"
+"""A cell such as these shows that its line holds units, and not names."""
 
 
 class Table(NamedTuple):
@@ -57,12 +60,16 @@ class _Ends:
         worded = self.words[full] > 0
         if self.length > 1 and worded.iloc[:2].sum() == 2:
             top = full[: int(worded.cummin().sum())]
+            is_prose = self.filled[top] > 1.5 * self.length  # Spaces cut it into many cells.
+            top = top if is_prose.all() else top[~is_prose]
             top = top[self.filled[top] == self.filled[top].max()]
             top = top[[not _REMARK.match(self.first_cell(line)) or line == top[-1] for line in top]]
+            if len(top) > 1 and by_cell(self.cells.loc[top[-1:]], _is_unit).any(axis=None):
+                top = top[:-1]
             if len(top) > 1 and top[-1] - top[-2] == 1 and not self.values[top[-1]]:
                 raise ValueError(
                     f"lines {top[-2]} and {top[-1]} both look like a header. Give the right one's "
-                    "number as `header`, and `skip` a line of units below it."
+                    "number as `header`."
                 )
             return (top[self.values[top] == self.values[top].min()][-1], True)
         first = full[0]
@@ -90,6 +97,23 @@ class _Ends:
         fractional = by_cell(below, lambda c: ~matches(c, r"-?\d*")).mean()
         counting = numbers[0] == 0 and numbers[-1] == len(numbers) - 1
         return bool(rising and (fractional.any() if counting else fractional.min() > 0.8))
+
+    def subheaders(self, header: int) -> list[int]:
+        """Return the lines under the header that hold units or kinds of answer, and no data.
+
+        Such a line has no number. Its words stand over numbers, or over labels that recur without it.
+        """
+        found: list[int] = []
+        for line in self.cells.index[self.cells.index > header][:_MOST_SUBHEADERS]:
+            row, rest = self.cells.loc[line], self.cells.loc[line + 1 :]
+            filled = (row != "") & ~is_missing(row)
+            recurs = rest.nunique() <= len(rest) / 4
+            signs = filled & (self.typed | recurs) & ~rest.eq(row).any()
+            is_clear = signs.sum() > 1 or (signs.equals(filled) and self.typed.any())
+            if self.values[line] or not is_clear or signs.sum() <= (filled & ~signs).sum():
+                break
+            found.append(line)
+        return found
 
     def footer(self, after: int) -> list[int]:
         """Return the last lines, as far up as they hold no data."""
@@ -119,6 +143,10 @@ class _Ends:
         return not self.values[line] and bool(prose or (sparse and self.words[line]))
 
 
+def _is_unit(cells: pd.Series) -> pd.Series:
+    return matches(cells, _UNITS)
+
+
 def find_table(grid: Grid, header: Header, missing: Collection[str]) -> Table:
     if grid.cells.empty:
         raise ValueError("it is empty.")
@@ -133,7 +161,8 @@ def find_table(grid: Grid, header: Header, missing: Collection[str]) -> Table:
         raise ValueError(
             f"`header` is {header}; expected a line that is not empty, from 1, or False for none."
         )
-    body = grid.cells.loc[start + has_header :].drop(index=rows.footer(start))
+    others = {*rows.footer(start), *(rows.subheaders(start) if has_header else ())}
+    body = grid.cells.loc[start + has_header :].drop(index=list(others))
     names = grid.cells.loc[start] if has_header else pd.Series("", body.columns)
     body = body.drop(index=_interruptions(body, names))
     if body.empty:

@@ -12,7 +12,7 @@ MISSING_ANYWHERE = frozenset(
     | {"#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}
 )
 """These mark a missing cell in any column. They are compared in lower case."""
-_DASHES = {"-", "--", "\u2013", "\u2014"}
+_DASHES = {"-", "--", "---", "\u2013", "\u2014"}
 MISSING = MISSING_ANYWHERE | _DASHES | {"na", "none", "nil", "missing", ".", ".."}
 """These mark a missing number or date. Among labels, the added ones may be labels themselves."""
 
