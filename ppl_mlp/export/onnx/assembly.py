@@ -17,7 +17,11 @@ from ppl_mlp.export.onnx.recording import DOMAIN, ENTER, LEAVE, OPSET
 _INNER = "ppl_mlp/"
 """Inner values have this prefix, which keeps them apart from the user's column names."""
 _SPACE = r"[\s\p{Z}\x{b}\x{1c}-\x{1f}\x{85}]*"
-_IR_VERSION = 9
+_IR_VERSION, _ML, _ML_OPSET = 9, "ai.onnx.ml", 2
+_MOST_MATCHED = 1000
+"""A regular expression finds any spelling of so many levels. More are looked up in a table."""
+
+UNSEEN_OUTPUT = "unseen"
 
 
 class _Nodes(list[onnx.NodeProto]):
@@ -47,10 +51,19 @@ def assembled(
     # Constants live outside the loop's graph, which onnxruntime would otherwise copy.
     constants = list(body.initializer)
     del body.initializer[:], body.value_info[:]
-    nodes.append(helper.make_node("Scan", cells, found, body=body, num_scan_inputs=len(cells)))
+    # A scan needs a row, so an empty table gets one, whose results are cut off again.
+    zero, count = np.zeros(1, np.int64), nodes.add("Shape", cells[0])
+    pads = nodes.add(
+        "Concat", zero, nodes.add("Max", nodes.add("Sub", zero + 1, count), zero), axis=0
+    )
+    padded = [
+        nodes.add("Pad", cell, pads, each.example().numpy())
+        for cell, each in zip(cells, columns, strict=True)
+    ]
+    nodes.append(helper.make_node("Scan", padded, found, body=body, num_scan_inputs=len(cells)))
     results = []
     for (name, labels), source in zip(outputs.items(), found, strict=True):
-        kind = TensorProto.DOUBLE
+        source, kind = nodes.add("Slice", source, zero, count), TensorProto.DOUBLE
         if labels is not None:
             table = _as_tensor(labels)
             source, kind = (
@@ -59,6 +72,11 @@ def assembled(
             )
         nodes.append(helper.make_node("Identity", [source], [name]))
         results.append(helper.make_tensor_value_info(name, kind, ["rows"]))
+    codes = (cell for cell, each in zip(cells, columns, strict=True) if each.labels)
+    if unseen := [nodes.add("Equal", cell, zero) for cell in codes]:
+        source = reduce(partial(nodes.add, "Or"), unseen)
+        nodes.append(helper.make_node("Identity", [source], [UNSEEN_OUTPUT]))
+        results.append(helper.make_tensor_value_info(UNSEEN_OUTPUT, TensorProto.BOOL, ["rows"]))
     given = [
         helper.make_tensor_value_info(
             each.name, TensorProto.STRING if each.labels else TensorProto.DOUBLE, ["rows"]
@@ -67,7 +85,7 @@ def assembled(
     ]
     model = helper.make_model(
         helper.make_graph(nodes, "ppl_mlp", given, results, constants),
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(_ML, _ML_OPSET)],
         ir_version=_IR_VERSION,
         producer_name="ppl-mlp",
         producer_version=version("ppl-mlp"),
@@ -87,6 +105,10 @@ def _as_tensor(labels: NDArray[Any]) -> NDArray[Any]:
 
 def _codes(nodes: _Nodes, column: Input) -> str:
     """Find each label's place in `column.labels`. A regular expression gives each bit."""
+    if len(column.labels) > _MOST_MATCHED:
+        table = column.spellings()
+        entries = {"keys_strings": list(table), "values_int64s": list(table.values())}
+        return nodes.add("LabelEncoder", column.name, domain=_ML, default_int64=0, **entries)
 
     def matches(patterns: Sequence[str]) -> str:
         pattern = f"{_SPACE}(?:{'|'.join(patterns)}){_SPACE}"

@@ -8,6 +8,7 @@ import onnxruntime
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppl_mlp.encoding.columns import Number
 from ppl_mlp.export.onnx.inputs import Input
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import Rows
@@ -50,16 +51,19 @@ def probe_rows(state: FitState, columns: Sequence[Input]) -> Cells:
 
 def predicted(state: FitState, columns: Sequence[Input], rows: Cells, level: float) -> pd.DataFrame:
     cells = {each.key: rows[each.name] for each in columns if each.encoder}
+    for each in columns:
+        if isinstance(each.encoder, Number):
+            cells[each.key] = each.encoder.as_given(cells[each.key])
     table = pd.DataFrame({key: cells.get(key, np.nan) for key in state.encoding.inputs.columns})
     options: Any = {each.option.field: rows[each.name] for each in columns if each.option}
     return state.predict_rows(Rows(table, **options)).to_frame(level)
 
 
 def check(content: bytes, rows: Cells, expected: pd.DataFrame) -> None:
-    options = onnxruntime.SessionOptions()
+    options, names = onnxruntime.SessionOptions(), list(map(str, expected.columns))
     options.log_severity_level = 4
     try:
-        results = onnxruntime.InferenceSession(content, options).run(None, dict(rows))
+        results = onnxruntime.InferenceSession(content, options).run(names, dict(rows))
     except Exception as error:  # Its errors share no narrower class.
         raise ValueError(
             f"onnxruntime cannot run this fit, so nothing was written: {error}"

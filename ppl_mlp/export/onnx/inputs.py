@@ -32,7 +32,8 @@ class Input:
 
     @property
     def name(self) -> str:
-        return str(self.key)
+        """A duration's name states its unit, since the file takes plain numbers for it."""
+        return str(self.key) + " (seconds)" * bool(getattr(self.encoder, "is_duration", False))
 
     @property
     def labels(self) -> list[str | None]:
@@ -41,6 +42,19 @@ class Input:
 
     def example(self) -> Tensor:
         return torch.ones((), dtype=torch.int64 if self.labels else torch.float64)
+
+    def spellings(self) -> dict[str, int]:
+        """Map the usual spellings of each level, and of a missing cell, to its place in `labels`."""
+        assert isinstance(self.encoder, Categories)
+        levels, folding = self.encoder.levels, self.encoder.folding
+        cases: Any = (str, str.lower, str.upper, str.title)
+        found = {case(word): len(levels) + 1 for word in MISSING for case in cases}
+        width = max(map(len, levels))
+        for place, level in enumerate(levels, 1):
+            found |= {case(level): place for case in cases if folding == "case"}
+            if level.isdecimal():
+                found |= dict.fromkeys([f"{level}.0", level.zfill(width)], place)
+        return found | {level: place for place, level in enumerate(levels, 1)}
 
     def patterns(self) -> tuple[list[str], str]:
         """Return regular expressions for the spellings of each level, and of a missing cell."""
@@ -83,8 +97,10 @@ def encoded(
     units, unseen, given = [], [], dict[str, Any]()
     for column, cell in zip(columns, (cell[None] for cell in cells), strict=True):
         match column.encoder:
-            case Number(fill=fill, flagged=flagged):
+            case Number(fill=fill, flagged=flagged, fences=fences):
                 absent = cell.isnan()
+                if fences:
+                    absent = absent | (cell <= fences[0]) | (cell >= fences[1])
                 for marker in markers:
                     absent = absent | (cell == marker)
                 units += [cell.where(~absent, fill)[:, None], *[absent.double()[:, None]] * flagged]

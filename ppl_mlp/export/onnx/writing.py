@@ -43,6 +43,7 @@ def export(state: FitState, path: Path, level: float) -> None:
     with warnings.catch_warnings(action="ignore"):  # Some rows are far out, or lack cells.
         expected = checking.predicted(state, columns, rows, level)
     names = [column.name for column in columns] + list(expected.columns)
+    names += [assembly.UNSEEN_OUTPUT] * any(column.labels for column in columns)
     if clashes := sorted({name for name in names if not name or names.count(name) > 1}):
         raise ValueError(
             f"The columns {clashes} have no name, or that of an output or another input of the "
