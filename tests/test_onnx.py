@@ -45,7 +45,7 @@ AMOUNT, GRADE = np.exp(Y), np.digitize(Y, [0, 1])
 COUNT, TWO = np.floor(3 * AMOUNT), np.column_stack([Y, Y + X["days"]])
 
 
-def run(path, rows):
+def run(path, rows, unseen=False):
     session = onnxruntime.InferenceSession(str(path))
     feed = {
         each.name: rows[each.name].fillna("").to_numpy(object)
@@ -53,8 +53,8 @@ def run(path, rows):
         else rows[each.name].to_numpy(float)
         for each in session.get_inputs()
     }
-    names = [each.name for each in session.get_outputs()]
-    return pd.DataFrame(dict(zip(names, session.run(None, feed), strict=True)))
+    names = [each.name for each in session.get_outputs() if unseen or each.name != "unseen"]
+    return pd.DataFrame(dict(zip(names, session.run(names, feed), strict=True)))
 
 
 def assert_agrees(posterior, path, rows=NEW, level=0.9):
@@ -179,6 +179,28 @@ def test_every_unseen_level_is_predicted_as_one_of_them(exported):
     expected = posterior.predict(rows.assign(shop=UNSEEN, town=UNSEEN)).to_frame()
     found = run(path, rows.assign(shop="new", town="aXb (c)"))
     pd.testing.assert_frame_equal(found, expected.reset_index(drop=True), rtol=2e-4)
+
+
+def test_the_last_output_marks_unseen_labels_and_no_rows_give_none(exported):
+    _, path, rows = exported
+    rows = rows[:4].assign(town=["Oslo", "Olso", "", "Oslo"], shop=["s1", "s1", "s2", "t"])
+    found = run(path, rows, unseen=True)
+    assert found.iloc[:, -1].tolist() == [False, True, False, True]
+    assert run(path, rows[:0], unseen=True).shape == (0, found.shape[1])
+
+
+def test_many_levels_a_duration_and_a_wild_linear_cell_are_exported(tmp_path):
+    rng, levels = np.random.default_rng(0), np.arange(100_000) % 50_000
+    rows = pd.DataFrame({"shop": pd.Categorical(levels), "x": rng.normal(size=len(levels))})
+    rows.loc[0, "x"], rows["wait"] = 1e9, pd.to_timedelta(levels % 7, unit="D")
+    method = ROUGH["map"].replaced({"steps": 2})
+    posterior = quiet_fit(MLP((), linear=["x"]), rows, rng.normal(size=len(rows)), method)
+    posterior.to_onnx(tmp_path / "f.onnx")
+    some = rows[::9001]
+    given = some.astype({"shop": str}).assign(**{"wait (seconds)": some["wait"].dt.total_seconds()})
+    found = run(tmp_path / "f.onnx", given, unseen=True)
+    np.testing.assert_allclose(found["mean"], posterior.predict(some).mean, atol=1e-4)
+    assert not found["unseen"].any()
 
 
 @pytest.mark.parametrize(("column", "value"), [("days", 0.0), ("days", np.nan), ("x", np.inf)])

@@ -1,6 +1,7 @@
 """How rows meet their targets and options: by position, by weight, and whatever a scalar's type."""
 
 import warnings
+from contextlib import nullcontext
 
 import joblib
 import numpy as np
@@ -25,10 +26,8 @@ COUNTS = MLP((), prior="normal", likelihood="poisson")
 
 
 def reordered(name, call, *arguments, **options):
-    with pytest.warns(DataWarning, match=f"index of {name} .* by position") as caught:
-        found = call(*arguments, **options)
-    assert sum(each.category is DataWarning for each in caught) == 1
-    return found
+    with pytest.raises(ValueError, match=f"index of {name} .* by position.*to_numpy"):
+        call(*arguments, **options)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +36,7 @@ def exposed():
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "warns"),
+    ("ours", "theirs", "is_refused"),
     [
         ([0, 1, 2, 3], [3, 1, 2, 0], True),
         ([*"aabb"], [*"abab"], True),
@@ -51,24 +50,24 @@ def exposed():
         ([1, 2, 3, 4], [2, 3, 4, 5], False),
     ],
 )
-def test_which_indexes_are_reordered(ours, theirs, warns):
+def test_which_indexes_are_reordered(ours, theirs, is_refused):
     one, other = (pd.Series(0.0, pd.Index(labels)) for labels in (ours, theirs))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    refuse_reordered(one.to_numpy(), y=other)
+    with pytest.raises(ValueError, match="another order") if is_refused else nullcontext():
         refuse_reordered(one, y=other)
-        refuse_reordered(one.to_numpy(), y=other)
-    assert len(caught) == warns
 
 
 @pytest.mark.parametrize("option", ["weights", "offset", "exposure", "censored", "groups"])
-def test_a_reordered_option_warns_and_goes_by_position(option):
+def test_a_reordered_option_is_refused_and_both_remedies_work(option):
     values = (COPIES // 5 + (option != "censored"))[::-1]
     model = MLP((), prior="normal", likelihood="gaussian")
-    found = reordered(option, quiet_fit, model, X, Y, ROUGH["map"], **{option: values})
-    plain = quiet_fit(model, X, Y, ROUGH["map"], **{option: values.to_numpy()})
-    assert torch.equal(found._state.positions, plain._state.positions)
+    reordered(option, prepare, model, X, Y, **{option: values})
+    by_label = prepare(model, X, Y, **{option: values.loc[X.index]}).given.options([option])
+    by_position = prepare(model, X, Y, **{option: values.to_numpy()}).given.options([option])
+    np.testing.assert_array_equal(by_label[option], by_position[option][::-1])
 
 
-def test_held_out_pairs_and_comparisons_warn_once():
+def test_held_out_pairs_and_comparisons_refuse_reordered_rows():
     options = {"methods": [ROUGH["map"]], "progress": False}
     reordered("y", compare, COUNTS, X, Y[::-1], **options)
     reordered("y_test", compare, COUNTS, X, Y, test=(X, Y[::-1]), **options)
@@ -76,7 +75,7 @@ def test_held_out_pairs_and_comparisons_warn_once():
     reordered("weights", quiet_fit, COUNTS, X.to_numpy(), Y, ROUGH["map"], weights=COPIES[::-1])
 
 
-def test_predictions_warn_of_reordered_rows(exposed):
+def test_predictions_refuse_reordered_rows(exposed):
     prediction, ax = exposed.predict(X, exposure=1), Figure().add_subplot()
     reordered("exposure", exposed.predict, X, exposure=COPIES[::-1])
     reordered("y", prediction.log_prob, Y[::-1])
@@ -130,8 +129,8 @@ def test_effects_count_weights_as_repeated_rows():
     for weights, by in [(None, COPIES), (COPIES / 1000, COPIES), (1.0, None)]:
         found = posterior.contrast("a", 0, 1, table, weights=weights)["mean"]
         assert found == pytest.approx(np.average(change, weights=by))
-    with pytest.warns(DataWarning, match="count equally"):
-        assert posterior.contrast("a", 0, 1, X)["mean"] == pytest.approx(change.mean())
+    with pytest.raises(ValueError, match="count rows equally"):
+        posterior.contrast("a", 0, 1, X)
     with pytest.raises(ValueError, match="weights are zero"):
         posterior.effect("a", X, weights=0)
 
