@@ -59,7 +59,7 @@ def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, 
         if lacking and len(table) > 1:
             raise ValueError(
                 f"The fit had {lacking}, which X lacks, so its rows may stand for unlike numbers "
-                "of cases. Pass those numbers as weights=, or weights=1.0 to count the rows equally."
+                "of cases. Pass those numbers as weights=, or weights=1.0 to count rows equally."
             )
         return table, np.ones(len(table))
     counting = replace(options, weight_type="frequency")

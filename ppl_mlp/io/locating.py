@@ -101,7 +101,7 @@ class _Ends:
     def subheaders(self, header: int) -> list[int]:
         """Return the lines under the header that hold units or kinds of answer, and no data.
 
-        Such a line has no number. Its words stand over numbers, or over labels that recur without it.
+        Such a line has no number, and its words stand over numbers or over a few other labels.
         """
         found: list[int] = []
         for line in self.cells.index[self.cells.index > header][:_MOST_SUBHEADERS]:

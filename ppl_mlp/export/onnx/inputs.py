@@ -44,7 +44,7 @@ class Input:
         return torch.ones((), dtype=torch.int64 if self.labels else torch.float64)
 
     def spellings(self) -> dict[str, int]:
-        """Map the usual spellings of each level, and of a missing cell, to its place in `labels`."""
+        """Map the usual spellings of each level, and of a missing cell, to its code."""
         assert isinstance(self.encoder, Categories)
         levels, folding = self.encoder.levels, self.encoder.folding
         cases: Any = (str, str.lower, str.upper, str.title)
