@@ -21,8 +21,8 @@ Y = 0.5 * X["dose"] + X["z"] + RANDOM.normal(size=200) - 3
 LINE, EXACT = MLP((), linear=["dose"]), Laplace(optimizer="lbfgs", steps=100, starts=1)
 
 
-def inputs_of(table, model=MLP(()), **options):
-    return prepare(model, table, Y[: len(table)].to_numpy(), **options).encoding.inputs
+def inputs_of(table):
+    return prepare(MLP(()), table, Y[: len(table)].to_numpy()).encoding.inputs
 
 
 @pytest.mark.parametrize("likelihood", ["auto", "bernoulli", "categorical", "hinge"])
@@ -122,7 +122,7 @@ def test_a_linear_category_has_a_limit():
 
 
 def test_the_scale_of_weights_that_are_not_whole_does_not_matter():
-    weights = RANDOM.uniform(0.5, 2, 200)
+    weights = np.random.default_rng(1).uniform(0.5, 2, 200)
     shares = quiet_fit(LINE, X, Y, EXACT, weights=weights / weights.sum())
     expected = sm.WLS(Y, sm.add_constant(X), weights).fit(cov_type="HC0").bse["dose"]
     assert shares.coefficients().loc["dose", "sd"] == pytest.approx(expected, rel=0.15)
@@ -166,7 +166,7 @@ def test_only_a_target_that_presses_against_zero_gets_a_likelihood_above_it(rows
 @pytest.mark.parametrize("role", ["validation", "test"])
 @pytest.mark.parametrize("value", [0.0, -1.0])
 def test_the_likelihood_allows_every_held_out_target(role, value):
-    amounts = pd.Series(RANDOM.gamma(0.7, np.exp(0.3 * X["z"])))
+    amounts = pd.Series(np.random.default_rng(1).gamma(0.7, np.exp(0.3 * X["z"])))
     held = amounts[:20].mask(amounts.index[:20] == 3, value)
     assert prepare(MLP(), X, amounts).encoding.targets.impossible(held).any()
     problem = prepare(MLP(), X, amounts, **{role: (X[:20], held)})
@@ -260,7 +260,9 @@ def test_row_numbers_are_left_out_or_pointed_out():
     for name in ("X", "...1", "V1"):
         table = pd.DataFrame({name: np.arange(1, 201), **X})
         assert name in inputs_of(table).left_out and name in inputs_of(table[::3]).left_out
-    assert not inputs_of(pd.DataFrame({"X": RANDOM.permutation(200) * 7, **X})).left_out
+    assert not inputs_of(
+        pd.DataFrame({"X": np.random.default_rng(1).permutation(200) * 7, **X})
+    ).left_out
     with pytest.warns(DataWarning, match="counts the rows from 1"):
         inputs_of(pd.DataFrame({"entry": np.arange(1, 201), **X}))
 
