@@ -9,7 +9,7 @@ import torch
 from cases import SILENT, quiet_fit, seeded
 from undiagnosed import state_of
 
-from ppl_mlp import MCLMC, MLP, DataWarning, Network, compare, load
+from ppl_mlp import MCLMC, MLP, DataWarning, Network, compare, likelihoods, load
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.fitting.problem import prepare
 from ppl_mlp.likelihoods import (
@@ -269,18 +269,20 @@ def test_counts_too_large_to_add_up_still_get_quantiles(likelihood):
     np.testing.assert_allclose(prediction.cdf(prediction.quantile(0.9)), 0.9, atol=2e-3)
 
 
-def test_no_target_that_was_never_negative_is_predicted_to_be():
+def test_predictions_are_clipped_at_zero_only_on_request():
     rng, x, mean = table(150)
-    y = pd.DataFrame({"size": 4 + x[:, 0] + 0.2 * rng.normal(size=150), "signed": x[:, 1]})
-    far = np.array([[-50.0, -50.0]])
-    one, several = (state_of(MLP(), x, each, FEW_STEPS).predict(far) for each in (y["size"], y))
+    y = pd.DataFrame({"size": 9 + x[:, 0] + 0.2 * rng.normal(size=150), "signed": x[:, 1]})
+    far, floor = np.array([[-50.0, -50.0]]), likelihoods.Gaussian
+    one = state_of(MLP(likelihood=floor(nonnegative=True)), x, y["size"], FEW_STEPS).predict(far)
     assert one.mean == one.quantile(1e-9) == one.sample(9).min() == one.cdf(-1e-9) == 0 < one.cdf(0)
-    assert several.quantile(0.01)[0, 0] == 0 > several.quantile(0.01)[0, 1]
+    several = state_of(MLP(likelihood=floor(nonnegative=(True, False))), x, y, FEW_STEPS)
+    low = several.predict(far).quantile(0.01)[0]
+    assert low[0] == 0 > low[1]
     y = y.assign(cost=np.where(x[:, 1] > 1, np.nan, rng.gamma(0.5, mean)))
     tasks = quiet_fit(MLP(likelihood=dict.fromkeys(y, "auto")), x, y, FEW_STEPS)
     assert kind(tasks.model.likelihood["cost"]) == "Gamma"
     samples = tasks.predict(far).sample(9)
-    assert samples["size"].min() == 0 <= samples["cost"].min() and samples["signed"].min() < 0
+    assert samples["size"].min() < 0 <= samples["cost"].min() and samples["signed"].min() < 0
     named = MLP(likelihood=Warped(Heteroscedastic()))
     assert state_of(named, x, y["size"], FEW_STEPS).predict(far).quantile(0.01) < 0
 
@@ -288,18 +290,17 @@ def test_no_target_that_was_never_negative_is_predicted_to_be():
 def test_negative_training_targets_lift_the_floor():
     rng, x, _ = table(100)
     y = 4 + x[:, 0] + 0.2 * rng.normal(size=100)
-    first = quiet_fit(MLP(), x, y, FEW_STEPS)
+    first = quiet_fit(MLP(likelihood=likelihoods.Gaussian(nonnegative=True)), x, y, FEW_STEPS)
     for model, start in ((first.model, None), (MLP(), first)):
         later = state_of(model, x, y - 4, FEW_STEPS, start=start)
         assert later.predict(x).mean.min() < -1
 
 
-def test_held_out_targets_beyond_the_chosen_support_raise_nothing():
+def test_later_targets_beyond_the_chosen_support_raise_nothing():
     rng, x, mean = table(200)
     y = rng.gamma(0.5, mean)
     odd = np.concatenate([[0.0, -1.0], y[2:]])
-    with pytest.warns(DataWarning, match="left out: 2 of 200"):
-        posterior = quiet_fit(MLP(), x, y, FEW_STEPS, validation=(x, odd))
+    posterior = quiet_fit(MLP(), x, y, FEW_STEPS)
     with pytest.warns(DataWarning, match="y holds 0.0, .* -inf"):
         found = posterior.predict(x).log_prob(odd)
     assert found[:2].tolist() == [-np.inf] * 2

@@ -160,7 +160,8 @@ def arviz_elpd(data):
 )
 def test_arviz_leaves_out_one_copy_of_a_weighted_row(weights, monkeypatch):
     X, y = linear(rows=30)
-    posterior = quiet_fit(LINE, X, y, BRIEF_NUTS, weights=weights, standardize=False)
+    options = {"weights": weights, "weight_type": "frequency", "standardize": False}
+    posterior = quiet_fit(LINE, X, y, BRIEF_NUTS, **options)
     data = posterior.to_arviz()
     # A fraction of a copy is scored by that power of its density, which Jensen's inequality lowers.
     tolerance = 0.01 if weights.dtype == int else 0.1

@@ -90,16 +90,15 @@ def test_the_score_reads_the_fits_named_weights_again():
 
 @pytest.mark.parametrize("kind", [BayesianMLPRegressor, BayesianMLPClassifier])
 @pytest.mark.parametrize("reordered", ["y", "sample_weight"])
-def test_a_reordered_series_is_paired_by_position_with_a_warning(kind, reordered):
+def test_a_reordered_series_is_refused(kind, reordered):
     X, y = linear()
     X, estimator = pd.DataFrame(X), kind((), method=ROUGH["map"])
     arrays = {"y": (y > 0) * 1, "sample_weight": 1.0 + np.arange(60) % 3}
-    expected = estimator.fit(X, **arrays).score(X, **arrays)
     given = arrays | {reordered: pd.Series(arrays[reordered], X.index[::-1])}
-    with pytest.warns(DataWarning, match="paired by position"):
+    with pytest.raises(ValueError, match="paired by position"):
         estimator.fit(X, **given)
-    with pytest.warns(DataWarning, match=f"index of {reordered}"):
-        assert estimator.score(X, **given) == expected
+    with pytest.raises(ValueError, match=f"index of {reordered}"):
+        estimator.fit(X, **arrays).score(X, **given)
 
 
 @pytest.mark.slow

@@ -58,7 +58,8 @@ def test_every_template_is_well_formed_and_every_phrase_is_used():
 
 def test_a_conclusions_finding_is_a_warning_at_the_users_call():
     with pytest.warns(UserWarning) as caught:
-        show(Finding.fault("warped_coefficients"), Finding.fault("weights_absent", column="w"))
+        absent = Finding.fault("precisions_absent", option="above", weight=1.0)
+        show(Finding.fault("warped_coefficients"), absent)
     assert [each.category for each in caught] == [FitWarning, DataWarning]
     assert {each.filename for each in caught} == {__file__}
 

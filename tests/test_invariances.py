@@ -11,7 +11,7 @@ import pytest
 import torch
 from cases import ROUGH, mostly_slow, quiet_fit
 
-from ppl_mlp import MLP, DataWarning, Laplace, Network, compare, load
+from ppl_mlp import MLP, Laplace, Network, compare, load
 from ppl_mlp.fitting.problem import prepare
 
 ROWS = 48
@@ -235,10 +235,10 @@ def test_a_correct_frequency_table_is_good():
     assert posterior.diagnose().verdict == "good"
 
 
-def test_compare_warns_that_it_holds_out_a_frequency_tables_cells_whole():
-    table = pd.DataFrame({"x": np.repeat(np.arange(10.0), 2), "y": np.tile([0, 1], 10)})
-    counts, options = np.arange(20) + 5, {"methods": {"map": ROUGH["map"]}, "progress": False}
-    with pytest.warns(DataWarning, match="frequency table"):
-        compare(MLP(()), table[["x"]], table["y"], weights=counts, **options)
-    with warnings.catch_warnings(action="error", category=DataWarning):
-        compare(MLP(()), X[["a"]], NUMBER > 0, weights=COUNTS + 1, **options)
+def test_a_frequency_table_is_scored_as_its_rows_are():
+    x, y = np.repeat(np.arange(4.0), 2), np.tile([0, 1], 4)
+    counts = np.array([900, 100, 700, 300, 300, 700, 100, 900])
+    options = {"methods": {"laplace": EXACT}, "folds": 2, "baselines": True, "progress": False}
+    cells = compare(MLP(()), x, y, weights=counts, **options).table["lpd"]
+    rows = compare(MLP(()), x.repeat(counts), y.repeat(counts), **options).table["lpd"]
+    np.testing.assert_allclose(cells, rows[cells.index], atol=0.01)

@@ -217,7 +217,7 @@ row = {{i.name: numpy.array(["a" if "string" in i.type else 1.0]) for i in sessi
 print(len(session.run(None, row)), "torch" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout.split() == ["5", "False"]
+    assert result.stdout.split() == ["6", "False"]
     assert "ppl_mlp" not in result.stderr
 
 

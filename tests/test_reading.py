@@ -149,11 +149,11 @@ def test_the_header_is_found(read, text, columns, rows):
         ("d,y\n01/02/2024,1\n03/04/2024,2\n", "line 2.*`day_first`", {"day_first": True}),
         ("d,y\n13/02/2024,1\n14/02/2024,1\n03/14/2024,2\n", "line 4.*day first", {"text": "d"}),
         (
-            CLEAN.replace("1.5,a,10", "m,type,EUR"),
+            CLEAN.replace("1.5,a,10", "ell,type,EUR"),
             "lines 1 and 2.*`header`",
             {"header": 1, "skip": 2},
         ),
-        (CLEAN.replace("1.5,a,10", "m,,EUR"), "line 2.*`skip`", {"skip": 2}),
+        (CLEAN.replace("1.5,a,10", "ND,,ND"), "line 2.*`skip`", {"skip": 2}),
     ],
 )
 def test_a_fault_is_named_with_the_option_that_settles_it(read, text, message, remedy):

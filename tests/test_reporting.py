@@ -68,7 +68,7 @@ def test_coefficients_ratios_and_slopes_are_those_of_a_glm(poisson):
     assert found.index.tolist() == ["age", "arm", "site: b", "site: c"]
     assert_agrees(found, glm.params[1:], glm.bse[1:])
     ratio = poisson.contrast("arm", "drug", "placebo", EXPOSED, scale="ratio")
-    np.testing.assert_allclose(ratio[1:3], np.exp(found.loc["arm"][2:]), rtol=1e-4)
+    np.testing.assert_allclose(ratio[1:3], np.exp(found[["lower", "upper"]].loc["arm"]), rtol=1e-4)
     assert ratio["p_positive"] == 0 and ratio.name == "arm: placebo / drug"
     slope = poisson.slope("age", EXPOSED)["mean"]
     assert slope == pytest.approx(glm.params[1] * COUNTS.mean(), rel=0.02)
@@ -79,7 +79,7 @@ def test_an_odds_ratio_and_logits_are_those_of_logistic_regression():
     logit, fit = sm.Logit(y, sm.add_constant(DESIGN)).fit(disp=0), quiet_fit(model, X, y, "laplace")
     assert_agrees(found := fit.coefficients(), logit.params[1:], logit.bse[1:])
     odds = fit.contrast("arm", "drug", "placebo", X[:1], scale="odds_ratio")
-    np.testing.assert_allclose(odds[1:3], np.exp(found.loc["arm"][2:]), rtol=0.01)
+    np.testing.assert_allclose(odds[1:3], np.exp(found[["lower", "upper"]].loc["arm"]), rtol=0.01)
 
 
 def test_each_task_and_class_has_coefficients_in_its_own_units(few_walks):

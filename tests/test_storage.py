@@ -134,7 +134,8 @@ def test_a_new_attribute_takes_its_default_from_the_format(monkeypatch):
     class Later(records.RECORDS["number"].cls):
         added: str = "the default for new fits"
 
-    monkeypatch.setitem(records.RECORDS, "number", records.Record(Later, "fill flagged added"))
+    keys = records.RECORDS["number"].keys + " added"
+    monkeypatch.setitem(records.RECORDS, "number", records.Record(Later, keys))
     monkeypatch.setitem(migrations._ADDED, "number", {"added": "what older files meant"})
     encoder = load(FOLDER / "chains.v1.fit")._state.encoding.inputs.used["size"]
     assert encoder.added == "what older files meant"
