@@ -19,6 +19,7 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import CHUNK
 from ppl_mlp.adapters.base import Problem
+from ppl_mlp.comparison.splitting import is_frequency_table
 from ppl_mlp.encoding.targets import Targets
 from ppl_mlp.likelihoods import Tasks
 from ppl_mlp.likelihoods.distributions import Joint, SoftCategorical
@@ -27,7 +28,7 @@ from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats
 from ppl_mlp.rows.splits import Splitter
 
-_FOLDS = 5
+_FOLDS, _MOST_COPIES = 5, 20_000
 _PENALTIES = np.geomspace(1e-4, 10, 6)
 _TREES = (5, 10, 20, 40, 80, 160, 320)
 """The folds choose among these penalties per row, and among these numbers of trees."""
@@ -82,6 +83,10 @@ class Baseline:
         data, encoding, program = problem.data, problem.encoding.targets, problem.program
         if data.censored is not None and data.censored.any():
             raise ValueError("The baselines cannot learn from censored rows.")
+        if is_frequency_table(problem):  # Its own folds must not hold out whole cells either.
+            copies = (data.weight * min(1.0, _MOST_COPIES / data.weight.sum())).ceil()
+            places = torch.repeat_interleave(copies.long())
+            data = data._replace(weight=data.weight / copies).take(places)
         y = data.y.double().numpy().reshape(data.rows, -1)
         if encoding.is_soft and y.shape[1] > 1:
             y = y.argmax(1)[:, None]

@@ -65,7 +65,7 @@ class Splitting:
             raise ValueError(
                 f"Got test={self.test!r}; expected a fraction such as 0.2, or (X_test, y_test)."
             )
-        if self.shuffle and rows.group is None and _is_frequency_table(whole):
+        if self.shuffle and rows.group is None and is_frequency_table(whole):
             return [split for each in seeds for split in self._of_counts(rows, each)]
         targets = whole.encoding.targets
         classes = rows.y.iloc[:, 0] if targets.is_labels and not targets.is_soft else None
@@ -113,7 +113,7 @@ class Splitting:
         return self.folds is None and (self.given_test or not self.shuffle)
 
 
-def _is_frequency_table(whole: Problem) -> bool:
+def is_frequency_table(whole: Problem) -> bool:
     """Tell whether frequencies count the cells of a table whose inputs and targets both recur."""
     data = whole.data
     if data.weight is None or whole.encoding.rows.weight_type != "frequency":
