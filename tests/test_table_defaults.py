@@ -150,6 +150,9 @@ def test_cells_of_unlike_size_are_not_averaged_equally():
     bare = cells.drop(columns="visits")
     with pytest.raises(ValueError, match="had trials"):
         posterior.contrast("arm", "a", "b", bare)
+    weighted = quiet_fit(MLP(()), bare, [0, 1, 1, 0], ROUGH["map"], weights=[9000, 60, 9000, 0])
+    with pytest.raises(ValueError, match="had weights"):
+        weighted.contrast("arm", "a", "b", bare)
     rate = posterior.contrast("arm", "a", "b", bare, weights=cells["visits"])["mean"]
     total = posterior.contrast("arm", "a", "b", cells)["mean"]
     assert rate * cells["visits"].mean() == pytest.approx(total, rel=1e-4)
@@ -254,6 +257,12 @@ def test_lines_around_the_header_are_no_rows(above, header, below, rows, tmp_pat
         assert "Your number" in below[0] and "as `header`" in str(error)
         found = read_table(tmp_path / "real", header=1)
     pd.testing.assert_frame_equal(found, read_table(tmp_path / "clean"))
+
+
+@pytest.mark.parametrize("first", [",Unsure,Unsure", "NA,Refused,Refused", ",Maybe,"])
+def test_an_unusual_first_row_is_kept(first, tmp_path):
+    (tmp_path / "real").write_text("\n".join(["age,a,b", first, *ANSWERS]))
+    assert len(read_table(tmp_path / "real", header=1)) == 41
 
 
 def test_row_numbers_are_left_out_or_pointed_out():

@@ -53,7 +53,9 @@ def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, 
     table, named = inputs.table(X), options.named.get("weights")
     named = None if options.weight_type == "precision" else named  # Precisions count no rows.
     if weights is None and (named is None or named not in table.columns):
-        lacking = "weights" if named is not None else None
+        had_counts = "weights" in options.columns and options.weight_type != "precision"
+        is_own = named is not None or len(table) == options.rows_given
+        lacking = "weights" if had_counts and is_own else None
         if "trials" in options.columns and options.columns["trials"] not in table.columns:
             lacking = "trials"
         if lacking and len(table) > 1:

@@ -42,6 +42,8 @@ class RowEncoding:
     """`learned` settles ``"auto"``."""
     weight_unit: float = 1.0
     """Weights are divided by this."""
+    rows_given: int = 0
+    """The length of the table, by which it is known again if its weights were an array."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any], weight_type: WeightType = "auto") -> Self:

@@ -143,7 +143,11 @@ def _add_the_methods_findings(tree: Tree, arrays: Arrays) -> None:
 
 def _leave_the_kinds_of_columns_open(tree: Tree, arrays: Arrays) -> None:
     """Version 3 did not note whether a number was a duration, or whether a time had a zone."""
-    added = {"number": {"is_duration": None, "fences": None}, "dates": {"is_zoned": None}}
+    added: dict[str, Tree] = {
+        "number": {"is_duration": None, "fences": None},
+        "dates": {"is_zoned": None},
+    }
+    added["rows"] = {"rows_given": 0}
     for record in _records(tree):
         record |= added.get(record["$"], {})
 

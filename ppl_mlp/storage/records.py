@@ -58,7 +58,7 @@ RECORDS = {
     "scaling": Record(scaling.Scaling, "loc scale ordinary whitener fences"),
     "extent": Record(Extent, "low high centre axes targets margins sketch"),
     "sketch": Record(Sketch, "rows hashes"),
-    "rows": Record(RowEncoding, "columns unit weight_type weight_unit"),
+    "rows": Record(RowEncoding, "columns unit weight_type weight_unit rows_given"),
     "habits": Record(ParseOptions, "decimal day_first missing units width"),
     "number": Record(columns.Number, "fill flagged is_duration fences"),
     "dates": Record(columns.Dates, "cycles fill flagged is_zoned"),
