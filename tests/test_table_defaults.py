@@ -254,8 +254,8 @@ def test_lines_around_the_header_are_no_rows(above, header, below, rows, tmp_pat
     try:
         found = read_table(tmp_path / "real")
     except ValueError as error:
-        assert "Your number" in below[0] and "as `header`" in str(error)
-        found = read_table(tmp_path / "real", header=1)
+        assert "Your number" in below[0] and "as `header`, and `skip`" in str(error)
+        found = read_table(tmp_path / "real", header=1, skip=2)
     pd.testing.assert_frame_equal(found, read_table(tmp_path / "clean"))
 
 

@@ -69,7 +69,7 @@ class _Ends:
             if len(top) > 1 and top[-1] - top[-2] == 1 and not self.values[top[-1]]:
                 raise ValueError(
                     f"lines {top[-2]} and {top[-1]} both look like a header. Give the right one's "
-                    "number as `header`."
+                    "number as `header`, and `skip` any second header below it."
                 )
             return (top[self.values[top] == self.values[top].min()][-1], True)
         first = full[0]
@@ -101,16 +101,18 @@ class _Ends:
     def subheaders(self, header: int) -> list[int]:
         """Return the lines under the header that hold units or kinds of answer, and no data.
 
-        Such a line has no number, and its words stand over numbers or over a few other labels.
+        Such a line has no number, and none of its cells recurs below. It has a survey's "Response",
+        or distinct words over numbers. Any other is a row, whose words may then be refused.
         """
         found: list[int] = []
         for line in self.cells.index[self.cells.index > header][:_MOST_SUBHEADERS]:
             row, rest = self.cells.loc[line], self.cells.loc[line + 1 :]
-            filled = (row != "") & ~is_missing(row)
-            recurs = rest.nunique() <= len(rest) / 4
-            signs = filled & (self.typed | recurs) & ~rest.eq(row).any()
-            is_clear = signs.sum() > 1 or (signs.equals(filled) and self.typed.any())
-            if self.values[line] or not is_clear or signs.sum() <= (filled & ~signs).sum():
+            filled = ~is_missing(row)
+            over_numbers = row[filled & self.typed].nunique()
+            is_clear = matches(row, "(?:Open-Ended )?Response").any() or (
+                self.words[line] and (over_numbers > 1 or _is_unit(row[self.typed]).any())
+            )
+            if self.values[line] or not is_clear or (filled & rest.eq(row).any()).any():
                 break
             found.append(line)
         return found
