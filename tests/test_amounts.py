@@ -9,7 +9,7 @@ import torch
 from cases import SILENT, quiet_fit, seeded
 from undiagnosed import state_of
 
-from ppl_mlp import MCLMC, MLP, DataWarning, Network, compare, likelihoods, load
+from ppl_mlp import MAP, MCLMC, MLP, DataWarning, Network, compare, likelihoods, load
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.fitting.problem import prepare
 from ppl_mlp.likelihoods import (
@@ -290,9 +290,9 @@ def test_predictions_are_clipped_at_zero_only_on_request():
 def test_negative_training_targets_lift_the_floor():
     rng, x, _ = table(100)
     y = 4 + x[:, 0] + 0.2 * rng.normal(size=100)
-    first = quiet_fit(MLP(likelihood=likelihoods.Gaussian(nonnegative=True)), x, y, FEW_STEPS)
+    first = quiet_fit(MLP(likelihood=Heteroscedastic(df=8, nonnegative=True)), x, y, FEW_STEPS)
     for model, start in ((first.model, None), (MLP(), first)):
-        later = state_of(model, x, y - 4, FEW_STEPS, start=start)
+        later = state_of(model, x, y - 4, MAP(steps=500, starts=1, rounds=1), start=start)
         assert later.predict(x).mean.min() < -1
 
 

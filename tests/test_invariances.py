@@ -88,7 +88,7 @@ def readings(posterior, case, X=None, y=None):
         "spread": np.ravel(prediction.function_draws.std(0)),
         "bounds": frame.filter(regex="^(std|lower|upper)$").to_numpy(),
         "log_prob": prediction.log_prob(y, censored=case.rows.get("censored")),
-        "effect": posterior.effect("a", X, values=[-1, 1])["mean"].to_numpy(),
+        "effect": posterior.effect("a", X, values=[-1, 1], weights=1.0)["mean"].to_numpy(),
         "log_evidence": posterior.log_evidence,
     }
 

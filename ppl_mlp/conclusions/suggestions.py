@@ -23,7 +23,7 @@ def suggest(state: FitState, candidates: Any, n: int, goal: str, seed: int) -> N
         raise ValueError(unknown("goal", goal, _GOALS))
     prediction = state.predict_or_rate(candidates)
     batch = prediction._batch
-    keys = [batch.x.flatten(1), *batch.conditions, *[batch.unseen] * (batch.unseen is not None)]
+    keys = [k for k in (batch.x.flatten(1), *batch.conditions, batch.unseen) if k is not None]
     first = np.flatnonzero(~pd.DataFrame(np.column_stack(keys)).duplicated())
     if not isinstance(n, numbers.Integral) or not 1 <= n <= len(first):
         raise ValueError(

@@ -193,7 +193,7 @@ class Categories:
         return _by_code(found, codes)
 
     @cached_property
-    def _by_value(self) -> dict[float | None, str]:
+    def _by_value(self) -> dict[Hashable, str]:
         """Map each number that one level alone stands for to that level."""
         values = pd.Series(self.levels, [value_of(level) for level in self.levels], object)
         return values[values.index.notna() & ~values.index.duplicated(keep=False)].to_dict()

@@ -189,7 +189,7 @@ class Labels(Targets):
         column = frame.iloc[:, 0]
         seen = pd.factorize(column.to_numpy(), sort=True)[1]
         if is_ordered(column):
-            seen = seen[column.cat.categories.get_indexer(seen).argsort()]
+            seen = seen[column.cat.categories.get_indexer(pd.Index(seen)).argsort()]
         if isinstance(classes, Sequence):
             seen = pd.Index(classes).unique().to_numpy()
         elif len(seen) < 2:
