@@ -243,6 +243,7 @@ READINGS = [f"  {1990 + i // 12}  {i % 12 + 1:2}   {8 + i % 9}.5   {40 + i}" for
     [
         ([], "Respondent,Cycles?,Swims?", [",Response,Response"], ANSWERS),
         ([], "Who,Cycles?,Swims?", ["Your number,Do you cycle?,Do you swim?"], ANSWERS),
+        ([], "Respondent,Cycles?,Swims?", ["-,,"], ANSWERS),
         ([], "yyyy mm tmax rain", ["degC mm"], READINGS),
         ([], "yyyy mm tmax rain", ["(year) (month) (degC) (mm)"], READINGS),
         (["Hill", "Data that are missing are marked by dashes."], "y m t r", ["degC mm"], READINGS),

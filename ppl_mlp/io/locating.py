@@ -112,6 +112,7 @@ class _Ends:
             is_clear = matches(row, "(?:Open-Ended )?Response").any() or (
                 self.words[line] and (over_numbers > 1 or _is_unit(row[self.typed]).any())
             )
+            is_clear |= not filled.any() and {"", "-"} <= set(row[: self.length])  # No units.
             if self.values[line] or not is_clear or (filled & rest.eq(row).any()).any():
                 break
             found.append(line)
