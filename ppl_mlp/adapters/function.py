@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,6 +45,18 @@ class OwnCodeAdapter(TableAdapter):
             return moved, unscaled, wild
         weight = how.options.values(rows).weight
         return moved.with_scaling(moved.arranged(unscaled), rows.y, weight, **how.scaling)
+
+
+def synthetic_rows(state: FitState, like: Tensor) -> Tensor:
+    """Make two rows `like` a model's own, from nothing that a saved fit does not hold anyway.
+
+    Each column takes its lowest and its highest value, which suits codes and bounded inputs too.
+    """
+    inputs, extent = state.encoding.inputs, state.extent
+    if extent is None or inputs.frozen:
+        return torch.rand(like.shape, generator=torch.Generator().manual_seed(0)).round().to(like)
+    ends = np.nan_to_num([extent.low, extent.high], posinf=1.0, neginf=0.0)
+    return torch.from_numpy(inputs.scaled(ends)).to(like)
 
 
 def outputs_at(state: FitState, x: Tensor) -> Tensor:
@@ -109,7 +122,7 @@ class FunctionAdapter(OwnCodeAdapter):
         return double if double.error is None or len(double.reads) > len(single.reads) else single
 
     def saved(self, state: FitState) -> Parts:
-        example = state.program.example
+        example = synthetic_rows(state, state.program.example)
         own = {"model": name_of(self.model), "example": example}
         return {**super().saved(state), **own, "check": outputs_at(state, example)}
 

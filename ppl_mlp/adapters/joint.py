@@ -75,7 +75,9 @@ class JointAdapter(Adapter):
 
     def saved(self, state: FitState) -> Parts:
         sites = {"continuous": tuple(state.program.sites), "discrete": state.program.discrete}
-        return {"model": name_of(self.model), "named": state.named, **sites}
+        # Under `obs_mask`, Pyro adds a site that joins the observed values with the imputed ones.
+        named = {k: v for k, v in state.named.items() if f"{k}_unobserved" not in state.named}
+        return {"model": name_of(self.model), "named": named, **sites}
 
     @classmethod
     def load(cls, path: Path, parts: Parts, given: Any) -> tuple[Model, FitState]:

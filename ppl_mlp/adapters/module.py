@@ -15,7 +15,7 @@ from ppl_mlp._internal import limits
 from ppl_mlp._internal.handlers import isolated
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.adapters.base import Parts, Preparation, Problem, name_of
-from ppl_mlp.adapters.function import OwnCodeAdapter, checked_state, outputs_at
+from ppl_mlp.adapters.function import OwnCodeAdapter, checked_state, outputs_at, synthetic_rows
 from ppl_mlp.adapters.neural import NeuralAdapter
 from ppl_mlp.adapters.table import Built, as_tensor
 from ppl_mlp.density import Program
@@ -116,7 +116,9 @@ class ModuleAdapter(NeuralAdapter, OwnCodeAdapter):
     def saved(self, state: FitState) -> Parts:
         scaled = cast(Network, state.program.model)
         flat = scaled._flat
-        example = state.program.example if flat.example is None else flat.example
+        example = synthetic_rows(
+            state, state.program.example if flat.example is None else flat.example
+        )
         module = {"inferred": list(flat.given), "split": flat.is_split, **flat.reading._asdict()}
         networks = [{k: plain(getattr(own, k)) for k in _OPTIONS} for own in (self.model, scaled)]
         own = {"model": name_of(flat.module), "network": networks, "module": module}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from ppl_mlp.diagnostics.diagnosis import Diagnosis, diagnose
 from ppl_mlp.diagnostics.mixing import stuck_chains
 from ppl_mlp.diagnostics.probes import probe
 from ppl_mlp.encoding.account import account
-from ppl_mlp.encoding.extent import Extent, Sketch
+from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.inputs import Encoding, Inputs
 from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.encoding.outliers import WildCells
@@ -31,9 +30,6 @@ from ppl_mlp.likelihoods import by_task
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats, scalar, select
-
-_FEWEST_KEPT = 0.6
-"""A warm start warns under this share of the earlier rows. A sliding window keeps more."""
 
 
 class Built(NamedTuple):
@@ -109,7 +105,6 @@ class TableAdapter(Adapter):
             model, program, replace(encoding, inputs=inputs), x, unscaled, wild, (), notes
         )
         problem = self._problem(built, usable, rows.rows, how, is_resumed=True)
-        _warn_if_forgetting(earlier.extent, *_sketched(inputs, unscaled, problem.data))
         found, positions = earlier.approximation, earlier.approximation.typical()
         if found.kind == "chains" and earlier.data.rows:
             positions = positions[~stuck_chains(probe(earlier))]
@@ -170,7 +165,6 @@ class TableAdapter(Adapter):
         program.check(data)
         wild = wild.among_numbers(encoding.targets, rows.y, weight)
         extent = Extent.of(unscaled, encoding.inputs.indicators, wild.inputs, weight)
-        extent = replace(extent, sketch=Sketch.of(*_sketched(encoding.inputs, unscaled, data)))
         if (
             not encoding.targets.is_labels
             and not encoding.targets.has_tasks
@@ -264,18 +258,3 @@ def _validation(problem: Problem, how: Preparation) -> Validation:
     rows = encoded(problem.program, problem.encoding, rows)
     _check_options(problem.program, rows, problem.encoding.targets)
     return Validation(given=rows, shuffle=how.shuffle)
-
-
-def _sketched(inputs: Inputs, unscaled: Floats, data: Rows) -> tuple[Floats, Floats]:
-    """Leave out a frozen module's features, whose rounding depends on the neighbouring rows."""
-    return unscaled if inputs.columns else unscaled[:, :0], np.asarray(data.y)
-
-
-def _warn_if_forgetting(earlier: Extent | None, x: Floats, y: Floats) -> None:
-    if earlier and earlier.sketch and (share := earlier.sketch.share_in(x, y)) < _FEWEST_KEPT:
-        warn(
-            f"These rows hold only about {share:.0%} of the {earlier.sketch.rows:,} that `start` "
-            "was fitted to. It sets the starting point, not the prior, so the new fit forgets the "
-            "rest. Unless they are here, rounded or grouped, pass them together with the new ones.",
-            DataWarning,
-        )

@@ -10,40 +10,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.rows.frames import Floats, Mask
 from ppl_mlp.rows.weighted import as_counts, row_codes
-
-_HASHES, _MOST_COLUMNS = 64, 64
-
-
-@dataclass(frozen=True, eq=False)
-class Sketch:
-    """Holds the smallest `hashes` of so many `rows`, which are a random sample (Broder 1997)."""
-
-    rows: int
-    hashes: NDArray[np.int64]
-
-    @classmethod
-    def of(cls, x: Floats, y: NDArray[Any]) -> Self:
-        return cls(len(x), np.unique(_hashes(x, y))[:_HASHES])
-
-    def share_in(self, x: Floats, y: NDArray[Any]) -> float:
-        """Estimate the share of the sketched rows that are among these."""
-        return min(float(np.isin(self.hashes, _hashes(x, y)).mean()), len(x) / self.rows)
-
-
-def _hashes(x: Floats, y: NDArray[Any]) -> NDArray[np.int64]:
-    """Single precision hides the rounding that a trip through a text file leaves."""
-    some = x[:, :: math.ceil(x.shape[1] / _MOST_COLUMNS) or 1]
-    with np.errstate(over="ignore"):
-        cells = pd.DataFrame(np.column_stack([some, y]).astype(np.float32))
-    return (pd.util.hash_pandas_object(cells, index=False).to_numpy() % 2**32).astype(np.int64)
-
 
 _CHANCE = 0.005
 """An ordinary row passes each of four bounds this often: three kinds of tail, and the ellipsoid."""
@@ -80,7 +51,6 @@ class Extent:
     """A single numeric target's lowest and highest value, which a suggestion must improve on."""
     margins: Floats | None = None
     """How far below `low` and above `high` an ordinary new value may lie, as ``(2, columns)``."""
-    sketch: Sketch | None = None
 
     @classmethod
     def of(cls, values: Floats, indicators: Mask, wild: Mask, weight: Floats | None = None) -> Self:

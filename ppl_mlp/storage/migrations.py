@@ -48,7 +48,7 @@ _ADDED: dict[str, Tree] = {
     "encoding": {"rows": {"$": "rows", "columns": {}, "unit": 1.0}},
     "inputs": {"layout": "adjacent", "first_stage": None},
     "scaling": {"fences": None},
-    "extent": {"margins": None, "sketch": None},
+    "extent": {"margins": None},
     "rows": {"weight_type": "frequency", "weight_unit": 1.0},
     "categories": {"fresh": False, "folding": "none"},
     "diagnosis": {"time": None, "of_parameters": False},
@@ -152,6 +152,11 @@ def _leave_the_kinds_of_columns_open(tree: Tree, arrays: Arrays) -> None:
         record |= added.get(record["$"], {})
 
 
+def _drop_the_hashes_of_rows(tree: Tree, arrays: Arrays) -> None:
+    if tree.get("extent"):
+        tree["extent"].pop("sketch", None)
+
+
 def _keep_ensembles_plain(tree: Tree, arrays: Arrays) -> None:
     """Up to version 3, an ensemble's members were never randomised."""
     for method in (tree.get(key) for key in ("method", "resolved_method")):
@@ -168,6 +173,7 @@ MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
         _turn_prose_into_findings,
         _keep_ensembles_plain,
         _add_the_methods_findings,
+        _drop_the_hashes_of_rows,
         _leave_the_kinds_of_columns_open,
     ),
 }

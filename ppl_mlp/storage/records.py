@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ppl_mlp.diagnostics.diagnosis import Diagnosis
 from ppl_mlp.diagnostics.health import Health
 from ppl_mlp.encoding import columns, scaling, shaped, targets
-from ppl_mlp.encoding.extent import Extent, Sketch
+from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.first_stage import FirstStage
 from ppl_mlp.encoding.inputs import Encoding, Inputs
 from ppl_mlp.encoding.options import RowEncoding
@@ -56,8 +56,7 @@ RECORDS = {
     "first_stage": Record(FirstStage, "linear free directions biases coefficients"),
     "shaped_inputs": Record(shaped.ShapedInputs, "shape"),
     "scaling": Record(scaling.Scaling, "loc scale ordinary whitener fences"),
-    "extent": Record(Extent, "low high centre axes targets margins sketch"),
-    "sketch": Record(Sketch, "rows hashes"),
+    "extent": Record(Extent, "low high centre axes targets margins"),
     "rows": Record(RowEncoding, "columns unit weight_type weight_unit rows_given"),
     "habits": Record(ParseOptions, "decimal day_first missing units width"),
     "number": Record(columns.Number, "fill flagged is_duration fences"),
