@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from pyro.distributions import Delta, MaskedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -27,6 +29,19 @@ class Site:
     @property
     def span(self) -> slice:
         return slice(self.start, self.start + math.prod(self.shape))
+
+
+def is_deterministic(node: Mapping[str, Any]) -> bool:
+    """Say whether a site is `pyro.deterministic`, or what a reparameteriser leaves of a latent."""
+    fn = node["fn"]
+    is_masked_point = isinstance(fn, MaskedDistribution) and isinstance(fn.base_dist, Delta)
+    return bool(node["infer"].get("_deterministic") or (node["is_observed"] and is_masked_point))
+
+
+def batch_shape_of(distribution: Any, value: Tensor) -> torch.Size:
+    """An observed value may be broadcast against its distribution, and the other way round."""
+    own = value.shape[: value.dim() - distribution.event_dim]
+    return torch.Size(np.broadcast_shapes(own, distribution.batch_shape))
 
 
 def lay_out(nodes: Mapping[str, Any], skipped: Collection[str]) -> dict[str, Site]:

@@ -1,7 +1,7 @@
 """Summing out the discrete sites that are marked for Pyro's enumeration, and drawing them again."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from pyro.ops.packed import pack
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp.density.execution import batch_shape_of, is_deterministic
 
 
 def enumerated_sites(nodes: Mapping[str, Any]) -> tuple[str, ...]:
@@ -42,12 +43,38 @@ def first_free_dim(nodes: Mapping[str, Any]) -> int:
     return min((frame.dim for frame in frames if frame.vectorized), default=0) - 1
 
 
-def marginalised(trace: Any, log_probs: Mapping[str, Tensor]) -> tuple[list[str], list[Tensor]]:
+def common_scale(nodes: Mapping[str, Any], discrete: Collection[str]) -> Any:
+    """Return the scale of the `discrete` sites. As in Pyro, it applies once they are summed out."""
+    return nodes[next(iter(discrete))]["scale"]
+
+
+def check_enumerable(nodes: Mapping[str, Any], discrete: Collection[str]) -> None:
+    """Refuse a trace whose discrete sites Pyro's own enumeration could not sum out."""
+    plates, common = -1 - first_free_dim(nodes), torch.as_tensor(common_scale(nodes, discrete))
+    for name, node in nodes.items():
+        shape = batch_shape_of(node["fn"], torch.as_tensor(node["value"]))
+        if not is_deterministic(node) and shape[: max(0, len(shape) - plates)].numel() > 1:
+            raise ValueError(
+                f"Site {name!r} has the batch shape {tuple(shape)}, which no plate declares, so "
+                "enumeration would take that axis for its own. Put the site in a pyro.plate, or "
+                "use .to_event()."
+            )
+        if name in discrete and not torch.as_tensor(node["scale"]).equal(common):
+            raise ValueError(
+                f"Site {name!r} is scaled unlike another discrete site; scale all alike."
+            )
+
+
+def marginalised(
+    trace: Any, log_probs: Mapping[str, Tensor], scale: Any
+) -> tuple[list[str], list[Tensor]]:
     """Name the sites that depend on a discrete value, and return their marginal log densities.
 
-    A density keeps the plates whose elements stay independent, as a mixture's rows do.
+    A density keeps the plates whose elements stay independent, as a mixture's rows do. The
+    `scale` is taken out of the `log_probs`, and multiplies the marginals.
     """
     trace.symbolize_dims()
+    divisor = scale.where(scale > 0, 1.0) if torch.is_tensor(scale) else scale or 1.0
     names, tree, summed = [], OrderedDict[frozenset[str], list[Tensor]](), set[str]()
     for name, log_prob in log_probs.items():
         node = trace.nodes[name]
@@ -55,11 +82,18 @@ def marginalised(trace: Any, log_probs: Mapping[str, Tensor]) -> tuple[list[str]
         plates = frozenset(trace.plate_to_symbol[frame.name] for frame in frames)
         term = pack(log_prob, node["infer"]["_dim_to_symbol"])
         if discrete := set(term._pyro_dims) - plates:
+            if torch.is_tensor(scale) or scale != 1:
+                term = pack(log_prob / divisor, node["infer"]["_dim_to_symbol"])
             names.append(name)
             tree.setdefault(plates, []).append(term)
             summed |= discrete
     with vectorisable():
-        return names, [t for terms in contract_tensor_tree(tree, summed).values() for t in terms]
+        found = [t for terms in contract_tensor_tree(tree, summed).values() for t in terms]
+    if torch.is_tensor(scale) and scale.numel() > 1:
+        if any(each.shape != scale.squeeze().shape or each.dim() > 1 for each in found):
+            raise ValueError("A discrete site's scale must be one number, or one for each row.")
+        scale = scale.squeeze()
+    return names, [scale * each for each in found]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The program of a Pyro model of any signature, bound to its arguments."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -11,16 +12,18 @@ from pyro.distributions import Unit
 from pyro.distributions.util import scale_and_mask, sum_rightmost
 from pyro.infer import infer_discrete
 from torch import Tensor
-from torch.distributions import Independent
+from torch.distributions import Independent, biject_to
 from torch.distributions.constraints import is_dependent, real
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unchecked, unvalidated
 from ppl_mlp._internal.requirements import Requirement, Unmet
 from ppl_mlp.density.consistency import close, trial_positions
-from ppl_mlp.density.execution import Execution, Site, lay_out
+from ppl_mlp.density.execution import Execution, Site, batch_shape_of, is_deterministic, lay_out
 from ppl_mlp.density.functions.arguments import Arguments, AtOrigin, is_flat
 from ppl_mlp.density.functions.enumeration import (
+    check_enumerable,
+    common_scale,
     enumerated_sites,
     first_free_dim,
     marginalised,
@@ -67,10 +70,6 @@ def sample_nodes(trace: Any) -> dict[str, Any]:
     return {name: node for name, node in nodes.items() if node["type"] == "sample"}
 
 
-def is_deterministic(node: Mapping[str, Any]) -> bool:
-    return bool(node["infer"].get("_deterministic"))
-
-
 class JointProgram(Program):
     """Wraps ``model(**data)``, which has a joint density but no targets to predict.
 
@@ -104,6 +103,9 @@ class JointProgram(Program):
                 f"Site {name!r} observes a {type(self.observations[name]).__name__}; Pyro needs a "
                 "tensor. Convert it in `data`, with torch.as_tensor."
             )
+        _refuse_broadcasting({name: nodes[name] for name in self.observations})
+        if self.discrete:
+            check_enumerable(nodes, self.discrete)
         self.flat = tuple(name for name in self.sites if is_flat(nodes[name]["fn"]))
         values = [*data.values(), *(node["value"] for node in nodes.values())]
         if any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in values):
@@ -244,9 +246,10 @@ class JointProgram(Program):
                 k: node for k, node in execution.messages.items() if not is_deterministic(node)
             }
             log_probs = {k: _log_prob(node, apart=not self.discrete) for k, node in nodes.items()}
-            summed, marginals = (
-                marginalised(tracing.trace, log_probs) if self.discrete else ([], [])
-            )
+            summed, marginals = list[str](), list[Tensor]()
+            if self.discrete:
+                scale = common_scale(nodes, self.discrete)
+                summed, marginals = marginalised(tracing.trace, log_probs, scale)
             terms = Terms(execution.log_jacobian(), {}, {})
         for name in (name for name in nodes if name not in summed):
             (terms.likelihood if nodes[name]["is_observed"] else terms.prior)[name] = log_probs[
@@ -311,7 +314,7 @@ class JointProgram(Program):
                     self.function(self.data.x, None)
                 fns = {name: execution.messages[name]["fn"] for name in self.observations}
                 return {
-                    name: fn.expand(_batch_shape(fn, self.observations[name])).sample()
+                    name: fn.expand(batch_shape_of(fn, self.observations[name])).sample()
                     for name, fn in fns.items()
                 }
 
@@ -358,23 +361,41 @@ def _outside(node: Mapping[str, Any]) -> Tensor:
     return (~support.check(node["value"]) & (site_weights(node) != 0)).any()
 
 
-def _batch_shape(distribution: Any, value: Tensor) -> torch.Size:
-    """An observed value may be broadcast against its distribution, and the other way round."""
-    own = value.shape[: value.dim() - distribution.event_dim]
-    return torch.broadcast_tensors(torch.empty(own), torch.empty(distribution.batch_shape))[0].shape
-
-
 def _log_prob(node: Mapping[str, Any], apart: bool) -> Tensor:
     """Observations that `to_event` joined into one are still independent, and may stay `apart`."""
     fn = node["fn"]
     while apart and isinstance(fn, Independent) and not node["fn"].batch_shape:
         fn = fn.base_dist
     found = scale_and_mask(unchecked(fn).log_prob(node["value"]), node["scale"], node["mask"])
-    if node["name"].endswith("_unobserved") and isinstance(node["mask"], Tensor):
-        # `obs_mask` makes a latent for the observed elements too. Unused, it needs a proper prior.
-        unused = sum_rightmost(-0.5 * node["value"] ** 2, len(fn.event_shape))
-        return found.where(node["mask"], unused)
+    if node["is_observed"] or not isinstance(node["mask"], Tensor):
+        return found
+    # A masked latent is unused, and must integrate to 1 so as to leave the evidence alone.
+    if fn.support.is_discrete:
+        return found.where(
+            node["mask"], -math.log(len(fn.enumerate_support(False))) * node["scale"]
+        )
+    if node["name"].endswith("_unobserved"):  # `obs_mask` makes one for observed elements too.
+        transform = biject_to(fn.support)
+        free = transform.inv(node["value"])
+        normal = -0.5 * (free**2 + math.log(2 * math.pi))
+        unused = sum_rightmost(normal, transform.domain.event_dim)
+        return found.where(
+            node["mask"], unused - transform.log_abs_det_jacobian(free, node["value"])
+        )
     return found
+
+
+def _refuse_broadcasting(observed: Mapping[str, Any]) -> None:
+    """One value may stand for all of a plate's, but several must not be scored again and again."""
+    for name, node in observed.items():
+        fn, value = node["fn"], node["value"]
+        count, shape = value.shape[: value.dim() - fn.event_dim].numel(), batch_shape_of(fn, value)
+        if 1 < count < shape.numel():
+            raise ValueError(
+                f"Site {name!r} observes a value of shape {tuple(value.shape)} under a distribution "
+                f"of batch shape {tuple(fn.batch_shape)}, which broadcast to {shape.numel():,} "
+                f"terms for {count:,} observations. Give both one shape, as by squeeze() or expand()."
+            )
 
 
 def _total(terms: Mapping[str, Tensor]) -> Tensor:
