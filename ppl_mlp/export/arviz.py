@@ -93,6 +93,7 @@ class _Export:
             values = values.numpy(force=True).copy() if torch.is_tensor(values) else values
             own = values.shape[1:] if state else values.shape
             name = name.replace("/", "_")  # netCDF keeps the slash for its own groups.
+            name += "_" * (name in ("chain", "draw"))  # ArviZ would drop a variable so named.
             leading = state.approximation.shape if state else ()
             self.groups.setdefault(group, {})[name] = values.reshape(leading + own)
             self.dims.setdefault(group, {})[name] = list(dims[: len(own)])
