@@ -1,6 +1,6 @@
 """Running ``model(**data)`` under each draw of a fit."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pyro import poutine
@@ -10,15 +10,14 @@ from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp.density.functions.arguments import Arguments, checked_data
-from ppl_mlp.density.functions.joint import callable_of, sample_nodes
+from ppl_mlp.density.functions.joint import JointProgram, callable_of, sample_nodes
 from ppl_mlp.prediction.state import FitState
 
 
 def predictive(state: FitState, data: Any, seed: int) -> dict[str, Tensor]:
     values, x = state.parameters, torch.zeros(1, 1)
-    function, _ = callable_of(
-        state.program.model, Arguments(checked_data(state.program.model, data)), x
-    )
+    program, data = cast(JointProgram, state.program), checked_data(state.program.model, data)
+    function, _ = callable_of(program.model, Arguments(data), x)
     with isolated(seed), unvalidated():
         nodes = sample_nodes(poutine.trace(function).get_trace(x, None))
         for name in values.keys() & nodes.keys():
@@ -29,9 +28,12 @@ def predictive(state: FitState, data: Any, seed: int) -> dict[str, Tensor]:
                     "groups, sample their latent values at a site of another name."
                 )
         given = {k: v.to(nodes[k]["value"].dtype) for k, v in values.items() if k in nodes}
-        for name in (name for name in state.program.discrete if name in nodes):
+        plates = {k: {frame.name for frame in v["cond_indep_stack"]} for k, v in nodes.items()}
+        of_rows = [plates[name] for name in nodes.keys() - state.named.keys() if plates[name]]
+        for name in (name for name in program.discrete if name in nodes):
             drawn, like = state.named[name], nodes[name]["value"]
-            if drawn[0].numel() == like.numel():  # Other rows get values from the prior.
+            is_same = plates[name] not in of_rows or program.was_given(data)
+            if is_same and drawn[0].numel() == like.numel():  # New rows draw from the prior.
                 given[name] = drawn.reshape(-1, *like.shape).to(like.dtype)
         sites = [name for name, node in nodes.items() if not isinstance(node["fn"], Unit)]
         return Predictive(function, given, num_samples=state.draws, return_sites=sites)(x, None)

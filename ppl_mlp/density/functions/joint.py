@@ -12,7 +12,7 @@ from pyro.distributions import Unit
 from pyro.distributions.util import scale_and_mask, sum_rightmost
 from pyro.infer import infer_discrete
 from torch import Tensor
-from torch.distributions import Independent, biject_to
+from torch.distributions import Independent, VonMises, biject_to
 from torch.distributions.constraints import is_dependent, real
 
 from ppl_mlp._internal.batching import chunks
@@ -103,6 +103,7 @@ class JointProgram(Program):
                 f"Site {name!r} observes a {type(self.observations[name]).__name__}; Pyro needs a "
                 "tensor. Convert it in `data`, with torch.as_tensor."
             )
+        self._angles = [k for k in self.sites if isinstance(unwrapped(nodes[k]["fn"]), VonMises)]
         _refuse_broadcasting({name: nodes[name] for name in self.observations})
         if self.discrete:
             check_enumerable(nodes, self.discrete)
@@ -288,6 +289,20 @@ class JointProgram(Program):
     def site_dtype(self) -> torch.dtype:
         return self.output_dtype
 
+    def named(self, positions: Tensor) -> dict[str, Tensor]:
+        """An angle's draws are gathered within half a turn of their circular mean."""
+        found = super().named(positions)
+        for name in self._angles:
+            centre = torch.atan2(found[name].sin().mean(0), found[name].cos().mean(0))
+            found[name] = centre + (found[name] - centre + math.pi) % math.tau - math.pi
+        return found
+
+    def was_given(self, data: Mapping[str, Any]) -> bool:
+        """Say whether the tensors in `data` are those that the model was fitted to."""
+        own = self._arguments.given
+        pairs = ((v, own.get(k)) for k, v in data.items() if isinstance(v, Tensor))
+        return all(torch.is_tensor(b) and a.shape == b.shape and _same(a, b) for a, b in pairs)
+
     def derived(self, positions: Tensor) -> dict[str, Tensor]:
         """Return the deterministic sites, and a draw of the discrete ones, as ``(draws, ...)``."""
 
@@ -352,6 +367,9 @@ class UnboundProgram(JointProgram):
         self.model, self.discrete, self.data = model, discrete, Rows(torch.empty(0))
         self.sites = dict.fromkeys(continuous, Site(0, ()))
 
+    def was_given(self, data: Mapping[str, Any]) -> bool:
+        return False
+
 
 def _outside(node: Mapping[str, Any]) -> Tensor:
     """Say whether any unmasked value of a site lies outside its distribution's support."""
@@ -392,9 +410,9 @@ def _refuse_broadcasting(observed: Mapping[str, Any]) -> None:
         count, shape = value.shape[: value.dim() - fn.event_dim].numel(), batch_shape_of(fn, value)
         if 1 < count < shape.numel():
             raise ValueError(
-                f"Site {name!r} observes a value of shape {tuple(value.shape)} under a distribution "
-                f"of batch shape {tuple(fn.batch_shape)}, which broadcast to {shape.numel():,} "
-                f"terms for {count:,} observations. Give both one shape, as by squeeze() or expand()."
+                f"Site {name!r} observes a value of shape {tuple(value.shape)} under a batch shape "
+                f"of {tuple(fn.batch_shape)}, which broadcast to {shape.numel():,} terms for "
+                f"{count:,} observations. Give both one shape, as by squeeze() or expand()."
             )
 
 
