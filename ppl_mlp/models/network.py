@@ -1,6 +1,5 @@
 """A plain torch module as a Bayesian network."""
 
-import copy
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import field, replace
@@ -20,6 +19,7 @@ from ppl_mlp.models.auto import rules
 from ppl_mlp.models.auto.choice import choose, distinct_rows
 from ppl_mlp.models.auto.pilot import Pilot
 from ppl_mlp.models.layers import ForwardPass, WeightBlock
+from ppl_mlp.models.modules.copying import owned_copy
 from ppl_mlp.models.modules.flat import FlatModule, Reading, precision_of
 from ppl_mlp.models.priors import PRIORS, Hierarchical, Prior
 from ppl_mlp.models.resolved import NeuralModel, ResolvedMLP
@@ -60,6 +60,10 @@ class Network(NeuralModel):
     def __post_init__(self) -> None:
         if any(getattr(each, "_pyro_samples", None) for each in self.module.modules()):
             raise ValueError("The module has priors of its own. Fit it directly, without Network.")
+        if any(isinstance(each, torch.jit.ScriptModule) for each in self.module.modules()):
+            raise ValueError(
+                "A TorchScript module's weights cannot be replaced; give the original."
+            )
         if not list(self.module.parameters()):
             raise ValueError("The module has no parameters to put a prior on.")
 
@@ -97,7 +101,7 @@ class Network(NeuralModel):
         if isinstance(self.module, FlatModule):
             return self.module.module
         refuse_training_mode(self.module)
-        return copy.deepcopy(self.module).to("cpu", self._dtype)
+        return owned_copy(self.module).to("cpu", self._dtype)
 
     @cached_property
     def _flat(self) -> FlatModule:

@@ -111,6 +111,12 @@ class _Supplying(Messenger):
     def _pyro_param(self, msg: Any) -> None:
         given = [each for each in msg["args"] if isinstance(each, nn.Parameter)]
         msg["value"], msg["stop"] = self._values.get(msg["name"], next(iter(given), None)), True
+        has_start = len(msg["args"]) > 1 or msg["kwargs"].get("init_tensor") is not None
+        if msg["value"] is None and not (has_start or msg["name"] in pyro.get_param_store()):
+            raise ValueError(
+                f"The parameter {msg['name']!r} has no initial value, and a fit does not read "
+                "Pyro's store. Give one, as in pyro.param(name, value)."
+            )
 
 
 class _Substituting(TorchFunctionMode):

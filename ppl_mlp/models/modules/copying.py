@@ -1,0 +1,29 @@
+"""A copy of a user's module whose gradient is that of the function that it computes."""
+
+import copy
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class _Padding(NamedTuple):
+    """A forward hook that gives an embedding's padding token its fixed row."""
+
+    token: int
+    row: Tensor
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return output.where(inputs[0][..., None] != self.token, self.row.to(output))
+
+
+def owned_copy(module: nn.Module) -> nn.Module:
+    # Pruning and weight normalisation leave a computed weight, which `deepcopy` refuses.
+    held = (value for each in module.modules() for value in vars(each).values())
+    computed = {id(v): v.detach().clone() for v in held if isinstance(v, Tensor) and not v.is_leaf}
+    found = copy.deepcopy(module, computed)
+    for each in found.modules():
+        # Torch only zeroes that row's gradient, but a sampler would move it all the same.
+        if isinstance(each, nn.Embedding) and (token := each.padding_idx) is not None:
+            each.register_forward_hook(_Padding(token, each.weight[token].detach().clone()))
+            each.padding_idx = None
+    return found
