@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.adapters.base import Parts, Preparation, name_of
 from ppl_mlp.adapters.positions import layout_for
 from ppl_mlp.adapters.table import Built, TableAdapter, as_tensor, loaded_state, sites_of
@@ -97,18 +96,13 @@ class FunctionAdapter(OwnCodeAdapter):
 
     def _build(self, rows: Rows, how: Preparation) -> Built:
         refuse_training_mode(self.model)
+        if how.standardize is None:  # A threshold or a physical law needs the user's units.
+            how = replace(how, standardize=how.whiten or how.squash)
         inputs, unscaled, wild = self._learn_inputs(rows, how)
         scaled = inputs.scaled(unscaled)
         x = as_tensor(scaled, FunctionProgram.precision(self.model, torch.from_numpy(scaled)))
         program = FunctionProgram(self.model, x)
         encoding = Encoding(inputs, program.encoding(rows.y), how.options)
-        if how.standardize is None:
-            warn(
-                "Your function gets standardised inputs, so its coefficients and priors are per sd "
-                "of each column, around its mean. Pass standardize=False to keep the units of X, "
-                "or standardize=True to confirm this.",
-                DataWarning,
-            )
         return Built(self.model, program, encoding, x, unscaled, wild)
 
     def _use(self, x: Floats) -> ColumnUse:

@@ -70,8 +70,8 @@ def fit(
             ``"auto"`` takes whole numbers for frequencies, and any others for sampling weights.
         seed: The same seed gives the same fit. The global random state is left alone.
         standardize: Give the inputs, and an `MLP`'s real-valued targets, zero mean and unit sd.
-            With False, the priors apply to raw units. The default, None, standardises too, and
-            warns of that if the model is your own function.
+            With False, the priors apply to raw units. The default, None, standardises too,
+            unless the model is your own function, which gets its inputs as they are.
         whiten: Also remove the correlations between inputs.
         squash: First pull in inputs beyond 3 robust sds from their median, logarithmically.
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
