@@ -1,16 +1,14 @@
 """A user's function or module finds each column of X where the user put it."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from cases import QUICK, ROUGH, quiet_fit, regression_function
+from cases import QUICK, quiet_fit, regression_function
 
-from ppl_mlp import DataWarning, Network, compare, load
+from ppl_mlp import DataWarning, Network, load
 from ppl_mlp.fitting.problem import prepare
 
 pytestmark = pytest.mark.filterwarnings("error::ppl_mlp.DataWarning")
@@ -123,7 +121,7 @@ def test_part_of_a_category_warns():
 )
 def test_an_index_is_never_rescaled(term):
     with pytest.raises(ValueError, match=r"'first'.*standardize=False"):
-        prepare(reading(term), table(CODES), Y)
+        prepare(reading(term), table(CODES), Y, standardize=True)
     np.testing.assert_array_equal(raw(reading(term), table(CODES)).data.x[:, 0], CODES)
 
 
@@ -137,22 +135,12 @@ def test_thresholds_and_bins_are_no_indices():
     assert prepare(model, table(CODES), Y, standardize=True).encoding.inputs.scaling.rescales
 
 
-def test_standardising_for_a_function_warns_unless_it_was_asked_for():
-    def warned(call, *arguments, **options):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            found = call(*arguments, table(A), Y, progress=False, **options)
-        return found, sum("standardize=False" in str(each.message) for each in caught)
-
-    def fitting(model, X, y, progress, **options):
-        return quiet_fit(model, X, y, ROUGH["map"], **options)
-
-    default, count = warned(fitting, regression_function)
-    asked, none = warned(fitting, regression_function, standardize=True)
-    assert (count, none) == (1, 0)
-    assert "standardised" in default.account
-    np.testing.assert_array_equal(default.draws["w"], asked.draws["w"])
-    models = {"one": regression_function, "other": reading(lambda x: x[:, 2])}
-    assert warned(compare, models, methods=[ROUGH["map"]])[1] == 1
+def test_a_functions_inputs_are_standardised_only_on_request():
+    default = prepare(regression_function, table(A), Y)
+    asked = prepare(regression_function, table(A), Y, standardize=True)
+    np.testing.assert_allclose(default.data.x, table(A), rtol=1e-6)
+    np.testing.assert_allclose(asked.data.x.mean(0), 0, atol=1e-5)
+    assert "standardised" in asked.account and "standardised" not in default.account
 
 
 def test_a_parameter_without_a_constraint():

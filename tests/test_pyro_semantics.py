@@ -123,7 +123,9 @@ def test_a_function_gets_its_inputs_as_they_were_given():
     age = torch.linspace(20, 90, 12)[:, None]
     y = 3 * (age[:, 0] > 65) + Y
     posterior = fit(model, age, y, method=LAPLACE, progress=False)
-    assert posterior.draws["step"].mean() == pytest.approx(y[age[:, 0] > 65].mean(), abs=0.01)
+    assert posterior.draws["step"].mean() == pytest.approx(
+        float(y[age[:, 0] > 65].mean()), abs=0.01
+    )
 
 
 def test_an_embeddings_padding_row_stays_as_it_was():

@@ -368,7 +368,8 @@ class UnboundProgram(JointProgram):
         self.sites = dict.fromkeys(continuous, Site(0, ()))
 
     def was_given(self, data: Mapping[str, Any]) -> bool:
-        return False
+        """It has no data to compare with, so it takes as many rows for the same rows."""
+        return True
 
 
 def _outside(node: Mapping[str, Any]) -> Tensor:
