@@ -12,7 +12,7 @@ class _Padding(NamedTuple):
     token: int
     row: Tensor
 
-    def __call__(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def __call__(self, module: Any, inputs: Any, output: Any) -> Tensor:
         return output.where(inputs[0][..., None] != self.token, self.row.to(output))
 
 
@@ -24,6 +24,7 @@ def owned_copy(module: nn.Module) -> nn.Module:
     for each in found.modules():
         # Torch only zeroes that row's gradient, but a sampler would move it all the same.
         if isinstance(each, nn.Embedding) and (token := each.padding_idx) is not None:
-            each.register_forward_hook(_Padding(token, each.weight[token].detach().clone()))
+            hook: Any = _Padding(token, each.weight[token].detach().clone())
+            each.register_forward_hook(hook)
             each.padding_idx = None
     return found
