@@ -112,8 +112,9 @@ class _Ends:
             is_clear = matches(row, "(?:Open-Ended )?Response").any() or (
                 self.words[line] and (over_numbers > 1 or _is_unit(row[self.typed]).any())
             )
-            is_clear |= not filled.any() and {"", "-"} <= set(row[: self.length])  # No units.
-            if self.values[line] or not is_clear or (filled & rest.eq(row).any()).any():
+            says_no_units = not filled.any() and {"", "-"} <= set(row[: self.length])
+            recurs = (filled & rest.eq(row).any()).any()
+            if self.values[line] or recurs or not (is_clear or says_no_units):
                 break
             found.append(line)
         return found
