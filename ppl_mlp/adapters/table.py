@@ -236,7 +236,8 @@ def _has_tasks(model: Any) -> bool:
 
 def _usable(model: Any, rows: Rows, options: RowEncoding) -> tuple[Rows, RowEncoding]:
     """Return the rows that `model` can learn from, and the options with the weights' unit."""
-    options = replace(options, rows_given=rows.rows)
+    are_unequal = rows.weight is not None and len(pd.unique(rows.weight)) > 1
+    options = replace(options, rows_given=rows.rows * are_unequal)
     rows = options.usable(rows, gaps=_has_tasks(model))
     noise = getattr(getattr(model, "likelihood", None), "noise", None)
     return rows, options.learned(rows, has_fixed_noise=isinstance(noise, int | float | tuple))

@@ -43,7 +43,7 @@ class RowEncoding:
     weight_unit: float = 1.0
     """Weights are divided by this."""
     rows_given: int = 0
-    """The length of the table, by which it is known again if its weights were an array."""
+    """The length of a table of unequal weights, by which it is known again without them."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any], weight_type: WeightType = "auto") -> Self:
