@@ -41,6 +41,15 @@ if SEED_SHIFT:  # This runs before any test file imports these names.
     for name in ("seeded", "sine", "linear"):
         setattr(cases, name, with_shifted_seed(getattr(cases, name)))
 
+torch.manual_seed(SEED_SHIFT)  # Some modules are built as the tests are collected.
+
+
+@pytest.fixture(autouse=True)
+def seeded_modules():
+    """Keep a module's initial weights from depending on which tests a worker ran before."""
+    torch.manual_seed(SEED_SHIFT)
+
+
 BRIEF = {"chains": 2, "warmup": 20, "draws": 4, "warm_start": 2}
 SAMPLERS = [HMC(**BRIEF, steps=1), NUTS(**BRIEF, max_depth=1), MCLMC(**BRIEF, steps=1)]
 X, Y = cases.linear()

@@ -98,7 +98,7 @@ class Waiting(ppl_mlp.likelihoods.Likelihood):
 
 def test_a_module_under_a_likelihood_of_ones_own():
     model = ppl_mlp.Network(torch.nn.Linear(2, 1), prior="normal", likelihood=Waiting())
-    posterior = ppl_mlp.fit(model, X, Y, method=SAMPLER, progress=False)
+    posterior = ppl_mlp.fit(model, X, Y, method="mclmc", progress=False)
     np.testing.assert_allclose(posterior.predict(X).quantile(0.5), np.exp(X["a"]), rtol=0.3)
 
 

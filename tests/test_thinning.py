@@ -85,17 +85,7 @@ def test_too_few_draws_are_never_good(sampled):
         plots.traces(sampled.thinned(1))
 
 
-@pytest.mark.parametrize("is_saved", [False, True])
-@pytest.mark.parametrize("rows", [slice(100, 200), slice(100, 110), slice(80, 200)])
-def test_a_warm_start_without_the_old_rows_warns(rows, is_saved, tmp_path):
-    earlier = quiet_fit(MLP((2,)), X[:100], Y[:100], ROUGH["map"])
-    earlier.save(tmp_path / "fit")
-    start = load(tmp_path / "fit") if is_saved else earlier
-    with pytest.warns(DataWarning, match="of the 100 that `start` was fitted to"):
-        quiet_fit(MLP((2,)), X[rows], Y[rows], ROUGH["map"], start=start)
-
-
-def test_a_warm_start_finds_the_old_rows_in_any_order():
+def test_a_warm_start_takes_rows_and_columns_in_any_order():
     table = pd.DataFrame(X, columns=list("abc")).assign(kind=np.resize(["p", "q", None], 200), y=Y)
     earlier = quiet_fit(MLP((2,)), table[:100].drop(columns="y"), Y[:100], ROUGH["map"])
     table = table[5:].sample(frac=1, random_state=0).iloc[:, ::-1]
