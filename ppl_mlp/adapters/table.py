@@ -29,6 +29,7 @@ from ppl_mlp.io.values import ParseOptions
 from ppl_mlp.likelihoods import by_task
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import Rows
+from ppl_mlp.rows.alignment import is_pair
 from ppl_mlp.rows.frames import Floats, scalar, select
 
 
@@ -196,10 +197,6 @@ def loaded_state(program: Program, parts: Parts) -> FitState:
 
 def sites_of(program: Program) -> tuple[tuple[str, tuple[int, ...]], ...]:
     return tuple((name, site.shape) for name, site in program.sites.items())
-
-
-def is_pair(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2
 
 
 def held_out(adapter: Adapter, encoding: Encoding, pair: Any, role: str) -> Rows:

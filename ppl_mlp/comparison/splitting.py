@@ -9,8 +9,9 @@ import pydantic
 
 from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.adapters.table import held_out, is_pair
+from ppl_mlp.adapters.table import held_out
 from ppl_mlp.rows import Rows
+from ppl_mlp.rows.alignment import is_pair
 from ppl_mlp.rows.splits import Indices, Splitter
 from ppl_mlp.rows.weighted import are_counts, row_codes
 

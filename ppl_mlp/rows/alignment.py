@@ -37,9 +37,13 @@ def refuse_reordered(X: Any, /, **paired: Any) -> None:
             )
 
 
+def is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
 def refuse_reordered_pair(pair: Any, role: str) -> None:
     """Check held-out rows given as ``(X, y)``. Anything else, such as a fraction, passes."""
-    if isinstance(pair, tuple | list) and len(pair) == 2:
+    if is_pair(pair):
         refuse_reordered(None, **{f"X_{role}": pair[0], f"y_{role}": pair[1]})
 
 
