@@ -6,7 +6,7 @@ training mean and, if the training rows had some, a last unit that flags it.
 
 import re
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -29,7 +29,7 @@ from ppl_mlp.encoding.labels import (
 from ppl_mlp.encoding.outliers import without_wild
 from ppl_mlp.io.spellings import MISSING
 from ppl_mlp.rows.frames import Floats, Mask
-from ppl_mlp.rows.weighted import as_counts, nanmean
+from ppl_mlp.rows.weighted import nanmean
 
 MOST_ONE_HOT = 200
 """Each level of a one-hot category costs what a number does. At this many, a fit takes about eight
@@ -37,13 +37,6 @@ times as long as with a few numbers, so a larger category gets an additive effec
 """
 
 _DAYS_IN = {"year": 365.2425, "week": 7.0, "day": 1.0}
-_IDENTIFIER = re.compile(r"(.*[\W_])?(?i:id|uuid)|.*[a-z]I[Dd]|(?i:index|key)|Unnamed: \d+")
-_COUNTER = re.compile(
-    r"(.*[\W_])?(row\w*|n[or]\.?|num|number|instant|serial|record|obs|#)|column_1", re.I
-)
-_NAMELESS = re.compile(r"X(\.\d)?|\.{3}1|(V|F|Var|Column ?|field)1|_c0|level_0|_?")
-"""R, pandas and others give these names to a first column that has none."""
-_TIME = re.compile(r".*(time|date|year|quarter|month|week|day|hour|period|step|age).*|[tx]", re.I)
 
 
 @dataclass(frozen=True, eq=False)
@@ -259,81 +252,8 @@ def as_groups(encoder: Encoder | str) -> Encoder | str:
     return kind(encoder.levels, encoder.shares, encoder.flagged, True, encoder.folding)
 
 
-def learn_encoders(
-    columns: list[pd.Series],
-    keep_numbers: bool,
-    left_out: Mapping[Hashable, str],
-    weight: Floats | None = None,
-) -> tuple[Encoder | str, ...]:
-    """Give each column that has been through `parsed` an encoder, or a reason to leave it out."""
-    reasons = [
-        None
-        if keep_numbers and c.dtype.kind in "biuf"
-        else left_out.get(c.name) or why_useless(c, weight)
-        for c in columns
-    ]
-    if all(reasons):
-        # Whole numbers are more likely a quantity than an identifier, if they are all there is.
-        reasons = [None if c.dtype.kind in "iu" else reasons[i] for i, c in enumerate(columns)]
-    if all(reasons):
-        found = ", ".join(f"{c.name!r} is {r}" for c, r in zip(columns[:8], reasons, strict=False))
-        raise ValueError(f"No column of X can serve as an input: {found}.")
-    if not (keep_numbers or reasons[0]) and reasons.count(None) > 1:
-        _warn_if_numbering(columns[0])
-    return tuple(
-        reason or _learn_encoder(c, weight) for c, reason in zip(columns, reasons, strict=True)
-    )
-
-
-def _warn_if_numbering(column: pd.Series) -> None:
-    """A first column that counts the rows may be their numbers, or a quantity such as a dose."""
-    if column.dtype.kind not in "iu" or len(column) < 20 or _TIME.fullmatch(str(column.name)):
-        return
-    values = column.to_numpy(float, na_value=np.nan)
-    if values[0] in (0, 1) and (np.diff(values) == 1).all():
-        warn(
-            f"Column {column.name!r} counts the rows from {values[0]:g}, and is used as an input. "
-            "If it only numbers them, drop it. If it is a quantity, give it as floats.",
-            DataWarning,
-        )
-
-
-def _learn_encoder(column: pd.Series, weight: Floats | None) -> Encoder:
-    if column.dtype.kind in "biufm":
-        return Number.learn(column, weight)
-    dated = column.dtype.kind == "M" and column.notna().any()
-    return Dates.learn(column, weight) if dated else Categories.learn(column, weight)
-
-
 def _usual_mean(values: Floats, weight: Floats | None) -> Floats:
     return nanmean(without_wild(values, weight), weight)
-
-
-def why_useless(column: pd.Series, weight: Floats | None = None) -> str | None:
-    """Return why a column cannot help to predict new rows, such as "constant", or None."""
-    present = column.dropna()
-    distinct = present.nunique()
-    if distinct <= 1:
-        return "empty" if present.empty else None if column.hasnans else "constant"
-    if column.dtype.kind in "iu":
-        named = _IDENTIFIER.fullmatch(str(column.name)) and distinct > len(present) / 2
-        counts = distinct == len(present) >= 10 and present.max() - present.min() < 1.2 * distinct
-        numbered = counts and _COUNTER.fullmatch(str(column.name))
-        rises = distinct == len(present) >= 10 and present.is_monotonic_increasing
-        is_nameless = (counts or rises) and _NAMELESS.fullmatch(str(column.name))
-        return "an identifier" if named or numbered or is_nameless else None
-    if column.dtype.kind != "O":
-        return None
-    words = np.mean([len(str(label).split()) for label in present.unique()[:1000]])
-    # A frequency table may hold each level once. But a weighted survey's respondents are still
-    # identifiers, as their number or their column's name shows.
-    rows = len(present)
-    if distinct <= MOST_ONE_HOT and not _IDENTIFIER.fullmatch(str(column.name)):
-        rows = round(as_counts(weight, len(column))[column.notna().to_numpy()].sum())
-    unique = distinct > rows / 2 and (distinct > 10 or distinct == rows > 2)
-    if unique or (words >= 5 and distinct > 7 and column.dtype != "category"):
-        return "free text" if words > 2 else "an identifier"
-    return None
 
 
 def _with_flag(units: list[str], flagged: bool) -> list[str]:

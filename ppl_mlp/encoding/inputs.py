@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal import limits
-from ppl_mlp.encoding.columns import Categories, Encoder, Indices, Number, as_groups, learn_encoders
+from ppl_mlp.encoding.columns import Categories, Encoder, Indices, Number, as_groups
 from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.first_stage import FirstStage
 from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.encoding.outliers import WildCells, without_wild
 from ppl_mlp.encoding.scaling import Scaling
+from ppl_mlp.encoding.selection import learn_encoders
 from ppl_mlp.encoding.targets import Numbers, Targets
 from ppl_mlp.io.values import ParseOptions, parsed
 from ppl_mlp.rows import Rows
