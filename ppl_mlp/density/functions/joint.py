@@ -9,14 +9,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from pyro import poutine
 from pyro.distributions import Unit
-from pyro.distributions.util import scale_and_mask, sum_rightmost
 from pyro.infer import infer_discrete
 from torch import Tensor
-from torch.distributions import Independent, VonMises, biject_to
-from torch.distributions.constraints import is_dependent, real
+from torch.distributions import VonMises
 
 from ppl_mlp._internal.batching import chunks
-from ppl_mlp._internal.handlers import isolated, unchecked, unvalidated
+from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp._internal.requirements import Requirement, Unmet
 from ppl_mlp.density.consistency import close, trial_positions
 from ppl_mlp.density.execution import Execution, Site, batch_shape_of, is_deterministic, lay_out
@@ -29,8 +27,9 @@ from ppl_mlp.density.functions.enumeration import (
     marginalised,
     vectorisable,
 )
-from ppl_mlp.density.functions.family import site_weights, unwrapped
+from ppl_mlp.density.functions.family import unwrapped
 from ppl_mlp.density.functions.ordinary_parameters import WithPriors
+from ppl_mlp.density.functions.sites import is_outside, refuse_broadcasting, site_log_prob
 from ppl_mlp.density.numerics import in_double, lenient
 from ppl_mlp.density.prior_draws import near_prior_median
 from ppl_mlp.density.program import Densities, Model, Program
@@ -104,7 +103,7 @@ class JointProgram(Program):
                 "tensor. Convert it in `data`, with torch.as_tensor."
             )
         self._angles = [k for k in self.sites if isinstance(unwrapped(nodes[k]["fn"]), VonMises)]
-        _refuse_broadcasting({name: nodes[name] for name in self.observations})
+        refuse_broadcasting({name: nodes[name] for name in self.observations})
         if self.discrete:
             check_enumerable(nodes, self.discrete)
         self.flat = tuple(name for name in self.sites if is_flat(nodes[name]["fn"]))
@@ -212,7 +211,7 @@ class JointProgram(Program):
             with self._running(position) as execution:
                 with execution:
                     self._enumerating(self.data.x)
-                return {name: _outside(execution.messages[name]) for name in self.observations}
+                return {name: is_outside(execution.messages[name]) for name in self.observations}
 
         found = self.over_data(any_outside, positions) if self.observations else {}
         return {name: float(each.float().mean()) for name, each in found.items() if each.any()}
@@ -246,7 +245,9 @@ class JointProgram(Program):
             nodes = {
                 k: node for k, node in execution.messages.items() if not is_deterministic(node)
             }
-            log_probs = {k: _log_prob(node, apart=not self.discrete) for k, node in nodes.items()}
+            log_probs = {
+                k: site_log_prob(node, apart=not self.discrete) for k, node in nodes.items()
+            }
             summed, marginals = list[str](), list[Tensor]()
             if self.discrete:
                 scale = common_scale(nodes, self.discrete)
@@ -370,51 +371,6 @@ class UnboundProgram(JointProgram):
     def was_given(self, data: Mapping[str, Any]) -> bool:
         """It has no data to compare with, so it takes as many rows for the same rows."""
         return True
-
-
-def _outside(node: Mapping[str, Any]) -> Tensor:
-    """Say whether any unmasked value of a site lies outside its distribution's support."""
-    support = getattr(unwrapped(node["fn"]), "support", None) or real
-    if is_dependent(support):
-        return torch.tensor(False)
-    return (~support.check(node["value"]) & (site_weights(node) != 0)).any()
-
-
-def _log_prob(node: Mapping[str, Any], apart: bool) -> Tensor:
-    """Observations that `to_event` joined into one are still independent, and may stay `apart`."""
-    fn = node["fn"]
-    while apart and isinstance(fn, Independent) and not node["fn"].batch_shape:
-        fn = fn.base_dist
-    found = scale_and_mask(unchecked(fn).log_prob(node["value"]), node["scale"], node["mask"])
-    if node["is_observed"] or not isinstance(node["mask"], Tensor):
-        return found
-    # A masked latent is unused, and must integrate to 1 so as to leave the evidence alone.
-    if fn.support.is_discrete:
-        return found.where(
-            node["mask"], -math.log(len(fn.enumerate_support(False))) * node["scale"]
-        )
-    if node["name"].endswith("_unobserved"):  # `obs_mask` makes one for observed elements too.
-        transform = biject_to(fn.support)
-        free = transform.inv(node["value"])
-        normal = -0.5 * (free**2 + math.log(2 * math.pi))
-        unused = sum_rightmost(normal, transform.domain.event_dim)
-        return found.where(
-            node["mask"], unused - transform.log_abs_det_jacobian(free, node["value"])
-        )
-    return found
-
-
-def _refuse_broadcasting(observed: Mapping[str, Any]) -> None:
-    """One value may stand for all of a plate's, but several must not be scored again and again."""
-    for name, node in observed.items():
-        fn, value = node["fn"], node["value"]
-        count, shape = value.shape[: value.dim() - fn.event_dim].numel(), batch_shape_of(fn, value)
-        if 1 < count < shape.numel():
-            raise ValueError(
-                f"Site {name!r} observes a value of shape {tuple(value.shape)} under a batch shape "
-                f"of {tuple(fn.batch_shape)}, which broadcast to {shape.numel():,} terms for "
-                f"{count:,} observations. Give both one shape, as by squeeze() or expand()."
-            )
 
 
 def _total(terms: Mapping[str, Tensor]) -> Tensor:
