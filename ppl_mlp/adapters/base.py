@@ -63,6 +63,8 @@ class Problem:
     extent: Extent | None = None
     given: Rows = Rows()
     """These are the user's own rows behind `data`."""
+    reasons: tuple[str, ...] = ()
+    """There is one for each likelihood that was chosen because no training target is negative."""
     validation: Validation = Validation()
     start: Start | None = None
     tuning: pd.DataFrame | None = None

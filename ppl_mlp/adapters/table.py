@@ -175,7 +175,7 @@ class TableAdapter(Adapter):
             extent = replace(extent, targets=(float(y.min()), float(y.max())))
         lines = (*reasons, *notes)
         told = account(encoding, len(x), given - len(x), hint, lines, self.reads_columns)
-        problem = Problem(self, model, program, data, told, encoding, extent, rows)
+        problem = Problem(self, model, program, data, told, encoding, extent, rows, reasons)
         problem = replace(problem, validation=_validation(problem, how))
         is_pulled_in = not is_resumed and encoding.inputs.scaling.fences is not None
         wild.warn(unscaled, encoding.inputs.names, rows.y, is_pulled_in=is_pulled_in)
