@@ -13,6 +13,7 @@ from ppl_mlp.adapters.base import Problem
 from ppl_mlp.backends.cuda import placement
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.density import Target
+from ppl_mlp.density.gradient_check import check_gradient
 from ppl_mlp.diagnostics.diagnosis import Diagnosis
 from ppl_mlp.fitting.checking import Checker
 from ppl_mlp.fitting.precision import lost_precision
@@ -98,6 +99,8 @@ def _infer(problem: Problem, method: Method, options: RunOptions, label: str) ->
 def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _Run:
     refuse_unsuited(method, problem.program)
     plain = problem.target()
+    if not plain.resumed:
+        check_gradient(plain.program, plain.data)
     progress, device = Progress(options.progress, label), placement.find_device(options.device)
     if device == placement.CPU:
         target = _choose_path(plain, method, options.gradient, progress)
