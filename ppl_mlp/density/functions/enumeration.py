@@ -12,7 +12,8 @@ from pyro.ops.packed import pack
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import unvalidated
-from ppl_mlp.density.execution import batch_shape_of, is_deterministic
+from ppl_mlp.density.execution import is_deterministic
+from ppl_mlp.density.functions.sites import check_against_plates
 
 
 def enumerated_sites(nodes: Mapping[str, Any]) -> tuple[str, ...]:
@@ -49,16 +50,11 @@ def common_scale(nodes: Mapping[str, Any], discrete: Collection[str]) -> Any:
 
 
 def check_enumerable(nodes: Mapping[str, Any], discrete: Collection[str]) -> None:
-    """Refuse a trace whose discrete sites Pyro's own enumeration could not sum out."""
+    """Refuse an enumerated run whose discrete sites Pyro's own enumeration could not sum out."""
     plates, common = -1 - first_free_dim(nodes), torch.as_tensor(common_scale(nodes, discrete))
     for name, node in nodes.items():
-        shape = batch_shape_of(node["fn"], torch.as_tensor(node["value"]))
-        if not is_deterministic(node) and shape[: max(0, len(shape) - plates)].numel() > 1:
-            raise ValueError(
-                f"Site {name!r} has the batch shape {tuple(shape)}, which no plate declares, so "
-                "enumeration would take that axis for its own. Put the site in a pyro.plate, or "
-                "use .to_event()."
-            )
+        if not is_deterministic(node):
+            check_against_plates(node, plates)
         if name in discrete and not torch.as_tensor(node["scale"]).equal(common):
             raise ValueError(
                 f"Site {name!r} is scaled unlike another discrete site; scale all alike."

@@ -29,7 +29,7 @@ from ppl_mlp.density.functions.enumeration import (
 )
 from ppl_mlp.density.functions.family import unwrapped
 from ppl_mlp.density.functions.ordinary_parameters import WithPriors
-from ppl_mlp.density.functions.sites import is_outside, refuse_broadcasting, site_log_prob
+from ppl_mlp.density.functions.sites import check_shapes, is_outside, site_log_prob
 from ppl_mlp.density.numerics import in_double, lenient
 from ppl_mlp.density.prior_draws import near_prior_median
 from ppl_mlp.density.program import Densities, Model, Program
@@ -103,16 +103,17 @@ class JointProgram(Program):
                 "tensor. Convert it in `data`, with torch.as_tensor."
             )
         self._angles = [k for k in self.sites if isinstance(unwrapped(nodes[k]["fn"]), VonMises)]
-        refuse_broadcasting({name: nodes[name] for name in self.observations})
-        if self.discrete:
-            check_enumerable(nodes, self.discrete)
+        check_shapes(nodes, enumerates=bool(self.discrete))
         self.flat = tuple(name for name in self.sites if is_flat(nodes[name]["fn"]))
         values = [*data.values(), *(node["value"] for node in nodes.values())]
         if any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in values):
             self._bind(self._arguments, torch.float64)
-        self._by_row: tuple[str, ...] = ()
-        self.is_precise = True  # Without rows nothing is vectorised, so this costs no time.
+        self.by_row: tuple[str, ...] = ()
+        """These terms of the likelihood have the rows as their first axis."""
         positions = trial_positions(self)
+        if self.discrete:
+            check_enumerable(self.execute(positions[0], self.example).messages, self.discrete)
+        self.is_precise = True  # Without rows nothing is vectorised, so this costs no time.
         try:
             self.terms(positions[0], self.example)
         except (RuntimeError, TypeError, AssertionError):  # A real fault recurs just below.
@@ -160,13 +161,13 @@ class JointProgram(Program):
                 for position, terms in zip(positions, whole, strict=True)
                 for chosen in choices
             ):
-                self._by_row, self.is_precise, self.row_size = by_row, False, 1
+                self.by_row, self.is_precise, self.row_size = by_row, False, 1
                 return
         self._bind(plain, self.dtype)
 
     @property
     def has_rows(self) -> bool:
-        return bool(self._by_row)
+        return bool(self.by_row)
 
     def is_pointwise(self, name: str, term: Tensor) -> bool:
         """Say whether each element of this term of the likelihood is one observation's.
@@ -175,7 +176,7 @@ class JointProgram(Program):
         marginal of one number is a likelihood that does not factorise.
         """
         if name in self._factors and self.observations:
-            return name in self._by_row
+            return name in self.by_row
         return term.numel() > 1 or (name in self.observations and not self.discrete)
 
     @property
@@ -267,7 +268,7 @@ class JointProgram(Program):
         log_jacobian, prior, likelihood = self.terms(position, batch.x)
         if not self.has_rows:
             return Densities(log_jacobian + _total(prior), _total(likelihood) * batch.y)
-        by_row = [likelihood.pop(name).reshape(batch.rows, -1).sum(1) for name in self._by_row]
+        by_row = [likelihood.pop(name).reshape(batch.rows, -1).sum(1) for name in self.by_row]
         return Densities(log_jacobian + _total(prior | likelihood), sum(by_row[1:], by_row[0]))
 
     def log_prior(self, position: Tensor) -> Tensor:
@@ -366,11 +367,7 @@ class UnboundProgram(JointProgram):
 
     def __init__(self, model: Model, continuous: Iterable[str], discrete: tuple[str, ...]) -> None:
         self.model, self.discrete, self.data = model, discrete, Rows(torch.empty(0))
-        self.sites = dict.fromkeys(continuous, Site(0, ()))
-
-    def was_given(self, data: Mapping[str, Any]) -> bool:
-        """It has no data to compare with, so it takes as many rows for the same rows."""
-        return True
+        self.sites, self._arguments = dict.fromkeys(continuous, Site(0, ())), Arguments({})
 
 
 def _total(terms: Mapping[str, Tensor]) -> Tensor:

@@ -19,6 +19,7 @@ from ppl_mlp.density.consistency import check_fixed_function, needs_all_rows, tr
 from ppl_mlp.density.execution import OBSERVED
 from ppl_mlp.density.functions.family import Family, site_weights
 from ppl_mlp.density.functions.ordinary_parameters import WithPriors, first_trace
+from ppl_mlp.density.functions.sites import check_shapes
 from ppl_mlp.density.prior_draws import near_prior_median, prior_draw
 from ppl_mlp.density.program import TRACED_ROWS, JacobianFactor, Model, Program
 from ppl_mlp.encoding.targets import Targets
@@ -93,6 +94,7 @@ class FunctionProgram(Program):
                     f"{error} That support depends on the parameters; give them priors under which "
                     "it always holds every target."
                 ) from None
+        check_shapes(self.execute(position, *data.take(slice(TRACED_ROWS))[:2]).messages)
         self._note_weights(data)
         check_fixed_function(self, data)
         self.needs_all_rows = needs_all_rows(self, data)

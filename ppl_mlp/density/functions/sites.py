@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from pyro.distributions.util import scale_and_mask, sum_rightmost
+from pyro.util import check_site_shape
 from torch import Tensor
 from torch.distributions import Independent, biject_to
 from torch.distributions.constraints import is_dependent, real
 
 from ppl_mlp._internal.handlers import unchecked
-from ppl_mlp.density.execution import batch_shape_of
+from ppl_mlp.density.execution import batch_shape_of, is_deterministic
 from ppl_mlp.density.functions.family import site_weights, unwrapped
 
 
@@ -47,14 +48,35 @@ def site_log_prob(node: Mapping[str, Any], apart: bool) -> Tensor:
     return found
 
 
-def refuse_broadcasting(observed: Mapping[str, Any]) -> None:
-    """One value may stand for all of a plate's, but several must not be scored again and again."""
-    for name, node in observed.items():
-        fn, value = node["fn"], node["value"]
+def check_shapes(nodes: Mapping[str, Any], *, enumerates: bool = False) -> None:
+    """Refuse a trace whose sites would broadcast to other terms than the user meant.
+
+    Pyro's samplers take a site outside every plate as it comes, unless the model `enumerates`.
+    """
+    for name, node in nodes.items():
+        if is_deterministic(node):
+            continue
+        fn, value = node["fn"], torch.as_tensor(node["value"])
         count, shape = value.shape[: value.dim() - fn.event_dim].numel(), batch_shape_of(fn, value)
-        if 1 < count < shape.numel():
+        # One value may stand for all of a plate's, but several must not be scored again and again.
+        if node["is_observed"] and 1 < count < shape.numel():
             raise ValueError(
                 f"Site {name!r} observes a value of shape {tuple(value.shape)} under a batch shape "
                 f"of {tuple(fn.batch_shape)}, which broadcast to {shape.numel():,} terms for "
                 f"{count:,} observations. Give both one shape, as by squeeze() or expand()."
             )
+        if enumerates or any(frame.vectorized for frame in node["cond_indep_stack"]):
+            check_against_plates(node)
+
+
+def check_against_plates(node: Mapping[str, Any], plates: float = math.inf) -> None:
+    """Run Pyro's own check, which leaves all but the last `plates` dimensions to enumeration."""
+    shape = batch_shape_of(node["fn"], torch.as_tensor(node["value"]))
+    site: Any = {**node, "log_prob": torch.empty(shape, device="meta")}
+    try:
+        check_site_shape(site, plates)
+    except ValueError as error:
+        raise ValueError(
+            f"Site {node['name']!r} has the batch shape {tuple(shape)}, with an axis that no plate "
+            f"declares. Pyro says: {error}"
+        ) from None
