@@ -19,14 +19,15 @@ It is a heuristic that keeps each array within 160 MB in float64.
 _FEWEST_POINTS = 3
 
 
-def log_likelihoods(state: FitState) -> dict[str, Tensor]:
-    """Return each observed site's and factor's terms, as ``(draws, ...)``.
+def exported_rows(state: FitState) -> Tensor:
+    """Return the indices of all the rows or, of very many, of a fixed random choice."""
+    return state.some_rows(max(1, MOST_VALUES // state.draws)).sort().values
 
-    Of many rows, they are those of a fixed random choice.
-    """
+
+def log_likelihoods(state: FitState) -> dict[str, Tensor]:
+    """Return each observed site's and factor's terms at `exported_rows`, as ``(draws, ...)``."""
     program = cast(JointProgram, state.program)
-    order = torch.randperm(program.data.rows, generator=torch.Generator().manual_seed(0))
-    x = program.data.x[order[: max(1, MOST_VALUES // state.draws)].sort().values]
+    x = program.data.x[exported_rows(state)]
     if not program.terms(state.positions[0], x).likelihood:
         return {}
     return program.over_data(

@@ -18,7 +18,7 @@ from ppl_mlp._internal.warning import warn
 from ppl_mlp.density.functions.joint import JointProgram
 from ppl_mlp.density.prior_draws import prior_draws
 from ppl_mlp.diagnostics import arviz_compat
-from ppl_mlp.diagnostics.joint_loo import MOST_VALUES, log_likelihoods
+from ppl_mlp.diagnostics.joint_loo import MOST_VALUES, exported_rows, log_likelihoods
 from ppl_mlp.inference.results import Draws
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import Rows
@@ -54,6 +54,12 @@ def to_arviz(state: FitState, attrs: Mapping[str, str | int | float], most_draws
         program = state.program.on(state.data)
         export.add("log_prior", state, program.over_prior(program.site_log_priors, state.positions))
     groups = export.groups
+    if 0 < (kept := len(export.coords.get("row", ()))) < state.data.rows and not most_draws:
+        warn(
+            f"The export holds a random {kept:,} of the {state.data.rows:,} rows, which its `row` "
+            "coordinate names, so totals such as arviz.loo's are of those alone. For more rows, "
+            "export thinned(draws)."
+        )
     if most_draws:
         for name in groups.keys() - arviz_compat.UNSAMPLED:
             is_aside = name.startswith("prior") and "posterior" in groups
@@ -103,7 +109,11 @@ class _Export:
         program = cast(JointProgram, state.program)
         self.add("observed_data", None, program.observations)
         if name == "posterior":
-            self.add("log_likelihood", state, log_likelihoods(state))
+            rows = exported_rows(state)
+            for site, terms in log_likelihoods(state).items():
+                is_cut = site in program.by_row and len(rows) < state.data.rows
+                self.add("log_likelihood", state, {site: terms}, *["row"] * is_cut)
+                self.coords |= {"row": rows.numpy()} if is_cut else {}
         if not program.discrete and state.draws * state.data.rows * program.row_size <= MOST_VALUES:
             with contextlib.suppress(NotImplementedError):  # A user's distribution may not sample.
                 self.add(f"{name}_predictive", state, program.simulated(state.positions))
