@@ -8,6 +8,7 @@ from ppl_mlp.density.consistency import check_fixed_function
 from ppl_mlp.density.networks.program import WeightProgram
 from ppl_mlp.density.networks.weights import Named
 from ppl_mlp.density.program import JacobianFactor
+from ppl_mlp.models.modules.copying import with_padding
 from ppl_mlp.models.modules.operations import LinearLayers
 from ppl_mlp.models.network import ModuleLayers, Network
 from ppl_mlp.rows import Rows
@@ -66,7 +67,8 @@ class ModuleProgram(WeightProgram):
 
     def named(self, positions: Tensor) -> Named:
         named, given = super().named(positions), self._module.given
-        return named | {name: named[name].reshape(-1, *given[name].shape) for name in given}
+        shaped = {name: named[name].reshape(-1, *given[name].shape) for name in given}
+        return named | with_padding(self._module.module.module, shaped)
 
     def factors(self, position: Tensor, x: Tensor) -> list[JacobianFactor]:
         """Return one factor for each parameter. Only a linear layer's has more than one source."""
