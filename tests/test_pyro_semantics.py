@@ -12,12 +12,15 @@ from cases import ROUGH, quiet_fit, regression_function, seeded
 from pyro import poutine
 from pyro.infer.reparam import LocScaleReparam
 from safetensors.numpy import load_file
+from saved import make_v3
+from saved.make import FOLDER
 from scipy import stats
 from torch import nn
 from torch.nn.utils import prune
 
-from ppl_mlp import MLP, Laplace, Network, fit, load
+from ppl_mlp import MLP, Laplace, Network, compare, fit, load
 from ppl_mlp.density.functions.joint import JointProgram
+from ppl_mlp.diagnostics import joint_loo
 
 PARALLEL = {"enumerate": "parallel"}
 Y = torch.randn(12, generator=torch.Generator().manual_seed(0))
@@ -89,17 +92,18 @@ def test_a_reparameterised_site_and_one_named_draw_are_drawn_and_exported():
     assert list(exported.observed_data) == ["y"] and {"theta", "draw_"} <= set(exported.posterior)
 
 
-def test_new_rows_do_not_take_the_old_rows_discrete_values():
-    def model(x, y=None):
-        b = pyro.sample("b", dist.Normal(0.0, 5.0))
-        with pyro.plate("rows", len(x)):
-            z = pyro.sample("z", dist.Bernoulli(logits=b * x), infer=PARALLEL)
-            pyro.sample("y", dist.Normal(10 * z, 1.0), obs=y)
+def switching(x, y=None):
+    b = pyro.sample("b", dist.Normal(0.0, 5.0))
+    with pyro.plate("rows", len(x)):
+        z = pyro.sample("z", dist.Bernoulli(logits=b * x), infer=PARALLEL)
+        pyro.sample("y", dist.Normal(10 * z, 1.0), obs=y)
 
+
+def test_new_rows_do_not_take_the_old_rows_discrete_values():
     x = torch.linspace(-3, 3, 12)
     y = 10.0 * (x > 0) + Y
     y[-2] = 0
-    posterior = fitted(model, x=x, y=y)
+    posterior = fitted(switching, x=x, y=y)
     assert posterior.predictive({"x": torch.full((12,), 3.0)})["y"][:, 0].mean() > 6
     assert posterior.predictive({"x": x})["y"][:, -2].mean() < 1
 
@@ -133,7 +137,7 @@ def test_an_embeddings_padding_row_stays_as_it_was():
     module = nn.Sequential(nn.Embedding(4, 1, padding_idx=0), nn.Flatten(), nn.AvgPool1d(3))
     posterior = quiet_fit(Network(module, pretrained=True), tokens, Y, ROUGH["laplace"])
     assert posterior.predict(0 * tokens).function_draws.std() == 0
-    assert module[0].padding_idx == 0
+    assert module[0].padding_idx == 0 and not posterior.draws["0.weight"][:, :, 0].any()
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -172,3 +176,101 @@ def test_a_saved_fit_holds_no_training_row(model, shape, tmp_path):
     assert b"hashes" not in (tmp_path / "fit").read_bytes()
     again = load(tmp_path / "fit", model=model)
     np.testing.assert_array_equal(again.predict(x).mean, posterior.predict(x).mean)
+
+
+def test_an_older_files_rows_are_gone_once_it_is_saved_again(tmp_path):
+    def holds_a_row(path):
+        arrays = load_file(path)
+        return any(a.shape == rows.shape and np.allclose(a, rows) for a in arrays.values())
+
+    old = make_v3.loaded(FOLDER / "shaped.v3.fit", "shaped")
+    rows = np.asarray(make_v3.IMAGES[:2]).reshape(2, -1)
+    old.save(tmp_path / "fit")
+    assert holds_a_row(FOLDER / "shaped.v3.fit") and not holds_a_row(tmp_path / "fit")
+
+
+def test_an_onnx_file_holds_no_training_row(tmp_path):
+    x = torch.rand(12, 4, generator=seeded()).double().numpy()
+    x[0], x[1] = 0.0, 1.0
+    quiet_fit(MLP((2,)), x, Y, ROUGH["map"], standardize=False).to_onnx(tmp_path / "fit.onnx")
+    held = (tmp_path / "fit.onnx").read_bytes()
+    secrets = [*x[2:].ravel(), *Y.double().numpy()]
+    assert not any(kind(v).tobytes() in held for v in secrets for kind in (np.float32, np.float64))
+
+
+def test_a_loaded_fit_gives_new_rows_discrete_values_of_their_own(tmp_path):
+    x = torch.linspace(-3, 3, 12)
+    fitted(switching, x=x, y=10.0 * (x > 0) + Y).save(tmp_path / "fit")
+    found = load(tmp_path / "fit", model=switching).predictive({"x": torch.full((12,), 3.0)})
+    assert found["y"][:, 0].mean() > 6
+
+
+def test_an_undeclared_axis_inside_a_plate_is_refused():
+    def model(x, y=None):
+        with pyro.plate("inputs", 3):
+            w = pyro.sample("w", dist.Normal(torch.zeros(3, 1), 1.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(w.sum() * x[:, 0], 1.0), obs=y)
+
+    with pytest.raises(ValueError, match=r"'w' has the batch shape \(3, 3\)"):
+        fitted(model, x=Y[:, None], y=Y)
+    with pytest.raises(ValueError, match=r"'w' has the batch shape \(3, 3\)"):
+        quiet_fit(model, Y[:, None], Y, LAPLACE)
+
+
+def test_a_sum_over_enumerated_rows_is_refused():
+    def model(y):
+        p = pyro.sample("p", dist.Beta(1.0, 1.0))
+        with pyro.plate("rows", 2):
+            z = pyro.sample("z", dist.Bernoulli(p), infer=PARALLEL)
+        pyro.sample("y", dist.Normal(z.sum(-1), 1.0), obs=y)
+
+    with pytest.raises(ValueError, match="no plate declares"):
+        fitted(model, y=Y[0])
+
+
+class Doubled(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda value: 1 * value)
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+
+@pytest.mark.parametrize("cut", [torch.detach, Doubled.apply])
+def test_a_gradient_that_is_not_the_densitys_is_refused(cut):
+    def model(x, y=None):
+        level, slope = (pyro.sample(name, dist.Normal(0.0, 1.0)) for name in ("level", "slope"))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(level + cut(slope) * x[:, 0], 1.0), obs=y)
+
+    with pytest.raises(ValueError, match="The gradient by 'slope'"):
+        fitted(model, x=Y[:, None], y=3 * Y)
+    with pytest.raises(ValueError, match="The gradient by 'slope'"):
+        quiet_fit(model, Y[:, None], 3 * Y, LAPLACE)
+
+
+def test_held_out_scores_follow_the_models_scale_and_mask():
+    def model(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 2.0))
+        seen = torch.tensor(True) if y is None else y != -999
+        with pyro.plate("rows", len(x)), poutine.scale(scale=x[:, 1]), poutine.mask(mask=seen):
+            pyro.sample("y", dist.Normal(slope * x[:, 0], 1.0), obs=y)
+
+    x = np.column_stack([np.tile(Y, 3), np.tile([1.0, 2.0, 5.0], 12)])
+    y = np.where(np.arange(36) % 4, 2 * x[:, 0] + np.sin(np.arange(36)), -999)
+    options = {"methods": {"laplace": LAPLACE}, "baselines": True, "progress": False}
+    study = compare(model, x[:24], y[:24], test=(x[24:], y[24:]), **options)
+    seen = 24 + np.flatnonzero(y[24:] != -999)
+    by_row = study.posteriors["laplace"].predict(x[seen]).log_prob(y[seen])
+    assert study.table.lpd["laplace"] == pytest.approx(np.average(by_row, weights=x[seen, 1]))
+    assert (study.table.rmse < 2).all()
+    assert 0 < study.posteriors["laplace"].importance(x, y).importance[0] < 20
+
+
+def test_an_export_of_some_rows_names_them(monkeypatch):
+    monkeypatch.setattr(joint_loo, "MOST_VALUES", 5 * LAPLACE.draws)
+    posterior = fitted(with_gaps, y=Y, seen=None)
+    with pytest.warns(UserWarning, match="5 of the 12 rows"):
+        terms = posterior.to_arviz().log_likelihood["y"]
+    exact = stats.norm(posterior.draws["mean"][..., None]).logpdf(Y.numpy()[terms["row"]])
+    np.testing.assert_allclose(terms, exact, 1e-4)

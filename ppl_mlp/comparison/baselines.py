@@ -83,7 +83,12 @@ class Baseline:
         data, encoding, program = problem.data, problem.encoding.targets, problem.program
         if data.censored is not None and data.censored.any():
             raise ValueError("The baselines cannot learn from censored rows.")
-        if is_frequency_table(problem):  # Its own folds must not hold out whole cells either.
+        if program.is_weighted:
+            own = program.row_weights(data.x, data.y) * (
+                1.0 if data.weight is None else data.weight
+            )
+            data = data._replace(weight=own).take(own > 0)
+        elif is_frequency_table(problem):  # Its own folds must not hold out whole cells either.
             copies = (data.weight * min(1.0, _MOST_COPIES / data.weight.sum())).ceil()
             places = torch.repeat_interleave(copies.long())
             data = data._replace(weight=data.weight / copies).take(places)

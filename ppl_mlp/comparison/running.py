@@ -143,6 +143,7 @@ def compare(
         )
         if splitting.given_test:  # Refuse bad test rows before any work is done.
             encoded(problem.program, problem.encoding, splits[0].testing)
+    splits = [split.as_counted_by(prepared.values()) for split in splits]
     accounts = (problem.account for problem in prepared.values())
     account = whole.account if whole.program.predicts else "\n".join(dict.fromkeys(accounts))
     reference = choose_reference(reference, labelled)

@@ -1,15 +1,16 @@
 """The training and test rows of each of a comparison's splits."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pydantic
 
 from ppl_mlp._internal.settings import Count, settings
+from ppl_mlp._internal.warning import silenced
 from ppl_mlp.adapters.base import Problem
-from ppl_mlp.adapters.table import held_out
+from ppl_mlp.adapters.table import encoded, held_out
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.alignment import is_pair
 from ppl_mlp.rows.splits import Indices, Splitter
@@ -36,6 +37,23 @@ class Split:
     @property
     def testing(self) -> Rows:
         return self.test if isinstance(self.test, Rows) else self.rows.take(self.test)
+
+    def as_counted_by(self, problems: Iterable[Problem]) -> Self:
+        """Weight the test rows as the models' own scales do, and leave out those that they mask."""
+        if not (weighted := [problem for problem in problems if problem.program.is_weighted]):
+            return self
+        rows = self.testing
+        with silenced():
+            each = [
+                p.program.row_weights(*encoded(p.program, p.encoding, rows)[:2]) for p in weighted
+            ]
+        own = np.unique(each, axis=0).prod(0) * (1.0 if rows.weight is None else rows.weight)
+        if np.count_nonzero(own) < 2:
+            raise ValueError(
+                "The model masks a target in nearly every test row, so there is nothing to score. "
+                "Give complete rows as test=(X, y)."
+            )
+        return replace(self, test=rows._replace(weight=own).take(own > 0))
 
     @property
     def sizes(self) -> tuple[int, int]:

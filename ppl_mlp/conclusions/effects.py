@@ -302,7 +302,12 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
     with silenced():
         values = inputs.unscaled(table)
     draws = spaced(state.draws, _DRAWS)
-    weight = 1.0 if batch.weight is None else (batch.weight / batch.weight.mean()).numpy()
+    weight = np.ones(len(table)) if batch.weight is None else batch.weight.numpy()
+    if state.program.is_weighted:
+        weight = (
+            weight * state.program.row_weights(batch.x, state.encoding.targets.encode(y)).numpy()
+        )
+    weight = weight / weight.mean()
     count = min(_MOST_PERMUTATIONS, math.ceil(_PERMUTED_ROWS / len(table)))
     random = np.random.default_rng(0)
     orders = [random.permutation(len(table)) for _ in range(count)]
@@ -315,7 +320,9 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
             unseen = unseen.clone()
             unseen[:, categories.index(column)] = unseen[order, categories.index(column)]
         rows = batch._replace(x=torch.from_numpy(inputs.scaled(shuffled)), unseen=unseen)
-        return weight * state.predict_encoded(rows)._of_draws(draws).log_prob(y)
+        return weight * np.where(
+            weight, state.predict_encoded(rows)._of_draws(draws).log_prob(y), 0
+        )
 
     intact = scores(next(iter(inputs.used)), np.arange(len(table)))
     shuffled = {c: np.mean([scores(c, o) for o in orders], axis=0) for c in inputs.used}

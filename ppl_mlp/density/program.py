@@ -91,7 +91,8 @@ class Program(ABC):
     is_precise: bool = False
     """Whether `densities` are computed in double precision, whatever the position's."""
 
-    _is_weighted: bool = False
+    is_weighted: bool = False
+    """Whether the model scales or masks its targets. `check` sets it."""
     observed: str = OBSERVED
     """This is the name of the site that holds the targets."""
 
@@ -124,7 +125,7 @@ class Program(ABC):
 
     def checked_as(self, other: "Program") -> Self:
         """Take over what `check` found out about `other`, a program of the same model."""
-        self.needs_all_rows, self._is_weighted = other.needs_all_rows, other._is_weighted
+        self.needs_all_rows, self.is_weighted = other.needs_all_rows, other.is_weighted
         return self
 
     def in_double(self) -> Self:
@@ -155,7 +156,7 @@ class Program(ABC):
         """A model may mask its targets only when it is given them, so this takes some rows."""
         batch = data.take(slice(2))
         execution = self.execute(self.example.new_zeros(self.dim), batch.x, batch.y)
-        self._is_weighted = has_weights(execution.messages[self.observed])
+        self.is_weighted = has_weights(execution.messages[self.observed])
 
     @abstractmethod
     def initial(self, chains: int, generator: torch.Generator, data: Rows | None = None) -> Tensor:
@@ -263,12 +264,22 @@ class Program(ABC):
 
     def weighted(self, position: Tensor, batch: Rows) -> Rows:
         """Return `batch` with its weights times those that `poutine.scale` and masks give."""
-        if not self._is_weighted:
+        if not self.is_weighted:
             return batch
         site = self.execute(position.to(self.dtype), batch.x.to(self.dtype), batch.y).messages
         weight = site_weights(site[self.observed]).detach().to(batch.x)
         given = 1.0 if batch.weight is None else batch.weight[(..., *[None] * (weight.dim() - 1))]
         return batch._replace(weight=weight * given)
+
+    def row_weights(self, x: Any, y: Any) -> Tensor:
+        """Return the weights of encoded rows, in a model that `is_weighted`.
+
+        A row in which it masks any target gets 0.
+        """
+        targets = torch.as_tensor(y).to(self.y_dtype).reshape(-1, *self.row_shape)
+        batch = self.weighted(self.example.new_zeros(self.dim), Rows(torch.as_tensor(x), targets))
+        by_target = batch.weight.reshape(batch.rows, -1).double()
+        return by_target.mean(1) * by_target.all(1)
 
     def column_weights(self, batch: Rows) -> Tensor:
         """Return the weight of the target that each column of `factors` predicts, by row."""
