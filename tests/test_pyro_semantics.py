@@ -18,7 +18,7 @@ from scipy import stats
 from torch import nn
 from torch.nn.utils import prune
 
-from ppl_mlp import MLP, Laplace, Network, compare, fit, load
+from ppl_mlp import MLP, Ensemble, Laplace, Network, compare, fit, load
 from ppl_mlp.density.functions.joint import JointProgram
 from ppl_mlp.diagnostics import joint_loo
 
@@ -274,3 +274,37 @@ def test_an_export_of_some_rows_names_them(monkeypatch):
         terms = posterior.to_arviz().log_likelihood["y"]
     exact = stats.norm(posterior.draws["mean"][..., None]).logpdf(Y.numpy()[terms["row"]])
     np.testing.assert_allclose(terms, exact, 1e-4)
+
+
+def test_a_new_sequence_gets_its_own_states():
+    def model(y):
+        gap, state = pyro.sample("gap", dist.Normal(10.0, 0.1)), 0
+        for t in pyro.markov(range(len(y))):
+            chances = torch.tensor([[0.7, 0.3], [0.4, 0.6]])[state]
+            state = pyro.sample(f"z{t}", dist.Categorical(chances), infer=PARALLEL)
+            pyro.sample(f"y{t}", dist.Normal(gap * state, 1.0), obs=y[t])
+
+    posterior = fitted(model, Laplace(steps=100, draws=20), y=torch.tensor([0.0, 10, 0]))
+    found = posterior.predictive({"y": torch.tensor([10.0, 0, 10, 10])})
+    assert [found[f"z{t}"].float().mean() for t in range(4)] == [1, 0, 1, 1]
+
+
+def kicks(x, y=None):
+    rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
+    with pyro.plate("rows", len(x)), poutine.scale(scale=x[:, 0]):
+        pyro.sample("y", dist.Poisson(rate), obs=y)
+
+
+@pytest.mark.parametrize("as_data", [False, True])
+def test_a_scale_counts_rows_in_an_ensemble_and_is_named_in_an_export(as_data):
+    x, y = torch.tensor([[109.0], [65], [22], [3], [1]]), torch.arange(5.0)
+    method = Ensemble(members=40, steps=200, member_steps=10)
+    posterior = fitted(kicks, method, x=x, y=y) if as_data else quiet_fit(kicks, x, y, method)
+    assert posterior.draws["rate"].std() == pytest.approx(124**0.5 / 201, rel=0.4)
+    with pytest.warns(UserWarning, match="scales its observations"):
+        posterior.to_arviz()
+
+
+def test_masked_observations_are_not_exported():
+    terms = fitted(with_gaps, y=Y, seen=Y > 0).to_arviz().log_likelihood["y_observed"]
+    assert terms["y_observed_observation"].values.tolist() == np.flatnonzero(Y > 0).tolist()

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_mlp.density.functions.family import site_weights
 from ppl_mlp.density.functions.joint import JointProgram
 from ppl_mlp.diagnostics import loo
 from ppl_mlp.prediction.state import FitState
@@ -41,9 +40,7 @@ def psis_loo(state: FitState) -> loo.Pointwise | None:
     approximation, log_q = state.approximation, state.approximation.log_q()
     if not loo.applies(approximation) or (approximation.kind != "chains" and log_q is None):
         return None
-    sites = program.execute(state.positions[0], program.data.x).messages
-    scales = (site_weights(sites[name]) for name in program.observations if not program.discrete)
-    if any(((scale != 0) & (scale != 1)).any() for scale in scales):
+    if program.is_weighted:
         return None
     terms = [
         term.reshape(state.draws, -1)

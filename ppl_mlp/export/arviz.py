@@ -60,6 +60,11 @@ def to_arviz(state: FitState, attrs: Mapping[str, str | int | float], most_draws
             "coordinate names, so totals such as arviz.loo's are of those alone. For more rows, "
             "export thinned(draws)."
         )
+    if "log_likelihood" in groups and _is_scaled(state) and not most_draws:
+        warn(
+            "The model scales its observations, so each exported term stands for several, and "
+            "arviz.loo leaves them out together. To leave out one, repeat the rows instead."
+        )
     if most_draws:
         for name in groups.keys() - arviz_compat.UNSAMPLED:
             is_aside = name.startswith("prior") and "posterior" in groups
@@ -67,6 +72,11 @@ def to_arviz(state: FitState, attrs: Mapping[str, str | int | float], most_draws
             groups[name] = {k: _compact(_thinned(v, max(most, 1))) for k, v in groups[name].items()}
     attrs = {**attrs, "temperature": float(found.temperature), "kl_weight": float(found.kl_weight)}
     return arviz_compat.inference_data(groups, export.dims, export.coords, attrs)
+
+
+def _is_scaled(state: FitState) -> bool:
+    program = state.program
+    return program.is_weighted and bool((program.row_weights(*state.data[:2]) > 1).any())
 
 
 def _thinned(values: NDArray[Any], most: int) -> NDArray[Any]:
@@ -109,14 +119,26 @@ class _Export:
         program = cast(JointProgram, state.program)
         self.add("observed_data", None, program.observations)
         if name == "posterior":
-            rows = exported_rows(state)
-            for site, terms in log_likelihoods(state).items():
-                is_cut = site in program.by_row and len(rows) < state.data.rows
-                self.add("log_likelihood", state, {site: terms}, *["row"] * is_cut)
-                self.coords |= {"row": rows.numpy()} if is_cut else {}
+            self._add_terms(program, state)
         if not program.discrete and state.draws * state.data.rows * program.row_size <= MOST_VALUES:
             with contextlib.suppress(NotImplementedError):  # A user's distribution may not sample.
                 self.add(f"{name}_predictive", state, program.simulated(state.positions))
+
+    def _add_terms(self, program: JointProgram, state: FitState) -> None:
+        """Add the pointwise log likelihood, with coordinates for a site that lacks some terms."""
+        rows = exported_rows(state)
+        for site, terms in log_likelihoods(state).items():
+            dims = ["row"] * (site in program.by_row and len(rows) < state.data.rows)
+            self.coords |= dict.fromkeys(dims, rows.numpy())
+            counts = terms.any(0)  # A masked observation's term is always 0.
+            if not counts.all() and site in program.observations:
+                places = counts.nonzero()
+                places[:, :1] = rows[places[:, :1]] if dims else places[:, :1]
+                dims, terms = [f"{site}_observation"], terms[:, counts]
+                labels = places[:, 0].numpy() if counts.dim() == 1 else map(str, places.tolist())
+                self.coords[dims[0]] = list(labels)
+            if terms.numel():
+                self.add("log_likelihood", state, {site: terms}, *dims)
 
     def add_rows(self, name: str, state: FitState) -> None:
         """Add what the training rows of a table give, and the same under the prior."""

@@ -102,6 +102,8 @@ class JointProgram(Program):
                 f"Site {name!r} observes a {type(self.observations[name]).__name__}; Pyro needs a "
                 "tensor. Convert it in `data`, with torch.as_tensor."
             )
+        scales = (torch.as_tensor(nodes[name]["scale"]) for name in self.observations)
+        self.is_weighted = any(((scale != 0) & (scale != 1)).any() for scale in scales)
         self._angles = [k for k in self.sites if isinstance(unwrapped(nodes[k]["fn"]), VonMises)]
         check_shapes(nodes, enumerates=bool(self.discrete))
         self.flat = tuple(name for name in self.sites if is_flat(nodes[name]["fn"]))
@@ -269,7 +271,18 @@ class JointProgram(Program):
         if not self.has_rows:
             return Densities(log_jacobian + _total(prior), _total(likelihood) * batch.y)
         by_row = [likelihood.pop(name).reshape(batch.rows, -1).sum(1) for name in self.by_row]
-        return Densities(log_jacobian + _total(prior | likelihood), sum(by_row[1:], by_row[0]))
+        found = sum(by_row[1:], by_row[0])
+        found = found if batch.weight is None else found * batch.weight
+        return Densities(log_jacobian + _total(prior | likelihood), found)
+
+    def row_weights(self, x: Any, y: Any) -> Tensor:
+        """A row gets the largest of its observations' scales."""
+        sites = self.execute(x.new_zeros(self.dim), x).messages
+        scales = (torch.as_tensor(sites[name]["scale"]).double() for name in self.observations)
+        found = [
+            s.reshape(len(x), -1).amax(1) if s.shape[:1] == (len(x),) else s.max() for s in scales
+        ]
+        return torch.stack([each.expand(len(x)) for each in found]).amax(0)
 
     def log_prior(self, position: Tensor) -> Tensor:
         return self.densities(position, self.prior_rows.to(position)).log_prior

@@ -36,7 +36,7 @@ def member_targets(target: Target, mode: Tensor, generator: torch.Generator) -> 
         # Simulated rows pull towards the mode, and so must the prior, or it would shrink twice.
         tables, slope = _simulated(target, mode, generator), torch.zeros_like(mode)
     else:
-        tables = _resampled(target.data, generator)
+        tables = _resampled(target, generator)
         slope = target.prior_value_and_grad(mode[None])[1][0]
     linear, root = target.program.linear, _root_of_precision(target.program, mode)
     if root.dim() == 1:
@@ -74,12 +74,21 @@ def _simulated(target: Target, mode: Tensor, generator: torch.Generator) -> Iter
         yield data._replace(y=y.where(is_possible[(..., *[None] * (y.dim() - 1))], data.y))
 
 
-def _resampled(data: Rows, generator: torch.Generator) -> Iterator[Rows]:
-    """The bootstrap. A row of weight w stands for w rows, so it gets a Gamma(w) weight."""
+def _resampled(target: Target, generator: torch.Generator) -> Iterator[Rows]:
+    """The bootstrap. A row of weight w stands for w rows, so it gets a Gamma(w) weight.
+
+    A model's own scale is such a weight too, and the model applies it itself.
+    """
+    program, data = target.program, target.data
+    counts, own = data.weight, torch.ones(data.rows).to(data.x)
+    if program.is_weighted:
+        own = program.row_weights(data.x, data.y).to(own)
+        own = own.where(own > 0, 1.0)
+    if (own != 1).any():
+        counts = own if counts is None else own * counts
+    while counts is None:
+        yield data.take(torch.randint(data.rows, (data.rows,), generator=generator))
     while True:
-        if data.weight is None:
-            yield data.take(torch.randint(data.rows, (data.rows,), generator=generator))
-            continue
         with isolated(draw_seed(generator)), unvalidated():
-            weight = torch.distributions.Gamma(data.weight, 1.0).sample()
-        yield data._replace(weight=weight.where(data.weight > 0, 0.0))
+            weight = torch.distributions.Gamma(counts, 1.0).sample() / own
+        yield data._replace(weight=weight.where(counts > 0, 0.0))
