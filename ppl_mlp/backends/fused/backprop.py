@@ -36,6 +36,24 @@ def _finish(stack: Reals, at: int, value: Tile, activation: int, deltas: int) ->
 
 
 @inline
+def _weighted_sum(stack: Reals, tile: int, weights: Reals, product: Record, unit: int) -> Tile:
+    """Return a product for one unit. Four partial sums hide the latency of each addition."""
+    at, step = product.offset + unit * product.per_unit, product.per_term
+    source, a = tile + product.source * TILE, fill(0.0)
+    b = c = d = a
+    for _ in range(product.terms >> 2):
+        simd.keep_rolled()
+        a += load(stack, source) * fill_from(weights, at)
+        b += load(stack, source + TILE) * fill_from(weights, at + step)
+        c += load(stack, source + 2 * TILE) * fill_from(weights, at + 2 * step)
+        d += load(stack, source + 3 * TILE) * fill_from(weights, at + 3 * step)
+        at, source = at + 4 * step, source + 4 * TILE
+    for k in range(product.terms & 3):
+        a += load(stack, source + k * TILE) * fill_from(weights, at + k * step)
+    return (a + b) + (c + d)
+
+
+@inline
 def _sweep(
     stack: Reals, tile: int, weights: Reals, layer: Record, products: Table, deltas: int
 ) -> None:
@@ -52,6 +70,7 @@ def _sweep(
             step = product.per_unit
             at, source = product.offset + unit * step, tile + product.source * TILE
             for _ in range(product.terms):
+                simd.keep_rolled()
                 x = load(stack, source)
                 a += x * fill_from(weights, at)
                 b += x * fill_from(weights, at + step)
@@ -66,10 +85,7 @@ def _sweep(
     for unit in range(units - units % 4, units):
         a = load(stack, first + unit * TILE) if seeded else fill(0.0)
         for p in range(len(products)):
-            product = products[p]
-            at, source = product.offset + unit * product.per_unit, tile + product.source * TILE
-            for k in range(product.terms):
-                a += load(stack, source + k * TILE) * fill_from(weights, at + k * product.per_term)
+            a += _weighted_sum(stack, tile, weights, products[p], unit)
         _finish(stack, first + unit * TILE, a, activation, deltas)
 
 
@@ -117,6 +133,7 @@ def inner_products(
         for i in range(0, units - 3, 4):
             a = b = c = d = fill(0.0)
             for t in range(tiles):
+                simd.keep_rolled()
                 for part in range(simd.PARTS):
                     lane = t * stride + part * simd.LANES
                     x = load_parts(stack, lane + across, TILE)
@@ -130,14 +147,30 @@ def inner_products(
             _add_sums(gradients, at + step, many[2], count, b)
             _add_sums(gradients, at + 2 * step, many[2], count, c)
             _add_sums(gradients, at + 3 * step, many[2], count, d)
-        for i in range(units - units % 4, units):
-            a = fill(0.0)
-            for t in range(tiles):
-                for part in range(simd.PARTS):
-                    lane = t * stride + part * simd.LANES
-                    x = load_parts(stack, lane + across, TILE)
-                    a += x * load_parts(stack, lane + (first + i) * TILE, 0)
-            _add_sums(gradients, offset + i * step + j * many[2], many[2], count, a)
+    for i in range(units - units % 4, units):
+        _with_one_unit(stack, tiles, stride, gradients, offset + i * step, first + i, many)
+
+
+@inline
+def _with_one_unit(
+    stack: Reals, tiles: int, stride: int, gradients: Reals, offset: int, one: int, many: Units
+) -> None:
+    """Do as `inner_products` does for `one` unit, such as a bias, with four of `many` at a time."""
+    first, units, step = many
+    for j in range(0, units, 4):
+        last = units - 1 - j  # A unit beyond the last reads that one again, and is dropped.
+        second, third, fourth = min(1, last) * TILE, min(2, last) * TILE, min(3, last) * TILE
+        a = b = c = d = fill(0.0)
+        for t in range(tiles):
+            simd.keep_rolled()
+            x, unit = load(stack, t * stride + one * TILE), t * stride + (first + j) * TILE
+            a += x * load(stack, unit)
+            b += x * load(stack, unit + second)
+            c += x * load(stack, unit + third)
+            d += x * load(stack, unit + fourth)
+        sums = simd.total(a), simd.total(b), simd.total(c), simd.total(d)
+        for k in range(min(4, last + 1)):
+            gradients[uint64(offset + (j + k) * step)] += sums[k]
 
 
 @inline

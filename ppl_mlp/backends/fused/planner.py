@@ -27,7 +27,7 @@ from ppl_mlp.models.layers import EMBEDDING, INPUT, WeightBlock
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.models.priors import LearnedScales, scale_site
 
-_BLOCK_BYTES = 2**19
+_BLOCK_BYTES = 2**17
 
 Places = dict[Any, int]
 """Maps each layer, and each kind of column, to its first unit in the kernel's stack."""

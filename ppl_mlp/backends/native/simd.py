@@ -161,6 +161,16 @@ def widened(builder: Builder, value: Value) -> Value:
     return value
 
 
+@_operation("", returns=types.none)
+def keep_rolled(builder: Builder) -> None:
+    """Keep LLVM from unrolling the enclosing loop, which would spill its addresses to the stack.
+
+    It emits no instruction, but counts as a call.
+    """
+    nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+    builder.call(nothing, [], attrs=["convergent"])
+
+
 def _bits(tile: Value) -> int:
     return 64 if tile.type.element == ir.DoubleType() else 32
 
