@@ -220,13 +220,28 @@ class Linearized(Seeded):
     varying: Tensor
     precision: Precision
     log_evidence: float
+    coupling: Tensor | None = None
+    """If the last coordinates vary too, each row is a direction in which all move with them.
+
+    `precision` is then that of the others, given those.
+    """
 
     def take(self, draws: Tensor) -> Tensor:
-        offsets = self.precision.offsets(self._noise(len(self.varying), draws))
-        return self.mean.repeat(len(draws), 1).index_add_(1, self.varying, offsets.to(self.mean))
+        size = len(self.varying)
+        noise = self._noise(size + self.coupled, draws)
+        offsets = self.precision.offsets(noise[:, :size])
+        found = self.mean.repeat(len(draws), 1).index_add_(1, self.varying, offsets.to(self.mean))
+        return found if self.coupling is None else found + noise[:, size:].to(found) @ self.coupling
+
+    @property
+    def coupled(self) -> int:
+        return 0 if self.coupling is None else len(self.coupling)
 
     def log_q(self) -> Tensor | None:
-        return self._log_q(len(self.varying), -self.precision.log_determinant())
+        log_determinant = -self.precision.log_determinant()
+        if self.coupling is not None:
+            log_determinant += 2 * float(self.coupling[:, -self.coupled :].slogdet()[1])
+        return self._log_q(len(self.varying) + self.coupled, log_determinant)
 
     def evidence(self) -> tuple[float | None, float | None]:
         return self.log_evidence, None

@@ -286,7 +286,13 @@ class FitState:
         if gaussian.scheme != "whitened":
             # These draws are not whitened, so rescale them to each output's exact variance.
             exact = precision.covariance(factors).diagonal(dim1=1, dim2=2)
+            if gaussian.coupling is not None:
+                coupled = precision.shifts(factors, gaussian.coupling[:, gaussian.varying].to(x))
+                exact = exact + coupled.square().sum(0)
             shifts *= (exact / shifts.square().mean(0)).sqrt().nan_to_num(1.0, 1.0)
         outputs = self.program.outputs(mean[None], x).repeat(self.draws, 1, 1)
         outputs[..., : shifts.shape[2]] += shifts
+        if count := gaussian.coupled:
+            own = torch.cat([some[:, None, -count:] for some in self.some_positions()])
+            outputs[..., -count:] = own
         return outputs

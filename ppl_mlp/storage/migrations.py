@@ -141,13 +141,16 @@ def _add_the_methods_findings(tree: Tree, arrays: Arrays) -> None:
     tree["approximation"]["findings"] = []
 
 
-def _leave_the_kinds_of_columns_open(tree: Tree, arrays: Arrays) -> None:
-    """Version 3 did not note whether a number was a duration, or whether a time had a zone."""
+def _add_keys_of_version_4(tree: Tree, arrays: Arrays) -> None:
+    """Version 3 did not note whether a number was a duration, or whether a time had a zone.
+
+    Its Laplace approximation always held the noise.
+    """
     added: dict[str, Tree] = {
         "number": {"is_duration": None, "fences": None},
         "dates": {"is_zoned": None},
     }
-    added["rows"] = {"rows_given": 0}
+    added |= {"rows": {"rows_given": 0}, "linearized": {"coupling": None}}
     for record in _records(tree):
         record |= added.get(record["$"], {})
 
@@ -174,7 +177,7 @@ MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
         _keep_ensembles_plain,
         _add_the_methods_findings,
         _drop_the_hashes_of_rows,
-        _leave_the_kinds_of_columns_open,
+        _add_keys_of_version_4,
     ),
 }
 """Each older version lists the steps that turn its tree into the next version's, in place."""

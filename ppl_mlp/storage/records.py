@@ -42,7 +42,7 @@ RECORDS = {
     "draws": Record(results.Draws, f"{_FOUND} positions stats log_evidence log_evidence_se"),
     "low_rank": Record(results.LowRank, f"{_SEEDED} sd factors"),
     "mean_field": Record(results.MeanField, f"{_SEEDED} sd"),
-    "linearized": Record(results.Linearized, f"{_SEEDED} varying precision log_evidence"),
+    "linearized": Record(results.Linearized, f"{_SEEDED} varying precision log_evidence coupling"),
     "dropped": Record(results.DropoutMasks, f"{_SEEDED} sources rates gaussian"),
     "dense": Record(precisions.Dense, "root"),
     "diagonal": Record(precisions.Diagonal, "values"),

@@ -30,6 +30,12 @@ class Precision(ABC):
     def offsets(self, noise: Tensor) -> Tensor:
         """Map standard normals ``(draws, size)`` to draws of the zero-mean Gaussian."""
 
+    def solve(self, vector: Tensor) -> Tensor:
+        """Return the covariance times `vector`. `offsets` multiplies by a square root of it."""
+        zeros = vector.new_zeros(1, self.size)
+        offsets, transposed = torch.func.vjp(self.offsets, zeros)[:2]
+        return self.offsets(transposed(vector[None].to(offsets))[0])[0]
+
     def shifts(self, factors: Sequence[JacobianFactor], offsets: Tensor) -> Tensor:
         """Return the Jacobian times each of `offsets`, as ``(draws, rows, columns)``."""
         rows, columns = factors[0].deltas.shape[:2]
@@ -91,7 +97,6 @@ class Dense(Precision):
         return torch.cholesky_inverse(self.root).diagonal()
 
     def solve(self, vector: Tensor) -> Tensor:
-        """Return the covariance times `vector`, by a Cholesky solve."""
         return torch.cholesky_solve(vector.to(self.root)[:, None], self.root)[:, 0]
 
     def offsets(self, noise: Tensor) -> Tensor:
