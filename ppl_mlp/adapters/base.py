@@ -34,7 +34,7 @@ class Preparation:
     options: RowEncoding = RowEncoding()
     standardize: bool | None = None
     whiten: bool = False
-    squash: bool = False
+    squash: bool | None = None
     validation: Any = 0.2
     shuffle: bool = True
     test: Any = None
@@ -46,7 +46,7 @@ class Preparation:
     @property
     def scaling(self) -> dict[str, Any]:
         standardize = self.standardize is None or self.standardize
-        return {"standardize": standardize, "whiten": self.whiten, "squash": self.squash}
+        return {"standardize": standardize, "whiten": self.whiten, "squash": bool(self.squash)}
 
 
 @dataclass(frozen=True, eq=False)

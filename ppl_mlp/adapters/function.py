@@ -97,7 +97,7 @@ class FunctionAdapter(OwnCodeAdapter):
     def _build(self, rows: Rows, how: Preparation) -> Built:
         refuse_training_mode(self.model)
         if how.standardize is None:  # A threshold or a physical law needs the user's units.
-            how = replace(how, standardize=how.whiten or how.squash)
+            how = replace(how, standardize=how.whiten or bool(how.squash))
         inputs, unscaled, wild = self._learn_inputs(rows, how)
         scaled = inputs.scaled(unscaled)
         x = as_tensor(scaled, FunctionProgram.precision(self.model, torch.from_numpy(scaled)))

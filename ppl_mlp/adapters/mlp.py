@@ -49,6 +49,7 @@ class MLPAdapter(NeuralAdapter):
             groups=isinstance(model.prior, LearnedScales) and not how.whiten,
             linear=model.linear,
             monotone=dict(model.monotone),
+            bends=how.squash is None and model.hidden != (),
         )
         known, inputs = _with_roles(model, inputs, unscaled, rows.y, values.weight)
         scaled = inputs.scaled(unscaled)

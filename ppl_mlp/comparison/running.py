@@ -69,7 +69,7 @@ def compare(
     client: Any = None,
     standardize: bool | None = None,
     whiten: bool = False,
-    squash: bool = False,
+    squash: bool | None = None,
     validation: float | tuple[Any, Any] = 0.2,
     tune: Search | Grow | None = None,
     until: Until | None = None,

@@ -24,9 +24,9 @@ def relevance(state: FitState) -> pd.Series:
     logs = torch.cat([some[:, site.span].clone() for some in state.some_positions()])
     scales = np.exp(np.median(logs.numpy(), axis=0))
     layers = network.layers
-    found = pd.Series(
-        scales[list(layers.scale_of or range(len(scales)))], state.encoding.inputs.names
-    )
+    by_source = scales[list(layers.scale_of or range(len(scales)))]
+    np.maximum.at(by_source, layers.embedding.columns, by_source[layers.embedding.inputs])
+    found = pd.Series(by_source[: layers.inputs], state.encoding.inputs.names)
     found = found[layers.dense(torch.ones(layers.inputs)).bool().numpy()]
     return (found / found.max()).rename("relevance")
 

@@ -16,7 +16,7 @@ from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.first_stage import FirstStage
 from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.encoding.outliers import WildCells, without_wild
-from ppl_mlp.encoding.scaling import Scaling
+from ppl_mlp.encoding.scaling import Scaling, has_long_tails
 from ppl_mlp.encoding.selection import learn_encoders
 from ppl_mlp.encoding.targets import Numbers, Targets
 from ppl_mlp.io.values import ParseOptions, parsed
@@ -70,6 +70,7 @@ class Inputs:
         reserved: Mapping[Hashable, str] | None = None,
         left_out: Mapping[Hashable, str] | None = None,
         parse_options: ParseOptions = ParseOptions(),
+        bends: bool = False,
         **scaling: bool,
     ) -> tuple[Self, Floats, WildCells]:
         """Fit an encoder for each column, and then the scaling.
@@ -78,7 +79,8 @@ class Inputs:
 
         Numeric columns all stay if they are unnamed, or with `keep_numbers`. With `groups`, the
         model learns a scale for each category. The `linear` columns are no groups, and their
-        wild cells count as missing. The `reserved` columns are no inputs.
+        wild cells count as missing. The `reserved` columns are no inputs. If the model `bends`
+        its inputs anyway, those with long tails are squashed.
 
         `left_out` and `parse_options` carry over from the file, or from a larger set of rows.
         """
@@ -111,7 +113,7 @@ class Inputs:
         values = inputs._encode(frame)
         if linear and (fenced := inputs._fenced(values, targets, weight, linear)) is not inputs:
             inputs, values = fenced, fenced._encode(frame)
-        return inputs.with_scaling(values, targets, weight, linear, **scaling)
+        return inputs.with_scaling(values, targets, weight, linear, bends, **scaling)
 
     def _fenced(
         self, values: Floats, y: pd.DataFrame, weight: Floats | None, linear: Collection[Hashable]
@@ -130,11 +132,15 @@ class Inputs:
         targets: pd.DataFrame,
         weight: Floats | None,
         linear: Collection[Hashable] = (),
-        **scaling: bool,
+        bends: bool = False,
+        **scaling: Any,
     ) -> tuple[Self, Floats, WildCells]:
         """Fit the scaling to encoded rows, and return what `learn` does."""
-        wild = self.wild_cells(values, targets, weight)
-        wild.inputs[:, [i for name in linear for i in self.spans.get(name, ())]] = False
+        wild, is_free = self.wild_cells(values, targets, weight), np.ones(values.shape[1], bool)
+        is_free[[i for name in linear for i in self.spans.get(name, ())]] = False
+        wild.inputs[:, ~is_free] = False
+        if bends and not _may_follow_tails(targets, weight):
+            scaling["may_squash"] = is_free
         measured = np.where(self._is_index, 0.0, values) if self._indices else values
         learned = Scaling.learn(measured, self.indicators, wild.inputs, weight, **scaling)
         return replace(self, scaling=learned), values, wild
@@ -355,6 +361,12 @@ NO_ENCODING = Encoding(
     Numbers((), np.zeros(0), np.ones(0)),
 )
 """The encoding of a model that is given no table."""
+
+
+def _may_follow_tails(targets: pd.DataFrame, weight: Floats | None) -> bool:
+    """Say whether a target has long tails that no logarithm will take in."""
+    columns = targets.select_dtypes("number").to_numpy(float, na_value=np.nan).T
+    return any((y < 0).any() and has_long_tails(np.nan_to_num(y), weight) for y in columns)
 
 
 def _indicators(encoder: Encoder) -> list[bool]:

@@ -16,6 +16,8 @@ _ORDINARY = 3.0
 
 It is a heuristic: a lower value tames outliers more, and distorts more ordinary values.
 """
+_LONG_TAILED = 3.0
+"""A column has long tails if its sd is this many robust sds, as a log-normal of scale 1.2 has."""
 _INDICATOR_SCALE = 0.5
 """Indicators are divided by the sd of a Bernoulli(0.5).
 
@@ -35,7 +37,10 @@ class Scaling:
     loc: Floats
     scale: Floats
     ordinary: Floats | None = None
-    """If inputs are squashed, this holds their medians and robust sds, as ``(2, columns)``."""
+    """If inputs are squashed, this holds their medians and robust sds, as ``(2, columns)``.
+
+    A column with an sd of 0 is left as it is.
+    """
     whitener: Floats | None = None
     fences: Floats | None = None
     """If some cells were wild, this holds the argument of `pulled_in`, as ``(3, columns)``."""
@@ -51,8 +56,13 @@ class Scaling:
         standardize: bool,
         whiten: bool,
         squash: bool,
+        may_squash: Mask | None = None,
     ) -> Self:
-        """Fit the scaling to `values`. `indicators` marks one-hot and missingness columns."""
+        """Fit the scaling to `values`. `indicators` marks one-hot and missingness columns.
+
+        Without `squash`, those of the columns that `may_squash` marks are still squashed whose
+        tails are so long that most of their rows would look alike.
+        """
         if not standardize and (whiten or squash):
             raise ValueError("whiten and squash rescale the inputs; they need standardize=True.")
         if not standardize:
@@ -60,11 +70,15 @@ class Scaling:
         fences = _fences(values, wild, weight) if wild.any() else None
         values = values if fences is None else pulled_in(torch.tensor(values), fences).numpy()
         ordinary = None
-        if squash:
+        if squash or may_squash is not None:
             counts = as_counts(weight, len(values))
             found = np.transpose([_ordinary(column, counts) for column in values.T])
             ordinary = np.where(indicators, [[0.0], [1.0]], found)
-            values = _squashed(torch.tensor(values), ordinary).numpy()
+            if not squash:
+                is_long = mean_and_sd(values, weight)[1] > _LONG_TAILED * ordinary[1]
+                ordinary[1, ~(is_long & may_squash & ~indicators)] = 0.0
+            ordinary = ordinary if ordinary[1].any() else None
+        values = values if ordinary is None else _squashed(torch.tensor(values), ordinary).numpy()
         loc, sd = mean_and_sd(values, weight)
         scale = np.where(np.ptp(values, axis=0) > 0, sd, 1.0)
         scale[indicators] = _INDICATOR_SCALE
@@ -79,7 +93,7 @@ class Scaling:
     def options(self) -> dict[str, Any]:
         """Return the options of `learn` that gave this scaling."""
         found = {"standardize": self.rescales, "whiten": self.whitener is not None}
-        return found | {"squash": self.ordinary is not None}
+        return found | {"squash": (self.ordinary is not None and self.ordinary[1].all()) or None}
 
     def apply(self, values: Tensor) -> Tensor:
         values = values if self.fences is None else pulled_in(values, self.fences)
@@ -95,6 +109,11 @@ def _fences(values: Floats, wild: Mask, weight: Floats | None) -> Floats:
     return np.where(wild.any(0), found, [[-np.inf], [np.inf], [1.0]])
 
 
+def has_long_tails(column: Floats, weight: Floats | None) -> bool:
+    sd = mean_and_sd(column[:, None], weight)[1][0]
+    return bool(sd > _LONG_TAILED * _ordinary(column, as_counts(weight, len(column)))[1])
+
+
 def _ordinary(column: Floats, counts: Floats) -> tuple[float, float]:
     """Return a column's median and robust sd."""
     middle = median(column, counts)
@@ -106,9 +125,9 @@ def _ordinary(column: Floats, counts: Floats) -> tuple[float, float]:
 def _squashed(values: Tensor, ordinary: Floats) -> Tensor:
     """Take robust z-scores, and compress their tails logarithmically, smoothly and in order."""
     middle, spread = values.new_tensor(ordinary)
-    z = (values - middle) / spread
+    z = (values - middle) / spread.where(spread > 0, 1.0)
     near = z.clamp(-_ORDINARY, _ORDINARY)
-    return near + z.sign() * (z - near).abs().log1p()
+    return (near + z.sign() * (z - near).abs().log1p()).where(spread > 0, values)
 
 
 def _whitener(standardized: Floats, weight: Floats | None) -> Floats:

@@ -33,7 +33,7 @@ def fit(
     seed: int = 0,
     standardize: bool | None = None,
     whiten: bool = False,
-    squash: bool = False,
+    squash: bool | None = None,
     validation: float | tuple[Any, Any] = 0.2,
     shuffle: bool = True,
     tune: Search | Grow | None = None,
@@ -73,7 +73,8 @@ def fit(
             With False, the priors apply to raw units. The default, None, standardises too,
             unless the model is your own function, which gets its inputs as they are.
         whiten: Also remove the correlations between inputs.
-        squash: First pull in inputs beyond 3 robust sds from their median, logarithmically.
+        squash: First pull in inputs beyond 3 robust sds from their median, logarithmically. By
+            default, hidden layers get that for the inputs whose sd is over 3 robust sds.
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
             held-out rows. Other methods train on every row.
         groups: A label for each row, or the name of a column, which stays an input. Validation

@@ -4,6 +4,9 @@ An embedded input x becomes ``x + sum(w[k] * cos(k * pi * u) / k)`` over k from 
 approximate rank among the training rows, from 0 to 1. With Gaussian weights that sum is a Brownian
 motion in u, cut off at a frequency. Its terms are nearly orthogonal over the training rows, so
 their weights are nearly independent in the posterior, and it is constant beyond those rows.
+
+Each further channel is one more input of the first layer: the standardised rank, plus a sum of its
+own. It is free of the input's long tails, and lets two inputs interact in fine detail.
 """
 
 import math
@@ -52,33 +55,54 @@ def _rank_curve(values: Floats) -> tuple[tuple[float, ...], tuple[float, ...]]:
 class Embedding:
     knots: Knots = ()
     frequencies: int = 0
+    channels: int = 1
+    width: int = 0
+    """The number of the network's inputs, which the further channels follow."""
+
+    @property
+    def columns(self) -> list[int]:
+        """Return the input that each channel embeds."""
+        return [i for i, _, _ in self.knots] * self.channels if self.frequencies else []
+
+    @property
+    def further(self) -> int:
+        return len(self.columns) - len(self.columns) // self.channels
 
     @property
     def inputs(self) -> list[int]:
-        return [i for i, _, _ in self.knots] if self.frequencies else []
+        """Return each channel's place among the first layer's sources."""
+        own = self.columns[: len(self.knots)]
+        return [*own, *range(self.width, self.width + self.further)]
 
     @cached_property
     def _segments(self) -> list[list[list[float]]]:
-        """Return each segment's start, width and rise, as ``(3, inputs, segments)``."""
+        """Return each segment's start, width and rise, as ``(3, channels, segments)``."""
         table = np.zeros((3, len(self.knots), max(len(values) for _, values, _ in self.knots) - 1))
         table[1] = 1.0
         for j, (_, values, ranks) in enumerate(self.knots):
             table[:, j, : len(values) - 1] = values[:-1], np.diff(values), np.diff(ranks)
-        return table.tolist()
+        return np.tile(table, (1, self.channels, 1)).tolist()
 
     def angles(self, x: Tensor) -> Tensor:
-        """Return ``pi * u``, as ``(rows, embedded inputs)``."""
+        """Return ``pi * u``, as ``(rows, channels)``."""
         start, width, rise = x.new_tensor(self._segments)
-        own = x[:, x.new_tensor(self.inputs).long()]
+        own = x[:, x.new_tensor(self.columns).long()]
         return math.pi * (((own[..., None] - start) / width).clamp(0, 1) * rise).sum(-1)
 
+    def extended(self, dense: Tensor, x: Tensor) -> Tensor:
+        """Append the further channels of the rows `x`, before their sums, to the `dense` inputs."""
+        if not self.further:
+            return dense
+        ranks = self.angles(x)[:, len(self.knots) :] / math.pi
+        return torch.cat([dense, (ranks - 0.5) * 12**0.5], dim=-1)
+
     def features(self, x: Tensor) -> Tensor:
-        """Return what the weights multiply, as ``(rows, embedded inputs, frequencies)``."""
+        """Return what the weights multiply, as ``(rows, channels, frequencies)``."""
         k = x.new_tensor(range(1, self.frequencies + 1))
         return (self.angles(x)[..., None] * k).cos() / k
 
     def added(self, x: Tensor, shifts: Tensor) -> Tensor:
-        """Add ``(..., rows, embedded inputs)`` `shifts` to those inputs of `x`."""
+        """Add ``(..., rows, channels)`` `shifts` to those inputs of `x`."""
         own = {i: j + 1 for j, i in enumerate(self.inputs)}
         padded = torch.nn.functional.pad(shifts, (1, 0))
         return x + padded[..., x.new_tensor([own.get(i, 0) for i in range(x.shape[-1])]).long()]

@@ -125,7 +125,7 @@ class Layers:
             return {}
         share = 2 if "free" in self.roles else 1
         hidden = list(self.units.items())[1 : 1 + len(self.hidden)]
-        own: dict[str, Sequence[int | None]] = {INPUT: monotone}
+        own: dict[str, Sequence[int | None]] = {INPUT: monotone + [0] * self.embedding.further}
         own |= {name: [int(share * i < units) for i in range(units)] for name, units in hidden}
         own |= {name: [self.head_signs[name]] * units for name, units in self.heads.items()}
         return {
@@ -156,7 +156,7 @@ class Layers:
         """Return the index of each input's scale, or None if no one-hot columns share a scale."""
         one_hot = [(first, count) for first, count, is_index in self.categories if not is_index]
         later = {i for first, count in one_hot for i in range(first + 1, first + count)}
-        starts = itertools.accumulate(i not in later for i in range(self.inputs))
+        starts = itertools.accumulate(i not in later for i in range(self.units[INPUT]))
         return tuple(count - 1 for count in starts) if later else None
 
     def dense(self, x: Tensor) -> Tensor:
@@ -169,7 +169,8 @@ class Layers:
     def units(self) -> dict[str, int]:
         """Return the size of every layer, from the inputs to the heads."""
         names = layer_names(len(self.hidden))[:-1]
-        return {**dict(zip(names, [self.inputs, *self.hidden], strict=True)), **self.heads}
+        sources = self.inputs + self.embedding.further
+        return {**dict(zip(names, [sources, *self.hidden], strict=True)), **self.heads}
 
     @cached_property
     def blocks(self) -> tuple[WeightBlock, ...]:
@@ -204,7 +205,8 @@ class Layers:
     ) -> ForwardPass:
         """Run rows `x` through the network. Weights may share leading batch dimensions."""
         preactivations: dict[str, Tensor] = {}
-        activations = {INPUT: self.dense(x)} | {k: x[:, i] for k, (i, _) in self.lookups.items()}
+        activations = {INPUT: self.embedding.extended(self.dense(x), x)}
+        activations |= {k: x[:, i] for k, (i, _) in self.lookups.items()}
         weights = self.constrained(weights)
         if self.linear:
             activations[LINEAR] = x[:, x.new_tensor(self.linear).long()]

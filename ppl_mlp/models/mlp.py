@@ -105,6 +105,8 @@ class MLP(NeuralModel):
             input-to-output skip connection.
         frequencies: The terms in each numeric input's periodic embedding, which lets the network
             learn steps and ripples. ``"auto"`` is 0 unless `hidden` is ``"auto"`` too.
+        channels: The embeddings of each numeric input. Further ones start from its rank.
+            ``"auto"`` is 1 unless `frequencies` is ``"auto"`` too.
         linear: Columns that skip the hidden layers. Each gets one coefficient, under a wide prior
             that is not learned; a category gets one for each level but its first.
         monotone: ``{column: 1}`` for a prediction that never falls along that column, under any
@@ -123,6 +125,7 @@ class MLP(NeuralModel):
     skip: bool | Literal["auto", "all"] | Skips = "auto"
     init: Literal["glorot", "linear"] = "glorot"
     frequencies: CountOrZero | Auto = "auto"
+    channels: Count | Auto = "auto"
     linear: Annotated[Sequence[Any], pydantic.BeforeValidator(_columns)] = ()
     monotone: _Signs = ()
 
@@ -147,7 +150,12 @@ class MLP(NeuralModel):
         """
         inputs, targets, *_ = self._usable_rows(X, y)
         encoder, unscaled, _ = Inputs.learn(
-            inputs, targets=targets, standardize=True, whiten=False, squash=False
+            inputs,
+            targets=targets,
+            standardize=True,
+            whiten=False,
+            squash=False,
+            bends=self.hidden != (),
         )
         known = self._inputs._replace(roles=roles_of(encoder, self.linear, dict(self.monotone)))
         resolved, _ = self._resolve(encoder.scaled(unscaled), targets, known)
@@ -184,17 +192,18 @@ class MLP(NeuralModel):
         likelihood, usual, reasons = choose(
             self.likelihood, pilot, targets, rows, options, chose_layers=chose_layers
         )
-        frequencies = self.frequencies
+        frequencies, channels = self.frequencies, 1
         if frequencies == "auto":
             shrinks = chose_layers and self.prior == Hierarchical()
             embedded = len(known.embeddable(x)) if shrinks else 0
-            frequencies = rules.frequencies(len(x), embedded)
+            frequencies, channels = rules.embedding(len(x), embedded)
+        channels = channels if self.channels == "auto" else self.channels
         hidden = self.hidden
         if chose_layers:
             hidden = rules.hidden(pilot, len(x), targets, usual)
         skip = (chose_layers or self.init == "linear") if self.skip == "auto" else self.skip
         resolved = replace(self, hidden=hidden, skip=skip, frequencies=frequencies, outputs=outputs)
-        resolved = replace(resolved, likelihood=likelihood)._with_knots(x, known)
+        resolved = replace(resolved, likelihood=likelihood, channels=channels)._with_knots(x, known)
         resolved._network(x.shape[1])  # This refuses options that do not go together.
         return resolved, reasons
 
@@ -212,7 +221,10 @@ class MLP(NeuralModel):
         if self.init == "linear" and self.hidden and (INPUT, OUTPUT) not in skips:
             raise ValueError('init="linear" starts the input-to-output skip; set skip=True.')
         heads = likelihood.heads(outputs)
-        embedding = Embedding(knots, 0 if self.frequencies == "auto" else self.frequencies)
+        frequencies = 0 if self.frequencies == "auto" else self.frequencies
+        embedding = Embedding(
+            knots, frequencies, 1 if self.channels == "auto" else self.channels, inputs
+        )
         shape = inputs, self.hidden, heads, self.activation, self.bias
         signs = likelihood.head_signs(outputs) if self.monotone else {}
         layers = Layers(*shape, skips, categories, embedding, roles, signs)
@@ -245,7 +257,8 @@ class MLP(NeuralModel):
         if not self.bias:
             notes.append("no biases")
         if self._inputs.knots:
-            notes.append(f"embeddings of {self.frequencies} frequencies")
+            channels = "" if self.channels in ("auto", 1) else f" in {self.channels} channels"
+            notes.append(f"embeddings of {self.frequencies} frequencies{channels}")
         lines = {
             "layers": ", ".join([path, *notes]),
             "prior": self.prior,

@@ -20,7 +20,7 @@ def roles_of(inputs: Inputs, linear: Sequence[Hashable], monotone: Mapping[Hasha
         return ()
     if inputs.scaling.whitener is not None:
         raise ValueError("whiten mixes the columns, so none can be `linear` or `monotone`.")
-    if linear and inputs.scaling.ordinary is not None:
+    if linear and inputs.scaling.options["squash"]:
         raise ValueError("squash bends every column, so none can be `linear`; leave it out.")
     roles: list[Role] = ["free"] * len(inputs.names)
     for column in linear:

@@ -31,7 +31,7 @@ class Columns:
         spans = [span for span in spans if self._is_one_hot(x, span)]
         self.spans = spans if sum(map(len, spans)) >= _FEWEST_GATHERED else []
         hot = {i for span in self.spans for i in span}
-        self.dense = [i for i in range(self._layers.inputs) if i not in hot]
+        self.dense = [i for i in range(self._layers.units[INPUT]) if i not in hot]
 
     def _is_one_hot(self, x: Tensor, span: range) -> bool:
         own, low, high = (each[..., span.start : span.stop] for each in (x, self._low, self._high))
@@ -62,9 +62,10 @@ class Columns:
 
     def pack(self, x: Tensor, observed: Sequence[Reals] = ()) -> Floats:
         layers = self._layers
+        dense = layers.embedding.extended(layers.dense(x), x)
         fields = (
             torch.ones(len(x)),
-            layers.dense(x)[:, self.dense] if self.spans else layers.dense(x),
+            dense[:, self.dense] if self.spans else dense,
             *self._indices(x),
             layers.embedding.angles(x.double()).cos() if layers.embedding.inputs else None,
             x[:, layers.linear] if layers.linear else None,

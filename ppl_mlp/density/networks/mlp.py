@@ -11,7 +11,7 @@ from ppl_mlp.density.networks.warm_start import copy_weights, linear_fit
 from ppl_mlp.density.networks.weights import MLPWeights
 from ppl_mlp.density.program import JacobianFactor
 from ppl_mlp.likelihoods import NOISE_HEAD, role
-from ppl_mlp.models.layers import EMBEDDING, PERIODIC
+from ppl_mlp.models.layers import EMBEDDING, INPUT, PERIODIC
 from ppl_mlp.models.mlp import MLP
 from ppl_mlp.rows import Rows
 
@@ -115,7 +115,7 @@ class MLPProgram(WeightProgram):
 
     @property
     def width(self) -> int:
-        embedded = self._layers.inputs if self._layers.embedding.inputs else 0
+        embedded = self._layers.units[INPUT] if self._layers.embedding.inputs else 0
         return sum(self._layers.units.values()) + 2 * embedded
 
     @property

@@ -91,6 +91,8 @@ def choose(
     may_warp = given in OPEN and all(each is None for each in rows._replace(weight=None))
     if may_warp and usual.link_name == "identity" and targets.shape[1] == 1:
         usual = rules.warped(pilot, targets, usual)
+    if given in OPEN:
+        usual = rules.with_noise_bound(pilot, targets, usual)
     if not isinstance(usual, Tasks):
         return _reconsidered(given, usual, pilot.x, targets, rows, fixed_heads)
     asked = by_task(given).values() or [given] * len(usual.columns)

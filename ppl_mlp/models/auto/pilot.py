@@ -59,6 +59,18 @@ class Pilot:
         """Return the mean squared leave-one-out error of `y`, under the best penalty."""
         return float(self._fit(y)[1].square().mean())
 
+    def unexplained(self, y: Floats) -> float:
+        """Return `residual_variance` as a share of the variance."""
+        return self.residual_variance(y) / (np.cov(y, aweights=self.weight, ddof=0) + 1e-300)
+
+    def noise_spread(self, y: Floats) -> float:
+        """Return the sd of the errors' log size, as far as the other rows predict that size."""
+        roots, logs = self._shares.sqrt().numpy(), np.zeros(len(y))
+        sizes = np.abs(self._fit(y)[1].numpy()) / roots
+        logs[self._rows] = np.log(sizes + 0.03 * np.average(sizes, weights=roots**2) + 1e-300)
+        predicted = logs[self._rows] - self._fit(logs)[1].numpy() / roots
+        return float(np.cov(predicted, aweights=roots**2, ddof=0)) ** 0.5
+
     def predict(self, y: Floats) -> Floats:
         """Predict each row's `y` from the other rows, within the range that those span."""
         (coefficients, errors), own = self._fit(y), y[self._rows]

@@ -35,6 +35,8 @@ _FEWEST_TO_WARP, _GAIN_TO_WARP = 10, 0.03
 """A warp needs this many distinct targets, and this gain in log density for each row."""
 _ROWS_TO_VARY_NOISE = 100
 """With fewer rows, a noise that varies explains away the function's own peaks."""
+_NOISE_BOUNDS, _NEARLY_EXACT = (0.5, 1.5), 0.1
+"""A function that leaves less than this share of the variance gets the lower bound."""
 _MANY_TIES = 0.05
 """Targets count as rounded if two rows share a value with a higher probability than this.
 
@@ -49,16 +51,37 @@ def hidden(
     wide = rows >= _MANY_ROWS
     may_be_exact = rows >= _ROWS_IF_EXACT and pilot.inputs <= _INPUTS_IF_EXACT
     if may_be_exact and not wide and likelihood.is_symmetric:
-        y = likelihood.response(torch.tensor(as_numbers(targets, "y")))[:, 0].numpy()
-        variance = np.cov(y, aweights=pilot.weight, ddof=0)
-        wide = pilot.residual_variance(y) < _UNEXPLAINED_IF_EXACT * float(variance)
-    return (32, 32) if wide else (16, 16)
+        wide = pilot.unexplained(_responses(targets, likelihood)[:, 0]) < _UNEXPLAINED_IF_EXACT
+    return (32, 32) if rows >= _MANY_ROWS else (32, 8) if wide else (16, 16)
 
 
-def frequencies(rows: int, embeddable: int) -> int:
-    """Share about one weight for every three rows among the inputs, or embed none."""
-    each = min(min(rows // 3, _MOST_EMBEDDING_WEIGHTS) // max(1, embeddable), _MOST_FREQUENCIES)
-    return each if embeddable and each >= _FEWEST_FREQUENCIES else 0
+def embedding(rows: int, embeddable: int) -> tuple[int, int]:
+    """Return the frequencies and the channels, from about one weight for every three rows."""
+    most = _MOST_EMBEDDING_WEIGHTS * (2 if rows >= _MANY_ROWS else 1)
+    each = min(rows // 3, most) // max(1, embeddable)
+    # A lone input has no other to interact with, which is what a second channel is for.
+    channels = 2 if embeddable > 1 and each >= 4 * _FEWEST_FREQUENCIES else 1
+    each = min(each // channels, _MOST_FREQUENCIES)
+    return each if embeddable and each >= _FEWEST_FREQUENCIES else 0, channels
+
+
+def with_noise_bound(pilot: Pilot, targets: pd.DataFrame, likelihood: Likelihood) -> Likelihood:
+    """Let a noise vary only as far as the pilot's errors do.
+
+    A free noise takes whatever is hard to fit for noise, and the mean suffers, most of all where
+    the function is nearly exact. Along a single input, the rows lie close enough to tell the two.
+    """
+    noise = likelihood.inner
+    if not isinstance(noise, Heteroscedastic) or pilot.inputs == 1:
+        return likelihood
+    each = _responses(targets, likelihood).T
+    spread = max(pilot.noise_spread(y) * (pilot.unexplained(y) > _NEARLY_EXACT) for y in each)
+    noise = replace(noise, bound=round(float(np.clip(3 * spread, *_NOISE_BOUNDS)), 1))
+    return replace(likelihood, base=noise) if isinstance(likelihood, Warped) else noise
+
+
+def _responses(targets: pd.DataFrame, likelihood: Likelihood) -> Floats:
+    return likelihood.response(torch.tensor(as_numbers(targets, "y"))).numpy()
 
 
 def warped(pilot: Pilot, targets: pd.DataFrame, base: Likelihood) -> Likelihood:
