@@ -119,7 +119,7 @@ def test_a_members_compiled_density_and_loop_are_pyros(model):
     target = fast_target(model, *linear())
     mode, other = target.initial(2, seeded())
     own = next(member_targets(target, mode, seeded()))
-    plain = Target(target.program, target.data).with_prior(own.prior, own.data)
+    plain = Target(target.program, target.data).with_rows(own.data, own.prior)
     assert own.path != "pyro" == plain.path
     found, expected = (
         (

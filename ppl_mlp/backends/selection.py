@@ -62,8 +62,8 @@ def select_backend(target: Target, *, required: bool, progress: Progress) -> Tar
         if required:
             raise
         # If the fault is the model's own, Pyro raises it here.
-        target.value_and_grad(target.initial(1, torch.Generator().manual_seed(0)))
-        target.gradient_evaluations = 0
+        with target.work.uncounted():
+            target.value_and_grad(target.initial(1, torch.Generator().manual_seed(0)))
         fault = f"The {path} kernel failed with {error!r}."
     if required:
         raise RuntimeError(fault)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -72,6 +73,26 @@ class Quadratic(NamedTuple):
         return ((self.slope - pull / 2) * offset).sum(1, dtype=torch.float64), self.slope - pull
 
 
+@dataclass
+class Work:
+    """Counts gradients, and the rows that they read."""
+
+    gradients: int = 0
+    rows: int = 0
+
+    def add(self, gradients: int, rows: int) -> None:
+        self.gradients += gradients
+        self.rows += gradients * rows
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        before = self.gradients, self.rows
+        try:
+            yield
+        finally:
+            self.gradients, self.rows = before
+
+
 class Target:
     """Evaluates the unnormalised log posterior of unconstrained ``(chains, dim)`` positions.
 
@@ -84,7 +105,7 @@ class Target:
         data: The training rows, as the model sees them. `x` and `y` are its inputs and targets.
         holdout: How `validating` finds its rows.
         start: Where `initial` begins, if not at random.
-        gradient_evaluations: The count so far, summed over chains.
+        work: The gradients so far, summed over chains.
         temperature: The log likelihood is divided by this; see `tempered`.
         prior: What stands in for the model's prior in every gradient, if anything does.
         notes: What the user should know of the model, or of the path that it takes.
@@ -103,7 +124,7 @@ class Target:
     ) -> None:
         self.program = program = program.on(data)
         self.data, self.holdout, self.start = data, holdout, start
-        self.gradient_evaluations, self.temperature = 0, 1.0
+        self.work, self.temperature = Work(), 1.0
         self.notes: tuple[str, ...] = program.notes
         self.loops: Mapping[str, Callable[..., Any]] = {}
         self._gradient = BatchedGradient(partial(_log_density, program))
@@ -145,6 +166,11 @@ class Target:
         return self.start is not None and self.start.resumed
 
     @property
+    def gradient_evaluations(self) -> int:
+        """Return the number of gradients so far, summed over chains."""
+        return self.work.gradients
+
+    @property
     def compile_seconds(self) -> float:
         """Return the time spent compiling so far, which a fit's `seconds` leaves out."""
         return 0.0
@@ -168,8 +194,8 @@ class Target:
         Their shapes are ``(chains,)``, in double precision, and ``(chains, dim)``. Given the
         indices `rows`, the likelihood is estimated from those, without bias.
         """
-        self.gradient_evaluations += len(position)
         batch = self.data.take(rows)
+        self.work.add(len(position), batch.rows)
         if batch.rows < self.rows and self.program.needs_all_rows:
             raise ValueError(
                 "The model's prior, a factor or a scale depends on which rows it is given, so a "
@@ -182,13 +208,13 @@ class Target:
 
     def prior_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log prior and its gradient. This counts as one gradient evaluation."""
-        self.gradient_evaluations += len(position)
+        self.work.add(len(position), 0)
         batch = self.data if self.program.needs_all_rows else self.data.take(slice(1))
         return self._under_prior(partial(self._evaluate, position, batch, 0.0), position, 1.0)
 
     def precise_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Evaluate one ``(dim,)`` position through Pyro, in the position's own precision."""
-        self.gradient_evaluations += 1
+        self.work.add(1, self.rows)
         data, weight = self.data.to(position), 1 / self.temperature
         evaluate = partial(Target._evaluate, self, position[None], data, weight)
         value, gradient = self._under_prior(evaluate, position[None], 1.0)
@@ -237,14 +263,16 @@ class Target:
 
         The split keeps groups whole and, if asked, time order. Their work counts as this one's.
         """
-        training, validation = map(self._on, self.holdout.split(self.data, generator))
-        yield training, validation
-        self.gradient_evaluations += training.gradient_evaluations
+        training, validation = self.holdout.split(self.data, generator)
+        yield self.with_rows(training), self._on(validation)
 
-    def with_prior(self, prior: Quadratic, data: Rows) -> "Target":
-        """Return the same kind of target on other rows, and under another prior."""
+    def with_rows(self, data: Rows, prior: Quadratic | None = None) -> "Target":
+        """Return the same kind of target on other rows, and perhaps under another `prior`.
+
+        Its work counts as this one's.
+        """
         other = self._on(data)
-        other.prior = prior
+        other.prior, other.temperature, other.work = prior, self.temperature, self.work
         return other
 
     def _on(self, data: Rows) -> "Target":

@@ -28,13 +28,12 @@ def lost_precision(target: Target) -> float | None:
         return None
     if limits.is_wide(target.dim) or prefers_minibatches(Traits.of(target)._replace(depth=0)):
         return None
-    counted = target.gradient_evaluations
     config = OptimizerConfig(target, program.linear, _STEPS, generator)
-    (mode,) = lbfgs(config, target.initial(1, generator)).positions.float()
-    noise = torch.randn(_NEIGHBOURS, target.dim, generator=generator)
-    positions = mode + _NEARBY * (mode.abs() + 0.1) * noise
-    single = target.value_and_grad(positions)[0]
-    target.gradient_evaluations = counted
+    with target.work.uncounted():
+        (mode,) = lbfgs(config, target.initial(1, generator)).positions.float()
+        noise = torch.randn(_NEIGHBOURS, target.dim, generator=generator)
+        positions = mode + _NEARBY * (mode.abs() + 0.1) * noise
+        single = target.value_and_grad(positions)[0]
     try:
         double = Target(program.in_double(), target.data).value_and_grad(positions)[0]
     except (RuntimeError, TypeError):  # Code outside torch may insist on single precision.

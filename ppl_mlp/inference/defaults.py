@@ -33,8 +33,8 @@ _MOST_REUSE, _SHARED_BATCH = 2.0, 64
 """A module that applies its average weight more than twice to each row, as a convolution does, is
 expensive to run. It is trained on minibatches of 64.
 """
-_SGHMC_CYCLES = 94
-"""The default SGHMC on a large table takes 30 cycles to warm up, and keeps 64."""
+_SGHMC_CYCLES = 168
+"""The default SGHMC on a large table takes 40 cycles to warm up, and keeps 128."""
 
 # The cheaper an optimiser's step, the more of them it takes.
 _STEPS = {
@@ -311,9 +311,10 @@ def prefers_minibatches(traits: Traits) -> bool:
 def sghmc(method: SGHMC, traits: Traits) -> Options:
     # Fresh random numbers for a wide network cost more than its gradient.
     found = _fill(method, reuse_noise=traits.wide)
+    found |= _fill(method, most_steps=100 if method.steps == "auto" else method.steps)
     if traits.wide or not prefers_minibatches(traits):
         size = _batch_size(traits, 256)
-        found |= _fill(method, step_size=1.0)
+        found |= _fill(method, step_size=1.0, adapt_friction=False)
         return found | _fill(method, steps=100, batch_size=size, friction=0.05, lookahead=0.0)
     # Full steps widen the stiffest direction by up to a fifth, which shows where chains mix.
     found |= _fill(method, step_size=1.0 if traits.depth else 0.5)
@@ -321,9 +322,13 @@ def sghmc(method: SGHMC, traits: Traits) -> Options:
     size = max(256, traits.rows // 48) if method.batch_size == "auto" else method.batch_size
     # A whole run of the default sampler takes this many epochs. A model without hidden layers
     # gets more, since its steps are cheap and its chains are expected to mix.
-    epochs = max(100, 50 + 2.6e6 / traits.rows) if traits.depth else 400
+    epochs = max(200, 100 + 5.2e6 / traits.rows) if traits.depth else 800
     steps = round(epochs / _SGHMC_CYCLES * traits.rows / (size or 256))
     friction, lookahead = 0.002 if traits.depth else 0.005, 2.0 * (method.friction == "auto")
+    if method.steps == "auto":  # The longest tables cannot afford longer cycles.
+        growth = min(4, max(1, 100_000 / traits.rows)) if traits.depth else 1
+        found |= _fill(method, most_steps=round(steps * growth))
+    found |= _fill(method, adapt_friction=traits.depth > 0 and method.friction == "auto")
     return found | _fill(
         method, steps=steps, batch_size=size, friction=friction, lookahead=lookahead
     )

@@ -75,7 +75,6 @@ class Ensemble(PointEstimate):
             else:
                 end = optimizer(replace(config, target=own), start).positions
             members.append(end.to(target.program.output_dtype))
-            target.gradient_evaluations += own.gradient_evaluations
         notes = (_NOTES[can_simulate(target)],)
         positions = torch.cat(members)[None]
         return Draws(positions, kind="points", scales=scales, history=history, notes=notes)

@@ -56,6 +56,6 @@ def default_sampler(target: Target) -> Sampler:
         # Its parameters are the result, and only NUTS reports where it fails to explore them.
         return NUTS(draws=1000)
     if prefers_minibatches(Traits.of(target)):
-        # Enough chains to span a network's modes, and enough draws for fused predictions.
-        return SGHMC(chains=8, warmup=30, draws=64)
+        # Four long chains predict better than eight short ones. Fused predictions need the draws.
+        return SGHMC(chains=4, warmup=40, draws=128)
     return MCLMC() if target.dim > 1 else NUTS()

@@ -33,7 +33,7 @@ def _counted(target: Target) -> Model:
     """Wrap the model to count each run that tracks gradients. Pyro's JIT replays are missed."""
 
     def model(x: Tensor, y: Tensor | None = None) -> Any:
-        target.gradient_evaluations += torch.is_grad_enabled()
+        target.work.add(torch.is_grad_enabled(), target.rows)
         if y is not None and len(x) == target.rows:
             return target.program.run(target.data)
         return target.program.function(x, y)

@@ -25,7 +25,7 @@ from ppl_mlp.inference.curvature.gauss_newton import least_precision
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.mcmc.sghmc_cycle import Damping, SGHMCState, cycle_sizes, sghmc_cycle
 from ppl_mlp.inference.method import Remedies
-from ppl_mlp.inference.optim.batches import Batches
+from ppl_mlp.inference.optim.batches import Batches, with_heavy_rows_split
 from ppl_mlp.inference.results import Draws
 
 _POWER_STEPS = 6
@@ -36,6 +36,10 @@ _LOOKAHEAD_FRICTION, _LOOKAHEAD_PLATEAU = 0.01, 0.8
 """Lookahead damps a chain by itself. With it, steps are sized as if the friction were at least
 0.01, and stay at full size for the first 80% of a cycle. Both were chosen on validation rows.
 """
+_COEFFICIENT_FRICTION = 0.02
+"""A coefficient swings by about so many radians in a step, so this damps it just enough."""
+_FRICTION_PER_RADIAN, _RADIANS_PER_CYCLE = 0.25, 0.12
+"""These too were chosen on validation rows."""
 
 
 @settings
@@ -46,12 +50,16 @@ class SGHMC(Sampler):
     steps explore, and short ones let friction remove the energy that minibatch noise adds. Warm-up
     divides each coordinate by its gradient's root mean square, which keeps that noise below 1.
     Later on, steps can only shrink: for a coordinate whose gradient grows, and after a cycle whose
-    kinetic temperature blows up, which is undone and counted as a divergence.
+    kinetic temperature blows up, which is undone and counted as a divergence. A row with a large
+    weight, precision or number of trials is shared among the minibatches of an epoch.
 
     Args:
         chains, warm_start, temperature: As in `MCLMC`.
         warmup, draws: The cycles that are dropped, and those that are kept.
         steps: Minibatches in a cycle. ``"auto"`` is 100, or follows the size of a large table.
+        most_steps: Where small steps would take too long to cross the prior, as under little
+            noise, warm-up lengthens a cycle up to this. If `steps` is ``"auto"`` too, it is up to
+            four times that.
         batch_size: Rows in a minibatch, also of the warm start. None takes all. ``"auto"`` is 256,
             or a 48th of the table if that is more.
         step_size: The longest step, relative to the lesser of half the limit of stability, and
@@ -62,16 +70,21 @@ class SGHMC(Sampler):
             each direction by its curvature, as minibatch noise heats it, so the friction can be
             low, and flat directions are explored faster. ``"auto"`` is 2 wherever the friction is
             left to be low, and else 0.
+        adapt_friction: Warm-up lowers the friction as the steps shrink, so that a chain still
+            coasts across its prior, and raises that of an `MLP`'s coefficients. ``"auto"`` is True
+            for hidden layers on a large table, unless `friction` is given.
         reuse_noise: As in `SVI`.
     """
 
     warmup: CountOrZero = 30
     draws: Count = 100
     steps: Count | Auto = "auto"
+    most_steps: Count | Auto = "auto"
     batch_size: Count | Auto | None = "auto"
     step_size: Positive | Auto = "auto"
     friction: Fraction | Auto = "auto"
     lookahead: NonNegative | Auto = "auto"
+    adapt_friction: bool | Auto = "auto"
     reuse_noise: bool | Auto = "auto"
 
     _defaults = defaults.sghmc
@@ -82,17 +95,22 @@ class SGHMC(Sampler):
     def _stream(
         self, target: Target, generator: torch.Generator, progress: Progress
     ) -> Iterator[Draws]:
-        point = self._start(target, generator, progress, known(self.batch_size))
-        stream = Batches(target.rows, known(self.batch_size), generator)
+        whole, size = target, known(self.batch_size)
+        rows, copies = with_heavy_rows_split(whole.data, size or whole.rows)
+        target = whole.with_rows(rows) if copies else whole
+        point = self._start(target, generator, progress, size)
+        stream = Batches(target.rows, size, generator, dealt=copies)
+        damping = Damping(known(self.friction), known(self.lookahead))
         cycle = partial(
             sghmc_cycle,
             target,
-            damping=Damping(known(self.friction), known(self.lookahead)),
+            damping=damping,
             stream=stream,
             generator=generator,
             reuse_noise=known(self.reuse_noise),
         )
-        sizes = cycle_sizes(known(self.steps), _LOOKAHEAD_PLATEAU if self.lookahead else 0.0)
+        plateau = _LOOKAHEAD_PLATEAU if self.lookahead else 0.0
+        sizes = cycle_sizes(known(self.steps), plateau)
         scale = torch.ones_like(point.position)
         state = SGHMCState(point, torch.randn(scale.shape, generator=generator).to(scale))
         prior = least_precision(target.program, point.position)
@@ -107,6 +125,13 @@ class SGHMC(Sampler):
             scale = (squares + prior).rsqrt()
             longest = stride * torch.where(stable, _LARGEST_GROWTH, 0.5)[:, None].to(stride)
             stride = self._stride(target, position, scale, stream, generator).fmin(longest)
+            # In a step, its prior swings the typical coordinate by this many radians.
+            frequency = float((stride * prior.sqrt()).nan_to_num(0.0).median()) + 1e-12
+            if self.adapt_friction:
+                friction = self._frictions(target, frequency)
+                cycle = partial(cycle, damping=damping._replace(friction=friction))
+            steps = min(round(_RADIANS_PER_CYCLE / frequency), known(self.most_steps))
+            sizes = cycle_sizes(max(steps, known(self.steps)), plateau)
 
         def advance(_: int) -> tuple[State, dict[str, Tensor]]:
             nonlocal state, stride
@@ -116,6 +141,19 @@ class SGHMC(Sampler):
             return state.point, {"diverging": ~stable}
 
         return self._collect(advance, progress)
+
+    def _frictions(self, target: Target, frequency: float) -> Tensor:
+        """Return each coordinate's friction.
+
+        Where the noise is small, so are the steps, and a chain that often forgets its momentum
+        never crosses the directions that the rows leave open. What a user reads as a coefficient
+        is well determined instead, and under so little friction lookahead would cool it.
+        """
+        typical = min(known(self.friction), _FRICTION_PER_RADIAN * frequency)
+        found = target.x.new_full((target.dim,), typical)
+        if network := target.program.network:
+            found[network.coefficients] = _COEFFICIENT_FRICTION
+        return found
 
     @property
     def remedies(self) -> Remedies:

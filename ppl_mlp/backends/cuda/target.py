@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.nested import map_tensors, tensors_in
 from ppl_mlp.density import Target
+from ppl_mlp.density.target import Work
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps
 from ppl_mlp.inference.mcmc.leapfrog import leapfrog
 from ppl_mlp.rows import Rows
@@ -26,7 +27,7 @@ class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     result: object
-    evaluations: int
+    work: Work
 
 
 class DeviceTarget(Target):
@@ -71,7 +72,8 @@ class DeviceTarget(Target):
         for held, given in zip(graph.inputs, tensors_in(arguments), strict=True):
             held.copy_(given)
         graph.graph.replay()
-        self.gradient_evaluations += graph.evaluations
+        self.work.gradients += graph.work.gradients
+        self.work.rows += graph.work.rows
         return map_tensors(Tensor.clone, graph.result)
 
     def _capture(self, function: Callable[..., object], arguments: object) -> _Graph | None:
@@ -81,19 +83,19 @@ class DeviceTarget(Target):
         the stream and the random generator unusable, so a plain run looks for such waits first.
         """
         held = map_tensors(Tensor.clone, arguments)
-        before, self._within = self.gradient_evaluations, True
+        before, self.work, self._within = self.work, Work(), True
         try:
             if waits_for_host(lambda: function(self, *held)):
                 return None
-            self.gradient_evaluations, graph = before, torch.cuda.CUDAGraph()
+            self.work, graph = Work(), torch.cuda.CUDAGraph()
             stream = torch.cuda.Stream(self.x.device)
             # The outer context restores the caller's stream even if the capture fails.
             capture = torch.cuda.graph(graph, stream=stream)
             with _no_collection(), torch.cuda.stream(stream), capture:
                 result = function(self, *held)
-            return _Graph(graph, tensors_in(held), result, self.gradient_evaluations - before)
+            return _Graph(graph, tensors_in(held), result, self.work)
         finally:
-            self._within, self.gradient_evaluations = False, before
+            self._within, self.work = False, before
 
 
 def waits_for_host(run: Callable[[], object]) -> bool:

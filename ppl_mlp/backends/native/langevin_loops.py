@@ -82,16 +82,17 @@ def _baoab(
     noise: Floats,
     kick: float,
     size: float,
-    kept: float,
+    kept: Floats,
 ) -> float:
     """Take one step, and return the sum of the squared momenta."""
     position, momentum, gradient, squares = packed[0], packed[1], packed[2], packed[3]
-    half, variance, total = np.float32(size / 2), np.float32(1 - kept**2), np.float32(0)
+    half, one, total = np.float32(size / 2), np.float32(1), np.float32(0)
     for i in range(len(position)):
         squares[i] += gradient[i] * gradient[i]
         before = momentum[i] + np.float32(kick) * stride[i] * gradient[i]
+        variance = (one - kept[i]) * (one + kept[i])
         spread = math.sqrt(variance + np.float32(size * size) * extra_variance[i])
-        momentum[i] = np.float32(kept) * before + spread * noise[i]
+        momentum[i] = kept[i] * before + spread * noise[i]
         position[i] += half * stride[i] * (before + momentum[i])
         total += momentum[i] * momentum[i]
     return float(total)
@@ -109,7 +110,7 @@ def langevin_steps(
     temperatures: Doubles,
     seeds: Table,
     sizes: Doubles,
-    kept: float,
+    kept: Floats,
     lookahead: float,
 ) -> None:
     """`work` has room for a position and a tile to spare."""

@@ -30,7 +30,7 @@ def adam_steps(
     own = (state, state.new_empty(len(state), target.dim), values)
     shared = (moving, rates, decays)
     target.each_chain_on(stream, len(rates), optimizer_loops.adam_steps, own, shared)
-    target.gradient_evaluations += values.numel()
+    target.work.add(values.numel(), stream.size or target.rows)
     return state, values
 
 
@@ -49,7 +49,7 @@ def elbo_steps(
     own = (state, state.new_zeros(1, 7, 2 * target.dim + TILE), values)
     shared = (noise.seeds, rates, kl_weights, decays)
     target.each_chain_on(stream, len(rates), optimizer_loops.elbo_steps, own, shared)
-    target.gradient_evaluations += noise.seeds.numel()
+    target.work.add(noise.seeds.numel(), stream.size or target.rows)
     return state, values[0]
 
 
@@ -68,7 +68,8 @@ def dropout_steps(
     own = (state, state.new_zeros(1, 5, max(target.dim, len(masks.rates) + TILE)), values)
     shared = (masks.seeds, masks.sources, masks.rates, masks.gaussian, moving, rates, decays)
     target.each_chain_on(stream, len(rates), optimizer_loops.dropout_steps, own, shared)
-    target.gradient_evaluations += 2 * len(rates)
+    target.work.add(len(rates), stream.size or target.rows)
+    target.work.add(len(rates), 0)
     return state, values[0]
 
 
@@ -87,7 +88,7 @@ def ivon_steps(
     own = (state, state.new_zeros(1, 3, target.dim + TILE), values)
     shared = (noise.seeds, schedule, widest[0], float(weight))
     target.each_chain_on(stream, len(schedule), optimizer_loops.ivon_steps, own, shared)
-    target.gradient_evaluations += len(schedule)
+    target.work.add(len(schedule), stream.size or target.rows)
     return state, values[0]
 
 
@@ -99,7 +100,7 @@ def sgd_steps(
     iterates = position.new_empty(1, count, target.dim)
     own = (position[None].clone(), position.new_empty(1, target.dim), iterates)
     target.each_chain_on(stream, count * gap, optimizer_loops.sgd_steps, own, (rates, gap))
-    target.gradient_evaluations += count * gap
+    target.work.add(count * gap, stream.size or target.rows)
     return iterates[0]
 
 
@@ -111,7 +112,7 @@ def lbfgs_steps(target: NativeTarget, positions: Tensor, moving: Tensor, steps: 
     numbers = positions.new_zeros(chains, 3, MEMORY).double()
     own = (positions, work, pairs, numbers)
     target.each_chain(optimizer_loops.lbfgs_steps, own, (moving, steps), steps)
-    target.gradient_evaluations += int(numbers[:, 2, 0].sum())
+    target.work.add(int(numbers[:, 2, 0].sum()), target.rows)
     return positions
 
 

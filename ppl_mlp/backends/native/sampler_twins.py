@@ -35,7 +35,7 @@ def leapfrog(
 ) -> tuple[State, Tensor]:
     point, value = _point(state, momentum)
     target.each_chain(hamiltonian_loops.leapfrog, (point, value, stride), (steps,), steps)
-    target.gradient_evaluations += len(point) * steps
+    target.work.add(len(point) * steps, target.rows)
     return _state(point, value), point[:, 2]
 
 
@@ -68,7 +68,7 @@ def hmc_transitions(
     own = (visited, records, stride, scale, planned, momenta, uniforms)
     point, shared = visited.new_empty(chains, 3, dim), (gains, goal, steps, divergence)
     target.each_chain(hamiltonian_loops.hmc_transitions, (*own, point), shared, count * steps)
-    target.gradient_evaluations += chains * count * steps
+    target.work.add(chains * count * steps, target.rows)
     acceptance, diverged, energy = records[:, 1:, 1:].unbind(2)
     return _visited(visited, records), HMCInfo(acceptance, diverged > 0, energy)
 
@@ -91,7 +91,7 @@ def nuts_transitions(
     shared, gradients = (gains, goal, divergence), count * target.tree_size
     target.each_chain(hamiltonian_loops.nuts_transitions, own, shared, gradients)
     acceptance, diverged, energy, steps, depth, unfinished = records[:, 1:, 1:].unbind(2)
-    target.gradient_evaluations += (taken := int(steps.sum()))
+    target.work.add(taken := int(steps.sum()), target.rows)
     target.tree_size = taken / steps.numel()
     info = NUTSInfo(acceptance, diverged > 0, energy, steps.long(), depth.long(), unfinished > 0)
     return _visited(visited, records), info
@@ -112,7 +112,7 @@ def isokinetic_steps(
     errors = value.new_empty(len(point), steps)
     own = (point, torch.empty_like(point), value, errors, scale, step_size, kicks)
     target.each_chain(langevin_loops.isokinetic_steps, own, (period, divergence), steps)
-    target.gradient_evaluations += errors.numel()
+    target.work.add(errors.numel(), target.rows)
     return _state(point, value), point[:, 2], errors
 
 
@@ -131,9 +131,9 @@ def langevin_steps(
     packed, (values, temperatures) = packed.clone(), sizes.new_empty(2, len(packed), len(sizes))
     work = packed.new_zeros(len(packed), target.dim + TILE - 1)
     own = (packed, stride, extra_variance, work, values, temperatures, noises.seeds.T[..., None])
-    shared = (sizes, 1.0 - damping.friction, float(damping.lookahead))
+    shared = (sizes, damping.kept(stride), float(damping.lookahead))
     target.each_chain_on(stream, len(sizes), langevin_loops.langevin_steps, own, shared)
-    target.gradient_evaluations += values.numel()
+    target.work.add(values.numel(), stream.size or target.rows)
     return packed, values[:, -1], temperatures.amax(1)
 
 

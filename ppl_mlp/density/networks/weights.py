@@ -13,7 +13,7 @@ from ppl_mlp._internal.requirements import Unmet
 from ppl_mlp.density.execution import Execution, Site
 from ppl_mlp.encoding.outliers import without_wild
 from ppl_mlp.likelihoods import NOISE, NOISE_HEAD, role
-from ppl_mlp.models.layers import Layers, Product, WeightBlock
+from ppl_mlp.models.layers import LINEAR, Layers, Product, WeightBlock
 from ppl_mlp.models.priors import scale_site
 from ppl_mlp.models.resolved import ResolvedMLP, shifted
 from ppl_mlp.rows import Rows
@@ -60,6 +60,13 @@ class Weights:
     def depth(self) -> int:
         """Return the number of hidden layers, taking each matrix of a module for one layer."""
         return max(0, sum(block.source is not None for block in self.blocks) - 1)
+
+    @property
+    def coefficients(self) -> Tensor:
+        """Return the indices of the linear terms and of the likelihood's parameters."""
+        spans = [self.span(block) for block in self.blocks if block.source == LINEAR]
+        terms = [torch.arange(span.start, span.stop) for span in spans]
+        return torch.cat([*terms, self.likelihood_coordinates])
 
     @cached_property
     def unmet(self) -> Unmet:

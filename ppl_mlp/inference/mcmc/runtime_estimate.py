@@ -19,13 +19,12 @@ def warn_if_long(sampler: Sampler, target: Target) -> None:
     steps = (sampler.warmup + sampler.draws) * sampler.full_gradients(Traits.of(target))
     if steps * sampler.chains * target.rows * target.dim < _WORTH_TIMING:
         return
-    positions, counted = target.x.new_zeros(sampler.chains, target.dim), target.gradient_evaluations
-    times = []
-    for _ in range(2):
-        started = time.perf_counter()
-        target.value_and_grad(positions)[0].sum().item()
-        times.append(time.perf_counter() - started)
-    target.gradient_evaluations = counted
+    positions, times = target.x.new_zeros(sampler.chains, target.dim), []
+    with target.work.uncounted():
+        for _ in range(2):
+            started = time.perf_counter()
+            target.value_and_grad(positions)[0].sum().item()
+            times.append(time.perf_counter() - started)
     if (seconds := steps * min(times)) > LONG_SECONDS:
         length = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
         warn(

@@ -21,9 +21,14 @@ class SGHMCState(NamedTuple):
 class Damping(NamedTuple):
     """What removes the heat that minibatch noise adds."""
 
-    friction: float
+    friction: float | Tensor
+    """One number, or one for each coordinate."""
     lookahead: float = 0.0
     """The gradient is taken so many steps ahead, which damps each direction by its curvature."""
+
+    def kept(self, like: Tensor) -> Tensor:
+        """Return the share of each coordinate's momentum that a step keeps, as ``(dim,)``."""
+        return 1 - self.friction * like.new_ones(like.shape[-1])
 
 
 class SGHMCInfo(NamedTuple):
@@ -92,10 +97,10 @@ def langevin_steps(
     the squared gradients. A step of size 1 injects `extra_variance`, beyond the friction's.
     Returns the new `packed`, the last log density and the highest kinetic temperature.
     """
-    packed, kept, speeds = packed.clone(), 1 - damping.friction, []
+    packed, kept, speeds = packed.clone(), damping.kept(stride), []
     position, momentum, last, squares = packed.unbind(1)
     for step, (size, noise) in enumerate(zip(sizes.tolist(), noises, strict=True)):
-        ahead, spread = position, position.new_full((), math.sqrt(1 - kept**2))
+        ahead, spread = position, (1 - kept**2).sqrt()
         if damping.lookahead:
             ahead = position.addcmul(stride, momentum, value=damping.lookahead * size)
             spread = (1 - kept**2 + size**2 * extra_variance).sqrt()

@@ -1,5 +1,6 @@
 """Minibatches of rows, and the options that the gradient methods share."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,17 +9,24 @@ from torch import Tensor
 
 from ppl_mlp._internal.settings import Auto, Count, Positive, known, settings
 from ppl_mlp.inference.method import BuiltIn
+from ppl_mlp.rows import Rows
+
+_HEAVY = 3.0
+"""A row is heavy if it counts for this many average rows, so copies add at most a third."""
 
 
 class Batches(Iterator[Tensor | None]):
     """Yields each step's row indices without end, or None if a step reads all the rows.
 
-    Each epoch is shuffled anew, and its incomplete last batch is dropped.
+    Each epoch is shuffled anew, and its incomplete last batch is dropped. The first `dealt` rows
+    go to its batches in turn, so that neighbours among them never share one.
     """
 
-    def __init__(self, rows: int, size: int | None, generator: torch.Generator | None) -> None:
+    def __init__(
+        self, rows: int, size: int | None, generator: torch.Generator | None, dealt: int = 0
+    ) -> None:
         self.size = size if size is not None and size < rows else None
-        self._rows, self._generator = rows, generator
+        self._rows, self._generator, self._dealt = rows, generator, dealt
         self._left = torch.empty(0, self.size or 0, dtype=torch.long)
 
     def __next__(self) -> Tensor | None:
@@ -29,15 +37,38 @@ class Batches(Iterator[Tensor | None]):
         assert self.size
         if (lacking := steps - len(self._left)) > 0:
             each = self._rows // self.size
-            epochs = [
-                torch.randperm(self._rows, generator=self._generator)[: each * self.size]
-                for _ in range(-(-lacking // each))
-            ]
+            epochs = [self._epoch(each, self.size) for _ in range(-(-lacking // each))]
             self._left = torch.cat([self._left.flatten().to(epochs[0]), *epochs]).view(
                 -1, self.size
             )
         taken, self._left = self._left[:steps], self._left[steps:]
         return taken
+
+    def _epoch(self, batches: int, size: int) -> Tensor:
+        order = self._dealt + torch.randperm(self._rows - self._dealt, generator=self._generator)
+        if not self._dealt:
+            return order[: batches * size]
+        order = torch.cat([torch.arange(self._dealt), order])[: batches * size]
+        return (
+            order.view(size, batches).T[torch.randperm(batches, generator=self._generator)].ravel()
+        )
+
+
+def with_heavy_rows_split(data: Rows, size: int) -> tuple[Rows, int]:
+    """Split each row that would dominate a minibatch into copies that share its weight.
+
+    The likelihood stays the same. The copies come first, and their number is returned too. A row
+    has at most one for each batch of `size` in an epoch.
+    """
+    factors = [each for each in (data.weight, data.trials, data.precision) if each is not None]
+    influence = math.prod(factors, start=torch.ones(data.rows))
+    copies = (influence / (_HEAVY * influence.mean())).ceil().clamp(1, max(1, data.rows // size))
+    if (copies == 1).all():
+        return data, 0
+    order = copies.argsort(descending=True, stable=True)
+    weight = (1.0 if data.weight is None else data.weight) / copies.to(data.x)
+    split = data._replace(weight=weight).take(order.repeat_interleave(copies[order].long()))
+    return split, int(copies[copies > 1].sum())
 
 
 ALL_ROWS = Batches(0, None, None)

@@ -46,7 +46,7 @@ def member_targets(target: Target, mode: Tensor, generator: torch.Generator) -> 
     for rows in tables:
         noise = torch.randn(len(root), generator=generator).to(mode)
         pulled = slope.index_add(0, linear, root * noise if root.dim() == 1 else root @ noise)
-        yield target.with_prior(Quadratic(mode, pulled, pairs, entries.flatten()), rows)
+        yield target.with_rows(rows, Quadratic(mode, pulled, pairs, entries.flatten()))
 
 
 def _root_of_precision(program: Program, mode: Tensor) -> Tensor:
