@@ -16,8 +16,6 @@ _ORDINARY = 3.0
 
 It is a heuristic: a lower value tames outliers more, and distorts more ordinary values.
 """
-_LONG_TAILED = 3.0
-"""A column has long tails if its sd is this many robust sds, as a log-normal of scale 1.2 has."""
 _INDICATOR_SCALE = 0.5
 """Indicators are divided by the sd of a Bernoulli(0.5).
 
@@ -56,12 +54,11 @@ class Scaling:
         standardize: bool,
         whiten: bool,
         squash: bool,
-        may_squash: Mask | None = None,
+        most_reach: Floats | None = None,
     ) -> Self:
         """Fit the scaling to `values`. `indicators` marks one-hot and missingness columns.
 
-        Without `squash`, those of the columns that `may_squash` marks are still squashed whose
-        tails are so long that most of their rows would look alike.
+        Without `squash`, a column is still squashed if its `reach` exceeds its `most_reach`.
         """
         if not standardize and (whiten or squash):
             raise ValueError("whiten and squash rescale the inputs; they need standardize=True.")
@@ -70,15 +67,17 @@ class Scaling:
         fences = _fences(values, wild, weight) if wild.any() else None
         values = values if fences is None else pulled_in(torch.tensor(values), fences).numpy()
         ordinary = None
-        if squash or may_squash is not None:
+        if squash or most_reach is not None:
             counts = as_counts(weight, len(values))
             found = np.transpose([_ordinary(column, counts) for column in values.T])
             ordinary = np.where(indicators, [[0.0], [1.0]], found)
             if not squash:
-                is_long = mean_and_sd(values, weight)[1] > _LONG_TAILED * ordinary[1]
-                ordinary[1, ~(is_long & may_squash & ~indicators)] = 0.0
+                is_long = np.abs(values - ordinary[0]).max(0) / ordinary[1] > most_reach
+                ordinary[1, indicators | ~is_long] = 0.0
             ordinary = ordinary if ordinary[1].any() else None
-        values = values if ordinary is None else _squashed(torch.tensor(values), ordinary).numpy()
+        values = (
+            values if ordinary is None else _squashed(torch.tensor(values.copy()), ordinary).numpy()
+        )
         loc, sd = mean_and_sd(values, weight)
         scale = np.where(np.ptp(values, axis=0) > 0, sd, 1.0)
         scale[indicators] = _INDICATOR_SCALE
@@ -109,9 +108,10 @@ def _fences(values: Floats, wild: Mask, weight: Floats | None) -> Floats:
     return np.where(wild.any(0), found, [[-np.inf], [np.inf], [1.0]])
 
 
-def has_long_tails(column: Floats, weight: Floats | None) -> bool:
-    sd = mean_and_sd(column[:, None], weight)[1][0]
-    return bool(sd > _LONG_TAILED * _ordinary(column, as_counts(weight, len(column)))[1])
+def reach(column: Floats, weight: Floats | None) -> float:
+    """Return the farthest value's distance from the median, in robust sds."""
+    middle, spread = _ordinary(column, as_counts(weight, len(column)))
+    return float(np.abs(column - middle).max() / spread)
 
 
 def _ordinary(column: Floats, counts: Floats) -> tuple[float, float]:

@@ -74,7 +74,7 @@ def fit(
             unless the model is your own function, which gets its inputs as they are.
         whiten: Also remove the correlations between inputs.
         squash: First pull in inputs beyond 3 robust sds from their median, logarithmically. By
-            default, hidden layers get that for the inputs whose sd is over 3 robust sds.
+            default, hidden layers get that for the inputs that have very long tails.
         validation: A fraction of the rows, or ``(X, y)``, for methods that tune or stop on
             held-out rows. Other methods train on every row.
         groups: A label for each row, or the name of a column, which stays an input. Validation

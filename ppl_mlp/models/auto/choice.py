@@ -48,6 +48,9 @@ _MARGIN, _MARGIN_IN_ALL = 0.03, 4.0
 _NEGLIGIBLE_BIAS, _NOTABLE_BIAS, _NOTABLE_NEGATIVES = 0.01, 0.03, 0.01
 _PRESSING = 0.005
 """A target presses against 0 if symmetric noise would put more than this share below it."""
+_GRAVE_LOSS = 0.3
+"""A rival that loses so many nats a row has the wrong link. The pilot's noise exceeds a network's,
+so a target that only just presses is then better off without it."""
 
 
 class Choice(NamedTuple):
@@ -198,7 +201,9 @@ def _best(usual: Likelihood, scores: dict[Likelihood, Score], rows: float) -> Li
     rival = max((each for each in merits if each != usual), key=merits.__getitem__)
     if usual not in merits:
         own = scores[usual]
-        if own.negative > _PRESSING or own.negative_bounds > _NOTABLE_NEGATIVES:
+        presses = own.negative > _PRESSING or own.negative_bounds > _NOTABLE_NEGATIVES
+        is_costly = own.log_density - scores[rival].log_density > _GRAVE_LOSS
+        if presses and not (is_costly and own.negative < _NOTABLE_NEGATIVES):
             return rival
     if rows < _FEWEST_TO_SCREEN:
         return usual
