@@ -27,6 +27,7 @@ from ppl_mlp.inference.results import Approximation, Draws
 from ppl_mlp.inference.traits import Traits
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction.state import FitState
+from ppl_mlp.storage.schema import holds_code
 
 Gradient = Literal["auto", "fused", "pyro"]
 
@@ -99,7 +100,7 @@ def _infer(problem: Problem, method: Method, options: RunOptions, label: str) ->
 def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _Run:
     refuse_unsuited(method, problem.program)
     plain = problem.target()
-    if not plain.resumed:
+    if holds_code(problem.program.model) and not plain.resumed:
         check_gradient(plain.program, plain.data)
     progress, device = Progress(options.progress, label), placement.find_device(options.device)
     if device == placement.CPU:

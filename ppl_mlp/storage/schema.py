@@ -31,6 +31,15 @@ def is_listed(settings: Any) -> bool:
     return type(settings) in _NAMES
 
 
+def holds_code(model: Any) -> bool:
+    """Say whether any part of a model is a user's own."""
+    try:
+        plain(model)
+    except ValueError:
+        return True
+    return False
+
+
 def plain(settings: Any) -> Any:
     """Return `settings` as plain data, which `Registry.parse` turns back into them."""
     if tasks := by_task(settings):
