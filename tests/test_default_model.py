@@ -35,7 +35,7 @@ def mixed_table(rows=300, seed=0):
     [
         MLP(),
         MLP((5, 3), skip="all", frequencies=3, prior="horseshoe", likelihood=Warped("gaussian")),
-        MLP((), frequencies=4, bias=False),
+        MLP((), frequencies=4, channels=3, bias=False),
         MLP(
             (21,), frequencies=2, prior="normal", activation="gelu", likelihood=Warped("student_t")
         ),
@@ -47,9 +47,8 @@ def test_the_fused_gradient_equals_pyros(model):
     plain = target_of(model, X, y, weights=np.resize([1.0, 2.5], len(y)))
     fused = select_backend(plain, required=True, progress=SILENT)
     plan = fused._runner.kernel._plan
-    assert len(plan.embedded) == 2 and len(plan.gathered) == 2 * bool(
-        plain.program.network.layers.categories
-    )
+    assert len(plan.embedded) == 2 * plain.program.model.channels
+    assert len(plan.gathered) == 2 * bool(plain.program.network.layers.categories)
     positions = 0.3 * torch.randn(3, plain.dim, generator=seeded())
     for rows in (None, torch.arange(7, 150, 2)):
         expected, found = (each.value_and_grad(positions, rows=rows) for each in (plain, fused))
@@ -110,7 +109,7 @@ def test_every_method_fits_and_saves_the_default(method, tmp_path):
 def test_explicit_settings_get_no_embedding_and_no_warp():
     X, y = mixed_table()
     assert prepare(MLP((8,)), X, y).model == MLP(
-        (8,), likelihood=Gaussian(), outputs=1, skip=False, frequencies=0
+        (8,), likelihood=Gaussian(), outputs=1, skip=False, frequencies=0, channels=1
     )
     assert prepare(MLP(prior="normal"), X, y).model.frequencies == 0
     assert prepare(MLP(likelihood="gaussian"), X, y).model.likelihood == Gaussian()
@@ -197,3 +196,37 @@ def test_a_run_goes_on_only_while_it_drifts(monkeypatch):
         assert posterior.draws["output_bias"].shape[:2] == (2, 10)
         lengths.append(int(posterior._state.approximation.stats["n_steps"].max()))
     assert lengths == [13, 120]
+
+
+def test_the_noise_varies_only_as_far_as_the_rows_show():
+    rng = np.random.default_rng(0)
+    X, noise = rng.uniform(-1, 1, (600, 3)), rng.normal(size=600)
+    f, spread = np.sin(2 * X[:, 0]), np.exp(2 * X[:, 1] - 1)
+
+    def bound(X, y):
+        return prepare(MLP(), X, y).model.likelihood.bound
+
+    assert bound(X, f + 0.4 * noise) < 0.8 and bound(X, f + spread * noise) == 1.5
+    assert bound(X, f + 0.01 * spread * noise) == 0.5
+    assert bound(X[:, 1:2], spread * noise) == 4
+
+
+def test_only_an_input_with_a_long_tail_is_squashed():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"size": np.exp(3 * rng.normal(size=200)), "age": rng.normal(size=200)})
+    y = X["size"] * np.exp(0.3 * rng.normal(size=200))
+
+    def squashed(model, y, **options):
+        ordinary = prepare(model, X, y, **options).encoding.inputs.scaling.ordinary
+        return [] if ordinary is None else X.columns[ordinary[1] > 0].tolist()
+
+    assert squashed(MLP(), y) == ["size"]
+    assert not squashed(MLP(), y, squash=False) and not squashed(MLP(()), y)
+    assert not squashed(MLP(linear=["size"]), y) and not squashed(MLP(), X["size"] - 5 + X.age)
+
+
+def test_a_target_that_is_linear_down_to_near_zero_keeps_its_link():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 1, (150, 3)) ** [1, 2, 2]
+    y = X @ [40, 10, 5] + 0.5 * rng.normal(size=150)
+    assert prepare(MLP(), X, y - y.min() + 0.5).model.likelihood.is_symmetric

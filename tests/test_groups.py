@@ -87,7 +87,8 @@ def test_shared_scales_and_lookups_are_fused(prior, classes):
     X, y, _ = grouped(300, 3)
     X = X.assign(site=X["site"].where(X.index % 7 > 0), kind=list("abc") * 300, z=y**2)
     target = target_of(MLP(prior=prior), X, np.arange(900) % 3 if classes else y)
-    assert target.program.sites["input_scale"].shape == (5,), "x, site, its flag, kind and z"
+    further = target.program.network.layers.embedding.further
+    assert target.program.sites["input_scale"].shape == (5 + further,), "x, site, its flag, kind, z"
     assert_same_density(fast(target, "fused"), target)
 
 

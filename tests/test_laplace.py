@@ -22,13 +22,13 @@ from cases import (
 )
 from sklearn.datasets import load_iris
 
-from ppl_mlp import MLP, Laplace, priors
-from ppl_mlp.density import FunctionProgram
+from ppl_mlp import MLP, Laplace, load, priors
+from ppl_mlp.density import FunctionProgram, Target
 from ppl_mlp.density.program import dense
 from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature import fisher, gauss_newton
 from ppl_mlp.inference.curvature.determinant import Determinant, determinant
-from ppl_mlp.inference.curvature.gauss_newton import Curvature
+from ppl_mlp.inference.curvature.gauss_newton import Curvature, negative_hessian
 from ppl_mlp.inference.optim.scales import ScaleUpdate
 from ppl_mlp.rows import Rows
 
@@ -259,3 +259,18 @@ def test_the_curvature_is_chosen_by_size_and_refused_if_it_cannot_fit(monkeypatc
         quiet_fit(regression_function, *linear(), Laplace(curvature="kronecker"))
     monkeypatch.setattr(defaults, "LARGEST_FULL", 10)
     assert "Kronecker" in str(quiet_fit(MLP((8,)), *sine(30), ROUGH["laplace"]).diagnose())
+
+
+@pytest.mark.parametrize("curvature", ["full", "last_layer"])
+def test_under_censoring_the_covariance_is_that_of_the_weights_and_the_noise(curvature, tmp_path):
+    X, y = linear(200, inputs=1)
+    limit, model = np.quantile(y, 0.2), MLP((), prior="normal")
+    method = Laplace(curvature=curvature, starts=1)
+    posterior = quiet_fit(model, X, np.minimum(y, limit), method, censored=1 * (y > limit))
+    state = posterior._state
+    hessian = negative_hessian(Target(state.program, state.data), state.approximation.mean)
+    np.testing.assert_allclose(state.positions.std(0), hessian.inverse().diag().sqrt(), rtol=0.05)
+    posterior.save(tmp_path / "fit")
+    found = load(tmp_path / "fit").predict(X)
+    np.testing.assert_array_equal(found.std, posterior.predict(X).std)
+    assert found._whole.scale[:, 0].log().std() > 0.05

@@ -31,9 +31,10 @@ from ppl_mlp.inference.defaults import prefers_minibatches, warm_start
 from ppl_mlp.inference.mcmc.sghmc_cycle import Damping, cycle_sizes, langevin_steps
 from ppl_mlp.inference.names import default_sampler
 from ppl_mlp.inference.noise import normals
-from ppl_mlp.inference.optim.batches import Batches
+from ppl_mlp.inference.optim.batches import Batches, with_heavy_rows_split
 from ppl_mlp.inference.traits import Traits
 from ppl_mlp.likelihoods import Gaussian
+from ppl_mlp.rows import Rows
 
 __all__ = ["fused", "momentum", "state", "target"]
 
@@ -170,3 +171,34 @@ def test_a_comparison_of_a_large_table_leaves_out_the_full_batch_samplers():
 def test_auto_among_other_methods_is_labelled_as_what_it_is():
     study = compare(MLP(()), *linear(), methods=["laplace", "auto"], progress=False)
     assert list(study.posteriors) == ["laplace", "mclmc"]
+
+
+def test_heavy_rows_are_shared_among_an_epochs_batches():
+    weight = torch.ones(640).index_fill(0, torch.tensor([5, 300]), 5000.0)
+    rows = Rows(torch.arange(640.0)[:, None], torch.zeros(640), weight=weight)
+    split, copies = with_heavy_rows_split(rows, 64)
+    torch.testing.assert_close(split.x[:, 0].long().bincount(split.weight), weight)
+    for batch in Batches(split.rows, 64, seeded(), dealt=copies).take(20):
+        assert split.x[batch][split.weight[batch] > 1, 0].tolist() == [5, 300]
+
+
+def test_a_coefficient_of_few_rows_has_its_exact_posterior():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=4000), np.arange(4000) < 4])
+    y = X @ [1, 2] + rng.normal(size=4000)
+    model = MLP((4,), likelihood=Gaussian(1.0), linear=[1])
+    method = SGHMC(chains=8, warmup=30, draws=128)
+    found, design = quiet_fit(model, X, y, method).coefficients().iloc[0], with_ones(X)
+    sd = np.linalg.inv(design.T @ design)[1, 1] ** 0.5
+    assert found["mean"] == pytest.approx(np.linalg.lstsq(design, y)[0][1], abs=0.3 * sd)
+    assert found["sd"] == pytest.approx(sd, rel=0.15)
+
+
+def test_little_noise_is_found_on_many_rows():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (4300, 2))
+    truth = np.sin(2 * X[:, 0]) * X[:, 1]
+    y = truth[:4000] + 0.003 * rng.normal(size=4000)
+    found = quiet_fit(MLP((12, 12)), X[:4000], y, "auto").predict(X[4000:])
+    assert np.sqrt(np.mean((found.mean - truth[4000:]) ** 2)) < 0.0015
+    assert found.aleatoric_std.mean() == pytest.approx(0.003, rel=0.3)

@@ -45,7 +45,7 @@ def test_resolve_keeps_what_the_user_set():
         (7, 3), activation="relu", prior="normal", likelihood=likelihoods.Gaussian(0.3), skip=True
     )
     resolved = model.resolve(X, COUNT % 2)
-    assert resolved == dataclasses.replace(model, outputs=1, frequencies=0)
+    assert resolved == dataclasses.replace(model, outputs=1, frequencies=0, channels=1)
     assert resolved.resolve(X, COUNT % 2) == resolved
     assert "auto" not in repr(MLP().resolve(X, COUNT % 3))
 
