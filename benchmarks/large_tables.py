@@ -1,6 +1,6 @@
 """The default on large tables, beside CatBoost with its defaults, on one thread. Resumable.
 
-Usage: large_tables.py [tables] [truths]
+Usage: large_tables.py [tables] [truths] [doubling]
 """
 
 import math
@@ -135,5 +135,26 @@ def truths() -> None:
     publish("large-truths", pd.DataFrame(cells).T.rename_axis("Rows"))
 
 
+def _error(rows: int, noise: float) -> float:
+    torch.set_num_threads(1)
+    rng = np.random.default_rng(7)
+    X = rng.uniform(-1, 1, (2000 + rows, 4))
+    truth = np.exp(X[:, 0] * X[:, 1]) + np.cos(2 * X[:, 2] + X[:, 3])
+    y = truth[2000:] + noise * rng.normal(size=rows)
+    mean = fit(MLP(), X[2000:], y, progress=False).predict(X[:2000]).mean
+    return float(np.sqrt(np.mean((mean - truth[:2000]) ** 2)))
+
+
+def doubling() -> None:
+    cells = {
+        f"Noise {noise}": {
+            f"{rows:,}": f"{stored(f'large/doubling-{rows}-{noise}', _error, rows, noise):.2g}"
+            for rows in (1000, 2000, 4000, 8000, 16_000)
+        }
+        for noise in (0.003, 0.03, 0.3)
+    }
+    publish("large-doubling", pd.DataFrame(cells).rename_axis("Rows"))
+
+
 if __name__ == "__main__":
-    main(tables, truths)
+    main(tables, truths, doubling)
