@@ -213,7 +213,7 @@ def test_the_noise_varies_only_as_far_as_the_rows_show():
 
 def test_only_an_input_with_a_long_tail_is_squashed():
     rng = np.random.default_rng(0)
-    X = pd.DataFrame({"size": np.exp(3 * rng.normal(size=200)), "age": rng.normal(size=200)})
+    X = pd.DataFrame({"size": np.exp(4 * rng.normal(size=200)), "age": rng.normal(size=200)})
     y = X["size"] * np.exp(0.3 * rng.normal(size=200))
 
     def squashed(model, y, **options):
