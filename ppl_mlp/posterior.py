@@ -1,10 +1,9 @@
 """The result of a fit."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -29,6 +28,28 @@ from ppl_mlp.prediction.joint import predictive
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, with_row_options
 from ppl_mlp.rows.alignment import refuse_reordered
+
+
+class _Draws(Mapping[str, NDArray[Any]]):
+    """A read-only mapping that shows its sites and their shapes."""
+
+    def __init__(self, sites: Mapping[str, NDArray[Any]]) -> None:
+        self._sites = sites
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._sites[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sites)
+
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    def __repr__(self) -> str:
+        shapes = pd.Series({name: str(values.shape) for name, values in self.items()})
+        return (
+            f"Draws of {len(self)} sites, as (chain, draw, ...):\n{shapes.to_string(max_rows=60)}"
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,6 +82,8 @@ class Posterior:
     _state: FitState = field(repr=False)
     _diagnosis: Diagnosis = field(repr=False)
     _checker: Callable[..., Check] | None = field(default=None, repr=False)
+    _passes: float | None = field(default=None, repr=False)
+    """The gradients, in passes over all the rows. A saved fit does not keep this."""
 
     @property
     def _of_table(self) -> FitState:
@@ -267,7 +290,7 @@ class Posterior:
     @property
     def draws(self) -> Mapping[str, NDArray[Any]]:
         """Map each site to its ``(chain, draw, ...)`` values, on any standardised data's scale."""
-        return MappingProxyType(self._draws)
+        return _Draws(self._draws)
 
     @cached_property
     def _draws(self) -> dict[str, NDArray[Any]]:

@@ -1,4 +1,4 @@
-"""A linear model and boosted trees, scored as the fits are: is a network worth using at all?
+"""A constant, a linear model and boosted trees, scored as the fits are: is a network worth having?
 
 Each is the mean of five models, one for each fold of the training rows. Its noise is fitted to
 their out-of-fold errors, and it has no epistemic uncertainty.
@@ -39,6 +39,12 @@ Kind = Literal["classes", "counts", "numbers"]
 Learn = Callable[[Floats, Floats, Floats, Kind], Predict]
 
 
+def _constant(x: Floats, y: Floats, weight: Floats, kind: Kind) -> Predict:
+    values = y[:, None] == np.unique(y) if kind == "classes" else y
+    mean = np.average(values, axis=0, weights=weight) + 1e-9 * (kind == "counts")
+    return lambda new: np.broadcast_to(mean, (1, len(new), *np.shape(mean)))
+
+
 def _linear(x: Floats, y: Floats, weight: Floats, kind: Kind) -> Predict:
     from sklearn import linear_model as models
 
@@ -72,6 +78,10 @@ def _boosted_trees(x: Floats, y: Floats, weight: Floats, kind: Kind) -> Predict:
     )
 
 
+_LEARNERS = {"constant": _constant, "linear": _linear, "boosted_trees": _boosted_trees}
+_SETTINGS: dict[Learn, int] = {_constant: 1, _linear: len(_PENALTIES), _boosted_trees: len(_TREES)}
+
+
 @dataclass(frozen=True)
 class Baseline:
     """Takes the place of a method in a comparison."""
@@ -79,7 +89,7 @@ class Baseline:
     name: str
 
     def fit(self, problem: Problem, seed: int) -> "Fitted":
-        learn = {"linear": _linear, "boosted_trees": _boosted_trees}[self.name]
+        learn = _LEARNERS[self.name]
         data, encoding, program = problem.data, problem.encoding.targets, problem.program
         if data.censored is not None and data.censored.any():
             raise ValueError("The baselines cannot learn from censored rows.")
@@ -111,7 +121,7 @@ class Baseline:
         return Fitted(columns, encoding)
 
 
-BASELINES = {name: Baseline(name) for name in ("linear", "boosted_trees")}
+BASELINES = {name: Baseline(name) for name in _LEARNERS}
 
 
 class _Column(NamedTuple):
@@ -175,7 +185,7 @@ def _learned(
     """Fit one fold. It may lack a class, so probabilities are smoothed by one uniform row."""
     if not classes:
         return learn(x, y, weight, kind)
-    seen, settings = np.unique(y), len(_PENALTIES if learn is _linear else _TREES)
+    seen, settings = np.unique(y), _SETTINGS[learn]
     model = (
         learn(x, y, weight, kind) if len(seen) > 1 else lambda new: np.ones((settings, len(new), 1))
     )

@@ -100,7 +100,7 @@ def compare(
         check: Run the known-truth check on every fit, all with the same true functions, and add
             ``truth_coverage``. It decides the verdicts if no reference is sound, and takes about
             four times as long.
-        baselines: Add a linear model and boosted trees as rows.
+        baselines: Add a constant, a linear model and boosted trees as rows.
         seed: Seeds the split and every fit.
         folder: Keeps each finished fit, so that a rerun does only what is missing.
         version: Vouches for your own function or method, whose fits are otherwise not kept.

@@ -90,6 +90,7 @@ def _add_own_figures(figures: Figures, posterior: Posterior) -> None:
     figures.ess, figures.ess_worst = _or_nan(diagnosis.ess), _or_nan(diagnosis.ess_worst)
     figures.seconds, figures.gradient = posterior.seconds, posterior.gradient_path
     figures.scales, figures.draws = state.approximation.scales, state.draws
+    figures.gradients = posterior._passes
     figures.kl_weight = state.approximation.kl_weight
     figures.temperature = state.approximation.temperature
     if posterior.log_evidence is not None:

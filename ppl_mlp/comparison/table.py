@@ -22,6 +22,7 @@ _BRIEF = {
     "truth_(coverage|far)": ("truth covered", ".0%"),
     "{}": ("{}", ".3f"),
     "{}_diff": (_DIFFERENCE, ".3f"),
+    "auc": ("auc", ".3f"),
     "seconds": ("seconds", ".1f"),
 }
 """The printed columns' titles and formats, by a pattern of names. Braces are the ranking score."""
@@ -49,7 +50,7 @@ def brief(entries: Sequence[Entry], score: str) -> pd.DataFrame:
         name = name.format(score)
         found = table.filter(regex=rf"^{name}(\[|$)").dropna(axis=1, how="all")
         if not found.empty:
-            aim = float(name.startswith(("spread", "truth")))
+            aim = float(name.startswith(("spread", "truth", "auc")))
             worst = [max(row, key=lambda v: abs(v - aim)) for row in found.to_numpy()]
             cells[title.format(score)] = ["-" if pd.isna(v) else format(v, spec) for v in worst]
     shown = pd.DataFrame({"verdict": table["verdict"].tolist(), **cells}, table.index.tolist())

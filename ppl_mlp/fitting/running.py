@@ -85,6 +85,7 @@ def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Po
         _state=state,
         _diagnosis=diagnosis or problem.adapter.diagnose(state, resolved),
         _checker=checker(problem, options),
+        _passes=target.work.rows / target.rows,
     )
 
 

@@ -67,7 +67,8 @@ def held_out_scores(prediction: Prediction, y: pd.DataFrame) -> dict[str, float]
         case MarginPrediction():
             return {"accuracy": _mean(prediction.labels == y.iloc[:, 0].to_numpy(), weight)}
         case ClassPrediction():
-            return class_scores(*choices(prediction, y), weight)
+            probs, truth = choices(prediction, y)
+            return class_scores(probs, truth, weight) | ranking_scores(probs, truth, weight)
         case MultiLabelPrediction():
             each = None if weight is None else weight.repeat(len(prediction.classes))
             return class_scores(*choices(prediction, y), each)
@@ -163,6 +164,22 @@ def class_scores(probs: Floats, truth: Floats, weight: Floats | None = None) -> 
         "ece": float(np.abs(np.bincount(bins, shares * (confidence - right))).sum()),
         "overconfidence_p": float(scipy.stats.poisson.sf(round(mistakes, 6) - 1, allowed + 1e-12)),
     }
+
+
+def ranking_scores(probs: Floats, truth: Floats, weight: Floats | None = None) -> dict[str, float]:
+    """Score how well the second of two classes is ranked first. Rows of one class give NaN."""
+    from sklearn import metrics  # It takes most of a second to import.
+
+    if probs.shape[1] != 2:
+        return {}
+    scores = {"auc": metrics.roc_auc_score, "average_precision": metrics.average_precision_score}
+    # A row counts for each class by its share, which serves soft labels too.
+    shares = truth if weight is None else truth * weight[:, None]
+    rows, classes = shares.nonzero()
+    if not shares.any(0).all():
+        return dict.fromkeys(scores, np.nan)
+    given, weights = (classes, probs[rows, 1]), shares[rows, classes]
+    return {name: float(score(*given, sample_weight=weights)) for name, score in scores.items()}
 
 
 def distances(prediction: Any, reference: Any) -> dict[str, float]:
