@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -9,11 +10,22 @@ import pandas as pd
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import DataWarning, public, warn
 from ppl_mlp.encoding.columns import Categories, Number
 from ppl_mlp.encoding.inputs import Encoding, Inputs
-from ppl_mlp.plots.style import MARKERS, axes, colour_of, colours, legend, literal, name_of
+from ppl_mlp.plots.style import (
+    MARKERS,
+    Fits,
+    axes,
+    colours,
+    encoding_of,
+    legend,
+    literal,
+    name_of,
+    styled,
+)
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.prediction.base import tails
@@ -29,13 +41,14 @@ _MARGIN, _MOST_GRADES = 0.1, 12
 
 @public
 def bands(
-    posterior: Posterior,
+    fits: Fits,
     X: Any,
     y: Any = None,
     *,
     along: Hashable | None = None,
     output: Hashable | None = None,
     level: float = 0.9,
+    draws: int = 0,
     margin: float | None = None,
     censored: Any = None,
     offset: Any = None,
@@ -46,19 +59,23 @@ def bands(
     """Plot the mean, the function's credible band, and the wider predictive band.
 
     Args:
+        fits: A posterior, or ``{label: posterior}``. Of several, the predictive bands are left out.
         X, y: Rows to show. Categories and two-valued inputs are held at their commonest
             combination, and only its rows are drawn. Other numbers are held at their median there,
             so the rows may still scatter beyond the band.
         along: The input to vary. It may be left out if there is only one. A category, or a number
             with two values, gets points and intervals.
         output: The target to show, if there are several.
+        draws: The number of draws of the function to plot, for each fit.
         margin: How far to go beyond the rows, as a share of their range. By default it is 0.1, as
             far as such values seem possible: counts stay whole, and amounts do not pass 0.
         censored, offset, exposure, trials: As in `fit`; a column that it named is read again.
             Censored rows are marked, and rows are adjusted to an offset of 0, one unit of exposure
             or one trial.
     """
-    encoding = posterior._of_table.encoding
+    if not (each := list(styled(fits))) or not isinstance(draws, int | np.integer) or draws < 0:
+        raise ValueError(f"Got {len(each)} fits and draws={draws!r}; expected a fit, and a count.")
+    encoding = encoding_of(each[0].posterior)
     table, inputs = _table(encoding.inputs, X, y), encoding.inputs
     is_category = isinstance(inputs.used.get(along), Categories)
     (name,) = [along] if is_category else _along(inputs, None if along is None else [along], 1)
@@ -68,25 +85,29 @@ def bands(
     if (output := columns[0] if output is None else output) not in columns:
         raise ValueError(unknown("output", output, columns))
     group, which = _commonest_group(inputs, table, name)
-    prediction, index = _predict_grid(posterior, table[group], {name: grid}), columns.index(output)
-    if isinstance(prediction, TaskPrediction):
-        prediction, index = prediction[output], 0
-    if not isinstance(prediction, RegressionPrediction):
-        raise ValueError("Bands are for regression. For classes, use surface or calibration.")
-    function = np.atleast_3d(prediction.function_draws)[..., index]
-    noisy = [bound.reshape(len(grid), -1)[:, index] for bound in prediction.interval(level)]
-    inner = np.quantile(function, tails(level), axis=0)
-    ax, colour, places = axes(ax), colour_of(posterior), np.arange(len(grid)) if as_points else grid
-    shown: Any = [(noisy, 0.18, "with noise"), (inner, 0.42, "function")]
-    if "trials" in encoding.rows.columns:  # One trial gives 0 or 1, which is no band.
-        del shown[0]
-    for (low, high), alpha, what in shown:
-        style: Any = {"color": colour, "alpha": alpha, "label": f"{what}, {level:.0%}"}
-        if as_points:
-            ax.bar(places, high - low, 0.4, low, **style)
-        else:
-            ax.fill_between(grid, low, high, lw=0, **style)
-    ax.plot(places, function.mean(0), "o" if as_points else "-", color=colour, zorder=3)
+    predictions = [_of_output(own.posterior, table[group], {name: grid}, output) for own in each]
+    ax, places = axes(ax), np.arange(len(grid)) if as_points else grid
+    palette = [own.color for own in each]
+    palette = palette if len(set(palette)) == len(each) else [*islice(colours(), len(each))]
+    for i, (own, colour, (prediction, index)) in enumerate(
+        zip(each, palette, predictions, strict=True)
+    ):
+        function = np.atleast_3d(prediction.function_draws)[..., index]
+        inner = np.quantile(function, tails(level), axis=0)
+        shown: Any = [(inner, 0.42, "function") if len(each) == 1 else (inner, 0.25, own.label)]
+        if len(each) == 1 and "trials" not in encoding.rows.columns:  # One trial gives no band.
+            noisy = [bound.reshape(len(grid), -1)[:, index] for bound in prediction.interval(level)]
+            shown.insert(0, (noisy, 0.18, "with noise"))
+        beside = places + 0.4 * ((i + 0.5) / len(each) - 0.5) if as_points else places
+        for (low, high), alpha, what in shown:
+            style: Any = {"color": colour, "alpha": alpha, "label": f"{what}, {level:.0%}"}
+            if as_points:
+                ax.bar(beside, high - low, 0.4 / len(each), low, **style)
+            else:
+                ax.fill_between(grid, low, high, lw=0, **style)
+        ax.plot(beside, function.mean(0), "o" if as_points else "-", color=colour, zorder=3)
+        for values in function[spaced(len(function), draws).numpy()] if draws else ():
+            ax.plot(beside, values, "_" if as_points else "-", color=colour, lw=0.6, alpha=0.8)
     at = table[name].to_numpy()
     if as_points:
         codes = pd.Index(grid).get_indexer(pd.Index(at))
@@ -112,8 +133,24 @@ def bands(
     if encoding.rows.weight_type == "precision":
         held += f", weight {encoding.rows.weight_unit:.3g}"
     ax.set(xlabel=_title(name, "input") + held, ylabel=_title(output, "target"))
-    ax.set(title=name_of(posterior), xlim=(-0.5, len(grid) - 0.5) if as_points else grid[[0, -1]])
+    ax.set(
+        title=each[0].label if len(each) == 1 else "",
+        xlim=(-0.5, len(grid) - 0.5) if as_points else grid[[0, -1]],
+    )
     return legend(ax)
+
+
+def _of_output(
+    posterior: Posterior, table: pd.DataFrame, varied: dict[Hashable, NDArray], output: Hashable
+) -> tuple[RegressionPrediction, int]:
+    """Predict on a grid, and say which of the prediction's columns is that of `output`."""
+    prediction = _predict_grid(posterior, table, varied)
+    index = encoding_of(posterior).targets.columns.index(output)
+    if isinstance(prediction, TaskPrediction):
+        prediction, index = prediction[output], 0
+    if not isinstance(prediction, RegressionPrediction):
+        raise ValueError("Bands are for regression. For classes, use surface or calibration.")
+    return prediction, index
 
 
 def _commonest_group(inputs: Inputs, table: pd.DataFrame, along: Hashable) -> tuple[Mask, str]:

@@ -1,23 +1,45 @@
 """How good fits are on held-out rows."""
 
+import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import public
 from ppl_mlp.diagnostics.equivalence import SHIFT, SPREAD, Discrepancy
-from ppl_mlp.plots.style import MARKERS, Fits, axes, encoding_of, legend, literal, styled
+from ppl_mlp.plots.style import (
+    MARKERS,
+    Fits,
+    axes,
+    colour_of,
+    encoding_of,
+    legend,
+    literal,
+    name_of,
+    styled,
+)
 from ppl_mlp.posterior import Posterior
-from ppl_mlp.prediction import MarginPrediction, RegressionPrediction, TaskPrediction
+from ppl_mlp.prediction import (
+    ClassPrediction,
+    MarginPrediction,
+    RegressionPrediction,
+    TaskPrediction,
+)
 from ppl_mlp.prediction.scores import choices
 from ppl_mlp.rows.alignment import refuse_reordered
 from ppl_mlp.rows.frames import Floats, select
 
 _SAMPLES, _MOST_ROWS = 400, 5000
 """These heuristic counts, of samples a row and of rows, trade a curve's noise for time."""
+_COSTS = ("seconds", "gradients", "draws")
+_TITLES = {"lpd": "held-out log density", "gradients": "gradients, in passes over the rows"}
+_VARIANCE_OF_A_BIN = 5
+"""A bin of a rare class expects about so many of its rows."""
 _SHIFTS, _RATIOS = (0.0, 1.2), (0.2, 5.0)
 """The axes of `fidelity`. A figure beyond them is an arrowhead at their edge."""
 
@@ -28,11 +50,11 @@ def calibration(
 ) -> Axes:
     """Plot nominal against observed frequencies on held-out rows.
 
-    A curve below the diagonal is overconfident.
-
-    For regression it shows how often central intervals hold the target, and for classes how often
-    the likeliest one is right, in bins of equally many rows. Rows count by the column of weights
-    that the fit named.
+    For regression it shows how often central intervals hold the target, and for three or more
+    classes how often the likeliest is right; a curve below the diagonal is then overconfident. For
+    two classes it shows how often the second occurs, against its probability. Each bin then holds
+    an equal share of the outcomes' variance, which resolves a rare class. Rows count by the column
+    of weights that the fit named.
 
     Args:
         output: The task to show, if there are several.
@@ -43,8 +65,9 @@ def calibration(
     for each, promised, found, (xlabel, ylabel) in curves:
         ax.plot(promised, found, ".", color=each.color, linestyle=each.linestyle, label=each.label)
         ax.set(xlabel=xlabel, ylabel=ylabel)
-    lowest = min(0.5, *(min(promised.min(), found.min()) for _, promised, found, _ in curves))
-    ax.plot([lowest, 1], [lowest, 1], color="k", linewidth=0.7, zorder=0)
+    shown = np.concatenate([np.r_[promised, found] for _, promised, found, _ in curves])
+    ends = [shown.min(), shown.max()]
+    ax.plot(ends, ends, color="k", linewidth=0.7, zorder=0)
     return legend(ax)
 
 
@@ -81,39 +104,84 @@ def _curve(
         return levels, covered, ("level of the interval", "share of targets inside")
     probs, truth = choices(prediction, y)
     confidence, right = probs.max(1), truth[np.arange(len(truth)), probs.argmax(1)]
+    titles = "probability of the likeliest class", "share that is right"
     bins = np.array_split(confidence.argsort(), np.clip(len(right) // 30, 2, 10))
     weight = weight.repeat(len(right) // len(rows))  # Several labels a row are several choices.
+    if isinstance(prediction, ClassPrediction) and probs.shape[1] == 2:
+        confidence, right, name = probs[:, 1], truth[:, 1], literal(prediction.classes[1], 24)
+        titles = f"probability of {name}", f"share that is {name}"
+        variance = probs.prod(1)[order := confidence.argsort()].cumsum()
+        count = int(np.clip(variance[-1] // _VARIANCE_OF_A_BIN, 3, 10))
+        bins = np.split(order, variance.searchsorted(variance[-1] * np.arange(1, count) / count))
     promised, found = (
         np.array([np.average(values[b], weights=weight[b]) for b in bins if len(b)])
         for values in (confidence, right)
     )
-    return promised, found, ("probability of the likeliest class", "share that is right")
+    return promised, found, titles
 
 
-def tradeoff(comparison: Any, *, ax: Axes | None = None) -> Axes:
-    """Plot a `Comparison`'s held-out log density against seconds. Up and left is better.
+def tradeoff(study: Any, *, x: str = "seconds", y: str = "lpd", ax: Axes | None = None) -> Axes:
+    """Plot two columns of a `Comparison`'s table, or a `Benchmark`'s, against each other.
 
-    Bars are two paired standard errors of the difference from the best, which is the line.
-    A hollow marker is a method whose verdict is not good.
+    A line joins the settings of one method. Bars are two standard errors, which for ``lpd`` are of
+    the paired difference from the best. A hollow marker is a method whose verdict is not good.
     """
-    if not hasattr(comparison, "table"):
-        raise ValueError(f"Got a {type(comparison).__name__}; expected what `compare` returns.")
-    table, ax = comparison.table.dropna(subset="lpd"), axes(ax)
-    fits = {label: fit for label, fit in comparison.posteriors.items() if label in table.index}
-    for label in table.index.difference(list(fits)):  # These are the baselines.
-        marker = "x" if label == "linear" else "+"
-        ax.plot(*table.loc[label, ["seconds", "lpd"]], marker, color="k", label=label)
-    for i, (label, each) in enumerate(zip(fits, styled(fits), strict=True)):
-        seconds, lpd, error = table.loc[label, ["seconds", "lpd", "lpd_diff_se"]]
-        face = "w" if table.loc[label, "verdict"] != "good" else each.color
-        ax.errorbar(seconds, lpd, 2 * error, color=each.color, linewidth=1)
-        ax.plot(seconds, lpd, MARKERS[i % 8], color=each.color, mfc=face, label=each.label)
-    ax.axhline(table["lpd"].max(), color="k", linewidth=0.5, linestyle="--", zorder=0)
-    ax.set(xscale="log", xlabel="seconds", ylabel="held-out log density")
-    ax.set_xlim(table["seconds"].min() / 3, table["seconds"].max() * 3)
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.tick_params(axis="x", which="minor", labelbottom=False)
-    return legend(ax)
+    if not hasattr(study, "table"):
+        raise ValueError(f"Got a {type(study).__name__}; expected what `compare` returns.")
+    numbers = study.table.select_dtypes("number")
+    for name in (name for name in (x, y) if name not in numbers):
+        raise ValueError(unknown("numeric column", name, numbers.columns))
+    table = study.table[np.isfinite(numbers[x] + numbers[y])].sort_values(x)
+    if table.empty:
+        raise ValueError(f"No row of the table has both {x!r} and {y!r}.")
+    studies = study.studies.values() if hasattr(study, "studies") else [study]
+    fits = {label: fit for each in studies for label, fit in each.posteriors.items()}
+    models = {e.label: e.model for each in studies for e in each._write_up.ranked}
+    groups: dict[object, list[str]] = {}
+    for label in table.index:
+        groups.setdefault(
+            (models[label], name_of(fits[label])) if label in fits else label, []
+        ).append(label)
+    ax, markers, crosses = axes(ax), itertools.cycle(MARKERS), itertools.cycle("x+1")
+    errors = [table.get(f"{k}_diff_se", table.get(f"{k}_se", 0 * table[k])) for k in (x, y)]
+    for labels in groups.values():
+        colour = colour_of(fits[labels[0]]) if labels[0] in fits else "k"
+        own, (across, up) = table.loc[labels], (2 * each[labels].fillna(0) for each in errors)
+        ax.errorbar(own[x], own[y], up, across, color=colour, linewidth=1, elinewidth=0.6)
+        for label, row in own.iterrows():
+            face = colour if row.get("verdict", "good") == "good" else "w"
+            marker = next(markers if label in fits else crosses)
+            ax.plot(row[x], row[y], marker, color=colour, mfc=face, label=literal(label, 24))
+    for name, axis, side in ((x, ax.xaxis, "x"), (y, ax.yaxis, "y")):
+        ax.set(**{f"{side}label": literal(_TITLES.get(name, name))})
+        if name in _COSTS and table[name].min() > 0:
+            ax.set(
+                **{
+                    f"{side}scale": "log",
+                    f"{side}lim": (table[name].min() / 3, table[name].max() * 3),
+                }
+            )
+            axis.set_major_formatter("{x:,g}")
+            axis.set_minor_formatter("")
+    ax.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(1.0, 1.0))
+    return ax
+
+
+def mean_ranks(ranks: pd.DataFrame, critical_difference: float, *, ax: Axes | None = None) -> Axes:
+    """Plot ``(tables, methods)`` of `ranks`, and their means in bars of the critical difference."""
+    ax, places = axes(ax), np.arange(ranks.shape[1])
+    ax.plot(
+        ranks.to_numpy(), places + np.linspace(-0.3, 0.3, len(ranks))[:, None], ".", color="0.75"
+    )
+    half = critical_difference / 2 if np.isfinite(critical_difference) else None
+    ax.errorbar(ranks.mean(), places, xerr=half, fmt="o", color="#0072B2", zorder=3)
+    ax.set_yticks(places, [literal(label, 24) for label in ranks.columns])
+    ax.set(
+        xlabel="rank by held-out log density; 1 is best",
+        xticks=places + 1,
+        ylim=(len(places) - 0.5, -0.5),
+    )
+    return ax
 
 
 def fidelity(found: Mapping[str, Mapping[str, Discrepancy]], *, ax: Axes | None = None) -> Axes:
