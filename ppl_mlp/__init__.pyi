@@ -7,7 +7,9 @@ from . import priors as priors
 from ._internal.warning import DataWarning as DataWarning
 from ._internal.warning import FitWarning as FitWarning
 from ._internal.warning import UnreliableFitWarning as UnreliableFitWarning
+from .comparison import Benchmark as Benchmark
 from .comparison import Comparison as Comparison
+from .comparison import benchmark as benchmark
 from .comparison import compare as compare
 from .diagnostics.diagnosis import Diagnosis as Diagnosis
 from .diagnostics.known_truth import Check as Check

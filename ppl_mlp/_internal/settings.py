@@ -7,6 +7,7 @@ Models, priors, likelihoods and methods share one schema. As plain data, each is
 import dataclasses
 import difflib
 import functools
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Generic, Literal, TypeVar, cast, dataclass_transform
 
@@ -39,7 +40,11 @@ def settings(cls: type[T]) -> type[T]:
         except pydantic.ValidationError as error:
             raise ValueError(_explain(made, error)) from None
 
-    made.__init__ = init
+    # The validators in the annotations would bury the options in `help`.
+    plain = [p.replace(annotation=p.empty) for p in inspect.signature(made).parameters.values()]
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(init)["__signature__"] = inspect.Signature([own, *plain])
+    made.__init__, made.__signature__ = init, inspect.Signature(plain)
     return made
 
 

@@ -11,12 +11,14 @@ from importlib.metadata import version
 from typing import Any
 
 import matplotlib
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ppl_mlp import plots
 from ppl_mlp._internal.pages import page
 from ppl_mlp._internal.warning import silenced
+from ppl_mlp.comparison.ranks import Ranking
 from ppl_mlp.comparison.reference import AWAY, NEAR
 from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import thinned
@@ -27,7 +29,7 @@ from ppl_mlp.plots.effects import bars
 from ppl_mlp.plots.model_checks import height_for
 from ppl_mlp.plots.parameters import marginals
 from ppl_mlp.plots.predictive import varying
-from ppl_mlp.plots.quality import fidelity
+from ppl_mlp.plots.quality import fidelity, mean_ranks
 from ppl_mlp.plots.style import encoding_of, literal
 from ppl_mlp.rows import FOR_SCORES
 
@@ -72,6 +74,26 @@ def report(study: Comparison, write_up: WriteUp) -> str:
     )
 
 
+def benchmark_report(benchmark: Any, ranking: Ranking, tables: Sequence[pd.DataFrame]) -> str:
+    caption = (
+        "Each method's rank on each table, and its mean. Two methods whose bars do not overlap "
+        "differ by Nemenyi's test, if Friedman's shows any difference."
+    )
+    ranks = partial(mean_ranks, ranking.ranks, ranking.critical_difference)
+    pictures = [
+        (caption, ranks),
+        ("Mean rank against time.", partial(plots.tradeoff, benchmark, y="rank")),
+    ]
+    figures = [(text, _svg(_drawn(draw, None))) for text, draw in pictures if ranking.ranks.size]
+    first, lines = next(iter(benchmark.studies.values())), benchmark.summary.splitlines()
+    settings = _settings(first, first._write_up)
+    shared = {name: settings[name] for name in ("Methods as given", "Options", "Versions")}
+    title = f"Inference methods compared on {len(benchmark.studies)} tables"
+    return page(
+        "benchmark", title=title, lines=lines, figures=figures, tables=tables, settings=shared
+    )
+
+
 def _discrepancies(write_up: WriteUp) -> dict[str, dict[str, Discrepancy]]:
     """Keep each fit's worst discrepancy near the data and away."""
     found: dict[str, dict[str, Discrepancy]] = {}
@@ -111,7 +133,7 @@ def _pictures(
         "marker is a method that is not shown to give the posterior."
     )
     yield caption, partial(plots.tradeoff, study), None
-    caption = f"Calibration on the test {rows}. Below the line, a fit is too sure of itself."
+    caption = f"Calibration on the test {rows}. A well calibrated fit follows the line."
     yield caption, partial(plots.calibration, fits, *split.testing[:2]), None
 
     best = fits[label := chosen if chosen and chosen in fits else next(iter(fits))]

@@ -1,7 +1,7 @@
 """The result of a comparison."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -66,13 +66,7 @@ class Comparison:
         """Write one self-contained HTML page, and `table` as CSV: by default, beside it."""
         from ppl_mlp.comparison.report import report  # Matplotlib takes a second to import.
 
-        path, csv = Path(path), Path(csv or Path(path).with_suffix(".csv"))
-        if path == csv:
-            raise ValueError(f"Got {path} for both the page and its table; end the page in .html.")
-        check_writable(path)
-        write_csv(csv, self.table.reset_index())
-        with replacing(path) as draft:
-            draft.write_text(report(self, self._write_up), "utf-8")
+        write_report(path, csv, self.table, lambda: report(self, self._write_up))
 
     @property
     def summary(self) -> str:
@@ -91,6 +85,18 @@ class Comparison:
             for line in self.summary.splitlines()
         )
         return "\n".join([self._write_up.brief.to_string(), "", *wrapped])
+
+
+def write_report(
+    path: str | Path, csv: str | Path | None, table: pd.DataFrame, page: Callable[[], str]
+) -> None:
+    path, csv = Path(path), Path(csv or Path(path).with_suffix(".csv"))
+    if path == csv:
+        raise ValueError(f"Got {path} for both the page and its table; end the page in .html.")
+    check_writable(path)
+    write_csv(csv, table.reset_index())
+    with replacing(path) as draft:
+        draft.write_text(page(), "utf-8")
 
 
 def comparison_of(

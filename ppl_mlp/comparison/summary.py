@@ -76,10 +76,10 @@ def on_methods(ranked: Sequence[Entry], chosen: Entry | None, pool: Pool) -> Ite
         groups.setdefault(reason, []).append(entry.label)
     for reason, labels in groups.items():
         yield (
-            f"{labels[0]} {reason}." if len(labels) == 1 else f"Each of {_joined(labels)} {reason}."
+            f"{labels[0]} {reason}." if len(labels) == 1 else f"Each of {joined(labels)} {reason}."
         )
     if unadjusted := [e.label for e in fits if isinstance(e.method, MCLMC | SGHMC)]:
-        yield f"There is no Metropolis correction in {_joined(unadjusted)}."
+        yield f"There is no Metropolis correction in {joined(unadjusted)}."
 
 
 def on_models(models: Mapping[str, tuple[Entry | None, Standing]]) -> Iterator[str]:
@@ -98,11 +98,11 @@ def on_scores(ranked: Sequence[Entry], pool: Pool) -> Iterator[str]:
         score = "PSIS-LOO" if pool.score == "loo" else "held-out"
         score += " log pseudo-likelihood" if "hinge" in best.figures.measure else " log density"
         tied = [best.label, *(entry.label for entry in rest if entry.figures.within_noise)]
-        told = f"{_joined(tied)} tie for the best {score}, within noise."
+        told = f"{joined(tied)} tie for the best {score}, within noise."
         if len(tied) == 1:
             told = f"{best.label} has {'the best' if rest else 'the only'} {score}."
         if behind := [entry.label for entry in rest if entry.label not in tied]:
-            told += f" The lead of {best.label} over {_joined(behind)} is beyond noise."
+            told += f" The lead of {best.label} over {joined(behind)} is beyond noise."
         if pool.score == "loo" and (best.figures.high_k or 0) > MOST_HIGH:
             told += " Too many of its observations have a high Pareto k to rely on that."
         yield told
@@ -126,7 +126,7 @@ def on_baselines(ranked: Sequence[Entry], chosen: Entry | None, pool: Pool) -> I
         told = ["The model is worth having."]
     for label, own in signs.items():
         outcomes = [
-            f"{verb} on {_joined(names)}"
+            f"{verb} on {joined(names)}"
             for sign, verb in ((1, "wins"), (-1, "loses"), (0, "ties"))
             if (names := [name for name in own if own[name] == sign])
         ]
@@ -149,5 +149,5 @@ def remarks(ranked: Iterable[Entry]) -> Iterator[str]:
             yield f"{entry.label}: {' '.join(own)}"
 
 
-def _joined(labels: Sequence[str]) -> str:
+def joined(labels: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))

@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp._internal.pages import fragment
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.encoding.targets import Targets
@@ -23,6 +24,8 @@ from ppl_mlp.rows.alignment import refuse_reordered
 from ppl_mlp.rows.frames import Floats, as_frame, is_named, scalar, select
 
 Columns = dict[str, np.ndarray]
+
+_SHOWN = 10
 
 
 class Mixture(Protocol):
@@ -78,7 +81,24 @@ class Prediction(ABC):
         return self._batch.rows
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self)} rows from {self._mixture.draws} draws>"
+        return f"<{self._heading}>\n{self._first_rows().to_string(max_cols=12)}"
+
+    def _repr_html_(self) -> str:
+        return fragment("summarised", self._first_rows().rename(index=str), [self._heading])
+
+    @property
+    def _heading(self) -> str:
+        return f"{type(self).__name__} of {len(self)} rows from {self._mixture.draws} draws"
+
+    def _first_rows(self) -> pd.DataFrame:
+        """Format the start of `to_frame` as text. All of it could take long to compute."""
+        rows = np.arange(min(len(self), _SHOWN))
+        frame = (
+            self._of_rows(rows)
+            ._indexed(None if self._index is None else self._index[rows])
+            .to_frame()
+        )
+        return frame.map(lambda cell: f"{cell:.4g}" if isinstance(cell, float) else str(cell))
 
     @property
     def outside(self) -> NDArray[np.bool_]:
