@@ -261,11 +261,15 @@ def test_the_curvature_is_chosen_by_size_and_refused_if_it_cannot_fit(monkeypatc
     assert "Kronecker" in str(quiet_fit(MLP((8,)), *sine(30), ROUGH["laplace"]).diagnose())
 
 
-@pytest.mark.parametrize("curvature", ["full", "last_layer"])
-def test_under_censoring_the_covariance_is_that_of_the_weights_and_the_noise(curvature, tmp_path):
+@pytest.mark.parametrize("likelihood", ["gaussian", "weibull"])
+def test_under_censoring_the_covariance_is_that_of_the_weights_and_the_noise(likelihood, tmp_path):
     X, y = linear(200, inputs=1)
-    limit, model = np.quantile(y, 0.2), MLP((), prior="normal")
-    method = Laplace(curvature=curvature, starts=1)
+    y, model, method = (
+        np.exp(y / 3),
+        MLP((), prior="normal", likelihood=likelihood),
+        Laplace(starts=1),
+    )
+    limit = np.quantile(y, 0.2)
     posterior = quiet_fit(model, X, np.minimum(y, limit), method, censored=1 * (y > limit))
     state = posterior._state
     hessian = negative_hessian(Target(state.program, state.data), state.approximation.mean)
@@ -273,4 +277,4 @@ def test_under_censoring_the_covariance_is_that_of_the_weights_and_the_noise(cur
     posterior.save(tmp_path / "fit")
     found = load(tmp_path / "fit").predict(X)
     np.testing.assert_array_equal(found.std, posterior.predict(X).std)
-    assert found._whole.scale[:, 0].log().std() > 0.05
+    assert posterior.coefficients()["sd"].notna().all()

@@ -15,17 +15,15 @@ of a diagonal entry is ``sqrt(2 / 256)``, or 9%.
 
 def row_information(program: Program, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
     """Return the unweighted `information` of each row of `batch`, whether censored or not."""
-    found = information(program, outputs, columns, batch)
-    if batch.censored is None:
-        return found
-    # Censored rows get the observed information. Its matrix need not be definite, so only the
-    # positive part of its diagonal is kept.
+    if batch.censored is None or not batch.censored.any():
+        return information(program, outputs, columns, batch)
+    # Under censoring the other rows are no fair sample either, so all get the observed information.
+    # Its matrix need not be definite, so only the positive part of its diagonal is kept.
     with torch.enable_grad():
         shift, rows = torch.zeros_like(outputs, requires_grad=True), batch.to(outputs)
         fits = program.log_likelihoods((outputs + shift)[None], rows._replace(weight=None))
         observed = -_hessians(fits, shift, columns, outputs.requires_grad).diagonal(dim1=1, dim2=2)
-        observed = observed.clamp(min=0).diag_embed()
-    return torch.where((batch.censored == 0)[:, None, None], found, observed)
+        return observed.clamp(min=0).diag_embed()
 
 
 def row_scores(program: Program, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
