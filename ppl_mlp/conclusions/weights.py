@@ -22,6 +22,10 @@ def relevance(state: FitState) -> pd.Series:
             '"hierarchical" or "horseshoe".'
         )
     logs = torch.cat([some[:, site.span].clone() for some in state.some_positions()])
+    if not logs.any():
+        raise ValueError(
+            "This method left the inputs' scales at 1. Use a sampler, or `importance`."
+        )
     scales = np.exp(np.median(logs.numpy(), axis=0))
     layers = network.layers
     by_source = scales[list(layers.scale_of or range(len(scales)))]
