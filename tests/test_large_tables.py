@@ -202,3 +202,9 @@ def test_little_noise_is_found_on_many_rows():
     found = quiet_fit(MLP((12, 12)), X[:4000], y, "auto").predict(X[4000:])
     assert np.sqrt(np.mean((found.mean - truth[4000:]) ** 2)) < 0.0015
     assert found.aleatoric_std.mean() == pytest.approx(0.003, rel=0.3)
+
+
+def test_every_chain_finds_a_noise_far_above_its_start():
+    x, y = sine(6000, noise=2.0)
+    noise = quiet_fit(MLP((4,)), x, y, SGHMC(chains=4, warmup=40, draws=10)).draws["noise"]
+    np.testing.assert_allclose(noise.mean(1) * y.std(), 2.0, rtol=0.05)

@@ -25,7 +25,9 @@ from ppl_mlp.inference.curvature.gauss_newton import least_precision
 from ppl_mlp.inference.mcmc.sampler import Sampler
 from ppl_mlp.inference.mcmc.sghmc_cycle import Damping, SGHMCState, cycle_sizes, sghmc_cycle
 from ppl_mlp.inference.method import Remedies
+from ppl_mlp.inference.optim.adam import adam
 from ppl_mlp.inference.optim.batches import Batches, with_heavy_rows_split
+from ppl_mlp.inference.optim.config import OptimizerConfig
 from ppl_mlp.inference.results import Draws
 
 _POWER_STEPS = 6
@@ -38,7 +40,7 @@ _LOOKAHEAD_FRICTION, _LOOKAHEAD_PLATEAU = 0.01, 0.8
 """
 _COEFFICIENT_FRICTION = 0.02
 """A coefficient swings by about so many radians in a step, so this damps it just enough."""
-_FRICTION_PER_RADIAN, _RADIANS_PER_CYCLE = 0.25, 0.12
+_FRICTION_PER_RADIAN, _RADIANS_PER_CYCLE = 0.25, 0.08
 """These too were chosen on validation rows."""
 
 
@@ -71,7 +73,8 @@ class SGHMC(Sampler):
             low, and flat directions are explored faster. ``"auto"`` is 2 wherever the friction is
             left to be low, and else 0.
         adapt_friction: Warm-up lowers the friction as the steps shrink, so that a chain still
-            coasts across its prior, and raises that of an `MLP`'s coefficients. ``"auto"`` is True
+            coasts across its prior, and raises that of an `MLP`'s coefficients. It also
+            refits the noise between cycles. ``"auto"`` is True
             for hidden layers on a large table, unless `friction` is given.
         reuse_noise: As in `SVI`.
     """
@@ -117,9 +120,12 @@ class SGHMC(Sampler):
         stride, squares = self._stride(target, point.position, scale, stream, generator), None
         _, at_rest = cycle(state, 0 * stride, prior, sizes[:100])
         stride = stride.fmin(self._longest_steps(at_rest.squared_gradient))
-        for _ in progress(range(self.warmup), "warming up"):
+        for number in progress(range(self.warmup), "warming up"):
             state, (latest, stable) = cycle(state, stride, prior, sizes)
             position = state.point.position
+            if self.adapt_friction and number < 0.75 * self.warmup:  # The rest forget Adam's error.
+                position = _with_noise_refitted(target, position, size, generator)
+                state = state._replace(point=state.point._replace(position=position))
             squares = latest if squares is None else squares.lerp(latest, 0.3)
             prior = least_precision(target.program, position)
             scale = (squares + prior).rsqrt()
@@ -192,3 +198,18 @@ class SGHMC(Sampler):
             reach = largest.rsqrt().clamp(max=1)
         limit = reach / (1 + 2 * known(self.lookahead)) ** 0.5
         return known(self.step_size) * limit.clamp(max=self._noise_budget**0.5) * scale
+
+
+def _with_noise_refitted(
+    target: Target, position: Tensor, size: int | None, generator: torch.Generator
+) -> Tensor:
+    """Take a few steps of Adam in the likelihood's parameters alone.
+
+    A wrong noise has a steep gradient, and so gets steps that are far too short to correct it.
+    """
+    network, quiet = target.program.network, Progress(enabled=False)
+    if not network or not len(moving := network.likelihood_coordinates):
+        return position
+    return adam(
+        OptimizerConfig(target, moving, 16, generator, quiet, 0.05, size), position
+    ).positions
