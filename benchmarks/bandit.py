@@ -1,6 +1,6 @@
 """Thompson sampling against epsilon-greedy, on two contextual bandits. Resumable.
 
-Usage: bandit.py [mushroom_regret] [wheel_regret] [paper_schedule]
+Usage: bandit.py [mushroom_regret] [wheel_regret]
 """
 
 import warnings
@@ -44,7 +44,6 @@ AGENTS = {
     "Laplace": Agent(Laplace(**TRAINING, optimizer="adam", curvature="last_layer", draws=20)),
     "SGHMC": Agent(SGHMC(chains=1, warmup=1, draws=4, steps=16, batch_size=64, warm_start=0)),
     "greedy": Agent(POINT),
-    "1% at random": Agent(POINT, 0.01),
     "5% at random": Agent(POINT, 0.05),
 }
 SETTINGS = {
@@ -53,11 +52,12 @@ SETTINGS = {
 }
 
 
-def play(game: bandits.Game, agent: Agent, setting: Setting, seed: int, every: int) -> np.ndarray:
-    """Return the expected regret so far, after each step."""
+def play(game: bandits.Game, agent: Agent, setting: Setting, seed: int) -> np.ndarray:
+    """Return the expected regret so far after each step: as played, and by the posterior mean."""
     steps, arms = game.expected.shape
     rng = np.random.default_rng([seed, 1])
     actions, chance = rng.integers(arms, size=steps), rng.random(steps)
+    exploited = actions.copy()
     # Every action's inputs at every step: the context, and which action it is.
     inputs = np.dstack(
         [game.contexts[:, None].repeat(arms, 1), np.tile(np.eye(arms), (steps, 1, 1))]
@@ -69,34 +69,36 @@ def play(game: bandits.Game, agent: Agent, setting: Setting, seed: int, every: i
         likelihood=Gaussian(noise=setting.noise / REWARD_UNIT),
     )
     posterior, options = None, {"method": agent.method, "standardize": False, "progress": False}
-    for step in range(FIRST_AT_RANDOM, steps, every):
-        past, ahead = np.arange(step)[-BUFFER:], np.arange(step, min(step + every, steps))
+    for step in range(FIRST_AT_RANDOM, steps, REFIT_EVERY):
+        past, ahead = np.arange(step)[-BUFFER:], np.arange(step, min(step + REFIT_EVERY, steps))
         seen = inputs[past, actions[past]], game.rewards[past, actions[past]] / REWARD_UNIT
         posterior = fit(model, *seen, start=posterior, seed=seed * steps + step, **options)
         draws = posterior.predict(np.vstack(inputs[ahead])).function_draws
         drawn = rng.integers(len(draws), size=(agent.averaged, len(ahead)))
         values = draws.reshape(-1, len(ahead), arms)[drawn, ahead - step].mean(0)
         actions[ahead] = np.where(chance[ahead] < agent.epsilon, actions[ahead], values.argmax(1))
-    return (game.expected.max(1) - game.expected[np.arange(steps), actions]).cumsum()
+        exploited[ahead] = draws.mean(0).reshape(-1, arms).argmax(1)
+    earned = game.expected[np.arange(steps), np.stack([actions, exploited])]
+    return (game.expected.max(1) - earned).cumsum(1)
 
 
-def regrets(
-    deal: Callable, name: str, setting: Setting, seed: int, steps: int, every: int = REFIT_EVERY
-) -> list[float]:
-    key = f"bandit/{deal.__name__}/{name}-{tuple(setting)}-{seed}-{steps}-{every}"
+def regrets(deal: Callable, name: str, setting: Setting, seed: int, steps: int) -> np.ndarray:
+    key = f"bandit/{deal.__name__}/{name}-{tuple(setting)}-{seed}-{steps}"
     game = deal(np.random.default_rng(seed), steps)
-    return stored(key, play, game, AGENTS[name], setting, seed, every)
+    return np.array(stored(key, play, game, AGENTS[name], setting, seed))
 
 
 def tuned(deal: Callable, name: str) -> Setting:
-    return min(SETTINGS[deal], key=lambda s: regrets(deal, name, s, TUNING_SEED, TUNING_STEPS)[-1])
+    return min(
+        SETTINGS[deal], key=lambda s: regrets(deal, name, s, TUNING_SEED, TUNING_STEPS)[0, -1]
+    )
 
 
 def contest(deal: Callable, steps: int) -> None:
     rows, axes = {}, plt.figure(figsize=(6, 3.6), layout="constrained").add_subplot()
     for name in AGENTS:
         setting = tuned(deal, name)
-        curves = np.array([regrets(deal, name, setting, seed, steps) for seed in SEEDS])
+        curves, exploited = np.stack([regrets(deal, name, setting, s, steps) for s in SEEDS], 1)
         (line,) = axes.plot(curves.mean(0), label=name)
         axes.plot(curves.T, color=line.get_color(), alpha=0.25, linewidth=0.6)
         rows[name] = {
@@ -104,6 +106,7 @@ def contest(deal: Callable, steps: int) -> None:
             "Assumed noise": f"{setting.noise:g}",
             "Regret": mean_and_error(curves[:, -1], 0),
             "In the last 1,000 steps": mean_and_error(curves[:, -1] - curves[:, -1001], 0),
+            "The same, by its mean": mean_and_error(exploited[:, -1] - exploited[:, -1001], 0),
         }
     axes.set(xlabel="step", ylabel="cumulative regret")
     axes.legend(frameon=False)
@@ -119,16 +122,5 @@ def wheel_regret() -> None:
     contest(bandits.wheel, 2000)
 
 
-def paper_schedule() -> None:
-    """Train after every mushroom, as Blundell et al. do, on one short game."""
-    deal, table = bandits.mushrooms, {}
-    for name in ("Bayes by backprop", "greedy"):
-        table[name] = {
-            title: f"{regrets(deal, name, tuned(deal, name), SEEDS[0], 1000, every)[-1]:.0f}"
-            for title, every in (("After every mushroom", 1), ("After every 20", REFIT_EVERY))
-        }
-    publish("mushrooms-schedule", pd.DataFrame(table).T)
-
-
 if __name__ == "__main__":
-    main(mushroom_regret, wheel_regret, paper_schedule)
+    main(mushroom_regret, wheel_regret)

@@ -1,6 +1,6 @@
 """The cheap methods on MNIST, scored on all 10,000 test images. Resumable.
 
-Usage: mnist.py [defaults] [paper] [methods] [epoch] [laplace]
+Usage: mnist.py [defaults] [paper] [methods] [laplace]
 """
 
 import math
@@ -12,10 +12,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyro
 import torch
 from harness import main, method_recipe, peer, publish, recipe, stored
-from pyro.infer.autoguide import AutoNormal, init_to_value
 from sklearn.metrics import roc_auc_score
 
 from ppl_mlp import MAP, MLP, SVI, Method, Posterior, fit
@@ -120,44 +118,6 @@ def methods() -> None:
     publish("mnist-methods", pd.DataFrame(rows).T)
 
 
-def pyro_epoch(start: Posterior, compiled: bool) -> float:
-    """After a few steps that set Pyro up."""
-    values = {name: torch.tensor(draws[0, 0]) for name, draws in start.draws.items()}
-    model = start.model
-    guide = AutoNormal(model, init_loc_fn=init_to_value(values=values), init_scale=0.01)
-    elbo = (
-        pyro.infer.JitTrace_ELBO(ignore_jit_warnings=True) if compiled else pyro.infer.Trace_ELBO()
-    )
-    svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 1e-3, "fused": True}), elbo)
-    x, y = torch.from_numpy(X), torch.from_numpy(Y)
-    batches = torch.randperm(len(x))[: len(x) - len(x) % 128].split(128)
-    with pyro.get_param_store().scope(), pyro.validation_enabled(False):
-        for rows in batches[:5]:
-            svi.step(x[rows], y[rows])
-        started = time.perf_counter()
-        for rows in batches:
-            svi.step(x[rows], y[rows])
-    return time.perf_counter() - started
-
-
-def epoch() -> None:
-    rows, ours = {}, SVI(epochs=1, kl_weight=1, warm_start=0, draws=2)
-    for name in ("mnist", "mnist_mixture"):
-        start = train(recipe(name), MAP(steps=1), 1000, progress=False)
-        rounds = [
-            [train(recipe(name), ours, progress=False).seconds]
-            + [pyro_epoch(start, compiled) for compiled in (False, True)]
-            for _ in range(2)
-        ]
-        seconds, *theirs = np.min(rounds, axis=0)
-        rows[f"`{name}.toml`"] = {
-            "Our seconds": f"{seconds:.1f}",
-            "Pyro's seconds": f"{min(theirs):.1f}",
-            "Times faster": f"{min(theirs) / seconds:.1f}",
-        }
-    publish("mnist-epoch", pd.DataFrame(rows).T)
-
-
 def both_laplaces(call: Any, x: np.ndarray, hidden: tuple, curvature: str) -> dict[str, str]:
     model = MLP(hidden, activation="relu", prior=Normal(0.3, fan_in=False))
     y, method = Y[:5000], MAP(epochs=5, batch_size=128, optimizer="adam")
@@ -193,4 +153,4 @@ def laplace() -> None:
 
 
 if __name__ == "__main__":
-    main(defaults, paper, methods, epoch, laplace)
+    main(defaults, paper, methods, laplace)

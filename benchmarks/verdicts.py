@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyro
-import pyro.distributions as dist
 import scipy.stats
-import torch
 from harness import main, publish, stored
 from known_truths import Problem, coverage, gapped_problem, hard_problem, problem
 from sklearn.preprocessing import SplineTransformer
@@ -115,35 +112,6 @@ def _ripple() -> Problem:
     return Problem({}, x[:200], f[:200] + 0.1 * rng.normal(size=200), x[200:], f[200:])
 
 
-def _sine_model(x: torch.Tensor, y: torch.Tensor | None = None) -> None:
-    b, w = pyro.sample("b", dist.Normal(0.0, 10.0)), pyro.sample("w", dist.Normal(0.0, 10.0))
-    noise = pyro.sample("noise", dist.HalfNormal(1.0))
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Normal(b * x[:, 0] + torch.sin(w * x[:, 0]), noise), obs=y)
-
-
-def _missed_mode(name: str, seed: int) -> dict[str, Any]:
-    case = _ripple()
-    if name == "ripple":
-        return _judged(_fit(MLP(), case.X, case.y, seed=seed), case)
-    f, f_test = (x[:, 0] + np.sin(9 * x[:, 0]) for x in (case.X[:100], case.X_test))
-    y = f + 0.1 * np.random.default_rng(seed).normal(size=100)
-    posterior = fit(_sine_model, case.X[:100], y, seed=seed, standardize=False, progress=False)
-    return _judged(posterior, case._replace(truth=f_test)) | {
-        "w": float(posterior.draws["w"].mean())
-    }
-
-
-def missed_modes() -> None:
-    cells = {}
-    for name in ("ripple", "sine"):
-        runs = [
-            stored(f"verdicts/modes/{name}{seed}", _missed_mode, name, seed) for seed in range(3)
-        ]
-        cells[name] = [f"{run['verdict']}, {run['coverage']:.0%}" for run in runs]
-    publish("verdicts-modes", pd.DataFrame(cells, [f"Seed {seed}" for seed in range(3)]).T)
-
-
 def _with_splines(case: Problem) -> Problem:
     splines = SplineTransformer(20).fit(case.X[:, :1])
     X, X_test = (np.hstack([x, splines.transform(x[:, :1])]) for x in (case.X, case.X_test))
@@ -237,4 +205,4 @@ def seed_effect() -> None:
 
 
 if __name__ == "__main__":
-    main(warnings_given, high_r_hat, seed_effect, missed_modes, remedies)
+    main(warnings_given, high_r_hat, seed_effect, remedies)

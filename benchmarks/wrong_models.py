@@ -3,7 +3,7 @@
 Problem `number` is the same in every run. The kinds take turns, so both halves hold all of them.
 The checks' tolerances were set on the first half.
 
-Usage: wrong_models.py [simulated] [ordinary_tables] [cost]
+Usage: wrong_models.py [simulated] [ordinary_tables]
 """
 
 import time
@@ -210,11 +210,5 @@ def ordinary_tables() -> None:
     publish("checks-tables", pd.DataFrame(cells, ["Fits", "Tables"]).T)
 
 
-def cost() -> None:
-    runs = pd.DataFrame(run[twin] for run in _held_out() for twin in ("wrong", "right"))
-    added = runs.groupby("rows")["added"].agg(["median", "max"]).map("{:.0%}".format)
-    publish("checks-cost", added.rename_axis("Rows"))
-
-
 if __name__ == "__main__":
-    main(simulated, ordinary_tables, cost)
+    main(simulated, ordinary_tables)
