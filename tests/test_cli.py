@@ -55,7 +55,7 @@ def test_the_check_the_baselines_and_rows_outside(run, monkeypatch):
     common = "table.csv --target height --model small.toml --method =short.toml --check"
     compared = run(f"compare {common} --baselines --out out")
     table = pd.read_csv("out/comparison.csv", index_col="label")
-    assert set(table.index) == {"_short", "linear", "boosted_trees"}, compared.output
+    assert set(table.index) == {"_short", "constant", "linear", "boosted_trees"}, compared.output
     assert table.loc["_short", ["truth_coverage", "joint_lpd", "spread_far"]].gt(-9).all()
     assert "held the truth at" in " ".join(run(f"fit {common} --out fit").stdout.split())
     pd.DataFrame({"time": [0, 3.5]}).to_csv("new.csv", index=False)

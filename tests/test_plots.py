@@ -86,7 +86,9 @@ def test_a_method_has_one_colour(study, data):
         plots.bands(svi, *data, along=NASTY, ax=blank()).lines[0].get_color(),
         plots.calibration(study.posteriors, *data, ax=blank()).lines[1].get_color(),
         plots.training(svi, ax=blank()).lines[0].get_color(),
-        plots.tradeoff(study, ax=blank()).lines[-2].get_color(),
+        next(
+            e for e in plots.tradeoff(study, ax=blank()).lines if "svi" in e.get_label()
+        ).get_color(),
         plots.weights(svi, ax=blank()).lines[0].get_color(),
         plots.relevance(svi, ax=blank()).patches[0].get_facecolor(),
         plots.signal_to_noise(svi, ax=blank()).patches[0].get_facecolor(),

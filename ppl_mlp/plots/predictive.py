@@ -41,7 +41,7 @@ _MARGIN, _MOST_GRADES = 0.1, 12
 
 @public
 def bands(
-    fits: Fits,
+    posterior: Fits,
     X: Any,
     y: Any = None,
     *,
@@ -59,7 +59,7 @@ def bands(
     """Plot the mean, the function's credible band, and the wider predictive band.
 
     Args:
-        fits: A posterior, or ``{label: posterior}``. Of several, the predictive bands are left out.
+        posterior: One fit, or ``{label: posterior}``. Several get no predictive bands.
         X, y: Rows to show. Categories and two-valued inputs are held at their commonest
             combination, and only its rows are drawn. Other numbers are held at their median there,
             so the rows may still scatter beyond the band.
@@ -73,7 +73,11 @@ def bands(
             Censored rows are marked, and rows are adjusted to an offset of 0, one unit of exposure
             or one trial.
     """
-    if not (each := list(styled(fits))) or not isinstance(draws, int | np.integer) or draws < 0:
+    if (
+        not (each := list(styled(posterior)))
+        or not isinstance(draws, int | np.integer)
+        or draws < 0
+    ):
         raise ValueError(f"Got {len(each)} fits and draws={draws!r}; expected a fit, and a count.")
     encoding = encoding_of(each[0].posterior)
     table, inputs = _table(encoding.inputs, X, y), encoding.inputs

@@ -120,21 +120,23 @@ def _curve(
     return promised, found, titles
 
 
-def tradeoff(study: Any, *, x: str = "seconds", y: str = "lpd", ax: Axes | None = None) -> Axes:
+def tradeoff(
+    comparison: Any, *, x: str = "seconds", y: str = "lpd", ax: Axes | None = None
+) -> Axes:
     """Plot two columns of a `Comparison`'s table, or a `Benchmark`'s, against each other.
 
     A line joins the settings of one method. Bars are two standard errors, which for ``lpd`` are of
     the paired difference from the best. A hollow marker is a method whose verdict is not good.
     """
-    if not hasattr(study, "table"):
-        raise ValueError(f"Got a {type(study).__name__}; expected what `compare` returns.")
-    numbers = study.table.select_dtypes("number")
+    if not hasattr(comparison, "table"):
+        raise ValueError(f"Got a {type(comparison).__name__}; expected what `compare` returns.")
+    numbers = comparison.table.select_dtypes("number")
     for name in (name for name in (x, y) if name not in numbers):
         raise ValueError(unknown("numeric column", name, numbers.columns))
-    table = study.table[np.isfinite(numbers[x] + numbers[y])].sort_values(x)
+    table = comparison.table[np.isfinite(numbers[x] + numbers[y])].sort_values(x)
     if table.empty:
         raise ValueError(f"No row of the table has both {x!r} and {y!r}.")
-    studies = study.studies.values() if hasattr(study, "studies") else [study]
+    studies = comparison.studies.values() if hasattr(comparison, "studies") else [comparison]
     fits = {label: fit for each in studies for label, fit in each.posteriors.items()}
     models = {e.label: e.model for each in studies for e in each._write_up.ranked}
     groups: dict[object, list[str]] = {}
