@@ -142,3 +142,11 @@ def test_a_notebook_shows_bands_predictions_draws_and_signatures():
     )
     assert "(1, 200, 3, 1)" in repr(fits["b"].draws) and len(repr(fits["b"].draws)) < 1000
     assert str(inspect.signature(SVI)).startswith("(*, steps='auto', epochs=None")
+
+
+def test_calibration_does_not_depend_on_the_order_of_tied_rows_or_on_their_form():
+    cells = pd.DataFrame({"x": [0, 0, 1, 1], "n": [80, 20, 50, 50]})
+    posterior = quiet_fit(MODEL, cells, [0, 1, 0, 1], QUICK["laplace"], weights="n")
+    rows = cells.loc[cells.index.repeat(cells.n)].assign(n=1)
+    for X, y in ((cells, [0, 1, 0, 1]), (rows, rows.index.to_numpy() % 2)):
+        assert plots.calibration(posterior, X, y).lines[0].get_ydata() == pytest.approx([0.2, 0.5])

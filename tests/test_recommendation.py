@@ -75,7 +75,7 @@ def test_a_faithful_method_is_recommended_first(study, reported):
 
 def test_a_study_prints_a_row_for_each_method_and_a_few_sentences(study):
     lines = str(study).splitlines()
-    assert [line.split()[0] for line in lines[1:7]] == study.table.index.tolist()
+    assert [line.split()[0] for line in lines[1:8]] == study.table.index.tolist()
     assert len(lines) <= 30 and max(map(len, lines)) <= 100
 
 

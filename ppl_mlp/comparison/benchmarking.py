@@ -53,15 +53,16 @@ class Benchmark:
         if math.isnan(p_value):
             yield "A test of the ranks needs two methods that are ranked on two tables."
             return
+        means = ranks.mean()
         yield (
-            f"{ranks.columns[0]} has the best mean rank by held-out log density, "
-            f"{ranks.mean().min():.2f}, on {len(ranks)} tables."
+            f"The best mean rank by lpd, on {len(ranks)} tables, is {means.min():.2f}: "
+            f"{joined(means.index[means == means.min()].tolist())}."
         )
         if p_value >= LEVEL:
             yield f"Friedman's test shows no difference between the methods (p = {p_value:.2g})."
             return
         yield (
-            f"The methods differ by Friedman's test (p = {p_value:.2g}). By Nemenyi's, two differ "
+            f"The methods differ by Friedman's test (p <= {p_value:.2g}). By Nemenyi's, two differ "
             f"if their mean ranks are over {difference:.2f} apart."
         )
         wins = [f"{k} beats {joined(v)}." for k in ranks if (v := ranking.beaten_by(str(k)))]
@@ -71,11 +72,13 @@ class Benchmark:
         counts = _by_table(self.studies, "verdict").eq("good").sum().sort_values(ascending=False)
         each = [f"{label} on {count}" for label, count in counts.items() if count]
         told = joined(each) if each else "none"
-        yield f"Shown to give the posterior, of {len(self.studies)} tables: {told}."
-        if left_out := [
-            str(name) for name in self.studies if name not in self._ranking.ranks.index
-        ]:
-            yield f"Densities and masses do not compare, so the ranks leave out {joined(left_out)}."
+        yield f"Tables on which a method is shown faithful, of {len(self.studies)}: {told}."
+        if failures := [f"{k} on {v}" for k, v in self.table["failed"].items() if v]:
+            yield f"Tables on which a method failed: {joined(failures)}."
+        if 1 < (splits := max(s.runs["split"].nunique() for s in self.studies.values())) < 4:
+            yield f"With {splits} splits, a table's own test seldom parts methods, so many tie."
+        if mixed := [str(name) for name in self.studies if name not in self._ranking.ranks.index]:
+            yield f"Not ranked, since they mix densities, masses or hinge losses: {joined(mixed)}."
         if unranked := [label for label in self.table.index if label not in self._ranking.ranks]:
             yield f"Not run on every table, and so not ranked: {joined(unranked)}."
         yield from (f"The table {name} failed with {error}" for name, error in self.errors.items())
@@ -84,7 +87,8 @@ class Benchmark:
         """Return a ``tabular`` of tables by methods, which needs no package.
 
         A cell is the held-out log density and its standard error. Those that tie for the table's
-        best, by the paired test, are bold. The last row has the mean ranks.
+        best, by the paired test, are bold. The last row has the mean ranks. Names beyond the
+        Latin alphabet need XeLaTeX or LuaLaTeX.
         """
         cells, ties = self._cells(r"\pm").map(lambda cell: f"${cell}$"), self._ties
         cells = cells.mask(ties, r"{\boldmath" + cells + "}").replace("$-$", "--")
@@ -107,7 +111,7 @@ class Benchmark:
 
     @property
     def _ties(self) -> pd.DataFrame:
-        return _ties(self.studies)[self.table.index].eq(True)
+        return _ties(self.studies, self._ranking)[self.table.index].eq(True)
 
     def _cells(self, plus_or_minus: str) -> pd.DataFrame:
         lpd, error = (_by_table(self.studies, k)[self.table.index] for k in ("lpd", "lpd_se"))
@@ -173,7 +177,7 @@ def _benchmark_of(studies: Mapping[Any, Comparison], errors: Mapping[Any, str]) 
     table = pd.DataFrame(
         {
             "rank": ranking.ranks.mean().reindex(verdicts.columns),
-            "best": _ties(studies).astype(float).mean(),
+            "best": _ties(studies, ranking).astype(float).mean(),
             "faithful": verdicts.eq("good").sum() / verdicts.count(),
             "failed": verdicts.eq("failed").sum(),
             **{name: _by_table(studies, name).mean() for name in ("seconds", "gradients")},
@@ -186,12 +190,23 @@ def _benchmark_of(studies: Mapping[Any, Comparison], errors: Mapping[Any, str]) 
 def _by_table(studies: Mapping[Any, Comparison], column: str) -> pd.DataFrame:
     """Gather a `column` of the studies' tables, as ``(tables, methods)``."""
     each = [study.table.reindex(columns=[column])[column].to_dict() for study in studies.values()]
-    return pd.DataFrame(each, pd.Index(list(studies), tupleize_cols=False))
+    return pd.DataFrame(each, _names(studies))
 
 
-def _ties(studies: Mapping[Any, Comparison]) -> pd.DataFrame:
-    each = [{e.label: e.figures.within_noise for e in s._write_up.ranked} for s in studies.values()]
-    return pd.DataFrame(each, pd.Index(list(studies), tupleize_cols=False))
+def _ties(studies: Mapping[Any, Comparison], ranking: Ranking) -> pd.DataFrame:
+    """Mark the methods that tie for the best, on the tables that are ranked."""
+    each = [
+        {
+            e.label: e.figures.within_noise if name in ranking.ranks.index else None
+            for e in study._write_up.ranked
+        }
+        for name, study in studies.items()
+    ]
+    return pd.DataFrame(each, _names(studies))
+
+
+def _names(studies: Mapping[Any, Comparison]) -> pd.Index:
+    return pd.Index(list(studies), dtype=object, tupleize_cols=False)
 
 
 def _escaped(name: object) -> str:

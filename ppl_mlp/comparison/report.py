@@ -82,7 +82,7 @@ def benchmark_report(benchmark: Any, ranking: Ranking, tables: Sequence[pd.DataF
     ranks = partial(mean_ranks, ranking.ranks, ranking.critical_difference)
     pictures = [
         (caption, ranks),
-        ("Mean rank against time.", partial(plots.tradeoff, benchmark, y="rank")),
+        ("Mean rank against time.", partial(plots.tradeoff, benchmark)),
     ]
     figures = [(text, _svg(_drawn(draw, None))) for text, draw in pictures if ranking.ranks.size]
     first, lines = next(iter(benchmark.studies.values())), benchmark.summary.splitlines()

@@ -73,12 +73,10 @@ def bands(
             Censored rows are marked, and rows are adjusted to an offset of 0, one unit of exposure
             or one trial.
     """
-    if (
-        not (each := list(styled(posterior)))
-        or not isinstance(draws, int | np.integer)
-        or draws < 0
-    ):
-        raise ValueError(f"Got {len(each)} fits and draws={draws!r}; expected a fit, and a count.")
+    if not (each := list(styled(posterior))):
+        raise ValueError("Got no fits; give at least one.")
+    if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 0:
+        raise ValueError(f"Got draws={draws!r}; expected a whole number from 0.")
     encoding = encoding_of(each[0].posterior)
     table, inputs = _table(encoding.inputs, X, y), encoding.inputs
     is_category = isinstance(inputs.used.get(along), Categories)
@@ -105,10 +103,12 @@ def bands(
         beside = places + 0.4 * ((i + 0.5) / len(each) - 0.5) if as_points else places
         for (low, high), alpha, what in shown:
             style: Any = {"color": colour, "alpha": alpha, "label": f"{what}, {level:.0%}"}
+            if len(each) > 1 and len(function) == 1:  # A point estimate has only its mean.
+                style["label"] = what
             if as_points:
                 ax.bar(beside, high - low, 0.4 / len(each), low, **style)
             else:
-                ax.fill_between(grid, low, high, lw=0, **style)
+                ax.fill_between(grid, low, high, lw=float(len(each) > 1), **style)
         ax.plot(beside, function.mean(0), "o" if as_points else "-", color=colour, zorder=3)
         for values in function[spaced(len(function), draws).numpy()] if draws else ():
             ax.plot(beside, values, "_" if as_points else "-", color=colour, lw=0.6, alpha=0.8)

@@ -37,9 +37,13 @@ from ppl_mlp.rows.frames import Floats, select
 _SAMPLES, _MOST_ROWS = 400, 5000
 """These heuristic counts, of samples a row and of rows, trade a curve's noise for time."""
 _COSTS = ("seconds", "gradients", "draws")
-_TITLES = {"lpd": "held-out log density", "gradients": "gradients, in passes over the rows"}
-_VARIANCE_OF_A_BIN = 5
-"""A bin of a rare class expects about so many of its rows."""
+_TITLES = {
+    "rank": "mean rank; 1 is best",
+    "lpd": "held-out log density",
+    "gradients": "gradients, in passes over the rows",
+}
+_ROWS_OF_A_BIN, _VARIANCE_OF_A_BIN = 30, 5
+"""Of two classes, a bin expects at least the second number of the rarer one's rows."""
 _SHIFTS, _RATIOS = (0.0, 1.2), (0.2, 5.0)
 """The axes of `fidelity`. A figure beyond them is an arrowhead at their edge."""
 
@@ -86,7 +90,7 @@ def _curve(
         output = next(iter(prediction)) if output is None else output
         prediction, y = prediction[output], y.iloc[:, [list(prediction).index(output)]]
     weight = encoding.read(X, optional=True, weights=None).weight
-    weight = np.ones(len(y)) if weight is None else weight
+    weight = np.ones(len(y)) if weight is None else weight / encoding.rows.weight_unit
     rows = np.flatnonzero(y.notna().all(axis="columns") & (weight > 0))
     rows = rows[:: -(-len(rows) // _MOST_ROWS)]
     prediction, y, weight = prediction._of_rows(rows), y.iloc[rows], weight[rows]
@@ -105,19 +109,24 @@ def _curve(
     probs, truth = choices(prediction, y)
     confidence, right = probs.max(1), truth[np.arange(len(truth)), probs.argmax(1)]
     titles = "probability of the likeliest class", "share that is right"
-    bins = np.array_split(confidence.argsort(), np.clip(len(right) // 30, 2, 10))
     weight = weight.repeat(len(right) // len(rows))  # Several labels a row are several choices.
+    sizes, fewest = weight / _ROWS_OF_A_BIN, 2
     if isinstance(prediction, ClassPrediction) and probs.shape[1] == 2:
         confidence, right, name = probs[:, 1], truth[:, 1], literal(prediction.classes[1], 24)
         titles = f"probability of {name}", f"share that is {name}"
-        variance = probs.prod(1)[order := confidence.argsort()].cumsum()
-        count = int(np.clip(variance[-1] // _VARIANCE_OF_A_BIN, 3, 10))
-        bins = np.split(order, variance.searchsorted(variance[-1] * np.arange(1, count) / count))
-    promised, found = (
-        np.array([np.average(values[b], weights=weight[b]) for b in bins if len(b)])
-        for values in (confidence, right)
+        sizes, fewest = weight * probs.prod(1) / _VARIANCE_OF_A_BIN, 3
+    # Equal probabilities share a bin, or the order of the rows would show in the curve.
+    _, codes = np.unique(confidence.round(9), return_inverse=True)
+    sizes = np.bincount(codes, sizes) + 1e-12
+    count = np.clip(np.floor(sizes.sum() + 1e-6), fewest, 10)
+    places = np.floor(count * (sizes.cumsum() - sizes / 2) / sizes.sum())
+    bins = np.unique(places, return_inverse=True)[1][codes]
+    total = np.bincount(bins, weight)
+    return (
+        np.bincount(bins, weight * confidence) / total,
+        np.bincount(bins, weight * right) / total,
+        titles,
     )
-    return promised, found, titles
 
 
 def tradeoff(
@@ -127,10 +136,12 @@ def tradeoff(
 
     A line joins the settings of one method. Bars are two standard errors, which for ``lpd`` are of
     the paired difference from the best. A hollow marker is a method whose verdict is not good.
+    For a benchmark, ``lpd`` stands for the mean rank by it.
     """
     if not hasattr(comparison, "table"):
         raise ValueError(f"Got a {type(comparison).__name__}; expected what `compare` returns.")
     numbers = comparison.table.select_dtypes("number")
+    y = "rank" if y == "lpd" and "rank" in numbers else y
     for name in (name for name in (x, y) if name not in numbers):
         raise ValueError(unknown("numeric column", name, numbers.columns))
     table = comparison.table[np.isfinite(numbers[x] + numbers[y])].sort_values(x)
@@ -151,7 +162,7 @@ def tradeoff(
         own, (across, up) = table.loc[labels], (2 * each[labels].fillna(0) for each in errors)
         ax.errorbar(own[x], own[y], up, across, color=colour, linewidth=1, elinewidth=0.6)
         for label, row in own.iterrows():
-            face = colour if row.get("verdict", "good") == "good" else "w"
+            face = colour if row.get("verdict") == "good" or row.get("faithful") == 1 else "w"
             marker = next(markers if label in fits else crosses)
             ax.plot(row[x], row[y], marker, color=colour, mfc=face, label=literal(label, 24))
     for name, axis, side in ((x, ax.xaxis, "x"), (y, ax.yaxis, "y")):
@@ -165,6 +176,7 @@ def tradeoff(
             )
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter("")
+    ax.yaxis.set_inverted(y == "rank")
     ax.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(1.0, 1.0))
     return ax
 

@@ -81,14 +81,15 @@ class Prediction(ABC):
         return self._batch.rows
 
     def __repr__(self) -> str:
-        return f"<{self._heading}>\n{self._first_rows().to_string(max_cols=12)}"
+        return f"<{self._heading}>\n{self._first_rows().to_string(max_cols=12, line_width=100)}"
 
     def _repr_html_(self) -> str:
         return fragment("summarised", self._first_rows().rename(index=str), [self._heading])
 
     @property
     def _heading(self) -> str:
-        return f"{type(self).__name__} of {len(self)} rows from {self._mixture.draws} draws"
+        cut = f"; the first {_SHOWN} are shown" * (len(self) > _SHOWN)
+        return f"{type(self).__name__} of {len(self)} rows from {self._mixture.draws} draws{cut}"
 
     def _first_rows(self) -> pd.DataFrame:
         """Format the start of `to_frame` as text. All of it could take long to compute."""
