@@ -94,10 +94,10 @@ class Baseline:
         if data.censored is not None and data.censored.any():
             raise ValueError("The baselines cannot learn from censored rows.")
         if program.is_weighted:
-            own = program.row_weights(data.x, data.y) * (
+            counted = program.row_weights(data.x, data.y) * (
                 1.0 if data.weight is None else data.weight
             )
-            data = data._replace(weight=own).take(own > 0)
+            data = data._replace(weight=counted).take(counted > 0)
         elif is_frequency_table(problem):  # Its own folds must not hold out whole cells either.
             copies = (data.weight * min(1.0, _MOST_COPIES / data.weight.sum())).ceil()
             places = torch.repeat_interleave(copies.long())

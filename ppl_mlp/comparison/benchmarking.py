@@ -151,10 +151,10 @@ def benchmark(
             "Expected `datasets` as {name: (X, y)}, or {name: (X, y, X_test, y_test)}, with at "
             f"least one table; got {textwrap.shorten(repr(datasets), 60)}."
         )
-    studies, errors = {}, {}
+    studies, errors = dict[Any, Comparison](), dict[Any, str]()
     for name, (X, y, *test) in datasets.items():
         Progress(options.get("progress", True)).say(f"Table {name}")
-        own = options | ({"test": tuple(test)} if test else {})
+        own: Any = options | ({"test": tuple(test)} if test else {})
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
                 studies[name] = compare(model, X, y, **own)

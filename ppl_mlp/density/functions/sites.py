@@ -69,7 +69,7 @@ def check_shapes(nodes: Mapping[str, Any], *, enumerates: bool = False) -> None:
             check_against_plates(node)
 
 
-def check_against_plates(node: Mapping[str, Any], plates: float = math.inf) -> None:
+def check_against_plates(node: Mapping[str, Any], plates: Any = math.inf) -> None:
     """Run Pyro's own check, which leaves all but the last `plates` dimensions to enumeration."""
     shape = batch_shape_of(node["fn"], torch.as_tensor(node["value"]))
     site: Any = {**node, "log_prob": torch.empty(shape, device="meta")}

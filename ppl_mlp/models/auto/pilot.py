@@ -61,7 +61,7 @@ class Pilot:
 
     def unexplained(self, y: Floats) -> float:
         """Return `residual_variance` as a share of the variance."""
-        return self.residual_variance(y) / (np.cov(y, aweights=self.weight, ddof=0) + 1e-300)
+        return self.residual_variance(y) / float(np.cov(y, aweights=self.weight, ddof=0) + 1e-300)
 
     def noise_spread(self, y: Floats) -> float:
         """Return the sd of the errors' log size, as far as the other rows predict that size."""
