@@ -35,7 +35,7 @@ def mixed_table(rows=300, seed=0):
     [
         MLP(),
         MLP((5, 3), skip="all", frequencies=3, prior="horseshoe", likelihood=Warped("gaussian")),
-        MLP((), frequencies=4, channels=3, bias=False),
+        MLP((), frequencies=4, channels=3, bias=False, likelihood=Heteroscedastic(gain=0.3)),
         MLP(
             (21,), frequencies=2, prior="normal", activation="gelu", likelihood=Warped("student_t")
         ),

@@ -47,7 +47,8 @@ class SVI(MeanFieldMethod):
             ``"auto"`` is 1, unless validation rows show that a network then underfits. With
             more weights than rows, the ELBO's best mean-field fit can be a constant.
         trials: The KL weights that are tried against 1 on validation rows: the first from a smooth
-            start, and the rest from one that fits the rows closely. The fit goes on from a clear winner.
+            start, and the rest from one that fits the rows closely. The fit goes on
+            from a clear winner.
         kl_schedule: How an epoch's KL is shared among its M minibatches: evenly, or
             ``2**(M - i) / (2**M - 1)`` to minibatch i.
         kl_warmup: The share of the steps over which the KL weight rises from 0.

@@ -143,16 +143,18 @@ class StudentT(LocationScale):
 
 @settings
 class Heteroscedastic(LocationScale):
-    """The noise's scale depends on the inputs: ``noise * exp(bound * tanh(g(x) / bound))``.
+    """The noise's scale depends on the inputs: ``noise * exp(bound * tanh(gain * g / bound))``.
 
     ``g`` is a second head of the network, and `bound` keeps the scale from collapsing onto a
-    few rows. The noise is Gaussian if `df` is None, and otherwise as in `StudentT`.
+    few rows. Under a tight bound, a low `gain` keeps the prior from saturating the tanh, where a
+    sampler would stray. The noise is Gaussian if `df` is None, and otherwise as in `StudentT`.
 
     The rows fix only the product of the two factors, so `noise` alone can drift far up, and take
     the bound with it. The scale never exceeds `ceiling`, which is in the target's own units.
     """
 
     bound: Positive = 4.0
+    gain: Positive = 1.0
     df: Annotated[Positive | ScalePrior | None, OrPrior] = None
     ceiling: PerOutput = field(default=None, repr=False, compare=False)
 
@@ -178,7 +180,7 @@ class Heteroscedastic(LocationScale):
 
     def _loc_and_scale(self, heads: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         loc, shift = heads.chunk(2, dim=-1)
-        scale = noise * torch.exp(self.bound * torch.tanh(shift / self.bound))
+        scale = noise * torch.exp(self.bound * torch.tanh(shift * (self.gain / self.bound)))
         return loc, scale if self.ceiling is None else scale.minimum(scale.new_tensor(self.ceiling))
 
 

@@ -39,7 +39,7 @@ LIKELIHOODS = KernelTable("likelihood")
 # of their size. A log link is ``log_baseline + spread * head``, and is exact from `low` to `high`.
 TERM = record(
     "address target head noise_head parameter excess_df offset censored hurdle events",
-    "classes min_variance min_df bound log_ceiling is_gamma is_weibull "
+    "classes min_variance min_df bound gain log_ceiling is_gamma is_weibull "
     "log_baseline spread log_rate low high",
 )
 
@@ -207,6 +207,7 @@ def _noise(own: Any) -> dict[str, Any]:
         "min_variance": np.square(getattr(own, "rounding", 0.0)) / 12,
         "min_df": own.min_df,
         "bound": getattr(own, "bound", 0.0),
+        "gain": getattr(own, "gain", 1.0),
         "log_ceiling": np.log(getattr(own, "ceiling", None) or math.inf),
     }
 
@@ -231,7 +232,7 @@ def _location_scale(
         inverse_scale, bent = if_less(0.0, mask, precision, 0.0), fill(0.0)
         free = fill(1.0)
         if varying:
-            bent = elementary.tanh(load(stack, scale_head) * (1 / bound))
+            bent = elementary.tanh(load(stack, scale_head) * (term.gain / bound))
             most = (term.log_ceiling - log_noise) / bound
             free, bent = if_less(most, bent, 0.0, 1.0), if_less(most, bent, most, bent)
             inverse_scale *= exp(bent * -bound)
@@ -248,7 +249,9 @@ def _location_scale(
         by_log_scale = (pull * z - exact) * free
         store(stack, head + deltas, pull * inverse_scale)
         if varying:
-            store(stack, scale_head + deltas, by_log_scale * elementary.tanh_slope(bent))
+            store(
+                stack, scale_head + deltas, by_log_scale * term.gain * elementary.tanh_slope(bent)
+            )
             misfit += exact * bent * bound
         value -= total(misfit)
         by_noise += by_log_scale

@@ -44,6 +44,7 @@ class Noise(NamedTuple):
     """A Student-t's degrees of freedom, which must be even."""
     bound: float = 0.0
     """The `bound` of a heteroscedastic likelihood, or 0 if the noise does not vary."""
+    gain: float = 1.0
     ceiling: float = math.inf
     """A varying scale is at most this."""
     nodes: Floats = _NONE
@@ -189,7 +190,7 @@ def summarise(noise: Noise, heads: Floats, goals: Floats, moments: bool, out: Fl
     for draw in range(draws):
         at, scale = (2 * draw + 1) * TILE, fill(noise.scales[draw])
         if noise.bound:
-            scale *= exp(tanh(load(heads, at) * (1 / noise.bound)) * noise.bound)
+            scale *= exp(tanh(load(heads, at) * (noise.gain / noise.bound)) * noise.bound)
             scale = if_less(noise.ceiling, scale, noise.ceiling, scale)
         store(heads, at, scale)
     shift = slope = fill(0.0)  # Each search starts on the line through the last two results.

@@ -180,7 +180,14 @@ class FusedPredictor:
         base = replace(base, ceiling=None) if ceiling < math.inf else base
         scales = base.given(own.new_zeros(len(own), 1, program.network.heads), learned).scale[:, 0]
         df, bound = int(base.tails or 0), float(getattr(base, "bound", 0))
-        noise = Noise(STUDENT_T if df else NORMAL, scales.float().numpy(), df, bound, ceiling)
+        noise = Noise(
+            STUDENT_T if df else NORMAL,
+            scales.float().numpy(),
+            df,
+            bound,
+            float(getattr(base, "gain", 1)),
+            ceiling,
+        )
         if whole.inner is whole:
             return noise
         nodes, weights = (each.astype(np.float32) for each in standard_nodes(base.tails))

@@ -76,7 +76,9 @@ def with_noise_bound(pilot: Pilot, targets: pd.DataFrame, likelihood: Likelihood
         return likelihood
     each = _responses(targets, likelihood).T
     spread = max(pilot.noise_spread(y) * (pilot.unexplained(y) > _NEARLY_EXACT) for y in each)
-    noise = replace(noise, bound=round(float(np.clip(3 * spread, *_NOISE_BOUNDS)), 1))
+    bound = round(float(np.clip(3 * spread, *_NOISE_BOUNDS)), 1)
+    # A tight bound means little evidence, so the prior then also shrinks to a constant noise.
+    noise = replace(noise, bound=bound, gain=round(min(1.0, bound**3), 3))
     return replace(likelihood, base=noise) if isinstance(likelihood, Warped) else noise
 
 
