@@ -322,8 +322,7 @@ def sghmc(method: SGHMC, traits: Traits) -> Options:
     size = max(256, traits.rows // 48) if method.batch_size == "auto" else method.batch_size
     # A whole run of the default sampler takes this many epochs. A model without hidden layers
     # gets more, since its steps are cheap and its chains are expected to mix.
-    fewest = min(200, max(100, 1e8 / traits.rows))  # The longest tables need fewer.
-    epochs = max(fewest, 100 + 5.2e6 / traits.rows) if traits.depth else 800
+    epochs = max(200, 100 + 5.2e6 / traits.rows) if traits.depth else 800
     steps = round(epochs / _SGHMC_CYCLES * traits.rows / (size or 256))
     friction, lookahead = 0.002 if traits.depth else 0.005, 2.0 * (method.friction == "auto")
     if method.steps == "auto":  # The longest tables cannot afford longer cycles.
