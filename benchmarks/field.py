@@ -1,6 +1,6 @@
 """The default against what a practitioner would pick instead. Resumable.
 
-Usage: field.py [peers] [tables] [times] [functions] [suggestions] [waiting]
+Usage: field.py [peers] [tables] [functions] [suggestions] [waiting]
 """
 
 import subprocess
@@ -15,7 +15,7 @@ import scipy.stats
 import table_peers
 import torch
 from harness import ROOT, main, publish, stored
-from ordinary_tables import FRESH, NUMERIC, TABLES, load_table
+from ordinary_tables import FRESH, NUMERIC, load_table
 from standard_functions import FUNCTIONS, matern_process, sample
 from table_peers import LEVELS
 
@@ -64,22 +64,8 @@ def peers() -> dict[tuple[str, str], pd.DataFrame]:
     }
 
 
-def times() -> None:
-    torch.set_num_threads(1)
-    for name in ("cpus", "NMES1988", "fgl"):  # Compilation is left out.
-        fit(MLP(), *load_table(name)[:2], progress=False).predict(load_table(name)[0]).to_frame()
-    found = {}
-    for name in TABLES:
-        ours = stored(f"field/ours/{name}-0", _ours, name, 0)
-        theirs = stored(f"field/CatBoost/{name}-0", _peer, "CatBoost", name, 0)
-        found[name] = {"CPU seconds": ours["cpu"], "Over CatBoost's": ours["cpu"] / theirs["cpu"]}
-        found[name]["Score over CatBoost's"] = ours["score"] / theirs["score"]
-    table = pd.DataFrame(found).T
-    worst = table.nlargest(3, "Over CatBoost's")
-    publish("field-times", pd.concat([table.agg(["median"]), worst]).map("{:.2f}".format))
-
-
 def tables() -> None:
+    torch.set_num_threads(1)
     theirs, rows = peers(), {}
     for name in FRESH:
         ours = pd.DataFrame(stored(f"field/ours/{name}-{s}", _ours, name, s) for s in SPLITS)
@@ -88,10 +74,11 @@ def tables() -> None:
             "Best peer": scores.idxmin(),
             "Over the best peer's": ours["score"].mean() / scores.min(),
             "Over CatBoost's": ours["score"].mean() / scores["CatBoost"],
+            "Time over CatBoost's": ours["cpu"].sum() / theirs[name, "CatBoost"]["cpu"].sum(),
             "Warned of": f"{(ours['verdict'] != 'good').sum()} of {len(ours)}",
         }
     table = pd.DataFrame(rows).T
-    ratios, numeric = table.filter(like="Over").astype(float), table.index.isin(NUMERIC)
+    ratios, numeric = table.filter(regex="[Oo]ver").astype(float), table.index.isin(NUMERIC)
     for task, own in (("CRPS", numeric), ("Log loss", ~numeric)):
         table.loc[f"{task}: geometric mean"] = ratios[own].apply(scipy.stats.gmean)
         table.loc[f"{task}: median"] = ratios[own].median()
@@ -164,4 +151,4 @@ def waiting() -> None:
 
 
 if __name__ == "__main__":
-    main(peers, times, tables, functions, suggestions, waiting)
+    main(peers, tables, functions, suggestions, waiting)
