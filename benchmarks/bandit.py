@@ -44,6 +44,7 @@ AGENTS = {
     "Laplace": Agent(Laplace(**TRAINING, optimizer="adam", curvature="last_layer", draws=20)),
     "SGHMC": Agent(SGHMC(chains=1, warmup=1, draws=4, steps=16, batch_size=64, warm_start=0)),
     "greedy": Agent(POINT),
+    "1% at random": Agent(POINT, 0.01),
     "5% at random": Agent(POINT, 0.05),
 }
 SETTINGS = {
