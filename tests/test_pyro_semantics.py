@@ -18,7 +18,7 @@ from scipy import stats
 from torch import nn
 from torch.nn.utils import prune
 
-from ppl_mlp import MLP, Ensemble, Laplace, Network, compare, fit, load
+from ppl_mlp import MLP, DataWarning, Ensemble, Laplace, Network, compare, fit, load
 from ppl_mlp.density.functions.joint import JointProgram
 from ppl_mlp.diagnostics import joint_loo
 
@@ -106,6 +106,20 @@ def test_new_rows_do_not_take_the_old_rows_discrete_values():
     posterior = fitted(switching, x=x, y=y)
     assert posterior.predictive({"x": torch.full((12,), 3.0)})["y"][:, 0].mean() > 6
     assert posterior.predictive({"x": x})["y"][:, -2].mean() < 1
+
+
+@pytest.mark.filterwarnings("error::ppl_mlp.DataWarning")
+def test_other_rows_are_told_that_they_take_the_old_rows_continuous_values():
+    def model(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            effect = pyro.sample("effect", dist.Normal(0.0, 1.0))
+            pyro.sample("y", dist.Normal(slope * x + effect, 0.1), obs=y)
+
+    posterior = fitted(model, x=Y.flip(0), y=Y)
+    np.testing.assert_allclose(posterior.predictive({"x": Y.flip(0)})["y"].mean(0), Y, atol=0.2)
+    with pytest.warns(DataWarning, match="'effect' has a value for each fitted row"):
+        posterior.predictive({"x": Y})
 
 
 def test_an_angles_draws_are_gathered_on_one_turn():

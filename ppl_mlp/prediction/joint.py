@@ -11,6 +11,7 @@ from pyro.infer import Predictive, infer_discrete
 from torch import Tensor
 
 from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.density.functions.arguments import Arguments, checked_data
 from ppl_mlp.density.functions.enumeration import first_free_dim
 from ppl_mlp.density.functions.joint import JointProgram, callable_of, sample_nodes
@@ -33,10 +34,17 @@ def predictive(state: FitState, data: Any, seed: int) -> dict[str, Tensor]:
         given = {k: v.to(nodes[k]["value"].dtype) for k, v in values.items() if k in nodes}
         plates = {k: {frame.name for frame in v["cond_indep_stack"]} for k, v in nodes.items()}
         of_rows = [plates[name] for name in nodes.keys() - state.named.keys() if plates[name]]
+        is_new = not program.was_given(data)
+        for name in (name for name in given if is_new and plates[name] in of_rows):
+            warn(
+                f"Latent site {name!r} has a value for each fitted row, so these data are taken "
+                "for the same rows. For new rows, sample their values at a site of another name.",
+                DataWarning,
+            )
         for name in (name for name in program.discrete if name in nodes):
             drawn, like = state.named[name], nodes[name]["value"]
             is_local = plates[name] in of_rows or "_markov_scope" in nodes[name]["infer"]
-            if (not is_local or program.was_given(data)) and drawn[0].numel() == like.numel():
+            if not (is_local and is_new) and drawn[0].numel() == like.numel():
                 given[name] = drawn.reshape(-1, *like.shape).to(like.dtype)
         left = {k: v for k, v in nodes.items() if not (v["is_observed"] or k in given)}
         if left and all(node["infer"].get("enumerate") for node in left.values()):
