@@ -6,6 +6,7 @@ Usage: bandit.py [mushroom_regret] [wheel_regret]
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import bandits
 import matplotlib.pyplot as plt
@@ -14,6 +15,7 @@ import pandas as pd
 from harness import PAGES, main, mean_and_error, publish, stored
 
 from ppl_mlp import MAP, MLP, SGHMC, SVI, DataWarning, Laplace, Method, fit
+from ppl_mlp.adapters.table import TableAdapter
 from ppl_mlp.likelihoods import Gaussian
 from ppl_mlp.priors import Normal
 
@@ -44,7 +46,6 @@ AGENTS = {
     "Laplace": Agent(Laplace(**TRAINING, optimizer="adam", curvature="last_layer", draws=20)),
     "SGHMC": Agent(SGHMC(chains=1, warmup=1, draws=4, steps=16, batch_size=64, warm_start=0)),
     "greedy": Agent(POINT),
-    "1% at random": Agent(POINT, 0.01),
     "5% at random": Agent(POINT, 0.05),
 }
 SETTINGS = {
@@ -53,6 +54,8 @@ SETTINGS = {
 }
 
 
+# No agent reads its fits' diagnoses, which would take most of the time.
+@mock.patch.object(TableAdapter, "diagnose", lambda *_: mock.Mock(findings=(), time=None))
 def play(game: bandits.Game, agent: Agent, setting: Setting, seed: int) -> np.ndarray:
     """Return the expected regret so far after each step: as played, and by the posterior mean."""
     steps, arms = game.expected.shape
