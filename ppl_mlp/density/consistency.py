@@ -6,6 +6,7 @@ Predictions, minibatches and the compiled path all rest on that.
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp._internal.handlers import isolated
 from ppl_mlp.density.program import Program
 from ppl_mlp.rows import Rows
@@ -15,7 +16,7 @@ _ROWS = 200
 
 def check_fixed_function(program: Program, data: Rows) -> None:
     """Refuse a model whose predictions are random, or depend on other rows or on the targets."""
-    batch = data.take(torch.linspace(0, data.rows - 1, min(data.rows, _ROWS)).long())
+    batch = data.take(spaced(data.rows, _ROWS))
     # Unequal parts, in another order, have other sizes, means and neighbours.
     backwards = torch.arange(batch.rows).flip(0)
     parts = [part for part in backwards.tensor_split([batch.rows // 3]) if len(part)]

@@ -6,6 +6,7 @@ It does not where the model detaches a value, leaves torch, or defines a backwar
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal.batching import spaced
 from ppl_mlp.density.consistency import trial_positions
 from ppl_mlp.density.program import Program
 from ppl_mlp.rows import Rows
@@ -21,7 +22,7 @@ one site's gradient may be an approximation, as of a special function."""
 def check_gradient(program: Program, data: Rows) -> None:
     """Refuse a model whose gradient is not its density's, and name the site."""
     if not program.needs_all_rows:
-        data = data.take(torch.linspace(0, data.rows - 1, min(data.rows, _ROWS)).long())
+        data = data.take(spaced(data.rows, _ROWS))
     precise, position = program.in_double(), trial_positions(program)[1].double()
 
     def density(at: Tensor) -> Tensor:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import torch
 from pyro import poutine
-from pyro.distributions import MaskedDistribution
 from torch import Tensor
-from torch.distributions import Distribution, Independent, biject_to
+from torch.distributions import biject_to
 
 from ppl_mlp._internal.batching import chunks
 from ppl_mlp._internal.handlers import isolated, unvalidated
+from ppl_mlp.density.functions.family import unwrapped
 from ppl_mlp.density.program import Program
 
 
@@ -62,11 +62,5 @@ def log_prior_ratio(program: Program, position: Tensor) -> Tensor:
         execution = program.execute_prior(position)
         drawn = execution.log_jacobian().double()
         for msg in map(execution.messages.__getitem__, program.sites):
-            drawn = drawn + _unmasked(msg["fn"]).log_prob(msg["value"]).double().sum()
+            drawn = drawn + unwrapped(msg["fn"]).log_prob(msg["value"]).double().sum()
         return program.log_prior(position) - drawn
-
-
-def _unmasked(distribution: Distribution) -> Distribution:
-    while isinstance(distribution, MaskedDistribution | Independent):
-        distribution = distribution.base_dist
-    return distribution
