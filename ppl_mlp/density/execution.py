@@ -1,4 +1,4 @@
-"""Where a model's latent sites lie in a flat vector, and a run of the model at such a vector."""
+"""Where a model's latent sites lie in a flat vector, and the handlers that run it at one."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -15,6 +15,9 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ppl_mlp._internal.handlers import unchecked
+from ppl_mlp.density.functions.family import unwrapped
+from ppl_mlp.likelihoods.observation import ObservationModel
+from ppl_mlp.rows import Rows
 
 OBSERVED = "y"
 
@@ -114,3 +117,22 @@ class Execution(Messenger):
         return scale_and_mask(
             unchecked(msg["fn"]).log_prob(msg["value"]), msg["scale"], msg["mask"]
         )
+
+
+class Observing(Messenger):
+    """This Pyro handler applies the `batch`'s weights, trials and censoring to the site `name`."""
+
+    def __init__(self, name: str, batch: Rows, likelihood: ObservationModel) -> None:
+        super().__init__()
+        self._name, self._batch, self._likelihood = name, batch, likelihood
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] != self._name:
+            return
+        row_dims, plain = len(msg["fn"].event_shape), unwrapped(msg["fn"])
+        if (own := self._likelihood.for_rows(plain, self._batch, row_dims)) is not plain:
+            msg["fn"] = own.to_event(row_dims - len(own.event_shape))
+        msg["fn"] = self._likelihood.censored(msg["fn"], self._batch.censored)
+        if (weight := self._batch.weight) is not None:
+            spare = len(msg["fn"].batch_shape) - 1
+            msg["scale"] = msg["scale"] * weight[(..., *[None] * spare)]

@@ -14,11 +14,10 @@ from torch.distributions import Distribution
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.handlers import isolated, unvalidated
 from ppl_mlp._internal.requirements import Unmet
-from ppl_mlp.density.execution import OBSERVED, Execution, lay_out
+from ppl_mlp.density.execution import OBSERVED, Execution, Observing, lay_out
 from ppl_mlp.density.functions.family import has_weights, site_weights
 from ppl_mlp.density.networks.weights import Weights
 from ppl_mlp.density.numerics import in_double
-from ppl_mlp.density.observing import Observing
 from ppl_mlp.likelihoods.observation import ObservationModel
 from ppl_mlp.models.resolved import shifted
 from ppl_mlp.rows import Rows
