@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.handlers import isolated, unvalidated
-from ppl_mlp.density.networks.program import WeightProgram
+from ppl_mlp.density.networks.program import WeightProgram, head_gradients
 from ppl_mlp.density.networks.warm_start import copy_weights, linear_fit
 from ppl_mlp.density.networks.weights import MLPWeights
 from ppl_mlp.density.program import JacobianFactor
@@ -70,9 +70,8 @@ class MLPProgram(WeightProgram):
             glorot = (2 / (block.fan_in + block.units)) ** 0.5
             # Biases, skip connections and a noise head start nearly switched off.
             main = block.name == f"{block.layer}_weight" and role(block.layer) != NOISE_HEAD
-            sd[self.network.span(block)] = (
-                glorot if main and block.layer != EMBEDDING else 0.1 * glorot
-            )
+            share = 1.0 if main and block.layer != EMBEDDING else 0.1
+            sd[self.network.span(block)] = share * glorot
         sd[self.linear] /= self.network.multipliers(origin)
         positions = sd * torch.randn(chains, self.dim, generator=generator, dtype=self.dtype)
         if self._starts_linear and data is not None:
@@ -83,16 +82,7 @@ class MLPProgram(WeightProgram):
         """Return the Jacobian of the heads, as one `JacobianFactor` for each weight block."""
         with torch.enable_grad():
             run = self._layers.forward(self.network.weights(position.detach().requires_grad_()), x)
-            sums = list(run.preactivations.values())
-            # Rows are independent, so one backward pass per head unit serves every row.
-            passes = [
-                torch.autograd.grad(unit.sum(), sums, retain_graph=True, materialize_grads=True)
-                for unit in run.outputs.unbind(-1)
-            ]
-        deltas = {
-            layer: torch.stack([found[i] for found in passes], dim=1)
-            for i, layer in enumerate(run.preactivations)
-        }
+            deltas = head_gradients(run.outputs, run.preactivations)
         sources = {"": x.new_ones(len(x), 1), **run.activations}
         multipliers = self.network.block_multipliers(position)
         for name, (_, levels) in self._layers.lookups.items():

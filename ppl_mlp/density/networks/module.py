@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.batching import over_draws
 from ppl_mlp.density.consistency import check_fixed_function
-from ppl_mlp.density.networks.program import WeightProgram
+from ppl_mlp.density.networks.program import WeightProgram, head_gradients
 from ppl_mlp.density.networks.weights import Named
 from ppl_mlp.density.program import JacobianFactor
 from ppl_mlp.models.modules.copying import with_padding
@@ -21,6 +21,7 @@ class ModuleProgram(WeightProgram):
     def __init__(self, model: Network, x: Tensor) -> None:
         try:
             super().__init__(model, x)
+            self._module: ModuleLayers = self._resolved.layers
             operations = self._module.module.operations_on(self.example)
         except (RuntimeError, IndexError) as error:
             raise ValueError(
@@ -37,10 +38,6 @@ class ModuleProgram(WeightProgram):
     def check(self, data: Rows) -> None:
         super().check(data)
         check_fixed_function(self, data)
-
-    @property
-    def _module(self) -> ModuleLayers:
-        return self._resolved.layers
 
     def initial(self, chains: int, generator: torch.Generator, data: Rows | None = None) -> Tensor:
         """Draw matrices at Glorot's scale. A constant vector, such as a gain, starts as it is.
@@ -94,15 +91,8 @@ class ModuleProgram(WeightProgram):
             own = {name: values[name].detach().requires_grad_() for name in self._dense}
             with LinearLayers(own) as layers:
                 heads = self._module.heads_under(values | own, x)
-            sums = {id(each): each for each in layers.outputs.values()}
-            # Rows are independent, so one backward pass for each head serves every row.
-            passes = [
-                torch.autograd.grad(
-                    unit.sum(), list(sums.values()), retain_graph=True, materialize_grads=True
-                )
-                for unit in heads.unbind(-1)
-            ]
-        deltas = {key: torch.stack([each[i] for each in passes], 1) for i, key in enumerate(sums)}
+            # A layer's weight and bias share their outputs, and so their deltas.
+            deltas = head_gradients(heads, {id(each): each for each in layers.outputs.values()})
         return {name: deltas[id(each)] for name, each in layers.outputs.items()}, layers.inputs
 
     def _of_other_layers(self, values: Named, x: Tensor) -> Named:

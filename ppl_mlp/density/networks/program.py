@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,3 +85,14 @@ class WeightProgram(Program):
 
     def distribution(self, outputs: Tensor) -> Distribution:
         return self.network.distribution(outputs)
+
+
+def head_gradients(heads: Tensor, layers: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    """Differentiate `heads` by the pre-activations of `layers`, as ``(rows, heads, units)``."""
+    sums = list(layers.values())
+    # Rows are independent, so one backward pass for each head serves every row.
+    passes = [
+        torch.autograd.grad(head.sum(), sums, retain_graph=True, materialize_grads=True)
+        for head in heads.unbind(-1)
+    ]
+    return {key: torch.stack([each[i] for each in passes], 1) for i, key in enumerate(layers)}
