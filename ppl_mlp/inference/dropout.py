@@ -120,8 +120,7 @@ class Dropout(GradientMethod):
     ) -> DropoutMasks:
         steps, size = self.budget(target.rows)
         gaussian = rate < known(self.gaussian_below)
-        learned = len(network.scale_coordinates) - len(network.likelihood_coordinates)
-        moving = torch.ones_like(start).index_fill(0, network.scale_coordinates[:learned], 0.0)
+        moving = torch.ones_like(start).index_fill(0, network.prior_coordinates, 0.0)
         units, rates = _units(network, target.dim, rate, self.input_rate)
         state, stream, history = adam.start(start[None]), Batches(target.rows, size, generator), []
         for block in progress(adam.schedule(steps, self._rate).split(500), f"rate {rate:g}"):

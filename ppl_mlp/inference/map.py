@@ -100,7 +100,7 @@ class ModeSearch(GradientMethod):
         optimizer, config = self._plan(target, generator, progress)
         network, positions = target.program.network, target.initial(count, generator)
         starts, search = known(self.starts), None
-        if network and len(network.scale_coordinates):
+        if network and (network.learns_prior or len(network.likelihood_coordinates)):
             search = EvidenceSearch(optimizer, config, network)
             positions, history = search.run(positions, starts, known(self.rounds), progress)
         else:

@@ -13,7 +13,7 @@ from ppl_mlp._internal.requirements import Unmet
 from ppl_mlp.density.execution import Execution, Site
 from ppl_mlp.encoding.outliers import without_wild
 from ppl_mlp.likelihoods import NOISE, NOISE_HEAD, role
-from ppl_mlp.models.layers import LINEAR, Layers, Product, WeightBlock
+from ppl_mlp.models.layers import LINEAR, Layers, WeightBlock
 from ppl_mlp.models.priors import scale_site
 from ppl_mlp.models.resolved import ResolvedMLP, shifted
 from ppl_mlp.rows import Rows
@@ -33,7 +33,7 @@ class Weights:
     Attributes:
         heads: The number of output units.
         coordinates: The indices of the weights' coordinates, block by block.
-        scale_coordinates: All other indices: the prior's scales and the likelihood's parameters.
+        prior_coordinates: The indices of the prior's learned scales.
         likelihood_coordinates: The indices of the likelihood's parameters, which come last.
         learns_prior: Whether the prior has learned scales. If not, every multiplier is 1.
         factor_shapes: The units and the sources of each block's `JacobianFactor`.
@@ -48,11 +48,10 @@ class Weights:
         self._own_sizes = {site: sites[site].shape[0] for site in resolved.likelihood.priors()}
         indices = torch.arange(max(site.span.stop for site in sites.values()))
         self.coordinates = torch.cat([indices[self.span(block)] for block in self.blocks])
-        self.scale_coordinates = indices.index_fill(0, self.coordinates, -1).ge(0).nonzero()[:, 0]
-        self.likelihood_coordinates = indices[
-            len(indices) - sum(self._own_sizes.values()) :
-        ].clone()
-        self.learns_prior = len(self.scale_coordinates) > len(self.likelihood_coordinates)
+        others = indices.index_fill(0, self.coordinates, -1).ge(0).nonzero()[:, 0]
+        learned = len(others) - sum(self._own_sizes.values())
+        self.prior_coordinates, self.likelihood_coordinates = others[:learned], others[learned:]
+        self.learns_prior = learned > 0
         self.factor_shapes = [(block.units, block.fan_in) for block in self.blocks]
         self.reuse, self.is_pretrained = 1.0, False
 
@@ -186,13 +185,6 @@ class MLPWeights(Weights):
         if not self.learns_prior:
             return blocks
         return {name: blocks[name] * m for name, m in self.block_multipliers(position).items()}
-
-    def noisy_log_likelihood(
-        self, weights: Named, product: Product, position: Tensor, batch: Rows
-    ) -> Tensor:
-        """Sum the rows' log likelihood, through a `product` that adds its own noise to each row."""
-        heads = self.layers.forward(weights, batch.x, product).outputs
-        return self.log_likelihood(heads, position, batch)
 
 
 def of_mlp(network: Weights | None, needed_for: str, remedy: str) -> MLPWeights:

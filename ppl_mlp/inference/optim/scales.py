@@ -39,8 +39,7 @@ class ScaleUpdate:
 
     def __init__(self, target: Target, network: Weights, rows: Tensor | None) -> None:
         self._target, self._network, self._rows = target, network, rows
-        learned = len(network.scale_coordinates) - len(network.likelihood_coordinates)
-        self._scales = network.scale_coordinates[:learned]
+        self._scales = network.prior_coordinates
         self._constant_slopes: _Slopes | None = None
 
     def of_noise(self, position: Tensor, determinant: Determinant) -> Tensor:

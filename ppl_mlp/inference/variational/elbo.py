@@ -79,7 +79,8 @@ def local_elbo_and_gradient(
             # The 1e-16 keeps the square root's gradient finite at zero variance.
             return plain_product(block, means, source) + (variance + 1e-16).sqrt() * eps
 
-        return network.noisy_log_likelihood(network.scaled(mu, position), product, position, batch)
+        heads = network.layers.forward(network.scaled(mu, position), batch.x, product).outputs
+        return network.log_likelihood(heads, position, batch)
 
     with torch.enable_grad():
         parameters = parameters.detach().requires_grad_()
