@@ -5,11 +5,4 @@ from ppl_mlp.density.networks.mlp import MLPProgram
 from ppl_mlp.density.program import Program
 from ppl_mlp.density.target import State, Target, inner_loop
 
-__all__ = [
-    "FunctionProgram",
-    "MLPProgram",
-    "Program",
-    "State",
-    "Target",
-    "inner_loop",
-]
+__all__ = ["FunctionProgram", "MLPProgram", "Program", "State", "Target", "inner_loop"]

@@ -42,12 +42,12 @@ class Validation:
             raise ValueError(
                 f"A single {what} cannot be split for validation; pass validation=(X, y)."
             )
-        return _take(data, train), _take(data, held)
+        return data.take(train), data.take(held)
 
     def folds(self, data: Rows, count: int, generator: torch.Generator) -> list[tuple[Rows, Rows]]:
         """Return the training and validation rows of each of `count` folds."""
         parts = self._splitter(data).folds(count, lambda size: _permutation(size, generator))
-        return [(_take(data, train), _take(data, held)) for train, held in parts]
+        return [(data.take(train), data.take(held)) for train, held in parts]
 
     def _splitter(self, data: Rows) -> Splitter:
         groups = None if data.group is None else data.group.numpy(force=True)
@@ -56,7 +56,3 @@ class Validation:
 
 def _permutation(size: int, generator: torch.Generator) -> Indices:
     return torch.randperm(size, generator=generator).numpy(force=True)
-
-
-def _take(data: Rows, rows: Indices) -> Rows:
-    return data.take(torch.from_numpy(rows))

@@ -95,13 +95,11 @@ class _Following(TorchFunctionMode):
                 self._origins[id(each)] = each, own
             return result
         if name not in _DESCRIBING:
-            self._note(followed, matched=name in _MATCHING and len(followed) == 1)
+            matched = name in _MATCHING and len(followed) == 1
+            for each in followed:
+                if columns := frozenset(self._origins[id(each)][1].unique().tolist()):
+                    self.reads.append(Read(columns, not each.is_floating_point(), matched))
         return func(*args, **kwargs)
-
-    def _note(self, followed: list[Tensor], *, matched: bool) -> None:
-        for each in followed:
-            if columns := frozenset(self._origins[id(each)][1].unique().tolist()):
-                self.reads.append(Read(columns, not each.is_floating_point(), matched))
 
 
 def _name_of(func: Any) -> str:

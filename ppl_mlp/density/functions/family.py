@@ -75,10 +75,6 @@ class Family:
             raise TypeError("its parameters do not broadcast")
 
     @property
-    def row_size(self) -> int:
-        return math.prod(self.row_shape)
-
-    @property
     def columns(self) -> int:
         return sum(self._sizes)
 

@@ -1,9 +1,10 @@
 """The program of a user's own Pyro function."""
 
+import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
@@ -68,10 +69,10 @@ class FunctionProgram(Program):
 
     def encoding(self, targets: pd.DataFrame) -> Targets:
         """Learn the encoding of the targets that the observed site implies."""
-        if self.family.row_size != targets.shape[1]:
+        if (size := math.prod(self.row_shape)) != targets.shape[1]:
             raise ValueError(
                 f"y has {targets.shape[1]} columns, but site {self.observed!r} has "
-                f"{self.family.row_size} for each row."
+                f"{size} for each row."
             )
         example = self.distribution(self._outputs(prior_draw(self, 0), self.example))
         return self.likelihood.encoding_for(example, targets)
@@ -133,21 +134,19 @@ class FunctionProgram(Program):
             return self.family.build(outputs)
 
     def factors(self, position: Tensor, x: Tensor) -> list[JacobianFactor]:
+        outputs = partial(self._outputs, x=x)
+
         def along(tangent: Tensor) -> Tensor:
             # Threads share torch's forward-mode level, so the lock must cover all of `jvp`.
             with unvalidated():
-                return torch.func.jvp(lambda at: self._outputs(at, x), (position,), (tangent,))[1]
-
-        def by_autograd(tangent: Tensor) -> Tensor:
-            return torch.autograd.functional.jvp(
-                lambda at: self._outputs(at, x), position, tangent
-            )[1]
+                return torch.func.jvp(outputs, (position,), (tangent,))[1]
 
         tangents = torch.eye(self.dim).to(position)
         try:
             columns = over_draws(along, tangents)
         except RuntimeError:  # Under torch.func, even a tensor of inputs has no `.numpy()`.
-            columns = torch.stack([by_autograd(tangent) for tangent in tangents])
+            jvp = torch.autograd.functional.jvp
+            columns = torch.stack([jvp(outputs, position, tangent)[1] for tangent in tangents])
         jacobian = columns.permute(1, 2, 0)
         return [JacobianFactor(jacobian.to(position), position.new_ones(len(x), 1))]
 
