@@ -100,18 +100,19 @@ def _plausible_starts(config: OptimizerConfig, central: Tensor) -> Tensor:
     rate = min(max(_LEAST_RATE, 8 * reach / config.steps), _LARGEST_RATE)
     pool = adam(replace(config, learning_rate=rate), pool).positions
     central = adam(config, central).positions
-    best = _log_density(target, pool).argsort(descending=True)[:_FINISHED]
+    best = usable_log_density(target, pool).argsort(descending=True)[:_FINISHED]
     # A function's parameters may be in raw units, much farther away than Adam can walk.
     finish = OptimizerConfig(target, config.moving, _QUASI_NEWTON_STEPS, config.generator)
     ends = lbfgs(finish, torch.cat([central, pool[best]])).positions
-    values = _log_density(target, ends)
+    values = usable_log_density(target, ends)
     order = torch.cat([2 * torch.arange(chains), 2 * torch.arange(len(best)) + 1]).argsort()
     plausible = order[values[order] >= values.max() - 10 - target.dim]
     return ends[plausible[torch.arange(chains) % len(plausible)]]
 
 
-def _log_density(target: Target, positions: Tensor) -> Tensor:
-    value, gradient = target.value_and_grad(positions)
+def usable_log_density(target: Target, positions: Tensor, prior_weight: float = 1.0) -> Tensor:
+    """Give -inf where the value or the gradient overflows, since such a point could never move."""
+    value, gradient = target.value_and_grad(positions, prior_weight=prior_weight)
     return value.where(value.isfinite() & gradient.isfinite().all(1), -torch.inf)
 
 
