@@ -202,9 +202,8 @@ class Target:
                 "minibatch would change it. Use batch_size=None, or compute that outside the model."
             )
         weight *= self.rows / batch.rows / self.temperature
-        return self._under_prior(
-            partial(self._evaluate, position, batch, weight), position, prior_weight
-        )
+        evaluate = partial(self._evaluate, position, batch, weight)
+        return self._under_prior(evaluate, position, prior_weight)
 
     def prior_value_and_grad(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log prior and its gradient. This counts as one gradient evaluation."""

@@ -51,9 +51,8 @@ class HMC(Hamiltonian):
         generator: torch.Generator,
     ) -> tuple[State, HMCInfo]:
         jitter, chances = torch.rand(2, *step_sizes.planned.shape, generator=generator).double()
-        jittered = step_sizes._replace(
-            planned=step_sizes.planned * (1 + _JITTER * (2 * jitter - 1))
-        )
+        planned = step_sizes.planned * (1 + _JITTER * (2 * jitter - 1))
+        jittered = step_sizes._replace(planned=planned)
         return hmc_transitions(
             target, state, scale, jittered, momenta, chances, self.steps, DIVERGENCE
         )
@@ -79,9 +78,7 @@ def hmc_transitions(
         before, after = energy(state, momentum), energy(proposal, final_momentum)
         acceptance = (before - after).exp().clamp(max=1.0)
         accepted = chance < acceptance
-        info = HMCInfo(
-            acceptance, after - before > divergence, torch.where(accepted, after, before)
-        )
+        info = HMCInfo(acceptance, after - before > divergence, after.where(accepted, before))
         return proposal.where(accepted, state), info
 
     return in_turn(transition, state, scale, step_sizes, momenta, uniforms)

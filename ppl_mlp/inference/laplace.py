@@ -67,6 +67,7 @@ class Laplace(ModeSearch):
         notes = [_NOTES[structure]] if structure in _NOTES else []
         if self.steps == 0:
             notes.append(_NOTES["post_hoc"])
+        coupled = 0 if coupling is None else len(coupling)
         return Linearized(
             mean=mode,
             varying=program.linear[-precision.size :],
@@ -75,9 +76,7 @@ class Laplace(ModeSearch):
             coupling=coupling,
             temperature=self.temperature,
             draws=draws,
-            scheme=scheme_for(
-                draws, target.dim, precision.size + (0 if coupling is None else len(coupling))
-            ),
+            scheme=scheme_for(draws, target.dim, precision.size + coupled),
             seed=draw_seed(generator),
             scales=scales,
             history=history,

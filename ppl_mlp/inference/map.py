@@ -1,7 +1,7 @@
 """Maximum a posteriori estimation."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal
 
 import pydantic
 import torch
@@ -39,12 +39,6 @@ _FINAL_STEPS = 1000
 """The most iterations of SciPy's L-BFGS after Adam. A heuristic that bounds the run time."""
 LARGEST_TO_POLISH = 200
 """The most weights refined in double precision. A heuristic: a Newton step's cost is cubic."""
-
-
-class Modes(NamedTuple):
-    positions: Tensor
-    scales: str
-    history: Tensor
 
 
 @settings
@@ -96,7 +90,8 @@ class ModeSearch(GradientMethod):
 
     def _find_modes(
         self, target: Target, count: int, generator: torch.Generator, progress: Progress
-    ) -> Modes:
+    ) -> tuple[Tensor, str, Tensor]:
+        """Return the modes as ``(count, dim)``, and the `scales` and `history` of a result."""
         optimizer, config = self._plan(target, generator, progress)
         network, positions = target.program.network, target.initial(count, generator)
         starts, search = known(self.starts), None
@@ -112,7 +107,7 @@ class ModeSearch(GradientMethod):
         elif starts > 1 and count == 1:
             positions = _or_better_mode(config, positions)
         scales = "evidence" if search else "mode"
-        return Modes(positions.to(target.program.output_dtype), scales, history)
+        return positions.to(target.program.output_dtype), scales, history
 
 
 def _or_better_mode(config: OptimizerConfig, found: Tensor) -> Tensor:

@@ -97,14 +97,10 @@ def _draw(target: Target, guide: Any) -> tuple[Tensor, Tensor]:
     """Draw a position from the guide, with its log density in the unconstrained space."""
     program, x, y = target.program, target.x, target.y
     guided: Any = poutine.trace(guide).get_trace(x, y)
-    missing = [name for name in program.sites if name not in guided.nodes]
-    if missing:
+    if missing := [name for name in program.sites if name not in guided.nodes]:
         raise ValueError(f"The guide does not sample the latent sites {missing}.")
-    rows = program.prior_rows
-    replayed = poutine.trace(poutine.replay(program.function, guided)).get_trace(
-        rows.x, y[: rows.rows]
-    )
-    position = position_of(program, replayed)
+    rows, replaying = program.prior_rows, poutine.replay(program.function, guided)
+    position = position_of(program, poutine.trace(replaying).get_trace(rows.x, y[: rows.rows]))
     return position, guided.log_prob_sum() + program.execute_prior(position).log_jacobian()
 
 

@@ -96,12 +96,7 @@ class SWAG(ModeSearch):
         )
 
     def _walk(
-        self,
-        target: Target,
-        mode: Tensor,
-        rates: Tensor,
-        stream: Batches,
-        progress: Progress,
+        self, target: Target, mode: Tensor, rates: Tensor, stream: Batches, progress: Progress
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the iterates' mean and variance, and `rank` of them."""
         dropped = self.sgd_steps // 10

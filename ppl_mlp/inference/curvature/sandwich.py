@@ -11,7 +11,6 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ppl_mlp._internal.batching import chunks, over_draws
 from ppl_mlp._internal.warning import DataWarning, warn
@@ -105,11 +104,11 @@ class _LastLayer:
         self.blocks, indices = _last_blocks(self._network), torch.arange(target.dim)
         own = torch.cat([indices[:0], *(indices[self._network.span(b)] for b in self.blocks)])
         # A weight of fixed sign is folded at 0, and far from Gaussian, so it stays as it is.
-        self._is_free = torch.ones(target.dim, dtype=torch.bool)
+        is_free = torch.ones(target.dim, dtype=torch.bool)
         for block in self.blocks:
             if signs := self._network.layers.signs.get(block.name):
-                self._is_free[self._network.span(block)] = torch.tensor(signs).isnan().flatten()
-        self._is_free = self._is_free[own]
+                is_free[self._network.span(block)] = torch.tensor(signs).isnan().flatten()
+        self._is_free = is_free[own]
         self._own = own[self._is_free]
 
     def stretched(self, positions: Tensor) -> Tensor:
@@ -120,15 +119,14 @@ class _LastLayer:
         return flat.reshape(positions.shape)
 
     def _stretched(self, positions: Tensor) -> Tensor:
-        """Measure H and J near the centre, lest the stretch vary with the draw and shift it."""
+        """Measure H and J near the centre: a stretch that varied by draw would shift the mean."""
         root = torch.linalg.cholesky(self._matrix(positions))
         centre = self._newton_step(positions, root)
         root = torch.linalg.cholesky(self._matrix(centre))
         variance = self._matrix(centre, torch.cholesky_inverse(root))
         centre = self._newton_step(centre, root)[:, self._own]
-        inverse = torch.linalg.solve_triangular(
-            root, torch.eye(len(self._own)).to(root), upper=False
-        )
+        identity = torch.eye(len(self._own)).to(root)
+        inverse = torch.linalg.solve_triangular(root, identity, upper=False)
         # In these coordinates the posterior is standard normal, and the eigenvalues are the design
         # effects of Rao and Scott.
         effects, axes = torch.linalg.eigh(inverse @ variance @ inverse.mT)
@@ -174,9 +172,7 @@ class _LastLayer:
                 source = (source[:, None] == torch.arange(block.fan_in)).to(x)
             gains = multipliers[block.name].reshape(-1, block.units, block.fan_in)
             before = sum(layers.heads[name] for name in names[: names.index(block.layer)])
-            units = pad(
-                torch.eye(block.units), (0, 0, before, network.heads - before - block.units)
-            )
+            units = torch.eye(network.heads)[:, before : before + block.units]
             by_head = (units.to(x)[..., None] * gains[:, None]).flatten(2)
             pieces.append(by_head[:, None] * source.tile(block.units)[..., None, :])
         jacobian = torch.cat(pieces, dim=-1)

@@ -37,10 +37,9 @@ class Batches(Iterator[Tensor | None]):
         assert self.size
         if (lacking := steps - len(self._left)) > 0:
             each = self._rows // self.size
-            epochs = [self._epoch(each, self.size) for _ in range(-(-lacking // each))]
-            self._left = torch.cat([self._left.flatten().to(epochs[0]), *epochs]).view(
-                -1, self.size
-            )
+            epochs = [self._epoch(each, self.size) for _ in range(math.ceil(lacking / each))]
+            rows = torch.cat([self._left.flatten().to(epochs[0]), *epochs])
+            self._left = rows.view(-1, self.size)
         taken, self._left = self._left[:steps], self._left[steps:]
         return taken
 
@@ -49,9 +48,8 @@ class Batches(Iterator[Tensor | None]):
         if not self._dealt:
             return order[: batches * size]
         order = torch.cat([torch.arange(self._dealt), order])[: batches * size]
-        return (
-            order.view(size, batches).T[torch.randperm(batches, generator=self._generator)].ravel()
-        )
+        shuffled = torch.randperm(batches, generator=self._generator)
+        return order.view(size, batches).T[shuffled].ravel()
 
 
 def with_heavy_rows_split(data: Rows, size: int) -> tuple[Rows, int]:

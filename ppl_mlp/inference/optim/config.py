@@ -72,8 +72,7 @@ def one_at_a_time(
 
     def each(config: OptimizerConfig, positions: Tensor) -> OptimizeResult:
         ends = [optimize(config, position) for position in config.progress(positions, "optimising")]
-        return OptimizeResult(
-            torch.stack([end for end, _ in ends]), torch.tensor(ends[0][1]).double()
-        )
+        optima, histories = zip(*ends, strict=True)
+        return OptimizeResult(torch.stack(optima), torch.tensor(histories[0]).double())
 
     return each

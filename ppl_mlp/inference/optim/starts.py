@@ -66,9 +66,8 @@ def warm_starts(
     size = min(filter(None, (size, batch_size)), default=None)
     config = OptimizerConfig(target, program.linear, steps, generator, progress, rate, size)
     if not (network := program.network):
-        return _plausible_starts(
-            replace(config, moving=_in_likelihood(target, positions)), positions
-        )
+        config = replace(config, moving=_in_likelihood(target, positions))
+        return _plausible_starts(config, positions)
     ends = torch.tensor([init_scales or LOOSE, init_scales or CLOSE], device="cpu").double()
     ladder = ends[0].lerp(ends[1], torch.linspace(0, 1, chains, device="cpu")[:, None].double())
     rungs = zip(positions.split(1), ladder.tolist(), strict=True)
