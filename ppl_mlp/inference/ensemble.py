@@ -99,7 +99,7 @@ class Ensemble(PointEstimate):
 
 
 def _newton_step(target: Target, mode: Tensor, curvature: Dense) -> Tensor:
-    """Step from `mode` if that gains. In raw units, L-BFGS alone would stall in a narrow valley."""
+    """Take a Newton step if it gains. In raw units, L-BFGS alone would stall in a narrow valley."""
     linear, (value, gradient) = target.program.linear, target.one_value_and_grad(mode)
     moved = mode.index_add(0, linear, curvature.solve(gradient[linear].double()).to(mode))
     return (moved if target.one_value_and_grad(moved)[0] > value else mode)[None]

@@ -119,7 +119,7 @@ def _argument_names(value: Distribution | Transform) -> list[str]:
 
 
 def _is_implied(value: Tensor, default: Any) -> bool:
-    """Say whether an undeclared argument has its default, or respells the declared ones."""
+    """Say whether an undeclared argument has its default, or is derived from declared ones."""
     return default is None or (isinstance(default, int | float) and bool((value == default).all()))
 
 

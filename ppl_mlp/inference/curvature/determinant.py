@@ -12,9 +12,9 @@ from ppl_mlp.inference.curvature.gauss_newton import Curvature, Part, Structure,
 from ppl_mlp.inference.curvature.precisions import Dense, Precision
 
 _PROBES = 64
-"""The draws that estimate each row's covariance under a larger dense precision."""
+"""Under a dense precision of more weights than this, so many draws estimate a row's covariance."""
 _FEW_OUTPUTS = 0.75
-"""If rows times heads are under this share of the weights, it is quicker to go by row."""
+"""If rows times heads are under this share of the weights, `_by_row` has the smaller matrix."""
 
 
 class Determinant(NamedTuple):

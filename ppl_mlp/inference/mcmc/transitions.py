@@ -1,4 +1,4 @@
-"""A block of Hamiltonian transitions, whose step sizes may answer their acceptance rates."""
+"""A block of Hamiltonian transitions, whose step sizes may adapt to their acceptance rates."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

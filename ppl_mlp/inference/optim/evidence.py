@@ -62,7 +62,7 @@ class EvidenceSearch:
     def run(
         self, positions: Tensor, starts: int, rounds: int, progress: Progress
     ) -> OptimizeResult:
-        """Search from the first position. The others then go through the scales that won."""
+        """Search from the first position, then fit the others along the winner's path of scales."""
         begun, others = [positions[:1]], positions[1:]
         if not self._target.resumed:
             scales = sorted(_STARTS[:starts])

@@ -14,7 +14,7 @@ from ppl_mlp.density import Target, inner_loop
 MEMORY, TRIES = 10, 12
 """The pairs that are remembered, as in SciPy, and the step sizes that a line search tries."""
 SHRINKAGE, LEAST_GAIN = 0.25, 1e-4
-"""A step shrinks by the first until it gains the second times what its slope promises."""
+"""The backtracking factor, and the constant of Armijo's condition for a sufficient gain."""
 
 
 @inner_loop

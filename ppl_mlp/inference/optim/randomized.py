@@ -62,7 +62,7 @@ def _root_of_precision(program: Program, mode: Tensor) -> Tensor:
 
 
 def _simulated(target: Target, mode: Tensor, generator: torch.Generator) -> Iterator[Rows]:
-    """The parametric bootstrap. A missing target stays so, and a draw of no density is undone."""
+    """The parametric bootstrap. A target is kept if it is missing, or its draw has density 0."""
     program, data = target.program, target.data
     parts = chunks(data.rows, program.width)
     outputs = torch.cat([program.outputs(mode[None], data.x[part]) for part in parts], dim=1)

@@ -32,7 +32,7 @@ RIGID, STIFF = InitScales(-2.0, 0.0), InitScales(-1.0, 0.0)
 LOOSE, CLOSE = InitScales(0.0, -1.0), InitScales(0.5, -2.5)
 
 _LEAST_RATE, _LARGEST_RATE, _QUASI_NEWTON_STEPS = 0.02, 0.5, 100
-"""These limit the search among a function's starts, which need only reach the right basin."""
+"""The bounds on Adam's rate, and the L-BFGS steps, that take a function's start to its basin."""
 _MOST_PRIOR_STARTS, _SEARCH_WORK = 96, 400_000
 """With 96 draws, a basin of 5% prior mass is found 99 times in 100. A large problem takes fewer, so
 that draws times rows times coordinates stay within `_SEARCH_WORK`.

@@ -1,1 +1,1 @@
-"""Estimators of the ELBO and its gradient."""
+"""The ELBO, its optimisers, and what the mean-field methods share."""
