@@ -27,6 +27,7 @@ NOISE = "noise"
 
 Reported = Iterator[tuple[str, Hashable, Floats]]
 """Each item is a parameter's name, the target column that it belongs to, and its draws."""
+Encoded = tuple["Likelihood", Targets]
 Parameters = Mapping[str, Tensor]
 Parameter = ScalePrior | float | Sequence[float]
 
@@ -193,9 +194,7 @@ class Likelihood(ObservationModel, ABC):
         """Return the likelihood to use for a target with `outputs` columns."""
         return self
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple["Likelihood", Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         """Return the likelihood of the encoded targets, and the encoding learned from them."""
         if self.encoder:
             encoding = self.encoder.learn(targets)

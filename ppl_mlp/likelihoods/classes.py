@@ -18,6 +18,7 @@ from ppl_mlp._internal.settings import Auto, Positive, settings
 from ppl_mlp.encoding.targets import Indicators, Labels, ScoredLabels, SoftLabels, Targets
 from ppl_mlp.likelihoods.base import (
     OUTPUT,
+    Encoded,
     Likelihood,
     OrPrior,
     Parameter,
@@ -51,9 +52,7 @@ class Bernoulli(Likelihood):
     def support(self, distribution: Distribution) -> constraints.Constraint:
         return constraints.unit_interval
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         if targets.shape[1] > 1:
             return self, Indicators.learn(targets)
         y = targets.iloc[:, 0]
@@ -113,9 +112,7 @@ class Categorical(AmongClasses):
     def for_outputs(self, outputs: int) -> Likelihood:
         return Shares(outputs) if outputs > 1 else self
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         return self, (SoftLabels if targets.shape[1] > 1 else Labels).learn(targets, self.classes)
 
     def response(self, y: Tensor) -> Tensor:
@@ -185,9 +182,7 @@ class Hinge(AmongClasses):
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         return Margins(heads, self.penalty)
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         return self, ScoredLabels.learn(targets, self.classes)
 
     def function(self, distribution: Margins) -> Tensor:
@@ -243,9 +238,7 @@ class Ordinal(AmongClasses):
         below, above = pad(logsigmoid(cuts - heads), (0, 1)), pad(logsigmoid(heads - cuts), (1, 0))
         return dist.Categorical(logits=below + above + pad((-(-gaps).expm1()).log(), (1, 1)))
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         return self, self._labels(targets)
 
     def _labels(self, targets: pd.DataFrame) -> Labels:

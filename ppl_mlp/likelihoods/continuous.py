@@ -15,6 +15,7 @@ from ppl_mlp.likelihoods.base import (
     NOISE,
     NOISE_HEAD,
     OUTPUT,
+    Encoded,
     FixedOrLearned,
     Likelihood,
     OrPrior,
@@ -79,9 +80,7 @@ class LocationScale(Likelihood):
         site, draws = ("df", draws + MIN_DF) if site == EXCESS_DF else (site, draws)
         return Likelihood.reported(self, site, draws, encoding)
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         encoding = Numbers.learn(targets, standardize=standardize, rows=rows)
         return self.standardized(encoding.scale), encoding
 

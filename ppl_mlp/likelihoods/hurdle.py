@@ -18,7 +18,7 @@ from torch.nn.functional import logsigmoid
 
 from ppl_mlp._internal.settings import Positive, Registry, settings
 from ppl_mlp.encoding.targets import Amounts, Counts, Targets
-from ppl_mlp.likelihoods.base import OUTPUT, Likelihood, Parameters, Reported, Wrapper
+from ppl_mlp.likelihoods.base import OUTPUT, Encoded, Likelihood, Parameters, Reported, Wrapper
 from ppl_mlp.likelihoods.cdfs import is_discrete
 from ppl_mlp.likelihoods.counts import Counting, NegativeBinomial, Poisson
 from ppl_mlp.likelihoods.distributions import Shape, Unchecked
@@ -141,9 +141,7 @@ class Hurdle(Wrapper):
     def _spread(self) -> float:
         return float(np.ravel(getattr(self.base, "spread", None) or 1.0)[0])
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         encoding = (Counts if self.base.is_count else Amounts).learn(targets)
         if not (above := encoding.encode(targets)[:, 0] > 0).any():
             raise ValueError("y is 0 in every row; a hurdle needs some positive values.")

@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 
 from ppl_mlp._internal.settings import settings
 from ppl_mlp.encoding.targets import Targets, TaskColumns
-from ppl_mlp.likelihoods.base import Likelihood, Parameter, Parameters, Task
+from ppl_mlp.likelihoods.base import Encoded, Likelihood, Parameter, Parameters, Task
 from ppl_mlp.likelihoods.distributions import Joint
 from ppl_mlp.likelihoods.observation import Mask, ObservationModel
 from ppl_mlp.rows import Rows
@@ -99,9 +99,7 @@ class Tasks(Likelihood):
     def is_generative(self) -> bool:
         return all(each.is_generative for each in self.likelihoods)
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         each = [
             own.encoding(y, standardize, rows.take(present))
             for own, y, present in self.split(targets)

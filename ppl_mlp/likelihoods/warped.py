@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ppl_mlp._internal.settings import Positive, Registry, settings
 from ppl_mlp.encoding.targets import Numbers, Targets
-from ppl_mlp.likelihoods.base import Likelihood, Parameters, Reported, Wrapper
+from ppl_mlp.likelihoods.base import Encoded, Likelihood, Parameters, Reported, Wrapper
 from ppl_mlp.likelihoods.cdfs import is_users
 from ppl_mlp.likelihoods.continuous import Gaussian, Heteroscedastic, LocationScale, StudentT
 from ppl_mlp.likelihoods.distributions import Shape, Unchecked
@@ -188,9 +188,7 @@ class Warped(Wrapper):
             )
         Wrapper.check_rows(self, rows, targets)
 
-    def encoding(
-        self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()
-    ) -> tuple[Likelihood, Targets]:
+    def encoding(self, targets: pd.DataFrame, standardize: bool, rows: Rows = Rows()) -> Encoded:
         encoding = Numbers.learn(targets, standardize=standardize, rows=rows)
         warp = self.warp.standardized(float(encoding.loc[0]), float(encoding.scale[0]))
         return replace(self, base=self.base.standardized(np.ones(1)), **warp._asdict()), encoding
