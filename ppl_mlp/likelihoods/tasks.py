@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="override"
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_mlp._internal.settings import settings
+from ppl_mlp._internal.settings import T, settings
 from ppl_mlp.encoding.targets import Targets, TaskColumns
 from ppl_mlp.likelihoods.base import Encoded, Likelihood, Parameter, Parameters, Task
 from ppl_mlp.likelihoods.distributions import Joint
@@ -53,22 +53,19 @@ class Tasks(Likelihood):
     def tasks(self, outputs: int) -> list[Task]:
         return [Task(self[c], range(i, i + 1), f"{c}.") for i, c in enumerate(self.columns)]
 
+    def _prefixed(self, named: Callable[[Likelihood], dict[str, T]]) -> dict[str, T]:
+        """Merge what each task's likelihood has `named`, under that task's prefix."""
+        tasks = self.tasks(len(self.columns))
+        return {t.prefix + key: value for t in tasks for key, value in named(t.likelihood).items()}
+
     def heads(self, outputs: int) -> dict[str, int]:
-        return {
-            task.prefix + head: units
-            for task in self.tasks(outputs)
-            for head, units in task.likelihood.heads(1).items()
-        }
+        return self._prefixed(lambda each: each.heads(1))
 
     def of_column(self, column: int) -> Likelihood:
         return self.likelihoods[column]
 
     def head_signs(self, outputs: int) -> dict[str, int | None]:
-        return {
-            task.prefix + head: sign
-            for task in self.tasks(outputs)
-            for head, sign in task.likelihood.head_signs(1).items()
-        }
+        return self._prefixed(lambda each: each.head_signs(1))
 
     def check_rows(self, rows: Rows, targets: Targets) -> None:
         Likelihood.check_rows(self, rows, targets)
@@ -76,11 +73,7 @@ class Tasks(Likelihood):
             each.check_rows(rows._replace(y=y), part)
 
     def parameters(self) -> dict[str, Parameter]:
-        return {
-            task.prefix + site: value
-            for task in self.tasks(len(self.columns))
-            for site, value in task.likelihood.parameters().items()
-        }
+        return self._prefixed(lambda each: each.parameters())
 
     def distribution(self, heads: Tensor, parameters: Parameters) -> dist.TorchDistribution:
         tasks = self.tasks(len(self.columns))
