@@ -5,18 +5,12 @@ from collections.abc import Mapping
 
 from ppl_mlp._internal.settings import Registry
 from ppl_mlp.likelihoods.base import NOISE, NOISE_HEAD, OUTPUT, Likelihood, Task, role
-from ppl_mlp.likelihoods.classes import AmongClasses, Bernoulli, Categorical, Hinge, Ordinal, Shares
-from ppl_mlp.likelihoods.continuous import (
-    Gaussian,
-    Heteroscedastic,
-    Laplace,
-    LocationScale,
-    StudentT,
-)
-from ppl_mlp.likelihoods.counts import Counting, NegativeBinomial, Poisson
+from ppl_mlp.likelihoods.classes import Bernoulli, Categorical, Hinge, Ordinal
+from ppl_mlp.likelihoods.continuous import Gaussian, Heteroscedastic, Laplace, StudentT
+from ppl_mlp.likelihoods.counts import NegativeBinomial, Poisson
 from ppl_mlp.likelihoods.hurdle import Hurdle
 from ppl_mlp.likelihoods.multivariate import MultivariateGaussian
-from ppl_mlp.likelihoods.positive import Gamma, LogLink, LogNormal, Weibull
+from ppl_mlp.likelihoods.positive import Gamma, LogNormal, Weibull
 from ppl_mlp.likelihoods.proportions import Beta, Binomial
 from ppl_mlp.likelihoods.support import SUPPORTS
 from ppl_mlp.likelihoods.tasks import Tasks, by_task

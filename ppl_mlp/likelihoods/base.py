@@ -137,9 +137,6 @@ class Likelihood(ObservationModel, ABC):
         """Name the family more fully, where it is the one that was chosen."""
         return self.short_name
 
-    def of_column(self, column: int) -> "Likelihood":
-        return self
-
     def with_classes(self, labels: tuple[Any, ...]) -> "Likelihood":
         """Fix the class labels, if they are among its options."""
         return self

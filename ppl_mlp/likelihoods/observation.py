@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pandas as pd
 import pyro.distributions as dist
@@ -57,7 +57,7 @@ class ObservationModel:
         """Say whether predictions below 0 are raised to it: for all outputs, or for each."""
         return False
 
-    def of_column(self, column: int) -> "ObservationModel":
+    def of_column(self, column: int) -> Self:
         """Return the observation model of the target column at this position."""
         return self
 
