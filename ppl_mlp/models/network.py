@@ -1,7 +1,7 @@
 """A plain torch module as a Bayesian network."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -130,7 +130,6 @@ class ModuleLayers:
 
     def __init__(self, module: FlatModule, likelihood: Likelihood, outputs: int) -> None:
         self.heads, self.module, self._likelihood = likelihood.heads(outputs), module, likelihood
-        self._binary = likelihood.is_binary
         self.given = module.given
         self.blocks = tuple(
             WeightBlock(name, name, f"{name}_input", len(value), value[0].numel())
@@ -141,30 +140,26 @@ class ModuleLayers:
 
     def forward(self, weights: Mapping[str, Tensor], x: Tensor) -> ForwardPass:
         """Run rows `x` through the module. Weights may share leading batch dimensions."""
-        first = self.blocks[0]
-        leading = weights[first.name].shape[: -len(first.shape)]
-        if not leading:
-            return ForwardPass(self.run(weights, x), {}, {})
-        flat = [weights[name].reshape(math.prod(leading), -1) for name in self.given]
+
+        def run(matrices: Sequence[Tensor]) -> Tensor:
+            pairs = zip(self.given.items(), matrices, strict=True)
+            return self.heads_under({name: w.reshape(like.shape) for (name, like), w in pairs}, x)
+
+        matrices = [weights[name] for name in self.given]
+        if not (leading := matrices[0].shape[: -len(self.blocks[0].shape)]):
+            return ForwardPass(run(matrices), {}, {})
+        flat = [each.reshape(math.prod(leading), -1) for each in matrices]
         sizes = [each.shape[1] for each in flat]
-        heads = over_draws(
-            lambda one: self.run(dict(zip(self.given, one.split(sizes), strict=True)), x),
-            torch.cat(flat, 1),
-        )
+        heads = over_draws(lambda one: run(one.split(sizes)), torch.cat(flat, 1))
         return ForwardPass(heads.unflatten(0, leading), {}, {})
 
-    def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """Return the heads under one set of weights, as ``(rows, heads)``."""
-        values = {name: weights[name].reshape(given.shape) for name, given in self.given.items()}
-        return self.heads_under(values, x)
-
     def heads_under(self, values: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """Do as `run` does, for `values` in the shapes of the module's parameters."""
+        """Return ``(rows, heads)``, for `values` in the shapes of the module's parameters."""
         found = self.module.run(values, x)
         count = sum(self.heads.values())
         got = type(found).__name__
         if isinstance(found, Tensor):
-            if found.shape == (len(x), 2) and self._binary and count == 1:
+            if found.shape == (len(x), 2) and self._likelihood.is_binary and count == 1:
                 return found[:, 1:] - found[:, :1]
             if found.shape[:1] == (len(x),) and found.numel() == len(x) * count:
                 return found.reshape(len(x), count)
