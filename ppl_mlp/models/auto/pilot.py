@@ -24,7 +24,7 @@ class Pilot:
     def __init__(self, x: Floats, weight: Floats) -> None:
         order = np.random.RandomState(0).permutation(len(x))
         self._rows = order[weight[order] > 0][:_MOST_ROWS]
-        self.x, self.inputs, self.weight = x, x.shape[1], weight
+        self.x, self.weight, self.rows, self.inputs = x, weight, len(self._rows), x.shape[1]
         self._shares = torch.tensor(weight[self._rows] / weight[self._rows].mean())
 
     def _kernel(self, rows: NDArray[np.intp] | slice) -> Tensor:
@@ -74,19 +74,13 @@ class Pilot:
     def predict(self, y: Floats) -> Floats:
         """Predict each row's `y` from the other rows, within the range that those span."""
         (coefficients, errors), own = self._fit(y), y[self._rows]
-        found = (self._to_all @ coefficients).numpy() + np.average(
-            own, weights=self._shares.numpy()
-        )
+        mean = np.average(own, weights=self._shares.numpy())
+        found = (self._to_all @ coefficients).numpy() + mean
         found[self._rows] = own - (errors / self._shares.sqrt()).numpy()
         return found.clip(own.min(), own.max())
 
     def log_density(self, images: Floats, log_slopes: Floats) -> float:
         """Score a transformation of the targets, per row and up to a constant (Box and Cox)."""
         variance = self.residual_variance(images) + 1e-300
-        return float(
-            (self._shares.numpy() * log_slopes[self._rows]).mean() - 0.5 * np.log(variance)
-        )
-
-    @property
-    def rows(self) -> int:
-        return len(self._rows)
+        log_jacobian = (self._shares.numpy() * log_slopes[self._rows]).mean()
+        return float(log_jacobian - 0.5 * np.log(variance))

@@ -6,7 +6,6 @@ parameters are fitted by maximum likelihood, which takes a few hundredths of a s
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,18 +54,12 @@ class Screening:
     def __init__(self, x: Floats, y: Floats, rows: Rows, *, counts: bool) -> None:
         order = np.random.RandomState(0).permutation(len(y))[:_MOST_ROWS]
         order[-1] = order[-1] if y[order].any() else y.argmax()  # A hurdle needs a positive value.
-        self._x, self._y, self._rows, self._counts = x[order], y[order], rows.take(order), counts
+        self._y, self._rows, self._counts = y[order], rows.take(order), counts
         self._shares = self._rows.weight / self._rows.weight.sum()
         self._count = as_counts(self._rows.weight, len(order)).sum()
         self._side = np.zeros(len(order)) if rows.censored is None else self._rows.censored
-
-    @cached_property
-    def _pilot(self) -> Pilot:
-        return Pilot(self._x, self._shares)
-
-    @cached_property
-    def _pilot_above_zero(self) -> Pilot:
-        return Pilot(self._x, self._shares * (self._y > 0))
+        self._pilot = Pilot(x[order], self._shares)
+        self._pilot_above_zero = Pilot(self._pilot.x, self._shares * (self._y > 0))
 
     def score(self, likelihood: Likelihood) -> Score:
         targets = pd.DataFrame(self._y)
