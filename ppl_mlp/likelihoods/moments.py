@@ -148,9 +148,8 @@ def capped_mean(of: Distribution, cap: Tensor) -> Tensor | None:
             return below + positive * ndtr(-z) + rest
         case Gamma():
             shape, scaled = of.concentration, of.rate * positive
-            return (
-                of.mean * gammainc(shape + 1, scaled) + positive * gammaincc(shape, scaled) + rest
-            )
+            below = of.mean * gammainc(shape + 1, scaled)
+            return below + positive * gammaincc(shape, scaled) + rest
     return None
 
 

@@ -208,8 +208,8 @@ class LearnedScales(Prior):
     def layer_prior(self, block: WeightBlock) -> ScalePrior | None:
         """Return the prior of the block's layer scale, or None if its sd is fixed."""
 
-    @abstractmethod
-    def has_unit_scales(self, source: str) -> bool: ...
+    def has_unit_scales(self, source: str) -> bool:
+        return True
 
     @property
     def widest(self) -> float:
@@ -287,9 +287,6 @@ class Horseshoe(LearnedScales):
 
     def layer_prior(self, block: WeightBlock) -> ScalePrior | None:
         return None if block.source is None else HalfCauchy(self.scale)
-
-    def has_unit_scales(self, source: str) -> bool:
-        return True
 
     @property
     def widest(self) -> float:

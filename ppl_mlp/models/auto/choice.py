@@ -108,12 +108,7 @@ def choose(
 
 
 def _reconsidered(
-    given: Any,
-    usual: Likelihood,
-    x: Floats,
-    targets: pd.DataFrame,
-    rows: Rows,
-    fixed_heads: bool,
+    given: Any, usual: Likelihood, x: Floats, targets: pd.DataFrame, rows: Rows, fixed_heads: bool
 ) -> Choice:
     count = as_counts(rows.weight, len(x)).sum()
     if given not in OPEN or usual.link_name == "logit" or count < _FEWEST_TO_LIMIT:

@@ -23,10 +23,8 @@ def with_padding(module: nn.Module, draws: Mapping[str, Tensor]) -> dict[str, Te
 
     A weight that another layer shares is left as it is, since that layer reads the row.
     """
-    found, uses = (
-        dict(draws),
-        Counter(id(v) for _, v in module.named_parameters(remove_duplicate=False)),
-    )
+    found = dict(draws)
+    uses = Counter(id(v) for _, v in module.named_parameters(remove_duplicate=False))
     for prefix, each in module.named_modules():
         name, padding = f"{prefix}.weight".lstrip("."), vars(each).get("_padding")
         if padding and name in found and uses[id(each.weight)] == 1:

@@ -49,13 +49,13 @@ class Head:
         if few.reads_values:
             raise ValueError("it reads in Python a value that depends on the other parameters")
         self._rows, self._result = (few.rows, more.rows), result
-        if _outline(few) != _outline(more):
+        self._outline = _outline(few)
+        if self._outline != _outline(more):
             raise ValueError("its operations change with the number of rows")
         self._calls = [
             Operation(a.function, mapped(self._argument, a.arguments, b.arguments), a.results)
             for a, b in zip(few.calls, more.calls, strict=True)
         ]
-        self._outline = _outline(few)
         self._constants: dict[Slot, Tensor] = {}
         self._features: list[_Feature] = []
         for slot, tensor in few.given.items():
