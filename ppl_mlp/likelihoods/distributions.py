@@ -1,4 +1,4 @@
-"""The distributions that Pyro lacks, and that serve more than one likelihood."""
+"""The distributions that Pyro lacks, and that serve more than one module."""
 
 from collections.abc import Callable, Sequence
 

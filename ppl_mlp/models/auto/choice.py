@@ -34,7 +34,8 @@ from ppl_mlp.rows.frames import Floats, as_numbers
 from ppl_mlp.rows.weighted import as_counts, median, merged, row_codes
 
 _FEWEST_TO_LIMIT, _FEWEST_TO_SCREEN, _FEWEST_POSITIVE = 10, 30, 3
-"""Fewer rows may all be positive by chance, or say little of their shape beyond its bound."""
+"""Rows needed to treat 0 as a bound (fewer may all be positive by chance), to compare shapes
+beyond that bound, and, counting those above 0 alone, to score any rival."""
 _LARGEST_COUNT = 20
 """Whole numbers are counts if those above 0 have at most this median, and otherwise amounts."""
 _LARGEST_LOG = 80.0

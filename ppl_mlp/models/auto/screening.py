@@ -143,7 +143,7 @@ def _minimum(loss: Callable[[Tensor], Floats], start: Floats, bounds: Any) -> Te
     steps = np.vstack([np.zeros(len(start)), _STEP * np.eye(len(start))])
 
     def value_and_gradient(point: Floats) -> tuple[float, Floats]:
-        # The monotone squeeze keeps a line search from stalling on an overflow.
+        # Taking arcsinh, which is monotone, keeps a line search from stalling on an overflow.
         values = np.arcsinh(np.nan_to_num(loss(torch.tensor(point + steps)), nan=1e300))
         return values[0], (values[1:] - values[0]) / _STEP
 

@@ -19,9 +19,9 @@ from ppl_mlp.rows.frames import Floats
 _FEW, _MORE = 3, 5
 """The rows of the two recorded passes. They are primes, so that only their multiples scale."""
 _INPUTS_AT_ONCE = 2**18
-"""The frozen part takes so many numbers in a pass. A heuristic: its activations are far more."""
+"""Input values in one pass of the frozen layers. A heuristic: their activations are far larger."""
 _MOST_REMEMBERED = 2**24
-"""The most features that are kept for rows that come again, as in each fit of a comparison."""
+"""The size limit of the feature cache, which serves repeated rows, as in a comparison's fits."""
 
 
 class Reading(NamedTuple):
@@ -135,7 +135,7 @@ class FlatModule(nn.Module):
             )
 
     def _compute(self, x: Tensor) -> Tensor:
-        """Run the whole module, and see that the head makes its result from the features."""
+        """Return the features of `x`, and check that the head reproduces the module from them."""
         recorded, result = self._record(x)
         features = self._head.features(recorded, self.dtype)
         if not features.isfinite().all():

@@ -1,4 +1,4 @@
-"""What remains of a forward pass once all that frozen parameters alone decide is computed."""
+"""The part of a module's forward pass that follows its frozen layers, recorded for replay."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
