@@ -4,7 +4,7 @@
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 import pyro.distributions as dist
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_mlp._internal.settings import T, settings
+from ppl_mlp._internal.settings import settings
 from ppl_mlp.encoding.targets import Targets, TaskColumns
 from ppl_mlp.likelihoods.base import Encoded, Likelihood, Parameter, Parameters, Task
 from ppl_mlp.likelihoods.distributions import Joint
 from ppl_mlp.likelihoods.observation import Mask, ObservationModel
 from ppl_mlp.rows import Rows
+
+T = TypeVar("T")
 
 
 @settings
