@@ -6,7 +6,7 @@ their out-of-fold errors, and it has no epistemic uncertainty.
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -78,25 +78,22 @@ def _boosted_trees(x: Floats, y: Floats, weight: Floats, kind: Kind) -> Predict:
     )
 
 
-_LEARNERS = {"constant": _constant, "linear": _linear, "boosted_trees": _boosted_trees}
-_SETTINGS: dict[Learn, int] = {_constant: 1, _linear: len(_PENALTIES), _boosted_trees: len(_TREES)}
-
-
 @dataclass(frozen=True)
 class Baseline:
     """Takes the place of a method in a comparison."""
 
     name: str
+    learn: Learn = field(repr=False)
+    settings: int = field(repr=False)
+    """The number of candidate settings that `learn` predicts for."""
 
     def fit(self, problem: Problem, seed: int) -> "Fitted":
-        learn = _LEARNERS[self.name]
         data, encoding, program = problem.data, problem.encoding.targets, problem.program
         if data.censored is not None and data.censored.any():
             raise ValueError("The baselines cannot learn from censored rows.")
         if program.is_weighted:
-            counted = program.row_weights(data.x, data.y) * (
-                1.0 if data.weight is None else data.weight
-            )
+            given = 1.0 if data.weight is None else data.weight
+            counted = program.row_weights(data.x, data.y) * given
             data = data._replace(weight=counted).take(counted > 0)
         elif is_frequency_table(problem):  # Its own folds must not hold out whole cells either.
             copies = (data.weight * min(1.0, _MOST_COPIES / data.weight.sum())).ceil()
@@ -117,11 +114,15 @@ class Baseline:
             kind: Kind = "classes" if classes else "counts" if counts else "numbers"
             targets = torch.from_numpy(column)
             batch = data._replace(y=targets).take(~targets.isnan())
-            columns.append(_fit_column(learn, batch, kind, classes, shuffle, seed))
+            columns.append(_fit_column(self, batch, kind, classes, shuffle, seed))
         return Fitted(columns, encoding)
 
 
-BASELINES = {name: Baseline(name) for name in _LEARNERS}
+BASELINES = (
+    Baseline("constant", _constant, 1),
+    Baseline("linear", _linear, len(_PENALTIES)),
+    Baseline("boosted_trees", _boosted_trees, len(_TREES)),
+)
 
 
 class _Column(NamedTuple):
@@ -140,7 +141,7 @@ def _features(batch: Rows) -> Floats:
 
 
 def _fit_column(
-    learn: Learn, batch: Rows, kind: Kind, classes: int, shuffle: bool, seed: int
+    baseline: Baseline, batch: Rows, kind: Kind, classes: int, shuffle: bool, seed: int
 ) -> _Column:
     x, y, given = _features(batch), batch.y.numpy(), batch.weight
     given = given if batch.precision is None else batch.precision
@@ -153,7 +154,7 @@ def _fit_column(
     models, each = [], []
     for train, rows in folds:
         with warnings.catch_warnings(action="ignore"):  # The weakest penalty may not converge.
-            models.append(_learned(learn, x[train], y[train], weight[train], kind, classes))
+            models.append(_learned(baseline, x[train], y[train], weight[train], kind, classes))
         each.append(models[-1](x[rows]))
     held, guesses = np.concatenate([rows for _, rows in folds]), np.concatenate(each, axis=1)
     y, weight = y[held], weight[held]
@@ -180,16 +181,19 @@ def _fit_column(
 
 
 def _learned(
-    learn: Learn, x: Floats, y: np.ndarray, weight: Floats, kind: Kind, classes: int
+    baseline: Baseline, x: Floats, y: np.ndarray, weight: Floats, kind: Kind, classes: int
 ) -> Predict:
     """Fit one fold. It may lack a class, so probabilities are smoothed by one uniform row."""
     if not classes:
-        return learn(x, y, weight, kind)
-    seen, settings = np.unique(y), _SETTINGS[learn]
-    model = (
-        learn(x, y, weight, kind) if len(seen) > 1 else lambda new: np.ones((settings, len(new), 1))
-    )
-    return lambda new: (len(y) * model(new) @ np.eye(classes)[seen] + 1 / classes) / (len(y) + 1)
+        return baseline.learn(x, y, weight, kind)
+    seen = np.unique(y)
+    model = baseline.learn(x, y, weight, kind) if len(seen) > 1 else None
+
+    def predict(new: Floats) -> Floats:
+        probs = model(new) if model else np.ones((baseline.settings, len(new), 1))
+        return (len(y) * probs @ np.eye(classes)[seen] + 1 / classes) / (len(y) + 1)
+
+    return predict
 
 
 class Fitted:

@@ -147,7 +147,7 @@ def compare(
     accounts = (problem.account for problem in prepared.values())
     account = whole.account if whole.program.predicts else "\n".join(dict.fromkeys(accounts))
     reference = choose_reference(reference, labelled)
-    if baselines and (taken := BASELINES.keys() & labelled.keys()):
+    if baselines and (taken := {each.name for each in BASELINES} & labelled.keys()):
         raise ValueError(f"The label {min(taken)!r} is a baseline's; give the method another.")
     Progress(progress).say(account)
 
@@ -159,7 +159,7 @@ def compare(
             jobs += [Job(setup, f"{name}/{k}" if name else k, m, name) for k, m in labelled.items()]
         if baselines:
             plain = replace(jobs[-len(models) * len(labelled)].setup, tune=None, check=False)
-            jobs += [Job(plain, label, baseline) for label, baseline in BASELINES.items()]
+            jobs += [Job(plain, baseline.name, baseline) for baseline in BASELINES]
     entries = _finish(jobs, workers, Store(folder, version, Progress(progress)), Progress(progress))
     for setup, group in itertools.groupby(zip(jobs, entries, strict=True), lambda p: p[0].setup):
         fits = [entry for job, entry in group if not isinstance(job.method, Baseline)]
