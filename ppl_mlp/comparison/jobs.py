@@ -18,7 +18,6 @@ from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import Baseline
 from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.comparison.splitting import Split
-from ppl_mlp.density.program import Model
 from ppl_mlp.density.target import Start
 from ppl_mlp.diagnostics.known_truth import Truth
 from ppl_mlp.fitting.running import RunOptions, checker, run
@@ -46,11 +45,11 @@ class Setup:
     options: RunOptions
     tune: Search | Grow | None
     tuning_method: Method
+    check: bool
     chosen: tuple[Any, Start | None, pd.DataFrame | None] | None = None
-    """After tuning, this holds the model, start and table that `choose` returned."""
-    check: bool = False
+    """The model, start and table that tuning chose. `shared_work` finds this and `truths`."""
     truths: list[Truth] | str | None = None
-    """With `check`, this holds what `simulate` returned."""
+    """With `check`, the true functions that every method faces, or why there are none."""
 
     def problem(self) -> Problem:
         # `compare` has already given these warnings, for the whole table.
@@ -71,17 +70,16 @@ class Job:
     model: str = ""
 
 
-def choose(setup: Setup) -> tuple[Model, Start | None, pd.DataFrame | None]:
-    problem = tuned(setup.problem(), setup.tune, setup.tuning_method, setup.options)
-    return problem.model, problem.start, problem.tuning
-
-
-def simulate(setup: Setup) -> list[Truth] | str:
-    """Draw the true functions that every method will face, or return why that failed."""
+def shared_work(setup: Setup) -> dict[str, Any]:
+    """Tune the model and draw the true functions, once for all methods. Return those fields."""
+    if setup.tune is not None:
+        problem = tuned(setup.problem(), setup.tune, setup.tuning_method, setup.options)
+        setup = replace(setup, chosen=(problem.model, problem.start, problem.tuning))
     try:
-        return checker(setup.problem(), setup.options).truths(_TRIALS)
+        truths = checker(setup.problem(), setup.options).truths(_TRIALS) if setup.check else None
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        return {"chosen": setup.chosen, "truths": f"{type(error).__name__}: {error}"}
+    return {"chosen": setup.chosen, "truths": truths}
 
 
 def attempt(job: Job) -> Entry:

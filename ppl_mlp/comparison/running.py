@@ -1,7 +1,7 @@
 """Running a comparison."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ppl_mlp.adapters.table import encoded
 from ppl_mlp.backends.cuda.placement import find_device
 from ppl_mlp.comparison import scoring
 from ppl_mlp.comparison.baselines import BASELINES, Baseline
-from ppl_mlp.comparison.jobs import Job, Setup, Workers, attempt, choose, simulate
+from ppl_mlp.comparison.jobs import Job, Setup, Workers, attempt, shared_work
 from ppl_mlp.comparison.methods import Methods, choose_reference, label_methods, parse_methods
 from ppl_mlp.comparison.reference import measure
 from ppl_mlp.comparison.result import Comparison, comparison_of
@@ -194,9 +194,10 @@ def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progr
     ):
         progress.say("Fits that run your own code are kept only if you give a `version`.")
     missing = [i for i in range(len(jobs)) if i not in entries]
-    ready = [jobs[i] for i in missing]
-    ready = _with_shared(ready, workers, choose, "chosen", lambda setup: setup.tune is not None)
-    ready = _with_shared(ready, workers, simulate, "truths", lambda setup: setup.check)
+    setups = dict.fromkeys(jobs[i].setup for i in missing)
+    waiting = [setup for setup in setups if setup.tune is not None or setup.check]
+    done = {waiting[i]: replace(waiting[i], **own) for i, own in workers.run(shared_work, waiting)}
+    ready = [replace(jobs[i], setup=done.get(jobs[i].setup, jobs[i].setup)) for i in missing]
     # Fits in this process show bars of their own.
     counter = replace(progress, enabled=progress.enabled and not workers.here)(ready, "fits")
     next(counter, None)
@@ -205,16 +206,3 @@ def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progr
         store.put(entry, paths[missing[position]])
         next(counter, None)
     return [replace(entries[i], model=job.model) for i, job in enumerate(jobs)]
-
-
-def _with_shared(
-    jobs: list[Job],
-    workers: Workers,
-    work: Callable[[Setup], Any],
-    field: str,
-    needs: Callable[[Setup], bool],
-) -> list[Job]:
-    """Do `work` once for each setup that `needs` it, and hand the result to its jobs as `field`."""
-    setups = list(dict.fromkeys(job.setup for job in jobs if needs(job.setup)))
-    done = {setups[i]: replace(setups[i], **{field: r}) for i, r in workers.run(work, setups)}
-    return [replace(job, setup=done.get(job.setup, job.setup)) for job in jobs]
