@@ -58,9 +58,8 @@ class Distances:
 
 @dataclass
 class Figures:
-    __pydantic_config__ = ConfigDict(
-        extra="forbid"
-    )  # Stored figures of another layout are refused.
+    # Stored figures of another layout are refused.
+    __pydantic_config__ = ConfigDict(extra="forbid")
 
     lpd: float = _column("held-out log density", ".3f", nan)
     lpd_se: float = _column(_ERROR, ".3f", nan)

@@ -19,10 +19,8 @@ class Ranking(NamedTuple):
     @classmethod
     def of(cls, scores: pd.DataFrame) -> Self:
         """Rank ``(tables, methods)`` of `scores`, where the highest is best and NaN is worst."""
-        ranks, (tables, methods) = (
-            scores.rank(axis=1, ascending=False, na_option="bottom"),
-            scores.shape,
-        )
+        tables, methods = scores.shape
+        ranks = scores.rank(axis=1, ascending=False, na_option="bottom")
         ranks = ranks[ranks.mean().sort_values(kind="stable").index]
         if tables < 2 or methods < 2:
             return cls(ranks, np.nan, np.inf)

@@ -114,22 +114,17 @@ def comparison_of(
     design = Design(len(splits), test_rows / train_rows, one_split, weights)
     pool = Pool(entries, design, "lpd" if has_test else "loo")
     ranked = pool.ranked()
-    about = pd.DataFrame(
-        {"label": entry.label, "method": repr(entry.method), "split": i // each}
-        | {"seed": splits[i // each].seed}
-        | (
-            dict(zip(("train_rows", "test_rows"), sizes[i // each], strict=True))
-            if has_test
-            else {}
-        )
-        | {"error": entry.error, "file": entry.file, "reused": entry.reused}
-        for i, entry in enumerate(entries)
-    )
-    runs = about.join(tabulate(entries).reset_index(drop=True))
+    about = []
+    for i, entry in enumerate(entries):
+        split = i // each
+        row = {"label": entry.label, "method": repr(entry.method), "split": split}
+        row["seed"] = splits[split].seed
+        if has_test:
+            row["train_rows"], row["test_rows"] = sizes[split]
+        about.append(row | {"error": entry.error, "file": entry.file, "reused": entry.reused})
+    runs = pd.DataFrame(about).join(tabulate(entries).reset_index(drop=True))
     posteriors = {e.label: e.posterior for e in entries[:each] if e.posterior is not None}
-    names = dict.fromkeys(
-        entry.model for entry in entries if not isinstance(entry.method, Baseline)
-    )
+    names = dict.fromkeys(e.model for e in entries if not isinstance(e.method, Baseline))
     models = {name: _judged([e for e in ranked if e.model == name], pool) for name in names}
     doubted = [name for name, (_, own) in models.items() if own.verdict in ("rough", "unreliable")]
     chosen, recommendation = summary.recommended(ranked, pool, doubted)

@@ -31,18 +31,8 @@ from ppl_mlp.rows import OPTIONS, with_row_options
 from ppl_mlp.rows.alignment import refuse_reordered_pair
 from ppl_mlp.rows.frames import scalar
 
-_NOT_REPORTED = (
-    "model",
-    "X",
-    "y",
-    "data",
-    "methods",
-    "rows",
-    "folder",
-    "n_jobs",
-    "client",
-    "progress",
-)
+_UNLISTED = ("model", "X", "y", "data", "methods", "rows", "folder", "n_jobs", "client", "progress")
+"""The report's list of options leaves out these arguments."""
 
 
 @public
@@ -132,15 +122,11 @@ def compare(
     whole, shared = next(iter(prepared.values())), {}
     splits, labelled = splitting.splits(whole, seed), label_methods(given, whole.target())
     for name, problem in prepared.items():
-        inputs, encoding = (
-            problem.encoding.inputs,
-            RowEncoding.of(rows, problem.encoding.rows.weight_type),
-        )
+        inputs = problem.encoding.inputs
         known: Any = {"left_out": inputs.left_out, "parse_options": inputs.parse_options}
-        shared[name] = (
-            problem.adapter.for_every_split(problem),
-            Preparation(encoding, **how, **known),
-        )
+        encoding = RowEncoding.of(rows, problem.encoding.rows.weight_type)
+        preparation = Preparation(encoding, **how, **known)
+        shared[name] = problem.adapter.for_every_split(problem), preparation
         if splitting.given_test:  # Refuse bad test rows before any work is done.
             encoded(problem.program, problem.encoding, splits[0].testing)
     splits = [split.as_counted_by(prepared.values()) for split in splits]
@@ -155,7 +141,7 @@ def compare(
     for split in splits:
         own = replace(options, seed=split.seed, progress=progress and workers.here)
         for name, (adapter, preparation) in shared.items():
-            setup = Setup(adapter, split, preparation, own, tune, first, check=check)
+            setup = Setup(adapter, split, preparation, own, tune, first, check)
             jobs += [Job(setup, f"{name}/{k}" if name else k, m, name) for k, m in labelled.items()]
         if baselines:
             plain = replace(jobs[-len(models) * len(labelled)].setup, tune=None, check=False)
@@ -168,7 +154,7 @@ def compare(
         if baselines:
             scoring.add_losses(fits, setup.split.testing)
 
-    asked = {name: value for name, value in arguments.items() if name not in _NOT_REPORTED}
+    asked = {name: value for name, value in arguments.items() if name not in _UNLISTED}
     asked["reference"] = reference
     comparison = comparison_of(entries, splits, splitting.repeats_one_split, account, asked)
     _warn_of_distrust(comparison)
@@ -188,10 +174,8 @@ def _finish(jobs: Sequence[Job], workers: Workers, store: Store, progress: Progr
     entries = {i: entry for i, job in enumerate(jobs) if (entry := store.get(job, paths[i]))}
     if entries:
         progress.say(f"Reusing {len(entries)} of {len(jobs)} fits from the folder.")
-    if store.folder and any(
-        path is None and not isinstance(job.method, Baseline)
-        for job, path in zip(jobs, paths, strict=True)
-    ):
+    unkept = (job.method for job, path in zip(jobs, paths, strict=True) if path is None)
+    if store.folder and not all(isinstance(method, Baseline) for method in unkept):
         progress.say("Fits that run your own code are kept only if you give a `version`.")
     missing = [i for i in range(len(jobs)) if i not in entries]
     setups = dict.fromkeys(jobs[i].setup for i in missing)

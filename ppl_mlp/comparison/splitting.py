@@ -100,9 +100,7 @@ class Splitting:
             left = left - held
             if min(np.count_nonzero(held), np.count_nonzero(counts - held)) < 2:
                 raise ValueError(f"The weights count {counts.sum()} rows, too few to split so.")
-            train, test = (
-                rows._replace(weight=each.astype(float)) for each in (counts - held, held)
-            )
+            train, test = (rows._replace(weight=n.astype(float)) for n in (counts - held, held))
             yield Split(train, np.flatnonzero(train.weight), test.take(held > 0), seed, True)
 
     def _cut(self, splitter: Splitter, seed: int) -> list[tuple[Indices, Indices]]:

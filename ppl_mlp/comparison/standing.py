@@ -46,8 +46,7 @@ def standing(entry: Entry) -> Standing:
         return Standing("good", "gives the posterior")
     is_measured = reference is not None and is_usable(reference)
     faults = [each for each in entry.faults if not (is_measured and each.code in _GUESSES)]
-    grave = [each for each in faults if each.is_grave]
-    if grave:
+    if grave := [each for each in faults if each.is_grave]:
         return _diagnosed(grave[0])
     if entry.figures.draws == 1:
         return Standing("too narrow", "is a single point, with no epistemic uncertainty")
@@ -78,8 +77,11 @@ def _diagnosed(fault: Finding) -> Standing:
 
 def is_usable(reference: Entry) -> bool:
     """Say whether the reference aims at the posterior, and came near enough to compare with."""
+    if reference.posterior is None or reference.tempering:
+        return False
+    has_chains = reference.posterior._state.approximation.kind == "chains"
     is_broken = any(each.is_grave for each in reference.faults)
-    return _is_sampler(reference) and not (reference.tempering or is_broken)
+    return (has_chains or isinstance(reference.method, SAMPLERS)) and not is_broken
 
 
 def _is_exact(entry: Entry) -> bool:
@@ -156,20 +158,9 @@ def _by_known_truths(entry: Entry) -> Standing:
         return Standing("too narrow", reason)
     if (own.draws or 0) < ENOUGH:
         return Standing("unchecked", f"{reason}, from too few draws to judge")
-    passes = min(each)[0] >= GOOD_COVERAGE and own.truth_coverage < _TOO_EASY
-    return (
-        Standing("good", reason)
-        if passes
-        else Standing("unchecked", f"{reason}, which does not decide")
-    )
-
-
-def _is_sampler(entry: Entry) -> bool:
-    if entry.posterior is None:
-        return False
-    return (
-        isinstance(entry.method, SAMPLERS) or entry.posterior._state.approximation.kind == "chains"
-    )
+    if min(each)[0] >= GOOD_COVERAGE and own.truth_coverage < _TOO_EASY:
+        return Standing("good", reason)
+    return Standing("unchecked", f"{reason}, which does not decide")
 
 
 def best_sampled(fits: Sequence[Entry]) -> Entry | None:

@@ -141,10 +141,9 @@ class _Digest:
         elif depth < _DEEPEST:
             parts = self._parts(value)
             self._write(len(parts))
+            is_deeper = not (_is_ours(value) or isinstance(value, _CONTAINERS))
             for part in parts:
-                self._add(
-                    part, depth + (not _is_ours(value) and not isinstance(value, _CONTAINERS))
-                )
+                self._add(part, depth + is_deeper)
 
     def _parts(self, value: object) -> list[object]:
         if isinstance(value, Mapping):

@@ -19,7 +19,7 @@ def recommended(
 
     Among ties, the fits of `doubted` models come last.
     """
-    fits = [entry for entry in ranked if entry.posterior is not None and not entry.error]
+    fits = [entry for entry in ranked if entry.posterior is not None]
     if not fits:
         return None, "No method finished, so none can be recommended."
     if faithful := [entry for entry in fits if standing(entry).verdict == "good"]:
@@ -75,9 +75,7 @@ def on_methods(ranked: Sequence[Entry], chosen: Entry | None, pool: Pool) -> Ite
             reason += f". It predicts {how} than {chosen.label}, by {abs(gap.mean):.2g}"
         groups.setdefault(reason, []).append(entry.label)
     for reason, labels in groups.items():
-        yield (
-            f"{labels[0]} {reason}." if len(labels) == 1 else f"Each of {joined(labels)} {reason}."
-        )
+        yield f"{'Each of ' if len(labels) > 1 else ''}{joined(labels)} {reason}."
     if unadjusted := [e.label for e in fits if isinstance(e.method, MCLMC | SGHMC)]:
         yield f"There is no Metropolis correction in {joined(unadjusted)}."
 
