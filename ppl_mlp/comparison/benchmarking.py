@@ -42,6 +42,8 @@ class Benchmark:
     studies: Mapping[Any, Comparison]
     errors: Mapping[Any, str]
     _ranking: Ranking = field(repr=False)
+    _ties: pd.DataFrame = field(repr=False)
+    """Marks the methods that tie for the best, on the tables that are ranked."""
 
     @property
     def summary(self) -> str:
@@ -107,11 +109,7 @@ class Benchmark:
         verdicts = _by_table(self.studies, "verdict")[self.table.index].fillna("-")
         each = self._brief, scores.mask(self._ties, scores + " *"), verdicts
         tables = [table.rename(index=str) for table in each]
-        write_report(path, csv, self.table, lambda: benchmark_report(self, self._ranking, tables))
-
-    @property
-    def _ties(self) -> pd.DataFrame:
-        return _ties(self.studies, self._ranking)[self.table.index].eq(True)
+        write_report(path, csv, self.table, lambda: benchmark_report(self, tables))
 
     def _cells(self, plus_or_minus: str) -> pd.DataFrame:
         lpd, error = (_by_table(self.studies, k)[self.table.index] for k in ("lpd", "lpd_se"))
@@ -174,39 +172,26 @@ def _benchmark_of(studies: Mapping[Any, Comparison], errors: Mapping[Any, str]) 
     everywhere = verdicts.dropna(axis=1).columns
     is_comparable = _by_table(studies, "measure")[everywhere].nunique(axis=1) == 1
     ranking = Ranking.of(_by_table(studies, "lpd").loc[is_comparable, everywhere])
+    each = [{e.label: e.figures.within_noise for e in s._write_up.ranked} for s in studies.values()]
+    ties = pd.DataFrame(each, verdicts.index, dtype=float)
+    ties.loc[~is_comparable] = math.nan
     table = pd.DataFrame(
         {
             "rank": ranking.ranks.mean().reindex(verdicts.columns),
-            "best": _ties(studies, ranking).astype(float).mean(),
+            "best": ties.mean(),
             "faithful": verdicts.eq("good").sum() / verdicts.count(),
             "failed": verdicts.eq("failed").sum(),
             **{name: _by_table(studies, name).mean() for name in ("seconds", "gradients")},
         }
     )
     table = table.sort_values("rank", kind="stable").rename_axis("label")
-    return Benchmark(table, studies, errors, ranking)
+    return Benchmark(table, studies, errors, ranking, ties[table.index].eq(1))
 
 
 def _by_table(studies: Mapping[Any, Comparison], column: str) -> pd.DataFrame:
     """Gather a `column` of the studies' tables, as ``(tables, methods)``."""
     each = [study.table.reindex(columns=[column])[column].to_dict() for study in studies.values()]
-    return pd.DataFrame(each, _names(studies))
-
-
-def _ties(studies: Mapping[Any, Comparison], ranking: Ranking) -> pd.DataFrame:
-    """Mark the methods that tie for the best, on the tables that are ranked."""
-    each = [
-        {
-            e.label: e.figures.within_noise if name in ranking.ranks.index else None
-            for e in study._write_up.ranked
-        }
-        for name, study in studies.items()
-    ]
-    return pd.DataFrame(each, _names(studies))
-
-
-def _names(studies: Mapping[Any, Comparison]) -> pd.Index:
-    return pd.Index(list(studies), dtype=object, tupleize_cols=False)
+    return pd.DataFrame(each, pd.Index(list(studies), dtype=object, tupleize_cols=False))
 
 
 def _escaped(name: object) -> str:

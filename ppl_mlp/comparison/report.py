@@ -74,16 +74,14 @@ def report(study: Comparison, write_up: WriteUp) -> str:
     )
 
 
-def benchmark_report(benchmark: Any, ranking: Ranking, tables: Sequence[pd.DataFrame]) -> str:
+def benchmark_report(benchmark: Any, tables: Sequence[pd.DataFrame]) -> str:
+    ranking: Ranking = benchmark._ranking
     caption = (
         "Each method's rank on each table, and its mean. Two methods whose bars do not overlap "
         "differ by Nemenyi's test, if Friedman's shows any difference."
     )
     ranks = partial(mean_ranks, ranking.ranks, ranking.critical_difference)
-    pictures = [
-        (caption, ranks),
-        ("Mean rank against time.", partial(plots.tradeoff, benchmark)),
-    ]
+    pictures = [(caption, ranks), ("Mean rank against time.", partial(plots.tradeoff, benchmark))]
     figures = [(text, _svg(_drawn(draw, None))) for text, draw in pictures if ranking.ranks.size]
     first, lines = next(iter(benchmark.studies.values())), benchmark.summary.splitlines()
     settings = _settings(first, first._write_up)
