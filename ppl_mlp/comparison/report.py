@@ -22,7 +22,6 @@ from ppl_mlp.comparison.ranks import Ranking
 from ppl_mlp.comparison.reference import AWAY, NEAR
 from ppl_mlp.comparison.result import Comparison, WriteUp
 from ppl_mlp.comparison.scoring import thinned
-from ppl_mlp.comparison.splitting import Split
 from ppl_mlp.diagnostics.equivalence import SHIFT, SPREAD, Discrepancy
 from ppl_mlp.diagnostics.parameters import scalars
 from ppl_mlp.plots.effects import bars
@@ -31,6 +30,7 @@ from ppl_mlp.plots.parameters import marginals
 from ppl_mlp.plots.predictive import varying
 from ppl_mlp.plots.quality import fidelity, mean_ranks
 from ppl_mlp.plots.style import encoding_of, literal
+from ppl_mlp.posterior import Posterior
 from ppl_mlp.rows import FOR_SCORES
 
 _PACKAGES = ("ppl-mlp", "torch", "pyro-ppl", "numba", "numpy", "pandas", "arviz")
@@ -42,25 +42,26 @@ _MOST_COLUMNS, _MOST_EFFECTS, _EFFECT_ROWS, _IMPORTANCE_ROWS = 15, 3, 100, 500
 
 Draw = Callable[..., Axes]
 """Draws on the axes that it is given as `ax`."""
+Picture = tuple[str, Draw, str | None]
+"""A caption, how to draw the picture, and any title to replace the plot's own."""
 
 
-def report(study: Comparison, write_up: WriteUp) -> str:
-    if (split := write_up.split).rows.x is None:
-        subject, pictures = "one model's data", _pictures_of_parameters(study)
+def report(study: Comparison) -> str:
+    write_up = study._write_up
+    fits = {k: study.posteriors[k] for k in study.table.index if k in study.posteriors}
+    if (rows := write_up.split.rows).x is None:
+        subject, pictures = "one model's data", _pictures_of_parameters(study, fits)
     else:
-        names = (name for name in split.rows.y.columns if isinstance(name, str))
-        subject, pictures = (
-            ", ".join(names) or "held-out rows",
-            _pictures(study, split, write_up.chosen),
-        )
+        names = ", ".join(name for name in rows.y.columns if isinstance(name, str))
+        subject, pictures = names or "held-out rows", _pictures(study, fits)
     drawn = []
     caption = (
         f"Each method against the reference, with 90% intervals for the Monte Carlo error. It is "
         f"good if all of them lie in the shaded tolerance: {SHIFT} sd and {SPREAD - 1:.0%}. Of "
         "several tasks, the worst is shown."
     )
-    leading: Any = (caption, partial(fidelity, _discrepancies(write_up)), None)
-    for caption, draw, title in (leading, *pictures) if study.posteriors else ():
+    leading: Picture = caption, partial(fidelity, _discrepancies(write_up)), None
+    for caption, draw, title in (leading, *pictures) if fits else ():
         with suppress(ValueError):  # Each plot refuses the fits that it does not apply to.
             drawn.append((caption, _drawn(draw, title), getattr(draw, "func", None)))
     _share_axes([ax for _, ax, plot in drawn if plot is plots.bands])
@@ -70,7 +71,7 @@ def report(study: Comparison, write_up: WriteUp) -> str:
         title=f"Inference methods compared on {subject}",
         lead=[(caption, _svg(ax)) for caption, ax, plot in drawn if plot is fidelity],
         figures=[(caption, _svg(ax)) for caption, ax, plot in drawn if plot is not fidelity],
-        settings=_settings(study, write_up),
+        settings=_settings(study),
     )
 
 
@@ -83,8 +84,8 @@ def benchmark_report(benchmark: Any, tables: Sequence[pd.DataFrame]) -> str:
     ranks = partial(mean_ranks, ranking.ranks, ranking.critical_difference)
     pictures = [(caption, ranks), ("Mean rank against time.", partial(plots.tradeoff, benchmark))]
     figures = [(text, _svg(_drawn(draw, None))) for text, draw in pictures if ranking.ranks.size]
-    first, lines = next(iter(benchmark.studies.values())), benchmark.summary.splitlines()
-    settings = _settings(first, first._write_up)
+    lines = benchmark.summary.splitlines()
+    settings = _settings(next(iter(benchmark.studies.values())))
     shared = {name: settings[name] for name in ("Methods as given", "Options", "Versions")}
     title = f"Inference methods compared on {len(benchmark.studies)} tables"
     return page(
@@ -105,8 +106,7 @@ def _discrepancies(write_up: WriteUp) -> dict[str, dict[str, Discrepancy]]:
     return found
 
 
-def _pictures_of_parameters(study: Comparison) -> Iterator[tuple[str, Draw, str | None]]:
-    fits = {k: study.posteriors[k] for k in study.table.index if k in study.posteriors}
+def _pictures_of_parameters(study: Comparison, fits: Mapping[str, Posterior]) -> Iterator[Picture]:
     names = scalars(next(iter(fits.values()))._state).columns.to_frame(index=False)
     # Each site's first value comes before any site's second.
     order = names.groupby("site").cumcount().argsort(kind="stable")
@@ -120,11 +120,8 @@ def _pictures_of_parameters(study: Comparison) -> Iterator[tuple[str, Draw, str 
         yield caption, partial(plots.traces, fit), None
 
 
-def _pictures(
-    study: Comparison, split: Split, chosen: str | None
-) -> Iterator[tuple[str, Draw, str | None]]:
-    """Yield each picture's caption, how to draw it, and any title to replace the plot's own."""
-    fits = {k: study.posteriors[k] for k in study.table.index if k in study.posteriors}
+def _pictures(study: Comparison, fits: Mapping[str, Posterior]) -> Iterator[Picture]:
+    split, chosen = study._write_up.split, study._write_up.chosen
     rows = "rows of the first split" if study.runs["split"].max() else "rows"
     caption = (
         "Quality against time. Bars are two paired standard errors; a hollow "
@@ -206,14 +203,14 @@ def _svg(ax: Any) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _settings(study: Comparison, write_up: WriteUp) -> Mapping[str, str]:
-    asked = {name: _brief(value) for name, value in write_up.asked.items() if value is not None}
+def _settings(study: Comparison) -> Mapping[str, str]:
+    asked = {k: _brief(value) for k, value in study._write_up.asked.items() if value is not None}
     models = {k.rpartition("/")[0]: _brief(fit.model) for k, fit in study.posteriors.items()}
     methods = study.runs.drop_duplicates("label")[["label", "method"]].to_numpy()
     ran = [f"{k}: {fit.resolved_method or fit.method!r}" for k, fit in study.posteriors.items()]
     versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in _PACKAGES)]
     return {
-        "Data": write_up.account,
+        "Data": study._write_up.account,
         "Model": "\n".join(dict.fromkeys(models.values())),
         "Methods as given": "\n".join(f"{label}: {method}" for label, method in methods),
         "Methods as they ran": "\n".join(ran),

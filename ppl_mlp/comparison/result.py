@@ -66,7 +66,7 @@ class Comparison:
         """Write one self-contained HTML page, and `table` as CSV: by default, beside it."""
         from ppl_mlp.comparison.report import report  # Matplotlib takes a second to import.
 
-        write_report(path, csv, self.table, lambda: report(self, self._write_up))
+        write_report(path, csv, self.table, lambda: report(self))
 
     @property
     def summary(self) -> str:
