@@ -26,7 +26,6 @@ from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats
 
 
-@dataclass(frozen=True, eq=False)
 class OwnCodeAdapter(TableAdapter):
     """A user's code reads the columns by position, and is not in a saved fit."""
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp._internal.wording import listed
@@ -38,9 +37,6 @@ class MLPAdapter(NeuralAdapter):
 
     model: MLP
 
-    def _program(self, model: Any, x: Tensor) -> Program:
-        return MLPProgram(model, x)
-
     def _build(self, rows: Rows, how: Preparation) -> Built:
         model, values = self.model, how.options.values(rows)
         inputs, unscaled, wild = self._learn_inputs(
@@ -56,10 +52,7 @@ class MLPAdapter(NeuralAdapter):
         x = as_tensor(scaled, model._dtype)
         model, reasons = model._resolve(scaled, rows.y, known, values, how.options.columns)
         inner, encoding, hint = self._with_targets(model, rows, how, inputs, wild)
-        notes = tuple(self._describe(model, inputs))
-        return Built(
-            model, self._program(inner, x), encoding, x, unscaled, wild, reasons, notes, hint
-        )
+        return Built(model, MLPProgram(inner, x), encoding, x, unscaled, wild, reasons, hint=hint)
 
     def _resumed(
         self, program: Program, inputs: Inputs, unscaled: Floats, rows: Rows, weight: Any

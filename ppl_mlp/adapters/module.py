@@ -18,7 +18,6 @@ from ppl_mlp.adapters.base import Parts, Preparation, Problem, name_of
 from ppl_mlp.adapters.function import OwnCodeAdapter, checked_state, outputs_at, synthetic_rows
 from ppl_mlp.adapters.neural import NeuralAdapter
 from ppl_mlp.adapters.table import Built, as_tensor
-from ppl_mlp.density import Program
 from ppl_mlp.density.functions.column_use import ColumnUse, column_use
 from ppl_mlp.density.networks.module import ModuleProgram
 from ppl_mlp.density.program import TRACED_ROWS, Model
@@ -46,9 +45,6 @@ class ModuleAdapter(NeuralAdapter, OwnCodeAdapter):
     def __post_init__(self) -> None:
         # The module may have been trained or frozen since an earlier fit copied it.
         object.__setattr__(self, "model", replace(self.model))
-
-    def _program(self, model: Any, x: Tensor) -> Program:
-        return ModuleProgram(model, x)
 
     def _use(self, x: Floats) -> ColumnUse:
         return column_use(self.model._copy, torch.tensor(x, dtype=self.model._dtype))
@@ -87,7 +83,7 @@ class ModuleAdapter(NeuralAdapter, OwnCodeAdapter):
         model = _with_its_classes(model, flat, x, rows.y) if model.pretrained else model
         model, reasons = model._resolve(features, rows.y, values, how.options.columns)
         inner, encoding, hint = self._with_targets(model, rows, how, inputs, wild)
-        program = self._program(replace(inner, module=flat), x)
+        program = ModuleProgram(replace(inner, module=flat), x)
         # A sigmoid is a fair last step for the mean of targets that are left as they are.
         if how.scaling["standardize"] or inner.likelihood.link_name != "identity":
             _refuse_probabilities(flat, x[:TRACED_ROWS])

@@ -1,12 +1,10 @@
 """What an `MLP` and a `Network` share: a likelihood that may be left to the data."""
 
 import operator
-from abc import abstractmethod
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, Self
 
 import pandas as pd
-from torch import Tensor
 
 from ppl_mlp.adapters.base import Preparation, Problem
 from ppl_mlp.adapters.table import Built, TableAdapter
@@ -20,11 +18,7 @@ from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats
 
 
-@dataclass(frozen=True, eq=False)
 class NeuralAdapter(TableAdapter):
-    @abstractmethod
-    def _program(self, model: Any, x: Tensor) -> Program: ...
-
     def _with_targets(
         self, model: Any, rows: Rows, how: Preparation, inputs: Inputs, wild: WildCells
     ) -> tuple[Any, Encoding, str]:
@@ -53,7 +47,7 @@ class NeuralAdapter(TableAdapter):
     ) -> tuple[Program, Inputs]:
         scaled: Any = program.model
         if (allowing := scaled.likelihood.allowing(rows.y)) is not scaled.likelihood:
-            program = self._program(scaled._replace(likelihood=allowing), program.example)
+            program = type(program)(scaled._replace(likelihood=allowing), program.example)
         return program, inputs
 
     def _allowing(self, chosen: Built | Problem, y: pd.DataFrame) -> Self:

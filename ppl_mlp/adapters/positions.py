@@ -91,10 +91,11 @@ def _with_or_without_zeros(held: _Trial, compact: _Trial, options: Collection[An
     chosen = compact if wanted else held
     if are_options and compact.ran and max(picked, default=-1) >= min(gaps):
         name = gaps[min(gaps)]
-        _warn(
+        warn(
             f"The column {name!r} is {inputs.left_out[name]}, so the model's positions could count "
             f"it or skip it. They were taken as {positions(chosen.inputs)}. To leave no doubt, "
-            "drop it from X, and pass its values as an array."
+            "drop it from X, and pass its values as an array.",
+            DataWarning,
         )
     return chosen
 
@@ -224,15 +225,12 @@ def _warn_of_split_categories(trial: _Trial) -> None:
         if _is_one_hot(encoder):
             levels = set(trial.inputs.spans[name][: len(encoder.units()) - encoder.flagged])
             if any(levels & read and levels - read for read in [*together, trial.use.columns]):
-                _warn(
+                warn(
                     f"The model reads only some of the columns that encode the levels of {name!r}: "
-                    f"x holds {positions(trial.inputs)}. Read them all, or encode it yourself."
+                    f"x holds {positions(trial.inputs)}. Read them all, or encode it yourself.",
+                    DataWarning,
                 )
 
 
 def _is_one_hot(encoder: Encoder) -> bool:
     return isinstance(encoder, Categories) and len(encoder.levels) > 2
-
-
-def _warn(message: str) -> None:
-    warn(message, DataWarning)

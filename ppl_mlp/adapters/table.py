@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import pandas as pd
@@ -49,7 +49,6 @@ class Built(NamedTuple):
     hint: str = ""
 
 
-@dataclass(frozen=True, eq=False)
 class TableAdapter(Adapter):
     reads_columns: ClassVar[bool] = True
     """Whether the user's own code reads the encoded columns, so that their positions matter."""
@@ -101,10 +100,7 @@ class TableAdapter(Adapter):
         program, inputs = self._resumed(earlier.program, encoding.inputs, unscaled, usable, weight)
         x = as_tensor(inputs.scaled(unscaled), program.dtype)
         wild = inputs.wild_cells(unscaled, usable.y, weight)
-        notes = tuple(self._describe(model, inputs))
-        built = Built(
-            model, program, replace(encoding, inputs=inputs), x, unscaled, wild, (), notes
-        )
+        built = Built(model, program, replace(encoding, inputs=inputs), x, unscaled, wild)
         problem = self._problem(built, usable, rows.rows, how, is_resumed=True)
         found, positions = earlier.approximation, earlier.approximation.typical()
         if found.kind == "chains" and earlier.data.rows:
@@ -134,6 +130,7 @@ class TableAdapter(Adapter):
         return program, inputs
 
     def _describe(self, model: Any, inputs: Inputs) -> Iterable[str]:
+        """Return the lines of the account that follow from the resolved `model` alone."""
         return ()
 
     def _learn_inputs(
@@ -173,7 +170,7 @@ class TableAdapter(Adapter):
         ):
             y = rows.y.to_numpy(float)[~wild.targets]
             extent = replace(extent, targets=(float(y.min()), float(y.max())))
-        lines = (*reasons, *notes)
+        lines = (*reasons, *notes, *self._describe(model, encoding.inputs))
         told = account(encoding, len(x), given - len(x), hint, lines, self.reads_columns)
         problem = Problem(self, model, program, data, told, encoding, extent, rows, reasons)
         problem = replace(problem, validation=_validation(problem, how))
@@ -227,16 +224,13 @@ def as_tensor(values: Any, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def _has_tasks(model: Any) -> bool:
-    return bool(by_task(getattr(model, "likelihood", None)))
-
-
 def _usable(model: Any, rows: Rows, options: RowEncoding) -> tuple[Rows, RowEncoding]:
     """Return the rows that `model` can learn from, and the options with the weights' unit."""
     are_unequal = rows.weight is not None and len(pd.unique(rows.weight)) > 1
     options = replace(options, rows_given=rows.rows * are_unequal)
-    rows = options.usable(rows, gaps=_has_tasks(model))
-    noise = getattr(getattr(model, "likelihood", None), "noise", None)
+    likelihood = getattr(model, "likelihood", None)
+    rows = options.usable(rows, gaps=bool(by_task(likelihood)))
+    noise = getattr(likelihood, "noise", None)
     return rows, options.learned(rows, has_fixed_noise=isinstance(noise, int | float | tuple))
 
 
