@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import pandas as pd
 
@@ -79,9 +79,8 @@ class Problem:
 
     def changed(self, **fields: Any) -> Self:
         """Return a problem with the same data, and an `MLP` whose `fields` are replaced."""
-        model, scaled = (self.adapter.tunable(each) for each in (self.model, self.program.model))
-        program = MLPProgram(scaled._replace(**fields), self.data.x)
-        return replace(self, model=model._replace(**fields), program=program)
+        program = MLPProgram(cast(MLP, self.program.model)._replace(**fields), self.data.x)
+        return replace(self, model=self.model._replace(**fields), program=program)
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,10 +61,8 @@ class ModuleAdapter(NeuralAdapter, OwnCodeAdapter):
         model, values, named = self.model, how.options.values(rows), how.options.named
         reading, notes = FLAT, list[str]()
         if model.pretrained:
-            how, own = (
-                _without_scaling(how),
-                rows.x.drop(columns=list(named.values())) if named else rows.x,
-            )
+            how = _without_scaling(how)
+            own = rows.x.drop(columns=list(named.values())) if named else rows.x
             reading = _reading_of(model, own)
             notes.append("Methods start from the module's weights, and X and y go in as they are")
         if reading.shape is None:
@@ -112,9 +110,8 @@ class ModuleAdapter(NeuralAdapter, OwnCodeAdapter):
     def saved(self, state: FitState) -> Parts:
         scaled = cast(Network, state.program.model)
         flat = scaled._flat
-        example = synthetic_rows(
-            state, state.program.example if flat.example is None else flat.example
-        )
+        like = state.program.example if flat.example is None else flat.example
+        example = synthetic_rows(state, like)
         module = {"inferred": list(flat.given), "split": flat.is_split, **flat.reading._asdict()}
         networks = [{k: plain(getattr(own, k)) for k in _OPTIONS} for own in (self.model, scaled)]
         own = {"model": name_of(flat.module), "network": networks, "module": module}

@@ -51,11 +51,8 @@ class NeuralAdapter(TableAdapter):
         return program, inputs
 
     def _allowing(self, chosen: Built | Problem, y: pd.DataFrame) -> Self:
-        given, own, targets = (
-            self.model.likelihood,
-            chosen.model.likelihood,
-            chosen.encoding.targets,
-        )
+        given, own = self.model.likelihood, chosen.model.likelihood
+        targets = chosen.encoding.targets
         if targets.is_labels and not targets.is_soft:
             classes = tuple(targets.classes.tolist())
             are_plain = all(isinstance(label, str | int | float) for label in classes)

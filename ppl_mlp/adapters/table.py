@@ -71,10 +71,8 @@ class TableAdapter(Adapter):
         held = [held_out(self, built.encoding, v, k).y for k, v in pairs.items() if is_pair(v)]
         if any(built.encoding.targets.impossible(y).any() for y in held):
             names = built.encoding.targets.columns
-            y = pd.concat(
-                [select(y, names, "y").set_axis(names, axis=1) for y in (usable.y, *held)]
-            )
-            adapter = self._allowing(built, y)
+            each = [select(y, names, "y").set_axis(names, axis=1) for y in (usable.y, *held)]
+            adapter = self._allowing(built, pd.concat(each))
             built = adapter._build(usable, replace(how, options=options))
         return adapter._problem(built, usable, rows.rows, how)
 
@@ -163,11 +161,7 @@ class TableAdapter(Adapter):
         program.check(data)
         wild = wild.among_numbers(encoding.targets, rows.y, weight)
         extent = Extent.of(unscaled, encoding.inputs.indicators, wild.inputs, weight)
-        if (
-            not encoding.targets.is_labels
-            and not encoding.targets.has_tasks
-            and rows.y.shape[1] == 1
-        ):
+        if rows.y.shape[1] == 1 and not (encoding.targets.is_labels or encoding.targets.has_tasks):
             y = rows.y.to_numpy(float)[~wild.targets]
             extent = replace(extent, targets=(float(y.min()), float(y.max())))
         lines = (*reasons, *notes, *self._describe(model, encoding.inputs))
