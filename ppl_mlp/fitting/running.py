@@ -59,7 +59,7 @@ class RunOptions:
 
 
 class _Run(NamedTuple):
-    found: Approximation
+    state: FitState
     target: Target
     method: Method
     """This has the options that ran in place of ``"auto"``."""
@@ -70,8 +70,7 @@ class _Run(NamedTuple):
 
 def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Posterior:
     """Do what `fit` does after its checks and before its warnings."""
-    found, target, resolved, seconds, diagnosis = _run(problem, method, options, label)
-    state = problem.state(found, target.path)
+    state, target, resolved, seconds, diagnosis = _run(problem, method, options, label)
     return Posterior(
         model=problem.model,
         method=method,
@@ -94,8 +93,7 @@ def checker(problem: Problem, options: RunOptions) -> Checker:
 
 
 def _infer(problem: Problem, method: Method, options: RunOptions, label: str) -> FitState:
-    found, target, *_ = _run(problem, method, options, label)
-    return problem.state(found, target.path)
+    return _run(problem, method, options, label).state
 
 
 def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _Run:
@@ -119,32 +117,26 @@ def _run(problem: Problem, method: Method, options: RunOptions, label: str) -> _
     def clock() -> float:
         return time.perf_counter() - target.compile_seconds - started
 
-    def noted(found: Approximation) -> Approximation:
-        return replace(found, notes=(*target.notes, *found.notes))
-
-    def finished(found: Approximation) -> Approximation:
-        if problem.encoding.rows.weight_type == "sampling":
-            found = with_sandwich(found, target if device == placement.CPU else plain)
-        return noted(found)
+    def state_of(found: Approximation) -> FitState:
+        return problem.state(replace(found, notes=(*target.notes, *found.notes)), target.path)
 
     def diagnosed(found: Draws) -> Diagnosis:
-        return problem.adapter.diagnose(problem.state(noted(found), target.path), method)
+        return problem.adapter.diagnose(state_of(found), method)
 
+    found: Approximation
     if options.until is not None and isinstance(method, Sampler):
         with placement.working_on(device):
-            segments = placement.results_on_cpu(
-                method.segments(target, generator, progress), device
-            )
-        draws, diagnosis = sample_until(options.until, segments, diagnosed, clock)
-        return _Run(finished(draws), target, _as_run(method, draws), clock(), diagnosis)
-    with placement.working_on(device):
-        result = _checked(method.run(target, generator=generator, progress=progress), target)
-    result = placement.moved(result, placement.CPU)
-    return _Run(finished(result), target, _as_run(method, result), clock(), None)
-
-
-def _as_run(method: Method, found: Approximation) -> Method:
-    return method.replaced(found.chosen) if isinstance(method, BuiltIn) else method
+            segments = method.segments(target, generator, progress)
+        on_cpu = placement.results_on_cpu(segments, device)
+        found, diagnosis = sample_until(options.until, on_cpu, diagnosed, clock)
+    else:
+        with placement.working_on(device):
+            found = _checked(method.run(target, generator=generator, progress=progress), target)
+        found, diagnosis = placement.moved(found, placement.CPU), None
+    as_run = method.replaced(found.chosen) if isinstance(method, BuiltIn) else method
+    if problem.encoding.rows.weight_type == "sampling":
+        found = with_sandwich(found, target if device == placement.CPU else plain)
+    return _Run(state_of(found), target, as_run, clock(), diagnosis)
 
 
 def _choose_path(target: Target, method: Method, gradient: Gradient, progress: Progress) -> Target:
