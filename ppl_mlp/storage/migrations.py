@@ -21,9 +21,8 @@ def _name_the_scheme_of_draws(tree: Tree, arrays: Arrays) -> None:
     found = tree["approximation"]
     if found["$"] == "draws":
         return
-    dim, varying = (
-        len(arrays[found.get(key, found["mean"])["key"]]) for key in ("mean", "varying")
-    )
+    dim = len(arrays[found["mean"]["key"]])
+    varying = len(arrays[found["varying"]["key"]]) if "varying" in found else dim
     if found["draws"] * dim > 2**24:
         found["scheme"] = "streamed"
     else:
@@ -34,10 +33,9 @@ def _records(node: Any) -> Iterator[Tree]:
     """Yield every typed object in a tree, each before those within it."""
     if isinstance(node, dict) and "$" in node:
         yield node
-    for child in (
-        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    ):
-        yield from _records(child)
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _records(child)
 
 
 _FOUND: Tree = {"temperature": 1.0, "chosen": {}}
@@ -74,12 +72,8 @@ def _name_the_kind_of_model(tree: Tree, arrays: Arrays) -> None:
     tree["kind"] = next((kind for key, kind in kinds.items() if key in tree), "function")
     if tree["kind"] == "mlp":
         known = tree["model_inputs"] = {"$": "model_inputs"}
-        for key, default in {
-            "roles": [],
-            "linear_scale": 10.0,
-            "categories": [],
-            "knots": [],
-        }.items():
+        defaults = {"roles": [], "linear_scale": 10.0, "categories": [], "knots": []}
+        for key, default in defaults.items():
             tree["model"].pop(key, None)
             known[key] = tree["scaled_model"].pop(key, default)
 
@@ -137,22 +131,20 @@ def _finding(code: str, severity: str, **figures: Any) -> Tree:
     return {"$": "finding", "code": code, "severity": severity, "figures": figures}
 
 
-def _add_the_methods_findings(tree: Tree, arrays: Arrays) -> None:
-    tree["approximation"]["findings"] = []
-
-
 def _add_keys_of_version_4(tree: Tree, arrays: Arrays) -> None:
     """Version 3 did not note whether a number was a duration, or whether a time had a zone.
 
-    Its Laplace approximation always held the noise.
+    Its Laplace approximation always held the noise, and its methods had no findings of their own.
     """
     added: dict[str, Tree] = {
         "number": {"is_duration": None, "fences": None},
         "dates": {"is_zoned": None},
+        "rows": {"rows_given": 0},
+        "linearized": {"coupling": None},
     }
-    added |= {"rows": {"rows_given": 0}, "linearized": {"coupling": None}}
     for record in _records(tree):
         record |= added.get(record["$"], {})
+    tree["approximation"]["findings"] = []
 
 
 def _drop_the_hashes_of_rows(tree: Tree, arrays: Arrays) -> None:
@@ -175,7 +167,6 @@ MIGRATIONS: dict[int, tuple[Callable[[Tree, Arrays], None], ...]] = {
         _flatten_a_diagonal_precision,
         _turn_prose_into_findings,
         _keep_ensembles_plain,
-        _add_the_methods_findings,
         _drop_the_hashes_of_rows,
         _add_keys_of_version_4,
     ),
