@@ -1,7 +1,7 @@
 """The result of a fit."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -33,8 +33,11 @@ from ppl_mlp.rows.alignment import refuse_reordered
 class _Draws(Mapping[str, NDArray[Any]]):
     """A read-only mapping that shows its sites and their shapes."""
 
-    def __init__(self, sites: Mapping[str, NDArray[Any]]) -> None:
-        self._sites = sites
+    def __init__(self, state: FitState) -> None:
+        shape = state.approximation.shape
+        self._sites = {name: v.unflatten(0, shape).numpy() for name, v in state.named.items()}
+        for values in self._sites.values():
+            values.flags.writeable = False
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._sites[name]
@@ -47,9 +50,8 @@ class _Draws(Mapping[str, NDArray[Any]]):
 
     def __repr__(self) -> str:
         shapes = pd.Series({name: str(values.shape) for name, values in self.items()})
-        return (
-            f"Draws of {len(self)} sites, as (chain, draw, ...):\n{shapes.to_string(max_rows=60)}"
-        )
+        listing = shapes.to_string(max_rows=60)
+        return f"Draws of {len(self)} sites, as (chain, draw, ...):\n{listing}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,10 +81,10 @@ class Posterior:
     tuning: pd.DataFrame | None
     log_evidence: float | None
     account: str
-    _state: FitState = field(repr=False)
-    _diagnosis: Diagnosis = field(repr=False)
-    _checker: Callable[..., Check] | None = field(default=None, repr=False)
-    _passes: float | None = field(default=None, repr=False)
+    _state: FitState
+    _diagnosis: Diagnosis
+    _checker: Callable[..., Check] | None = None
+    _passes: float | None = None
     """The gradients, in passes over all the rows. A saved fit does not keep this."""
 
     @property
@@ -112,15 +114,13 @@ class Posterior:
                 serially correlated.
         """
         refuse_reordered(X, **rows)
-        if (
-            "weights" not in self._of_table.encoding.rows.neutral
-            and rows.pop("weights") is not None
-        ):
+        state = self._of_table
+        if "weights" not in state.encoding.rows.neutral and rows.pop("weights") is not None:
             raise ValueError(
                 'Only a fit with weight_type="precision" predicts by weights; leave them out.'
             )
-        prediction = self._of_table.predict(X, **rows)
-        warn_if_forecast(self._of_table, self._diagnosis.time, X)
+        prediction = state.predict(X, **rows)
+        warn_if_forecast(state, self._diagnosis.time, X)
         return prediction
 
     def predictive(self, data: Mapping[str, Any], *, seed: int = 0) -> dict[str, Tensor]:
@@ -287,20 +287,10 @@ class Posterior:
             )
         return self._checker(self, trials, truth, seed)
 
-    @property
+    @cached_property
     def draws(self) -> Mapping[str, NDArray[Any]]:
         """Map each site to its ``(chain, draw, ...)`` values, on any standardised data's scale."""
-        return _Draws(self._draws)
-
-    @cached_property
-    def _draws(self) -> dict[str, NDArray[Any]]:
-        shape = self._state.approximation.shape
-        draws = {
-            name: values.unflatten(0, shape).numpy() for name, values in self._state.named.items()
-        }
-        for values in draws.values():
-            values.flags.writeable = False
-        return draws
+        return _Draws(self._state)
 
     def save(self, path: str | Path) -> None:
         """Write this fit, without its training rows, to one file that `load` reads."""
@@ -402,8 +392,7 @@ class Posterior:
         dim, draws = self._state.approximation.typical().shape[1], self._state.draws
         return (
             f"Posterior by {type(self.method).__name__}: {draws} draw{'s' * (draws > 1)} of "
-            f"{dim} parameters, {self.seconds:.1f} s on the "
-            f"{self.gradient_path} path"
+            f"{dim} parameters, {self.seconds:.1f} s on the {self.gradient_path} path"
         )
 
     def __repr__(self) -> str:
