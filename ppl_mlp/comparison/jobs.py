@@ -75,10 +75,11 @@ def shared_work(setup: Setup) -> dict[str, Any]:
     if setup.tune is not None:
         problem = tuned(setup.problem(), setup.tune, setup.tuning_method, setup.options)
         setup = replace(setup, chosen=(problem.model, problem.start, problem.tuning))
+    truths: list[Truth] | str | None
     try:
         truths = checker(setup.problem(), setup.options).truths(_TRIALS) if setup.check else None
     except Exception as error:
-        return {"chosen": setup.chosen, "truths": f"{type(error).__name__}: {error}"}
+        truths = f"{type(error).__name__}: {error}"
     return {"chosen": setup.chosen, "truths": truths}
 
 
