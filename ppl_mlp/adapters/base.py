@@ -55,20 +55,20 @@ class Problem:
 
     adapter: "Adapter"
     model: Any
-    """This is the model as the user should see it: resolved, and in their units."""
+    """The model as the user should see it: resolved, and in their units."""
     program: Program
     data: Rows
     account: str
     encoding: Encoding = NO_ENCODING
     extent: Extent | None = None
     given: Rows = Rows()
-    """These are the user's own rows behind `data`."""
+    """The user's own rows behind `data`."""
     reasons: tuple[str, ...] = ()
-    """There is one for each likelihood that was chosen because no training target is negative."""
+    """A sentence for each likelihood that was chosen because no training target is negative."""
     validation: Validation = Validation()
     start: Start | None = None
     tuning: pd.DataFrame | None = None
-    """This table scores the candidates that `model` was chosen from."""
+    """The scores of the candidates that `model` was chosen from."""
 
     def target(self) -> Target:
         return Target(self.program, self.data, self.validation, self.start)

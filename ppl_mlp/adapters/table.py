@@ -106,7 +106,7 @@ class TableAdapter(Adapter):
         return replace(problem, start=Start.of(found, positions))
 
     def _outgrown(self, encoding: Encoding, rows: Rows) -> Iterator[str]:
-        """Say what the `rows` hold that an earlier fit cannot learn, but a fresh one can."""
+        """Yield each reason why an earlier fit cannot learn from `rows`, though a new one can."""
         if (cells := encoding.targets.impossible(rows.y)).any() and self._chooses_likelihood:
             told = encoding.targets.describe_impossible(rows.y, cells)
             yield f"{told}, as `start` chose from its own rows (name a likelihood to keep it fixed)"
@@ -149,7 +149,7 @@ class TableAdapter(Adapter):
     def _problem(
         self, built: Built, rows: Rows, given: int, how: Preparation, is_resumed: bool = False
     ) -> Problem:
-        """Encode the `rows` that were usable among so many `given`, and check them."""
+        """Encode and check the usable `rows`. `given` counts the rows that the user gave."""
         model, program, encoding, x, unscaled, wild, reasons, notes, hint = built
         data, weight = encoded(program, encoding, rows, x), encoding.rows.values(rows).weight
         _check_options(program, data, encoding.targets)

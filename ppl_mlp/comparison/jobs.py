@@ -29,7 +29,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _TRIALS = 3
-"""This is the default of `Posterior.check`."""
+"""The number of true functions, which is the default of `Posterior.check`."""
 
 # A worker's threads share Pyro's handlers and torch's settings, so they take turns.
 _ONE_AT_A_TIME = threading.Lock()

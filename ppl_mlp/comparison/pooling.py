@@ -29,11 +29,11 @@ class Design:
 
     splits: int
     test_share: float
-    """This is the ratio of test rows to training rows."""
+    """The ratio of test rows to training rows."""
     one_split: bool
-    """This is True if the rows are the same every time, and only the seed differs."""
+    """Whether the rows are the same every time, and only the seed differs."""
     weights: Sequence[Floats | None]
-    """This holds the weights of each split's test rows, or None."""
+    """The weights of each split's test rows, or None."""
 
     def error(self, by_split: Sequence[float] | pd.Series) -> float:
         """Return the standard error of a mean over splits, corrected for their overlap.

@@ -22,9 +22,9 @@ from ppl_mlp.rows.frames import Floats
 NEAR, AWAY = "near the data", "away from the data"
 
 _ROWS, _VALUES = 100, 1000
-"""Fits are compared at so many training rows and test rows, and twice as many away from them.
+"""Fits are compared at `_ROWS` training rows, as many test rows, and twice as many far away.
 
-With many outputs there are fewer, so as to keep to about this many values.
+With many outputs there are fewer rows, so as to keep to about `_VALUES` values.
 """
 _DISTANCE_ROWS = 1000
 _LEVELS = (np.arange(100) + 0.5) / 100

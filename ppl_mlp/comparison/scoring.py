@@ -39,9 +39,9 @@ class Entry:
     """A baseline, or a method that failed, has none."""
     error: str | None = None
     log_probs: Floats = field(default_factory=lambda: np.empty(0))
-    """This holds the log predictive density of each test row."""
+    """The log predictive density of each test row."""
     losses: dict[str, Floats] = field(default_factory=dict)
-    """If there are baselines, this holds each test row's part in the other scores, by name."""
+    """If there are baselines, each test row's part in the other scores, by name."""
     figures: Figures = field(default_factory=Figures)
     model: str = ""
     """The label of its model, if there are several."""

@@ -23,12 +23,12 @@ class Split:
 
     rows: Rows
     train: Indices | None
-    """This holds indices into `rows`, or None for all of them."""
+    """Indices into `rows`, or None for all of them."""
     test: Indices | Rows
-    """This holds indices too, or separate test rows."""
+    """Indices too, or separate test rows."""
     seed: int
     of_counts: bool = False
-    """Whether the two sides share the cells of a frequency table, and part their counts."""
+    """Whether the two sides share the cells of a frequency table, and divide their counts."""
 
     @property
     def training(self) -> Rows:

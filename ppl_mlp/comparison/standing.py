@@ -18,7 +18,7 @@ from ppl_mlp.prediction.scores import LEVEL
 from ppl_mlp.prediction.thinning import ENOUGH
 
 _DOUBTFUL = 4
-"""A reference that is itself in doubt shows only differences of so many times the tolerance."""
+"""A reference that is itself in doubt shows only differences above this many tolerances."""
 _TOO_EASY = 0.99
 """Intervals that cover a known truth this often may be far too wide."""
 _SIGNIFICANCE = 0.01

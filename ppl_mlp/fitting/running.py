@@ -34,7 +34,7 @@ Gradient = Literal["auto", "fused", "pyro"]
 
 @dataclass(frozen=True)
 class RunOptions:
-    """These are the options of `fit` that concern neither the model nor the data."""
+    """The options of `fit` that concern neither the model nor the data."""
 
     seed: int
     device: str
@@ -62,10 +62,10 @@ class _Run(NamedTuple):
     state: FitState
     target: Target
     method: Method
-    """This has the options that ran in place of ``"auto"``."""
+    """The method with each ``"auto"`` option replaced by the value that ran."""
     seconds: float
     diagnosis: Diagnosis | None
-    """Only sampling to a goal makes one on its way."""
+    """Sampling to a goal diagnoses as it goes. Any other run leaves this None."""
 
 
 def run(problem: Problem, method: Method, options: RunOptions, label: str) -> Posterior:
