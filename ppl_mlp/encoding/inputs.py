@@ -16,7 +16,7 @@ from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.first_stage import FirstStage
 from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.encoding.outliers import WildCells, without_wild
-from ppl_mlp.encoding.scaling import Scaling, reach
+from ppl_mlp.encoding.scaling import Scaling, reach_limit
 from ppl_mlp.encoding.selection import learn_encoders
 from ppl_mlp.encoding.targets import Numbers, Targets
 from ppl_mlp.io.values import ParseOptions, parsed
@@ -34,8 +34,6 @@ Layout = Literal["adjacent", "by_position", "compact"]
   column. A column that is left out holds zeros.
 - ``"compact"``: the same, without those zeros.
 """
-_LONG_TAIL, _VAST_TAIL, _MOST_GRADES = 15.0, 300.0, 20
-"""The reaches were set on validation rows."""
 
 
 class Frozen(Protocol):
@@ -142,7 +140,7 @@ class Inputs:
         is_free[[i for name in linear for i in self.spans.get(name, ())]] = False
         wild.inputs[:, ~is_free] = False
         if bends:
-            scaling["most_reach"] = np.where(is_free, _most_reach(targets, weight), np.inf)
+            scaling["most_reach"] = np.where(is_free, reach_limit(targets, weight), np.inf)
         measured = np.where(self._is_index, 0.0, values) if self._indices else values
         learned = Scaling.learn(measured, self.indicators, wild.inputs, weight, **scaling)
         return replace(self, scaling=learned), values, wild
@@ -363,19 +361,6 @@ NO_ENCODING = Encoding(
     Numbers((), np.zeros(0), np.ones(0)),
 )
 """The encoding of a model that is given no table."""
-
-
-def _most_reach(targets: pd.DataFrame, weight: Floats | None) -> float:
-    """Return the reach, in robust sds, beyond which an input is squashed.
-
-    A measurement may follow an input far along its tail, and one with long tails of both signs has
-    no logarithm to follow it by. Classes and grades cannot.
-    """
-    columns = targets.select_dtypes("number").to_numpy(float, na_value=np.nan).T
-    measured = [np.nan_to_num(y) for y in columns if len(np.unique(y)) > _MOST_GRADES]
-    if any(y.min() < 0 and reach(y, weight) > _LONG_TAIL for y in measured):
-        return np.inf
-    return _VAST_TAIL if measured else _LONG_TAIL
 
 
 def _indicators(encoder: Encoder) -> list[bool]:

@@ -1,9 +1,10 @@
 """Bringing inputs to the scale that a network's priors expect."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -16,6 +17,9 @@ _ORDINARY = 3.0
 
 It is a heuristic: a lower value tames outliers more, and distorts more ordinary values.
 """
+_LONG_TAIL, _VAST_TAIL = 15.0, 300.0
+"""These limits on a column's reach, in robust sds, were set on validation rows."""
+_MOST_GRADES = 20
 _INDICATOR_SCALE = 0.5
 """Indicators are divided by the sd of a Bernoulli(0.5).
 
@@ -54,11 +58,11 @@ class Scaling:
         standardize: bool,
         whiten: bool,
         squash: bool,
-        most_reach: Floats | None = None,
+        most_reach: Floats | float = np.inf,
     ) -> Self:
         """Fit the scaling to `values`. `indicators` marks one-hot and missingness columns.
 
-        Without `squash`, a column is still squashed if its `reach` exceeds its `most_reach`.
+        Without `squash`, a column is still squashed if its reach exceeds its `most_reach`.
         """
         if not standardize and (whiten or squash):
             raise ValueError("whiten and squash rescale the inputs; they need standardize=True.")
@@ -66,18 +70,9 @@ class Scaling:
             return cls(np.zeros(values.shape[1]), np.ones(values.shape[1]))
         fences = _fences(values, wild, weight) if wild.any() else None
         values = values if fences is None else pulled_in(torch.tensor(values), fences).numpy()
-        ordinary = None
-        if squash or most_reach is not None:
-            counts = as_counts(weight, len(values))
-            found = np.transpose([_ordinary(column, counts) for column in values.T])
-            ordinary = np.where(indicators, [[0.0], [1.0]], found)
-            if not squash:
-                is_long = np.abs(values - ordinary[0]).max(0) / ordinary[1] > most_reach
-                ordinary[1, indicators | ~is_long] = 0.0
-            ordinary = ordinary if ordinary[1].any() else None
-        values = (
-            values if ordinary is None else _squashed(torch.tensor(values.copy()), ordinary).numpy()
-        )
+        ordinary = _ordinary(values, indicators, weight, squash, most_reach)
+        if ordinary is not None:
+            values = _squashed(torch.tensor(values.copy()), ordinary).numpy()
         loc, sd = mean_and_sd(values, weight)
         scale = np.where(np.ptp(values, axis=0) > 0, sd, 1.0)
         scale[indicators] = _INDICATOR_SCALE
@@ -108,18 +103,53 @@ def _fences(values: Floats, wild: Mask, weight: Floats | None) -> Floats:
     return np.where(wild.any(0), found, [[-np.inf], [np.inf], [1.0]])
 
 
-def reach(column: Floats, weight: Floats | None) -> float:
-    """Return the farthest value's distance from the median, in robust sds."""
-    middle, spread = _ordinary(column, as_counts(weight, len(column)))
-    return float(np.abs(column - middle).max() / spread)
+class _Spread(NamedTuple):
+    median: float
+    sd: float
+    reach: float
+    """The farthest value's distance from the median, in robust sds."""
 
 
-def _ordinary(column: Floats, counts: Floats) -> tuple[float, float]:
-    """Return a column's median and robust sd."""
+def _robust_spread(column: Floats, counts: Floats) -> _Spread:
     middle = median(column, counts)
     # Ties at the median are left out, or a column of mostly zeros would have no spread.
-    off = column != middle
-    return middle, 1.4826 * (median(np.abs(column[off] - middle), counts[off]) if off.any() else 1)
+    deviations, off = np.abs(column - middle), column != middle
+    sd = 1.4826 * (median(deviations[off], counts[off]) if off.any() else 1)
+    return _Spread(middle, sd, deviations.max() / sd)
+
+
+def reach_limit(targets: pd.DataFrame, weight: Floats | None) -> float:
+    """Return the reach, in robust sds, beyond which an input is squashed.
+
+    A measurement may follow an input far along its tail, and one with long tails of both signs has
+    no logarithm to follow it by. Classes and grades cannot.
+    """
+    columns = targets.select_dtypes("number").to_numpy(float, na_value=np.nan).T
+    measured = [np.nan_to_num(y) for y in columns if len(np.unique(y)) > _MOST_GRADES]
+    counts = as_counts(weight, len(targets))
+    if any(y.min() < 0 and _robust_spread(y, counts).reach > _LONG_TAIL for y in measured):
+        return np.inf
+    return _VAST_TAIL if measured else _LONG_TAIL
+
+
+def _ordinary(
+    values: Floats,
+    indicators: Mask,
+    weight: Floats | None,
+    squash: bool,
+    most_reach: Floats | float,
+) -> Floats | None:
+    """Return `Scaling.ordinary`. Medians are slow, so none is taken of an indicator."""
+    if not squash and np.isinf(most_reach).all():
+        return None
+    counts = as_counts(weight, len(values))
+    spreads = [
+        _Spread(0.0, 1.0, 0.0) if is_indicator else _robust_spread(column, counts)
+        for column, is_indicator in zip(values.T, indicators, strict=True)
+    ]
+    medians, sds, reaches = np.transpose(spreads)
+    is_squashed = np.logical_or(squash, reaches > most_reach)
+    return np.stack([medians, np.where(is_squashed, sds, 0.0)]) if is_squashed.any() else None
 
 
 def _squashed(values: Tensor, ordinary: Floats) -> Tensor:
