@@ -174,6 +174,11 @@ class Categories:
         order = ranks.argsort(kind="stable")
         return replace(self, levels=tuple(self.levels[i] for i in order), shares=self.shares[order])
 
+    def as_groups(self) -> "Categories":
+        """Return the encoder for a model that learns the scale of the levels' effects."""
+        kind = Indices if len(self.levels) > MOST_ONE_HOT else Categories
+        return kind(self.levels, self.shares, self.flagged, True, self.folding)
+
     def _spelled(self, column: pd.Series) -> pd.Series:
         """Return the labels, with each level's own spelling in place of any other."""
         levels = {key_of(level, self.folding): level for level in self.levels}
@@ -242,14 +247,6 @@ class Indices(Categories):
 
 
 Encoder = Number | Dates | Categories
-
-
-def as_groups(encoder: Encoder | str) -> Encoder | str:
-    """Return a category's encoder for a model that learns the scale of its levels' effects."""
-    if not isinstance(encoder, Categories):
-        return encoder
-    kind = Indices if len(encoder.levels) > MOST_ONE_HOT else Categories
-    return kind(encoder.levels, encoder.shares, encoder.flagged, True, encoder.folding)
 
 
 def _usual_mean(values: Floats, weight: Floats | None) -> Floats:

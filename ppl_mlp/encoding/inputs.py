@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ppl_mlp._internal import limits
-from ppl_mlp.encoding.columns import Categories, Encoder, Indices, Number, as_groups
+from ppl_mlp.encoding.columns import Categories, Encoder, Indices, Number
 from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.first_stage import FirstStage
 from ppl_mlp.encoding.options import RowEncoding
@@ -94,17 +94,15 @@ class Inputs:
             read = [parsed(column, parse_options) for _, column in frame.items()]
             parse_options = ParseOptions.of(parse_options, *read)
             encoders = learn_encoders(read, keep_numbers, left_out or {}, weight)
-        encoders = tuple(  # The sign of a coefficient or a constraint follows the levels' order.
-            own.in_order_of(frame[name])
-            if isinstance(own, Categories) and name in (*linear, *monotone)
-            else own
-            for name, own in zip(columns, encoders, strict=True)
-        )
-        encoders = tuple(
-            (reserved or {}).get(name, as_groups(own) if groups and name not in linear else own)
-            for name, own in zip(columns, encoders, strict=True)
-        )
-        inputs = cls(columns, encoders, Scaling(np.zeros(0), np.ones(0)), parse_options)
+        chosen: list[Encoder | str] = []
+        for name, own in zip(columns, encoders, strict=True):
+            # The sign of a coefficient or a constraint follows the levels' order.
+            if isinstance(own, Categories) and name in (*linear, *monotone):
+                own = own.in_order_of(frame[name])
+            if isinstance(own, Categories) and groups and name not in linear:
+                own = own.as_groups()
+            chosen.append((reserved or {}).get(name, own))
+        inputs = cls(columns, tuple(chosen), Scaling(np.zeros(0), np.ones(0)), parse_options)
         if not (used := inputs.used):
             raise ValueError(f"X has no column left to serve as an input: {inputs.left_out}.")
         _check_width(used, len(frame))
