@@ -10,14 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ppl_mlp._internal import limits
 from ppl_mlp.encoding.columns import Categories, Encoder, Indices, Number
 from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.first_stage import FirstStage
 from ppl_mlp.encoding.options import RowEncoding
 from ppl_mlp.encoding.outliers import WildCells, without_wild
 from ppl_mlp.encoding.scaling import Scaling, reach_limit
-from ppl_mlp.encoding.selection import learn_encoders
+from ppl_mlp.encoding.selection import check_levels, learn_encoders
 from ppl_mlp.encoding.targets import Numbers, Targets
 from ppl_mlp.io.values import ParseOptions, parsed
 from ppl_mlp.rows import Rows
@@ -105,8 +104,7 @@ class Inputs:
         inputs = cls(columns, tuple(chosen), Scaling(np.zeros(0), np.ones(0)), parse_options)
         if not (used := inputs.used):
             raise ValueError(f"X has no column left to serve as an input: {inputs.left_out}.")
-        _check_width(used, len(frame))
-        _check_linear([own for name, own in used.items() if name in linear])
+        check_levels(used, linear, len(frame))
         frame = frame.loc[:, [name in used for name in columns]]
         values = inputs._encode(frame)
         if linear and (fenced := inputs._fenced(values, targets, weight, linear)) is not inputs:
@@ -364,27 +362,6 @@ NO_ENCODING = Encoding(
 def _indicators(encoder: Encoder) -> list[bool]:
     measured = 0 if isinstance(encoder, Categories) else len(encoder.units()) - encoder.flagged
     return [i >= measured for i in range(len(encoder.units()))]
-
-
-def _check_width(used: dict[Hashable, Encoder], rows: int) -> None:
-    widths = {name: len(c.levels) for name, c in used.items() if type(c) is Categories}
-    if (total := sum(widths.values())) > limits.ENCODED_COLUMNS or total * rows > limits.CELLS:
-        widest = max(widths, key=widths.__getitem__)
-        raise ValueError(
-            f"The categories come to {total:,} columns of {rows:,} rows, and the limits are "
-            f"{limits.ENCODED_COLUMNS:,} columns and {limits.CELLS:,} cells. Drop {widest!r}, "
-            f"which has {widths[widest]:,}, or merge its rare ones."
-        )
-
-
-def _check_linear(encoders: list[Encoder]) -> None:
-    levels = sum(len(own.levels) for own in encoders if isinstance(own, Categories))
-    if levels > limits.LINEAR_LEVELS:
-        raise ValueError(
-            f"The `linear` categories have {levels:,} levels, and the limit is "
-            f"{limits.LINEAR_LEVELS:,}. Leave a large one out of `linear`: it then gets an "
-            "additive effect for each level, with a learned sd."
-        )
 
 
 def _plain(frame: pd.DataFrame) -> Floats | None:

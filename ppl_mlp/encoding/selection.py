@@ -1,11 +1,12 @@
 """Which columns of a table serve as inputs, and by which encoder."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 import numpy as np
 import pandas as pd
 
+from ppl_mlp._internal import limits
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp.encoding.columns import MOST_ONE_HOT, Categories, Dates, Encoder, Number
 from ppl_mlp.rows.frames import Floats
@@ -91,3 +92,21 @@ def why_useless(column: pd.Series, weight: Floats | None = None) -> str | None:
     if unique or (words >= 5 and distinct > 7 and column.dtype != "category"):
         return "free text" if words > 2 else "an identifier"
     return None
+
+
+def check_levels(used: Mapping[Hashable, Encoder], linear: Collection[Hashable], rows: int) -> None:
+    """Refuse categories with more levels than one-hot encoding, or linear terms, can take."""
+    widths = {name: len(c.levels) for name, c in used.items() if type(c) is Categories}
+    if (total := sum(widths.values())) > limits.ENCODED_COLUMNS or total * rows > limits.CELLS:
+        widest = max(widths, key=widths.__getitem__)
+        raise ValueError(
+            f"The categories come to {total:,} columns of {rows:,} rows, and the limits are "
+            f"{limits.ENCODED_COLUMNS:,} columns and {limits.CELLS:,} cells. Drop {widest!r}, "
+            f"which has {widths[widest]:,}, or merge its rare ones."
+        )
+    if (levels := sum(n for name, n in widths.items() if name in linear)) > limits.LINEAR_LEVELS:
+        raise ValueError(
+            f"The `linear` categories have {levels:,} levels, and the limit is "
+            f"{limits.LINEAR_LEVELS:,}. Leave a large one out of `linear`: it then gets an "
+            "additive effect for each level, with a learned sd."
+        )
