@@ -26,10 +26,9 @@ from ppl_mlp.encoding.labels import (
     merges,
     value_of,
 )
-from ppl_mlp.encoding.outliers import without_wild
+from ppl_mlp.encoding.outliers import usual_mean
 from ppl_mlp.io.spellings import MISSING
 from ppl_mlp.rows.frames import Floats, Mask
-from ppl_mlp.rows.weighted import nanmean
 
 MOST_ONE_HOT = 200
 """Each level of a one-hot category costs what a number does. At this many, a fit takes about eight
@@ -52,7 +51,7 @@ class Number:
     def learn(cls, column: pd.Series, weight: Floats | None = None) -> Self:
         values = _floats(column)
         absent = np.isnan(values)
-        fill = 0.0 if absent.all() else float(_usual_mean(values[:, None], weight)[0])
+        fill = 0.0 if absent.all() else float(usual_mean(values[:, None], weight)[0])
         return cls(fill, bool(absent.any()), column.dtype.kind == "m")
 
     def without(self, wild: Floats) -> Self:
@@ -115,7 +114,7 @@ class Dates:
             for name, length in _DAYS_IN.items()
             if np.ptp(present) > length / 2 and len(np.unique((present % length).round(5))) > 1
         )
-        fill = _usual_mean(_with_cycles(days, cycles), weight)
+        fill = usual_mean(_with_cycles(days, cycles), weight)
         return cls(cycles, fill, len(present) < len(days), _is_zoned(column))
 
     def units(self) -> list[str]:
@@ -247,10 +246,6 @@ class Indices(Categories):
 
 
 Encoder = Number | Dates | Categories
-
-
-def _usual_mean(values: Floats, weight: Floats | None) -> Floats:
-    return nanmean(without_wild(values, weight), weight)
 
 
 def _with_flag(units: list[str], flagged: bool) -> list[str]:

@@ -14,14 +14,13 @@ from ppl_mlp.encoding.columns import Categories, Encoder, Indices, Number
 from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.first_stage import FirstStage
 from ppl_mlp.encoding.options import RowEncoding
-from ppl_mlp.encoding.outliers import WildCells, without_wild
+from ppl_mlp.encoding.outliers import WildCells, usual_mean
 from ppl_mlp.encoding.scaling import Scaling, reach_limit
 from ppl_mlp.encoding.selection import check_levels, learn_encoders
 from ppl_mlp.encoding.targets import Numbers, Targets
 from ppl_mlp.io.values import ParseOptions, parsed
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats, Mask, as_frame, distinct_columns, is_named, select
-from ppl_mlp.rows.weighted import nanmean
 
 Encoders = tuple[Encoder | str, ...]
 """Each column has its encoder, or the reason that it is left out."""
@@ -87,8 +86,7 @@ class Inputs:
         keep_numbers = keep_numbers or not is_named(columns)
         encoders: Encoders
         if keep_numbers and (values := _plain(frame)) is not None:
-            means = nanmean(without_wild(values, weight), weight).tolist()
-            encoders = tuple(Number(mean, False) for mean in means)
+            encoders = tuple(Number(mean, False) for mean in usual_mean(values, weight).tolist())
         else:
             read = [parsed(column, parse_options) for _, column in frame.items()]
             parse_options = ParseOptions.of(parse_options, *read)

@@ -11,7 +11,7 @@ from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp._internal.wording import listed
 from ppl_mlp.encoding.targets import Targets
 from ppl_mlp.rows.frames import Floats, Mask
-from ppl_mlp.rows.weighted import as_counts, median, nanstd, ranked
+from ppl_mlp.rows.weighted import as_counts, median, nanmean, nanstd, ranked
 
 _FEW = 0.1
 """The largest share of a column that can be wild."""
@@ -52,6 +52,11 @@ def _wild(column: Floats, counts: Floats) -> Any:
 def without_wild(values: Floats, weight: Floats | None = None) -> Floats:
     """Return ``(rows, columns)`` with NaN in place of the wild cells."""
     return np.where(wild_cells(values, weight), np.nan, values)
+
+
+def usual_mean(values: Floats, weight: Floats | None) -> Floats:
+    """Return each column's mean, over the cells that are neither missing nor wild."""
+    return nanmean(without_wild(values, weight), weight)
 
 
 def pulled_in(values: Tensor, fences: Floats) -> Tensor:
@@ -96,9 +101,8 @@ class WildCells(NamedTuple):
             part, _ = encoding.by_column[list(encoding.columns).index(y.columns[i])]
             if part.is_amount:
                 values = y.iloc[:, [i]].to_numpy(float, na_value=np.nan)
-                cells[:, i] &= wild_cells(np.log(np.where(values > 0, values, np.nan)), weight)[
-                    :, 0
-                ]
+                logs = np.log(np.where(values > 0, values, np.nan))
+                cells[:, i] &= wild_cells(logs, weight)[:, 0]
             cells[:, i] &= not part.is_labels
         return self._replace(targets=cells)
 
