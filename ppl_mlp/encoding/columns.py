@@ -17,15 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp._internal.wording import listed
-from ppl_mlp.encoding.labels import (
-    Folding,
-    describe,
-    folding_for,
-    key_of,
-    label_counts,
-    merges,
-    value_of,
-)
+from ppl_mlp.encoding.labels import Folding, folding_for, key_of, label_counts, merges, value_of
 from ppl_mlp.encoding.outliers import usual_mean
 from ppl_mlp.io.spellings import MISSING
 from ppl_mlp.rows.frames import Floats, Mask
@@ -154,8 +146,7 @@ class Categories:
     def learn(cls, column: pd.Series, weight: Floats | None = None) -> Self:
         labels = _labels(column)
         folding = folding_for(labels, weight)
-        if merged := merges(labels, folding, weight):
-            warn(describe(column.name, merged), DataWarning)
+        merged = merges(column.name, labels, folding, weight)
         counts = pd.Series(label_counts(labels.replace(merged), weight), dtype=float).sort_index()
         shares = np.array(counts / counts.sum())
         return cls(tuple(counts.index), shares, bool(column.hasnans), folding=folding)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from ppl_mlp._internal.warning import DataWarning, warn
 from ppl_mlp._internal.wording import listed
 
 Folding = Literal["none", "accents", "case"]
@@ -35,7 +36,7 @@ def value_of(label: str) -> float | None:
     return value if value.is_integer() else float(np.float32(value))
 
 
-def folding_for(labels: pd.Series, weight: Any = None) -> Folding:
+def folding_for(labels: pd.Series, weight: Any) -> Folding:
     """Ignore case, unless it is plainly a code: as in genotypes, or one-letter codes a and A."""
     spelled = label_counts(labels, weight)
     keys = pd.Series([key_of(label, "accents") for label in spelled], dtype=object)
@@ -49,18 +50,17 @@ def folding_for(labels: pd.Series, weight: Any = None) -> Folding:
     return "accents" if is_code else "case"
 
 
-def merges(labels: pd.Series, folding: Folding, weight: Any = None) -> dict[Hashable, Hashable]:
-    """Map each rarer spelling of a label to its commonest."""
+def merges(name: Hashable, labels: pd.Series, folding: Folding, weight: Any) -> dict[Any, Any]:
+    """Map each rarer spelling of a label to its commonest, and warn if column `name` has any."""
     groups = _groups(label_counts(labels, weight), folding)
-    return {rare: usual for usual, *rest in groups for rare in rest}
-
-
-def describe(name: Hashable, merged: dict[Hashable, Hashable]) -> str:
-    pairs = listed([f"{rare!r} as {usual!r}" for rare, usual in merged.items()], 5, " and more")
-    return (
-        f"Column {name!r} spells some labels in several ways, which were merged: {pairs}. "
-        "If they are different things, rename them."
-    )
+    if merged := {rare: usual for usual, *rest in groups for rare in rest}:
+        pairs = listed([f"{rare!r} as {usual!r}" for rare, usual in merged.items()], 5, " and more")
+        warn(
+            f"Column {name!r} spells some labels in several ways, which were merged: {pairs}. "
+            "If they are different things, rename them.",
+            DataWarning,
+        )
+    return merged
 
 
 def label_counts(labels: pd.Series, weight: Any = None) -> dict[Hashable, float]:

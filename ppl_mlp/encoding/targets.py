@@ -13,8 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_mlp._internal import limits
-from ppl_mlp._internal.warning import DataWarning, warn
-from ppl_mlp.encoding.labels import describe, folding_for, key_of, merges
+from ppl_mlp.encoding.labels import folding_for, key_of, merges
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import (
     Floats,
@@ -336,8 +335,7 @@ def with_merged_labels(targets: pd.DataFrame, weight: Floats | None = None) -> p
     """Give each label of a column of text its commonest spelling, and warn if any had several."""
     for i, (name, column) in enumerate(targets.items()):
         is_text = column.dtype.kind == "O"
-        if is_text and (merged := merges(column, folding_for(column, weight), weight)):
-            warn(describe(name, merged), DataWarning)
+        if is_text and (merged := merges(name, column, folding_for(column, weight), weight)):
             mended: Any = column.astype(object).replace(merged)
             if isinstance(kind := column.dtype, pd.CategoricalDtype):
                 kept = kind.categories.drop(list(merged))
