@@ -1,7 +1,7 @@
 """A short description of how a user's table was encoded."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from ppl_mlp._internal.wording import listed
 from ppl_mlp.encoding.columns import Categories, Dates, Indices
@@ -26,12 +26,10 @@ def account(
     `own_code`, a user's function or module reads the inputs, so this says what it is handed.
     """
     inputs, targets = encoding.inputs, encoding.targets
-    opening = (
-        f"{rows:,} rows and {_counted(len(inputs.indicators), 'input')}, for {_task(targets)}."
-    )
+    size = f"and {_counted(len(inputs.indicators), 'input')}"
     if isinstance(inputs, ShapedInputs):
-        opening, own_code = f"{rows:,} rows of shape {inputs.shape}, for {_task(targets)}.", False
-    opening += hint
+        size, own_code = f"of shape {inputs.shape}", False
+    opening = f"{rows:,} rows {size}, for {'; '.join(map(_task, targets.parts))}.{hint}"
     groups: dict[str, list[str]] = defaultdict(list)
     for name, encoder in zip(inputs.columns, inputs.encoders, strict=True):
         if isinstance(encoder, str):
@@ -69,14 +67,10 @@ def positions(inputs: Inputs) -> str:
 
 
 def _task(targets: Targets) -> str:
-    return "; ".join(
-        own.task + _of(own.columns) + f" as {listed([*own.classes], _MOST_LISTED)}" * own.is_labels
-        for own in targets.parts
-    )
-
-
-def _of(columns: Sequence[Hashable]) -> str:
-    return f" of {listed(columns, _MOST_LISTED)}" if isinstance(columns[0], str) else ""
+    task = targets.task
+    if isinstance(targets.columns[0], str):
+        task += f" of {listed(targets.columns, _MOST_LISTED)}"
+    return f"{task} as {listed([*targets.classes], _MOST_LISTED)}" if targets.is_labels else task
 
 
 def _counted(count: int, noun: str) -> str:
