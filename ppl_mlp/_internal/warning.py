@@ -27,13 +27,13 @@ class UnreliableFitWarning(FitWarning):
 
 # Python's own filters are shared by all threads, and its rule against repeats is by source line.
 _RAISED: ContextVar[set[str] | None] = ContextVar("raised", default=None)
-_SILENCED: ContextVar[tuple[type[Warning], ...]] = ContextVar("silenced", default=())
+_SILENCED = ContextVar("silenced", default=False)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line that called the library, unless this public call has said so already."""
     raised = _RAISED.get()
-    if issubclass(category, _SILENCED.get()) or message in (raised or ()):
+    if (_SILENCED.get() and issubclass(category, DataWarning)) or message in (raised or ()):
         return
     if raised is not None:
         raised.add(message)
@@ -59,9 +59,9 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @contextmanager
-def silenced(category: type[Warning] = DataWarning) -> Iterator[None]:
-    """Drop the library's warnings of a `category`, as for rows that it made up or has warned of."""
-    token = _SILENCED.set((*_SILENCED.get(), category))
+def silenced() -> Iterator[None]:
+    """Drop each `DataWarning`, as for rows that the library made up or has already warned of."""
+    token = _SILENCED.set(True)
     try:
         yield
     finally:

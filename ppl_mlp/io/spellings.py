@@ -73,7 +73,7 @@ def is_date(cells: pd.Series) -> pd.Series:
     return matches(cells, f"{YEAR_FIRST}|{YEAR_LAST}|{_NAMED_MONTH}")
 
 
-def dates(cells: pd.Series, day_first: bool = False) -> pd.Series:
+def dates(cells: pd.Series, day_first: bool) -> pd.Series:
     """Parse dates, as zoned times in UTC if any has a zone. Any other cell becomes NaT."""
     iso = cells.where(matches(cells, YEAR_FIRST))
     found = pd.to_datetime(iso, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")

@@ -29,7 +29,7 @@ def ranked(values: Any, ranks: Any, counts: Any) -> Any:
     return order[np.minimum(found, len(order) - 1)]
 
 
-def median(values: Any, counts: Any = None) -> float:
+def median(values: Any, counts: Any) -> float:
     if counts is None or (counts == 1).all():
         return float(np.median(values))
     half = counts.sum() / 2
