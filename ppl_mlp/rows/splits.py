@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-Indices = NDArray[np.intp]
+from ppl_mlp.rows.weighted import Indices
+
 Permute = Callable[[int], Indices]
 """Returns a random permutation of ``range(n)``."""
 

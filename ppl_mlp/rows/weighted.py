@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+Indices = NDArray[np.intp]
+
 
 def are_counts(weight: Any) -> bool:
     """Say whether the weights are whole numbers, but for rounding."""
@@ -53,9 +55,6 @@ def mean_and_sd(values: Any, weight: Any = None) -> tuple[Any, Any]:
         return values.mean(axis=0), values.std(axis=0)
     mean = np.average(values, axis=0, weights=weight)
     return mean, np.sqrt(np.average((values - mean) ** 2, axis=0, weights=weight))
-
-
-Indices = NDArray[np.intp]
 
 
 def row_codes(
