@@ -5,8 +5,7 @@ import itertools
 import re
 import zipfile
 from collections.abc import Iterator
-from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import charset_normalizer
 import pandas as pd
@@ -42,19 +41,14 @@ def check_size(size: int, cells: int = 0) -> None:
         )
 
 
-def read_within_limit(file: IO[bytes]) -> bytes:
-    parts, size = [], 0
-    while part := file.read(2**24):
-        parts.append(part)
-        check_size(size := size + len(part))
-    return b"".join(parts)
-
-
 def decoded(data: bytes, encoding: str | None) -> str:
-    # These options stop the detector from judging whether a table reads like prose.
-    options: dict[str, Any] = {"threshold": 1e9, "steps": 1, "chunk_size": 1}
-    guess = partial(charset_normalizer.from_bytes, cp_isolation=["utf_8", "utf_16", "cp1252"])
-    text = data.decode(encoding) if encoding else guess(data, **options).best()
+    if encoding:
+        text: object = data.decode(encoding)
+    else:
+        # The last three options stop the detector from judging whether a table reads like prose.
+        text = charset_normalizer.from_bytes(
+            data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9, steps=1, chunk_size=1
+        ).best()
     if text is None or "\0" in str(text):
         raise ValueError(
             f"it is no workbook, table or text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "

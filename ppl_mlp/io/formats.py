@@ -16,7 +16,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from ppl_mlp.io.arff import read_arff
-from ppl_mlp.io.files import check_size, read_within_limit
+from ppl_mlp.io.files import check_size
 from ppl_mlp.io.json_tables import read_json
 from ppl_mlp.io.stata import read_stata
 from ppl_mlp.io.values import Conventions
@@ -95,8 +95,12 @@ COMPRESSIONS = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open, "zip": _o
 
 def unpacked(data: bytes, compression: str) -> bytes:
     opener: Any = COMPRESSIONS[compression]
+    parts, size = [], 0
     with opener(io.BytesIO(data)) as file:
-        return read_within_limit(file)
+        while part := file.read(2**24):
+            parts.append(part)
+            check_size(size := size + len(part))
+    return b"".join(parts)
 
 
 def _parquet(data: bytes, given: Conventions) -> pd.DataFrame:
