@@ -179,6 +179,7 @@ class _Column:
         if matches(numeric, r"\d+\D00?\D.*").any():  # Times of day, such as 18.00.00.
             return
         self._require(shaped, "dates")
+        self.kind = "dates"
         over_12 = r"(?:1[3-9]|[23]\d)\D.*"
         days = {True: matches(numeric, over_12), False: matches(numeric, rf"\d+\D{over_12}")}
         self.day_first = self.given.day_first
@@ -192,7 +193,6 @@ class _Column:
         if self.day_first is not None:
             order = "day" if self.day_first else "month"
             self._require(~days[not self.day_first], f"dates with the {order} first")
-            self.kind = "dates"
 
     def read(self, decimal: str | None, day_first: bool | None, usual: frozenset[str]) -> pd.Series:
         if self.given.is_text(self.name):
@@ -237,7 +237,6 @@ class _Column:
         return values
 
     def _require(self, fits: pd.Series, kind: str) -> None:
-        self.kind = kind
         if not fits.all():
             remedy = (
                 "`skip` that line, list the value under `missing`, or the column under `text`"
