@@ -167,3 +167,14 @@ def test_an_older_saved_ensemble_is_plain_and_a_new_one_is_not(tmp_path):
     assert load(ROOT / "tests/saved/points.v1.fit").method.randomized is False
     quiet_fit(MLP((3,)), X, Y, BRIEF).save(tmp_path / "fit")
     assert load(tmp_path / "fit").resolved_method.randomized is True
+
+
+def test_a_wide_network_gets_a_plain_ensemble_and_a_note(monkeypatch):
+    monkeypatch.setattr("ppl_mlp._internal.limits.WIDE", 10)
+    options = {"members": 2, "steps": 20, "starts": 1, "rounds": 1}
+    default, plain = (
+        quiet_fit(MLP((4,)), X, Y, Ensemble(**options, **more))
+        for more in ({}, {"randomized": False})
+    )
+    np.testing.assert_array_equal(default.predict(X).mean, plain.predict(X).mean)
+    assert any("not randomised" in note for note in default.diagnose().notes)

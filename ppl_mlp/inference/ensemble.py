@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ppl_mlp._internal import limits
 from ppl_mlp._internal.progress import Progress
 from ppl_mlp._internal.settings import Auto, Count, known, settings
 from ppl_mlp.density import Target
@@ -83,6 +84,8 @@ class Ensemble(PointEstimate):
         program = target.program
         if self.early_stopping:
             return "they stop early"
+        if limits.is_wide(target.dim):  # A draw of so wide a prior swamps what the rows determine.
+            return f"the model has over {limits.WIDE:,} parameters"
         if not program.network and target.dim > defaults.LARGEST_FULL:
             return f"the function has over {defaults.LARGEST_FULL:,} parameters"
         is_whole = program.needs_all_rows or "independent rows" in program.unmet
