@@ -278,3 +278,17 @@ def test_under_censoring_the_covariance_is_that_of_the_weights_and_the_noise(lik
     found = load(tmp_path / "fit").predict(X)
     np.testing.assert_array_equal(found.std, posterior.predict(X).std)
     assert posterior.coefficients()["sd"].notna().all()
+
+
+def test_a_censored_fits_curvature_does_not_depend_on_how_its_rows_are_chunked(monkeypatch):
+    X, y = linear(40, inputs=1)
+    X, y = X[y.argsort()], np.exp(np.sort(y) / 3)  # The first chunk then has no censored row.
+    model = MLP((), prior="normal", likelihood="weibull")
+    target = target_of(model, X, y.clip(max=y[29]), censored=1 * (y > y[29]))
+    (position,) = target.initial(1, seeded())
+    whole = Curvature(target, position).precision("diagonal").values
+    halves = [slice(20), slice(20, 40)]
+    monkeypatch.setattr(f"{Curvature.__module__}.chunks", lambda *_, **__: halves)
+    np.testing.assert_allclose(
+        Curvature(target, position).precision("diagonal").values, whole, 1e-5
+    )

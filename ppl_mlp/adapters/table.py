@@ -153,6 +153,8 @@ class TableAdapter(Adapter):
         model, program, encoding, x, unscaled, wild, reasons, notes, hint = built
         data, weight = encoded(program, encoding, rows, x), encoding.rows.values(rows).weight
         _check_options(program, data, encoding.targets)
+        if data.censored is not None and not data.censored.any():
+            data = data._replace(censored=None)
         if data.censored is not None and data.censored.sum().abs() == data.rows:
             raise ValueError(
                 "Every row is censored on the same side, so nothing bounds the targets from the "

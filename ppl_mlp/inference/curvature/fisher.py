@@ -15,7 +15,7 @@ of a diagonal entry is ``sqrt(2 / 256)``, or 9%.
 
 def row_information(program: Program, outputs: Tensor, batch: Rows, columns: int) -> Tensor:
     """Return the unweighted `information` of each row of `batch`, whether censored or not."""
-    if batch.censored is None or not batch.censored.any():
+    if batch.censored is None:
         return information(program, outputs, columns, batch)
     # Under censoring the other rows are no fair sample either, so all get the observed information.
     # Its matrix need not be definite, so only the positive part of its diagonal is kept.
