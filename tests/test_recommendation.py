@@ -173,3 +173,11 @@ def test_baselines_take_every_kind_of_target(kind, monkeypatch):
     assert table.index[0] == "boosted_trees"
     assert table.loc["boosted_trees", "lpd"] > table.loc["linear", "lpd"] + 0.3
     assert table["measure"].nunique() == 1
+
+
+def test_a_hinge_loss_is_not_said_to_tie_with_a_baselines_log_density(monkeypatch):
+    monkeypatch.setattr(baselines, "_TREES", (20, 60))
+    X, y = linear(100)
+    model, methods = MLP((), likelihood="hinge"), [QUICK["map"]]
+    summary = compare(model, X, y > 0, methods=methods, baselines=True, progress=False).summary
+    assert "baseline" in summary and "on log density" not in " ".join(summary.split())

@@ -131,7 +131,7 @@ class Pool:
             if all(name in a.losses and name in b.losses for a, b in pairs):
                 by_row = [b.losses[name] - a.losses[name] for a, b in pairs]
                 found[name] = self._design.mean(by_row)
-        return found
+        return {name: gap for name, gap in found.items() if not math.isnan(gap.mean)}
 
     def _pairs(self, ours: Entry, theirs: Entry) -> list[tuple[Entry, Entry]]:
         return list(zip(self.fits[ours.label], self.fits[theirs.label], strict=True))

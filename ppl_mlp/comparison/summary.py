@@ -116,7 +116,10 @@ def on_baselines(ranked: Sequence[Entry], chosen: Entry | None, pool: Pool) -> I
     if chosen is None or not baselines:
         return
     signs = {e.label: {k: gap.sign for k, gap in pool.gaps(chosen, e).items()} for e in baselines}
-    if any(own["log density"] <= 0 for own in signs.values()):
+    if not all(signs.values()):
+        yield f"No score of {chosen.label} compares with the baselines'."
+        return
+    if any(own.get("log density", max(own.values())) <= 0 for own in signs.values()):
         told = ["A baseline may serve as well as this model."]
     elif any(-1 in own.values() for own in signs.values()):
         told = ["Whether the model is worth having depends on the score."]
