@@ -282,3 +282,9 @@ def test_a_wide_table_is_parsed_in_a_few_passes(tmp_path, monkeypatch):
     monkeypatch.setattr(values, "_Column", lambda *given: passes.append(1) or column(*given))
     pd.testing.assert_frame_equal(read_table(tmp_path / "wide.csv"), table, check_column_type=False)
     assert len(passes) < 10
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
+def test_a_named_encoding_serves_json_too(encoding, tmp_path):
+    (path := tmp_path / "table").write_text(TABLE.to_json(orient="records", lines=True), encoding)
+    assert read_table(path, encoding=encoding)["town"].tolist() == TABLE["town"].tolist()

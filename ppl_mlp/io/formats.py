@@ -58,10 +58,11 @@ _TEXT_SIGNATURES = {
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}
 
 
-def format_of(data: bytes) -> str:
+def format_of(data: bytes, encoding: str | None) -> str:
     head = data[:_HEAD_BYTES]
     is_utf_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = head.decode("utf-16" if is_utf_16 else "utf-8-sig", "replace")
+    text = head.decode(encoding or ("utf-16" if is_utf_16 else "utf-8"), "replace")
+    text = text.removeprefix("\ufeff")
     binary = _BINARY_SIGNATURES if _CONTROL.search(head[:4096]) else {}
     names = [name for name, start in binary.items() if re.match(start, head)]
     names += [name for name, start in _TEXT_SIGNATURES.items() if re.match(start, text)]

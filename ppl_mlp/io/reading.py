@@ -75,9 +75,9 @@ def read_table(
     try:
         files.check_size(path.stat().st_size)
         data = path.read_bytes()
-        if (kind := formats.format_of(data)) in formats.COMPRESSIONS:
+        if (kind := formats.format_of(data, encoding)) in formats.COMPRESSIONS:
             data = formats.unpacked(data, kind)
-            kind = formats.format_of(data)
+            kind = formats.format_of(data, encoding)
         if kind in formats.TYPED:
             return _tidied(formats.TYPED[kind](data, given), given)
         if kind == "workbook":
