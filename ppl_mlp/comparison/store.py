@@ -129,7 +129,7 @@ class _Digest:
             self._write(frame.columns.tolist(), frame.dtypes.astype(str).tolist())
             self._hash.update(pd.util.hash_pandas_object(frame).to_numpy().tobytes())
             # The hash is of the cells' text, and leaves out what else a table declares.
-            for _, column in frame.select_dtypes(["object", "category"]).items():
+            for _, column in frame.select_dtypes(["object", "string", "category"]).items():
                 self._write(sorted({type(cell).__name__ for cell in column.unique()}))
                 if column.dtype == "category":
                     self._write(column.cat.ordered, column.cat.categories.tolist())
