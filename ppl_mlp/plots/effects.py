@@ -13,7 +13,7 @@ from ppl_mlp.conclusions.coefficients import tabulated, terms
 from ppl_mlp.conclusions.effects import compared, no_change, pair_of_means
 from ppl_mlp.conclusions.quantities import Quantity
 from ppl_mlp.encoding.columns import Categories
-from ppl_mlp.plots.style import axes, colour_of, colours, encoding_of, legend, literal, name_of
+from ppl_mlp.plots.style import axes, colour_of, colours, label_rows, legend, literal, name_of
 from ppl_mlp.posterior import Posterior
 
 
@@ -37,7 +37,7 @@ def effect(
     curves: dict[Hashable, pd.DataFrame] = {"": found}
     if several:
         curves = {name: rows.droplevel(1) for name, rows in found.groupby(level=1, sort=False)}
-    is_category = isinstance(encoding_of(posterior).inputs.used.get(column), Categories)
+    is_category = isinstance(posterior._of_table.encoding.inputs.used.get(column), Categories)
     palette = colours() if several else [colour_of(posterior)]
     for i, ((name, curve), colour) in enumerate(zip(curves.items(), palette, strict=False)):
         at, label = curve.index, literal(name)
@@ -122,9 +122,8 @@ def coefficients(posterior: Posterior, *, level: float = 0.9, ax: Axes | None = 
     places = np.arange(len(found))
     ax.hlines(places, found["lower"], found["upper"], color=colour)
     ax.plot(found["mean"], places, "o", color=colour)
-    return _against_zero(
-        ax, posterior, labels, f"coefficient on the link's scale, {level:.0%} interval"
-    )
+    xlabel = f"coefficient on the link's scale, {level:.0%} interval"
+    return _against_zero(ax, posterior, labels, xlabel)
 
 
 @public
@@ -153,7 +152,7 @@ def contributions(
             raise ValueError(unknown("output", output, outputs))
         found, what = found[output], f"{what} of {literal(output, 16)}"
     names = found.abs().mean().sort_values(ascending=False, kind="stable").index[:most]
-    inputs, ax = encoding_of(posterior).inputs, axes(ax)
+    inputs, ax = posterior._of_table.encoding.inputs, axes(ax)
     cells = dict(inputs.table(X).items()) | inputs.read(X)
     labels = [literal(name, 26) for name in names]
     if len(found) == 1:
@@ -167,11 +166,9 @@ def contributions(
 
 
 def _against_zero(ax: Axes, posterior: Posterior, labels: list[str], xlabel: str) -> Axes:
-    """Finish a picture that has one row for each label, from the top down."""
     ax.axvline(0, color="k", linewidth=0.7)
-    ax.set_yticks(range(len(labels)), labels)
-    ax.set(xlabel=xlabel, ylim=(len(labels) - 0.5, -0.5), title=name_of(posterior))
-    return ax
+    ax.set(xlabel=xlabel, title=name_of(posterior))
+    return label_rows(ax, labels)
 
 
 def _points(ax: Axes, found: pd.DataFrame, cells: dict[Hashable, pd.Series]) -> None:
@@ -195,7 +192,7 @@ def _points(ax: Axes, found: pd.DataFrame, cells: dict[Hashable, pd.Series]) -> 
 
 def _describe(posterior: Posterior, quantity: Quantity) -> str:
     """Name the `quantity` for an axis."""
-    targets = encoding_of(posterior).targets
+    targets = posterior._of_table.encoding.targets
     named = len(targets.columns) == 1 and isinstance(targets.columns[0], str)
     target = literal(targets.columns[0], 16) if named else "target"
     if (at := quantity.threshold) is not None:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from ppl_mlp._internal.settings import unknown
 from ppl_mlp.diagnostics.parameters import scalars
-from ppl_mlp.plots.style import Fits, axes, colour_of, literal, name_of, styled
+from ppl_mlp.plots.style import Fits, axes, colour_of, label_rows, literal, name_of, styled
 from ppl_mlp.posterior import Posterior
 
 
@@ -50,9 +50,8 @@ def marginals(fits: Fits, parameter: str, *, ax: Axes | None = None) -> Axes:
             ax.plot(ends.iloc[[1, 3]], [place] * 2, color=each.color, linewidth=4)
             ax.plot(ends.iloc[2], place, "o", color=each.color, mfc="w")
             labels.append(each.label)
-    ax.set_yticks(range(len(labels)), labels)
-    ax.set(xlabel=literal(parameter), ylim=(len(labels) - 0.5, -0.5))
-    return ax
+    ax.set_xlabel(literal(parameter))
+    return label_rows(ax, labels)
 
 
 def signal_to_noise(posterior: Posterior, *, ax: Axes | None = None) -> Axes:

@@ -15,17 +15,7 @@ from ppl_mlp._internal.settings import unknown
 from ppl_mlp._internal.warning import DataWarning, public, warn
 from ppl_mlp.encoding.columns import Categories, Number
 from ppl_mlp.encoding.inputs import Encoding, Inputs
-from ppl_mlp.plots.style import (
-    MARKERS,
-    Fits,
-    axes,
-    colours,
-    encoding_of,
-    legend,
-    literal,
-    name_of,
-    styled,
-)
+from ppl_mlp.plots.style import MARKERS, Fits, axes, colours, legend, literal, name_of, styled
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.prediction import ClassPrediction, Prediction, RegressionPrediction, TaskPrediction
 from ppl_mlp.prediction.base import tails
@@ -77,7 +67,7 @@ def bands(
         raise ValueError("Got no fits; give at least one.")
     if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 0:
         raise ValueError(f"Got draws={draws!r}; expected a whole number from 0.")
-    encoding = encoding_of(each[0].posterior)
+    encoding = each[0].posterior._of_table.encoding
     table, inputs = _table(encoding.inputs, X, y), encoding.inputs
     is_category = isinstance(inputs.used.get(along), Categories)
     (name,) = [along] if is_category else _along(inputs, None if along is None else [along], 1)
@@ -149,7 +139,7 @@ def _of_output(
 ) -> tuple[RegressionPrediction, int]:
     """Predict on a grid, and say which of the prediction's columns is that of `output`."""
     prediction = _predict_grid(posterior, table, varied)
-    index = encoding_of(posterior).targets.columns.index(output)
+    index = posterior._of_table.encoding.targets.columns.index(output)
     if isinstance(prediction, TaskPrediction):
         prediction, index = prediction[output], 0
     if not isinstance(prediction, RegressionPrediction):

@@ -17,7 +17,7 @@ from ppl_mlp.plots.style import (
     Fits,
     axes,
     colour_of,
-    encoding_of,
+    label_rows,
     legend,
     literal,
     name_of,
@@ -79,7 +79,7 @@ def _curve(
     posterior: Posterior, X: Any, y: Any, output: Hashable
 ) -> tuple[Floats, Floats, tuple[str, str]]:
     """Return the promised and the observed frequencies, and the labels of their axes."""
-    encoding = encoding_of(posterior)
+    encoding = posterior._of_table.encoding
     if "censored" in encoding.rows.columns:
         raise ValueError("Calibration needs each row's true target, which censored rows lack.")
     prediction: Any = posterior.predict(X)
@@ -184,18 +184,12 @@ def tradeoff(
 def mean_ranks(ranks: pd.DataFrame, critical_difference: float, *, ax: Axes | None = None) -> Axes:
     """Plot ``(tables, methods)`` of `ranks`, and their means in bars of the critical difference."""
     ax, places = axes(ax), np.arange(ranks.shape[1])
-    ax.plot(
-        ranks.to_numpy(), places + np.linspace(-0.3, 0.3, len(ranks))[:, None], ".", color="0.75"
-    )
+    dodged = places + np.linspace(-0.3, 0.3, len(ranks))[:, None]
+    ax.plot(ranks.to_numpy(), dodged, ".", color="0.75")
     half = critical_difference / 2 if np.isfinite(critical_difference) else None
     ax.errorbar(ranks.mean(), places, xerr=half, fmt="o", color="#0072B2", zorder=3)
-    ax.set_yticks(places, [literal(label, 24) for label in ranks.columns])
-    ax.set(
-        xlabel="rank by held-out log density; 1 is best",
-        xticks=places + 1,
-        ylim=(len(places) - 0.5, -0.5),
-    )
-    return ax
+    ax.set(xlabel="rank by held-out log density; 1 is best", xticks=places + 1)
+    return label_rows(ax, [literal(label, 24) for label in ranks.columns])
 
 
 def fidelity(found: Mapping[str, Mapping[str, Discrepancy]], *, ax: Axes | None = None) -> Axes:
@@ -224,9 +218,8 @@ def fidelity(found: Mapping[str, Mapping[str, Discrepancy]], *, ax: Axes | None 
                 style: Any = {"color": colour, "ms": 4, "clip_on": False, "zorder": 3}
                 panel.plot(values[1].clip(low, high), at, marker, **style)
             handles[where] = Line2D([], [], marker="os"[side], ls="", **style)
-    for panel, names in ((shifts, [literal(label, 24) for label in found]), (spreads, [])):
-        axes(panel).set_yticks(range(len(found)), names or [""] * len(found))
-        panel.set_ylim(len(found) - 0.5, -0.5)
+    label_rows(axes(shifts), [literal(label, 24) for label in found])
+    label_rows(axes(spreads), [""] * len(found))
     shifts.set(xlabel="shift of the mean, in sds", xlim=_SHIFTS)
     spreads.set(xlabel="ratio of sds", xscale="log", xlim=_RATIOS)
     spreads.set_xticks([0.25, 0.5, 1, 2, 4], ["0.25", "0.5", "1", "2", "4"])

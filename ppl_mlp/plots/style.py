@@ -82,6 +82,13 @@ def axes(ax: Axes | None) -> Axes:
     return ax
 
 
+def label_rows(ax: Axes, labels: list[str]) -> Axes:
+    """Give each label a row, from the top down."""
+    ax.set_yticks(range(len(labels)), labels)
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    return ax
+
+
 def legend(ax: Axes) -> Axes:
     ax.legend(fontsize="small", framealpha=0.7, edgecolor="none")
     return ax
