@@ -58,10 +58,8 @@ def checks(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
     cells = check_cells(table)
-    for row, name, (_, cell) in zip(
-        rows.tolist(), ax.get_yticklabels(), cells.iterrows(), strict=True
-    ):
-        text = f"{cell['observed']} ({cell['expected']})"
+    for row, name in enumerate(ax.get_yticklabels()):
+        text = f"{cells['observed'].iloc[row]} ({cells['expected'].iloc[row]})"
         note = _beside(ax, text if passed[row] else f"{text}\nFAILED", row)
         if not passed[row]:
             for each in (name, note):

@@ -81,12 +81,11 @@ def bands(
     ax, places = axes(ax), np.arange(len(grid)) if as_points else grid
     palette = [own.color for own in each]
     palette = palette if len(set(palette)) == len(each) else [*islice(colours(), len(each))]
-    for i, (own, colour, (prediction, index)) in enumerate(
-        zip(each, palette, predictions, strict=True)
-    ):
+    for i, (prediction, index) in enumerate(predictions):
+        label, colour = each[i].label, palette[i]
         function = np.atleast_3d(prediction.function_draws)[..., index]
         inner = np.quantile(function, tails(level), axis=0)
-        shown: Any = [(inner, 0.42, "function") if len(each) == 1 else (inner, 0.25, own.label)]
+        shown: Any = [(inner, 0.42, "function") if len(each) == 1 else (inner, 0.25, label)]
         if len(each) == 1 and "trials" not in encoding.rows.columns:  # One trial gives no band.
             noisy = [bound.reshape(len(grid), -1)[:, index] for bound in prediction.interval(level)]
             shown.insert(0, (noisy, 0.18, "with noise"))
@@ -108,9 +107,8 @@ def bands(
         jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(at))
         at = np.where(codes < 0, np.nan, codes) + jitter
         ax.use_sticky_edges = False
-        ax.set_xticks(
-            places, [literal(f"{v:.4g}" if isinstance(v, float) else v, 14) for v in grid]
-        )
+        ticks = [literal(f"{v:.4g}" if isinstance(v, float) else v, 14) for v in grid]
+        ax.set_xticks(places, ticks)
     if y is not None:
         given = {"censored": censored, "offset": offset, "exposure": exposure, "trials": trials}
         refuse_reordered(X, **given)
@@ -127,10 +125,8 @@ def bands(
     if encoding.rows.weight_type == "precision":
         held += f", weight {encoding.rows.weight_unit:.3g}"
     ax.set(xlabel=_title(name, "input") + held, ylabel=_title(output, "target"))
-    ax.set(
-        title=each[0].label if len(each) == 1 else "",
-        xlim=(-0.5, len(grid) - 0.5) if as_points else grid[[0, -1]],
-    )
+    ax.set_title(each[0].label if len(each) == 1 else "")
+    ax.set(xlim=(-0.5, len(grid) - 0.5) if as_points else grid[[0, -1]])
     return legend(ax)
 
 
@@ -180,13 +176,9 @@ def _draw_rows(
         observed = observed * np.exp(-rows.offset) if has_log_link else observed - rows.offset
     shown = _thinned(len(at))
     sides = np.zeros(len(shown)) if rows.censored is None else rows.censored[shown]
-    marks = {
-        0: (".", literal(which, 48)),
-        1: ("^", "censored: higher"),
-        -1: ("v", "censored: lower"),
-    }
+    marks = (0, ".", literal(which, 48)), (1, "^", "censored: higher"), (-1, "v", "censored: lower")
     style: Any = {"color": "k", "markersize": 3, "alpha": 0.6, "rasterized": True}
-    for side, (marker, label) in marks.items():
+    for side, marker, label in marks:
         if len(own := shown[sides == side]) or not side:
             hollow: Any = {"fillstyle": "none", "markeredgewidth": 0.5} if side else {}
             ax.plot(at[own], observed[own], marker, label=label, **style, **hollow)
@@ -296,9 +288,8 @@ def _levels(column: pd.Series) -> NDArray:
     """Return the commonest values of a column, in order."""
     counts = column.value_counts()
     found = counts[counts > 0].index[:_MOST_GRADES]
-    return np.array(
-        found.sort_values(key=(lambda v: v.astype(str)) if found.dtype == object else None)
-    )
+    key = (lambda values: values.astype(str)) if found.dtype == object else None
+    return np.array(found.sort_values(key=key))
 
 
 def _typical(column: pd.Series) -> object:

@@ -121,12 +121,8 @@ def _curve(
     count = np.clip(np.floor(sizes.sum() + 1e-6), fewest, 10)
     places = np.floor(count * (sizes.cumsum() - sizes / 2) / sizes.sum())
     bins = np.unique(places, return_inverse=True)[1][codes]
-    total = np.bincount(bins, weight)
-    return (
-        np.bincount(bins, weight * confidence) / total,
-        np.bincount(bins, weight * right) / total,
-        titles,
-    )
+    total, promised, found = (np.bincount(bins, weight * each) for each in (1, confidence, right))
+    return promised / total, found / total, titles
 
 
 def tradeoff(
@@ -152,9 +148,8 @@ def tradeoff(
     models = {e.label: e.model for each in studies for e in each._write_up.ranked}
     groups: dict[object, list[str]] = {}
     for label in table.index:
-        groups.setdefault(
-            (models[label], name_of(fits[label])) if label in fits else label, []
-        ).append(label)
+        method = (models[label], name_of(fits[label])) if label in fits else label
+        groups.setdefault(method, []).append(label)
     ax, markers, crosses = axes(ax), itertools.cycle(MARKERS), itertools.cycle("x+1")
     errors = [table.get(f"{k}_diff_se", table.get(f"{k}_se", 0 * table[k])) for k in (x, y)]
     for labels in groups.values():
@@ -166,14 +161,9 @@ def tradeoff(
             marker = next(markers if label in fits else crosses)
             ax.plot(row[x], row[y], marker, color=colour, mfc=face, label=literal(label, 24))
     for name, axis, side in ((x, ax.xaxis, "x"), (y, ax.yaxis, "y")):
-        ax.set(**{f"{side}label": literal(_TITLES.get(name, name))})
-        if name in _COSTS and table[name].min() > 0:
-            ax.set(
-                **{
-                    f"{side}scale": "log",
-                    f"{side}lim": (table[name].min() / 3, table[name].max() * 3),
-                }
-            )
+        axis.set_label_text(literal(_TITLES.get(name, name)))
+        if name in _COSTS and (least := table[name].min()) > 0:
+            ax.set(**{f"{side}scale": "log", f"{side}lim": (least / 3, table[name].max() * 3)})
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter("")
     ax.yaxis.set_inverted(y == "rank")
@@ -209,14 +199,12 @@ def fidelity(found: Mapping[str, Mapping[str, Discrepancy]], *, ax: Axes | None 
             at, colour = row + 0.24 * (side - (len(regions) - 1) / 2), ("#0072B2", "#D55E00")[side]
             sizes = np.sqrt(np.maximum(0, shift.value + ends * shift.margin))
             ratios = np.exp(spread.value + ends * spread.margin)
-            for panel, values, (low, high) in (
-                (shifts, sizes, _SHIFTS),
-                (spreads, ratios, _RATIOS),
-            ):
+            style: Any = {"color": colour, "ms": 4, "clip_on": False, "zorder": 3}
+            for panel, values, limits in ((shifts, sizes, _SHIFTS), (spreads, ratios, _RATIOS)):
                 panel.plot(values[::2], [at, at], color=colour, lw=1.2)
-                marker = "<" if values[1] < low else ">" if values[1] > high else "os"[side]
-                style: Any = {"color": colour, "ms": 4, "clip_on": False, "zorder": 3}
-                panel.plot(values[1].clip(low, high), at, marker, **style)
+                shown = values[1].clip(*limits)
+                marker = "<" if values[1] < shown else ">" if values[1] > shown else "os"[side]
+                panel.plot(shown, at, marker, **style)
             handles[where] = Line2D([], [], marker="os"[side], ls="", **style)
     label_rows(axes(shifts), [literal(label, 24) for label in found])
     label_rows(axes(spreads), [""] * len(found))
