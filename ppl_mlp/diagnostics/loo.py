@@ -79,7 +79,7 @@ def psis_loo(state: FitState) -> Loo:
     pointwise = state.log_likelihoods(batch._replace(weight=None), linearize=False).T.numpy()
     # A weight counts copies of a row, and one copy is left out.
     weight = np.ones(batch.rows) if batch.weight is None else batch.weight.numpy()
-    log_ratios = -pointwise * weight.clip(max=state.one_observation)[:, None]
+    log_ratios = -pointwise * weight.clip(max=state.encoding.rows.one_observation)[:, None]
     if log_q is not None and not chains:
         log_ratios = log_ratios + (_log_joint(state) - log_q.flatten()).numpy()
     found = smoothed(pointwise, log_ratios, approximation)

@@ -93,12 +93,8 @@ class Prediction(ABC):
 
     def _first_rows(self) -> pd.DataFrame:
         """Format the start of `to_frame` as text. All of it could take long to compute."""
-        rows = np.arange(min(len(self), _SHOWN))
-        frame = (
-            self._of_rows(rows)
-            ._indexed(None if self._index is None else self._index[rows])
-            .to_frame()
-        )
+        index = None if self._index is None else self._index[:_SHOWN]
+        frame = self._of_rows(np.arange(min(len(self), _SHOWN)))._indexed(index).to_frame()
         return frame.map(lambda cell: f"{cell:.4g}" if isinstance(cell, float) else str(cell))
 
     @property
@@ -165,9 +161,7 @@ class Prediction(ABC):
         columns, values = self._targets.columns, scalar(values)
         is_labelled = isinstance(values, Mapping | pd.Series) and len(columns) > 1
         if is_labelled and is_named(columns) and set(values.keys()) == set(columns):
-            values = pd.DataFrame(
-                {name: np.broadcast_to(values[name], len(self)) for name in columns}
-            )
+            values = pd.DataFrame({c: np.broadcast_to(values[c], len(self)) for c in columns})
         refuse_reordered(self._index, values=values)
         frame = as_frame(np.repeat(values, len(self)) if np.ndim(values) == 0 else values, "values")
         if np.ndim(values) < 2:
@@ -193,10 +187,8 @@ class Prediction(ABC):
             raise ValueError(f"Got n={n}; expected at least one sample.")
         with isolated(seed), unvalidated():
             draws = torch.randperm(self._mixture.draws)[torch.arange(n) % self._mixture.draws]
-            parts = chunks(len(self), n * self._mixture.columns)
-            samples = [
-                self._mixture.components(self._batch.take(rows), draws).sample() for rows in parts
-            ]
+            parts = map(self._batch.take, chunks(len(self), n * self._mixture.columns))
+            samples = [self._mixture.components(part, draws).sample() for part in parts]
         return self._decode(torch.cat(samples, dim=1).numpy())
 
     def _decode(self, values: NDArray[Any]) -> Any:

@@ -207,9 +207,8 @@ class FitState:
 
     def _new_levels(self, batch: Rows) -> list[NewLevels]:
         columns = enumerate(() if batch.unseen is None else batch.unseen.T)
-        return self.new_levels(
-            {i: own.unique(return_inverse=True) for i, own in columns if own.any()}
-        )
+        found = {i: own.unique(return_inverse=True) for i, own in columns if own.any()}
+        return self.new_levels(found)
 
     def new_levels(self, found: Mapping[int, tuple[Tensor, Tensor]]) -> list[NewLevels]:
         """Complete each category's hashes and places, if the model draws effects for it.
@@ -256,11 +255,6 @@ class FitState:
     def weighted(self) -> Rows:
         """Return the training rows, with the weights that the model's scales and masks give."""
         return self.program.weighted(self.approximation.typical()[0], self.data)
-
-    @property
-    def one_observation(self) -> float:
-        """Return the largest weight of one observation. Only a frequency stands for several."""
-        return self.encoding.rows.one_observation
 
     def counting(self) -> Tensor:
         """Mark the training rows whose targets all count, unless the model masks some of each."""

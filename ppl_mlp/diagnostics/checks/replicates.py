@@ -128,7 +128,7 @@ def replicate(
         simulated = components.sample(torch.Size([repeats])).flatten(0, 1).double()
         log_ratios = -state.likelihood.log_likelihood(components, batch._replace(weight=None))
         if batch.weight is not None:  # Of a row that counts as several, one is left out.
-            log_ratios *= batch.weight.clamp(max=state.one_observation)
+            log_ratios *= batch.weight.clamp(max=state.encoding.rows.one_observation)
         if len(draws) < _FEWEST_FOR_LOO:
             log_ratios.zero_()
         chosen, shares = _resampled(log_ratios.repeat(repeats, 1))
