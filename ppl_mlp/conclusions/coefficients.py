@@ -128,6 +128,7 @@ def _category_sds(
     state: FitState, network: MLPWeights, links: dict[Hashable, _Link]
 ) -> Iterator[Term]:
     inputs, found = state.encoding.inputs, state.approximation
+    to_predictors = np.transpose([link.weights for link in links.values()])
     for column, encoder in inputs.used.items():
         if isinstance(encoder, Categories) and encoder.fresh and len(encoder.levels) > 2:
             row, span = _average_row(state), inputs.spans[column]
@@ -136,16 +137,12 @@ def _category_sds(
             x, height = torch.from_numpy(inputs.scaled(row)), 1 / inputs.scaling.scale[span[0]]
             # Laplace's draws mean nothing to the network itself, only to its linearisation.
             parts = [found.mean[None]] if isinstance(found, Linearized) else state.some_positions()
-            sds = np.concatenate(
-                [
-                    (heads.numpy() @ np.transpose([link.weights for link in links.values()])).std(
-                        axis=1
-                    )
-                    for some in parts
-                    for heads in _of_fresh_levels(network, some.double(), x, span[0], height)
-                ]
-            )
-            for output, draws in zip(links, sds.T, strict=True):
+            sds = [
+                (heads.numpy() @ to_predictors).std(axis=1)
+                for some in parts
+                for heads in _of_fresh_levels(network, some.double(), x, span[0], height)
+            ]
+            for output, draws in zip(links, np.concatenate(sds).T, strict=True):
                 yield Term("category", column, output, links[output].scale, draws)
 
 

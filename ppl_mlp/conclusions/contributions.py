@@ -125,9 +125,8 @@ class _Game:
         moved = np.vstack([moved, ~moved])
 
         def mixed(values: NDArray[Any], columns: Any, part: slice) -> NDArray[Any]:
-            found = np.where(
-                moved[:, columns], values[ends[part], None], values[starts[part], None]
-            )
+            end, start = values[ends[part], None], values[starts[part], None]
+            found = np.where(moved[:, columns], end, start)
             return found.reshape(len(found) * len(moved), -1)
 
         steps = []

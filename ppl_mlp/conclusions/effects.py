@@ -17,7 +17,6 @@ from ppl_mlp.encoding.columns import Categories, Number
 from ppl_mlp.encoding.labels import label_counts
 from ppl_mlp.findings import Finding, show
 from ppl_mlp.models.mlp import MLP
-from ppl_mlp.prediction import Prediction
 from ppl_mlp.prediction.base import tails
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import SHIFTS
@@ -71,17 +70,6 @@ def weighted_rows(state: FitState, X: Any, weights: Any) -> tuple[pd.DataFrame, 
     return table[weight > 0], as_counts(weight[weight > 0], len(table))
 
 
-def _predict_at(state: FitState, column: Hashable, value: Any, table: pd.DataFrame) -> Prediction:
-    """Predict the rows with `column` set to `value`."""
-    table, column, value = table.copy(), scalar(column), scalar(value)
-    _check_column(state, column)
-    encoder = state.encoding.inputs.used.get(column)
-    if isinstance(encoder, Categories) and encoder.unseen(pd.Series([value])).any():
-        raise ValueError(unknown(f"level of {column!r}", value, encoder.levels[:_MOST_LEVELS]))
-    table[column] = value
-    return state.predict_or_rate(table)
-
-
 def _check_column(state: FitState, column: Hashable) -> None:
     inputs, named = state.encoding.inputs, state.encoding.rows.named
     shifts = [named[option] for option in SHIFTS if option in named]
@@ -128,8 +116,14 @@ def means_at(
     """Average the `quantity` over the rows at each of `values`, into draws by outputs."""
     found, tail = [], list[Finding]()
     show(*check_precisions(state, quantity, table))
-    for value in values:
-        prediction = _predict_at(state, column, value, table)
+    _check_column(state, column := scalar(column))
+    encoder = state.encoding.inputs.used.get(column)
+    for value in map(scalar, values):
+        if isinstance(encoder, Categories) and encoder.unseen(pd.Series([value])).any():
+            raise ValueError(unknown(f"level of {column!r}", value, encoder.levels[:_MOST_LEVELS]))
+        moved = table.copy()
+        moved[column] = value
+        prediction = state.predict_or_rate(moved)
         found.append(quantity.averaged(prediction, counts))
         tail = tail or list(check_tail(state, quantity, prediction, counts))
     show(*tail)
@@ -229,9 +223,8 @@ def slope(
         moved[column] = encoder.as_given(cells + sign * step)
         ends.append(quantity.averaged(prediction := state.predict_or_rate(moved), counts))
     draws = (ends[1] - ends[0]) / (2 * step)
-    found = _against(
-        draws, 0.0, level, f"{column}: slope" + " per second" * bool(encoder.is_duration)
-    )
+    name = f"{column}: slope per second" if encoder.is_duration else f"{column}: slope"
+    found = _against(draws, 0.0, level, name)
     show(*check_tail(state, quantity, prediction, counts))
     show(*_check_shrinkage(state, column, draws), *_check_heaping(state, column, cells))
     return found
@@ -259,9 +252,9 @@ def _check_shrinkage(state: FitState, column: Hashable, changes: pd.DataFrame) -
     is_clear = changes.mean().abs() > _OVERWHELMING * changes.std()
     # Classes share one effect, which may leave some of them as they were.
     if not (is_clear.any() if state.encoding.targets.is_labels else is_clear.all()):
-        used = state.encoding.inputs.used
-        groups = [k for k, own in used.items() if len(getattr(own, "levels", ())) >= _MANY_LEVELS]
-        if model.hidden and (groups := [name for name in groups if name != column]):
+        others = {k: own for k, own in state.encoding.inputs.used.items() if k != column}
+        groups = [k for k, own in others.items() if len(getattr(own, "levels", ())) >= _MANY_LEVELS]
+        if model.hidden and groups:
             yield Finding.fault("shrunk_among_groups", column=column, group=groups[0])
         else:
             is_monotone = column in dict(model.monotone)
@@ -304,9 +297,8 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
     draws = spaced(state.draws, _DRAWS)
     weight = np.ones(len(table)) if batch.weight is None else batch.weight.numpy()
     if state.program.is_weighted:
-        weight = (
-            weight * state.program.row_weights(batch.x, state.encoding.targets.encode(y)).numpy()
-        )
+        own = state.program.row_weights(batch.x, state.encoding.targets.encode(y))
+        weight = weight * own.numpy()
     weight = weight / weight.mean()
     count = min(_MOST_PERMUTATIONS, math.ceil(_PERMUTED_ROWS / len(table)))
     random = np.random.default_rng(0)
@@ -320,9 +312,8 @@ def importance(state: FitState, X: Any, y: Any, **given: Any) -> pd.DataFrame:
             unseen = unseen.clone()
             unseen[:, categories.index(column)] = unseen[order, categories.index(column)]
         rows = batch._replace(x=torch.from_numpy(inputs.scaled(shuffled)), unseen=unseen)
-        return weight * np.where(
-            weight, state.predict_encoded(rows)._of_draws(draws).log_prob(y), 0
-        )
+        log_probs = state.predict_encoded(rows)._of_draws(draws).log_prob(y)
+        return weight * np.where(weight, log_probs, 0)
 
     intact = scores(next(iter(inputs.used)), np.arange(len(table)))
     shuffled = {c: np.mean([scores(c, o) for o in orders], axis=0) for c in inputs.used}

@@ -21,32 +21,25 @@ _GOALS = ("max", "min", "learn")
 def suggest(state: FitState, candidates: Any, n: int, goal: str, seed: int) -> NDArray[np.intp]:
     if goal not in _GOALS:
         raise ValueError(unknown("goal", goal, _GOALS))
-    prediction = state.predict_or_rate(candidates)
-    batch = prediction._batch
+    batch = state.predict_or_rate(candidates)._batch
     keys = [k for k in (batch.x.flatten(1), *batch.conditions, batch.unseen) if k is not None]
     first = np.flatnonzero(~pd.DataFrame(np.column_stack(keys)).duplicated())
     if not isinstance(n, numbers.Integral) or not 1 <= n <= len(first):
         raise ValueError(
             f"Got n={n!r}; expected a whole number from 1 to the {len(first)} distinct candidates."
         )
-    distinct = state.predict_encoded(batch.take(torch.from_numpy(first)))
-    return first[_chosen(state, distinct, n, goal, seed)]
-
-
-def _chosen(
-    state: FitState, prediction: Prediction, n: int, goal: str, seed: int
-) -> NDArray[np.intp]:
     if state.encoding.targets.is_pseudo:
         raise ValueError(
             'The hinge gives no probabilities to act on; use likelihood="categorical".'
         )
+    prediction = state.predict_encoded(batch.take(torch.from_numpy(first)))
     draws = list(MEAN.by_row(prediction).values())
     if goal == "learn":
         if state.draws == 1:
             raise ValueError(
                 "A single point has no uncertainty to reduce. Fit by a sampler or Laplace."
             )
-        return _most_informative(np.stack(draws), _noise(prediction), n)
+        return first[_most_informative(np.stack(draws), _noise(prediction), n)]
     if len(draws) > 1:
         raise ValueError(
             f"goal={goal!r} needs one number to optimise: a single target, or two classes."
@@ -59,7 +52,7 @@ def _chosen(
     for draw in np.random.default_rng(seed).integers(len(values), size=n - len(chosen)):
         free = np.delete(np.arange(values.shape[1]), chosen)
         chosen.append(int(free[values[draw, free].argmax()]))
-    return np.array(chosen)
+    return first[chosen]
 
 
 def _log_expected_improvement(values: Floats, best: float) -> Floats:
@@ -77,7 +70,7 @@ def _log_expected_improvement(values: Floats, best: float) -> Floats:
 
 
 def _noise(prediction: Prediction) -> Floats:
-    """Return the variance of an observation around each of `functions`, as ``(outputs, rows)``."""
+    """Return the variance of an observation around the function, as ``(outputs, rows)``."""
     if isinstance(prediction, TaskPrediction):
         return np.concatenate([_noise(prediction[task]) for task in prediction])
     if isinstance(prediction, RegressionPrediction):
