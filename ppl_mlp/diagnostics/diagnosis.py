@@ -144,9 +144,8 @@ class Diagnosis:
         if self._is_prior and not self.faults:
             return "This is no fit: it shows what the model expects before it sees the rows."
         own = _HEADLINES_ON_PARAMETERS if self._of_parameters else {}
-        return (_HEADLINES | (_HEADLINES_ON_BANDS if self.only_bands_in_doubt else own))[
-            self.verdict
-        ]
+        own = _HEADLINES_ON_BANDS if self.only_bands_in_doubt else own
+        return (_HEADLINES | own)[self.verdict]
 
     @cached_property
     def health(self) -> Health | None:
@@ -175,9 +174,7 @@ class Diagnosis:
     def _doubt(self, affected: Affects) -> Verdict | None:
         """A doubt of predictions extends to the bands. Away from the data, a note is one too."""
         reach = get_args(Affects).index
-        doubts = [
-            each for each in self.records if each.severity != "note" or each.affects == "away"
-        ]
+        doubts = [f for f in self.records if f.severity != "note" or f.affects == "away"]
         return _verdict_on([each for each in doubts if reach(each.affects) >= reach(affected)])
 
     def _doubts_in_words(self) -> list[str]:
@@ -200,9 +197,8 @@ class Diagnosis:
     def _remarks(self) -> list[str]:
         lines = ["R-hat and ESS: not applicable."] if self.table is None else []
         if len(self.checks):
-            lines.append(
-                f"Predictive checks: {self.checks['passed'].sum()} of {len(self.checks)} passed."
-            )
+            passed = self.checks["passed"]
+            lines.append(f"Predictive checks: {passed.sum()} of {len(passed)} passed.")
         if self.divergences is not None:
             lines.append(f"Divergences: {self.divergences}")
         if self.depth_saturation is not None:
@@ -260,10 +256,8 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
         converged = converged and bool(run_checks(state, ~stuck).findings)
     found += [*of_model, *of_method] if converged else [*of_method, *of_model]
     figures |= {"table": table, "checks": checks.table, "time": checks.time, "_health": state}
-    diagnosis = Diagnosis.of(approximation, found, **figures)
-    return (
-        diagnosis.adding(Finding.note("hinge")) if state.encoding.targets.is_pseudo else diagnosis
-    )
+    last = [Finding.note("hinge")] if state.encoding.targets.is_pseudo else []
+    return Diagnosis.of(approximation, found, **figures).adding(*last)
 
 
 def remedies_of(method: Method | None) -> Remedies:

@@ -93,10 +93,8 @@ class Discrepancy(NamedTuple):
         ours, theirs = (Moments(*(each[..., varies] for each in own)) for own in (ours, theirs))
         shifts = (ours.mean - theirs.mean) / theirs.sd
         logs = np.log(np.maximum(ours.sd / theirs.sd, _NO_SPREAD))
-        of_means, of_sds = (
-            [own.mean_errors / theirs.sd for own in (ours, theirs)],
-            [own.sd_errors for own in (ours, theirs)],
-        )
+        of_means = [ours.mean_errors / theirs.sd, theirs.mean_errors / theirs.sd]
+        of_sds = [ours.sd_errors, theirs.sd_errors]
         return cls(_mean_square(shifts, of_means), _mean(logs, of_sds), _mean_square(logs, of_sds))
 
     @classmethod

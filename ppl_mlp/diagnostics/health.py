@@ -149,6 +149,7 @@ def _faults(
     """Yield each fault's code, the remedies that could help, and its figures."""
     large = 1.5 * min(ACTIVATIONS[activation].saturates_beyond, _LARGE_SUM)
     rescale, revive = ("standardise", "narrow"), ("widen", "slower", "tanh", "sampler")
+    shorten = "shallower", "skip", "tanh"
     for name, layer in layers.iterrows():
         if layer["saturated"] > 0.25:
             yield "saturated", rescale, {"layer": name, "share": layer["saturated"]}
@@ -161,11 +162,7 @@ def _faults(
         # Nothing passes through a layer that is wholly dead, at any depth.
         if variances.max() > _UNEVEN * variances.min() and (layers["dead"] != 1).all():
             ends = {"layer": variances.idxmin(), "largest": variances.idxmax()}
-            yield (
-                "fading",
-                ("shallower", "skip", "tanh"),
-                ends | {"signal": signal, "factor": _UNEVEN},
-            )
+            yield "fading", shorten, ends | {"signal": signal, "factor": _UNEVEN}
     if largest > _STEEP:
         yield "steep", ("standardise", "noise"), {"step": 2 / largest}
     if condition > _ILL_CONDITIONED:

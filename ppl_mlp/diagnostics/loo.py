@@ -27,16 +27,16 @@ _FEWEST_DRAWS = 100
 
 class Loo(NamedTuple):
     loo: float = np.nan
-    """This is the mean log predictive density of a left-out training row, in the user's units."""
+    """The mean log predictive density of a left-out training row, in the user's units."""
     pareto_k: float = np.nan
-    """This is the largest Pareto k over the rows."""
+    """The largest Pareto k over the rows."""
     high_k: float = np.nan
-    """This is the share of rows whose k is above `highest_k`."""
+    """The share of rows whose k is above `highest_k`."""
 
 
 class Pointwise(NamedTuple):
     by_row: Floats
-    """This is the log predictive density of each row, had it been left out."""
+    """The log predictive density of each row, had it been left out."""
     k: Floats
     approximation: Approximation
 
@@ -64,9 +64,8 @@ def psis_loo(state: FitState) -> Loo:
     """
     approximation = state.approximation
     chains, log_q = approximation.kind == "chains", approximation.log_q()
-    scales = state.program.weighted(
-        approximation.typical()[0], state.data._replace(weight=None)
-    ).weight
+    unweighted = state.data._replace(weight=None)
+    scales = state.program.weighted(approximation.typical()[0], unweighted).weight
     if (
         not applies(approximation)
         or state.program.needs_all_rows
@@ -93,20 +92,16 @@ def smoothed(
     if not np.isfinite(log_ratios).all():
         return None
     # A row that every draw predicts alike needs no smoothing, and has no tail to fit.
-    tail = np.sort(log_ratios, axis=1)[:, -_FEWEST_DRAWS // 5 :]
-    varied = np.ptp(tail, axis=1) > 1e-9
-    log_weights = scipy.special.log_softmax(log_ratios, axis=1)
-    k = np.zeros(len(log_ratios))
-    if varied.any():
-        by_chain = pointwise.reshape(-1, *approximation.shape)
-        r_eff = (
-            arviz_compat.relative_efficiency(by_chain) if approximation.kind == "chains" else 1.0
-        )
-        log_weights[varied], k[varied] = arviz_compat.smoothed_log_weights(
-            log_ratios[varied], r_eff
-        )
+    tail_range = np.ptp(np.sort(log_ratios, axis=1)[:, -_FEWEST_DRAWS // 5 :], axis=1)
+    log_weights, k = scipy.special.log_softmax(log_ratios, axis=1), np.zeros(len(log_ratios))
+    if (varied := tail_range > 1e-9).any():
+        r_eff = 1.0
+        if approximation.kind == "chains":
+            r_eff = arviz_compat.relative_efficiency(pointwise.reshape(-1, *approximation.shape))
+        found = arviz_compat.smoothed_log_weights(log_ratios[varied], r_eff)
+        log_weights[varied], k[varied] = found
     # Ratios that span hundreds of nats underflow in the fit of the tail, which then looks light.
-    k[np.isnan(k) | ~(np.ptp(tail, axis=1) < 100) | np.isnan(log_weights).any(1)] = np.inf
+    k[np.isnan(k) | ~(tail_range < 100) | np.isnan(log_weights).any(1)] = np.inf
     return Pointwise(scipy.special.logsumexp(log_weights + pointwise, axis=1), k, approximation)
 
 

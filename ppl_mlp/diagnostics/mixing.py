@@ -143,29 +143,26 @@ def check_mixing(probes: Probes, table: pd.DataFrame, remedies: Remedies) -> Ite
         yield Finding.note("chains_differ", **_seed_effects(probes))
 
 
-def _shortfalls(probes: Probes) -> Tensor:
-    """Return how far each chain's fit is below the best, in nats a row.
+def _shortfalls(probes: Probes) -> tuple[Tensor, float]:
+    """Return how far each chain's fit is below the best, and the gap from which a chain is stuck.
 
-    A chain that interpolates fits the training rows closely whether it is right or not, so it
-    counts only towards the median.
+    Both are in nats a row, and the gap is well beyond the chains' own fluctuations. A chain that
+    interpolates fits the training rows closely whether it is right or not, so it counts only
+    towards the median.
     """
-    means = probes.fit.mean(1)
+    means, fluctuation = probes.fit.mean(1), float(probes.fit.std(1, correction=0).median())
     credible = means if probes.leverage is None else means[~(probes.leverage > _INTERPOLATING)]
-    return torch.cat([credible, means.median()[None]]).max() - means
-
-
-def _large_gap(probes: Probes) -> float:
-    """Return the gap in fit that is large, and well beyond the chains' own fluctuations."""
-    fluctuation = float(probes.fit.std(1, correction=0).median())
-    return max(_STUCK_NOISY if NOISE in probes.traces else _STUCK_CLASSES, 4 * fluctuation)
+    gap = max(_STUCK_NOISY if NOISE in probes.traces else _STUCK_CLASSES, 4 * fluctuation)
+    return torch.cat([credible, means.median()[None]]).max() - means, gap
 
 
 def stuck_chains(probes: Probes) -> Tensor:
-    return _shortfalls(probes) > _large_gap(probes)
+    shortfalls, gap = _shortfalls(probes)
+    return shortfalls > gap
 
 
 def check_stuck(probes: Probes) -> Iterator[Finding]:
-    shortfalls, gap = _shortfalls(probes), _large_gap(probes)
+    shortfalls, gap = _shortfalls(probes)
     if stuck := (shortfalls > gap).nonzero()[:, 0].tolist():
         # A chain that is a little behind only widens the intervals. Far behind, it spoils the mean.
         grave = shortfalls.clamp(min=0).mean() > _GRAVE * gap

@@ -115,11 +115,9 @@ def _of_mixing(each: pd.DataFrame, remedies: Remedies) -> Iterator[Finding]:
 def _of_divergences(stats: Mapping[str, Tensor], remedies: Remedies) -> Iterator[Finding]:
     diverging = stats.get("diverging", torch.zeros(1)).bool()
     if count := int(diverging.sum()):
-        draws, setting = diverging.numel(), remedies.smaller_steps
-        grave = count > _USABLE_DIVERGENCES * draws
-        yield Finding.fault(
-            "parameters_diverged", grave=grave, count=count, draws=draws, setting=setting
-        )
+        figures = {"count": count, "draws": diverging.numel(), "setting": remedies.smaller_steps}
+        grave = count > _USABLE_DIVERGENCES * diverging.numel()
+        yield Finding.fault("parameters_diverged", grave=grave, **figures)
 
 
 def _of_energy(stats: Mapping[str, Tensor]) -> Iterator[Finding]:

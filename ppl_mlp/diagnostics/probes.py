@@ -83,10 +83,8 @@ def probe(state: FitState) -> Probes:
     explained = max(_explained(v, y, weight) for v, y in zip(values, targets, strict=True))
     ratios = torch.cat(values, 2).var(0, correction=0) / torch.cat(noises, 1)
     parameters = total_weight(state) * float((weight[:, None] * ratios).nanmean())
-    signal = float(max(signals)) ** 0.5
-    return Probes(
-        traces, fit, explained, signal, leverage, parameters, _has_predictors(state, batch)
-    )
+    signal, has_predictors = float(max(signals)) ** 0.5, _has_predictors(state, batch)
+    return Probes(traces, fit, explained, signal, leverage, parameters, has_predictors)
 
 
 def _has_predictors(state: FitState, batch: Rows) -> bool:

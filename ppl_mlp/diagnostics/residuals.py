@@ -94,10 +94,8 @@ def check_monotone(state: FitState) -> Iterator[Finding]:
     scores = solver @ residuals / (np.sqrt(np.square(solver) @ np.square(residuals)) + 1e-300)
     for place, role in enumerate(roles):
         if role in SIGNS and (z := -SIGNS[role] * scores[place]) > _AGAINST:
-            column, trend = (
-                state.encoding.inputs.names[place],
-                "falls" if role == "rising" else "rises",
-            )
+            column = state.encoding.inputs.names[place]
+            trend = "falls" if role == "rising" else "rises"
             yield Finding.fault("against_monotone", column=column, trend=trend, z=float(z))
 
 

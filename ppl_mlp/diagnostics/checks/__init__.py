@@ -50,9 +50,7 @@ def run_checks(state: FitState, chains: Tensor | slice = slice(None)) -> Checks:
         return Checks()
     rows = CheckedRows.of(state)
     try:
-        columns = [
-            each for each in replicate(state, rows, chains) if len(each.observed) >= _FEWEST_ROWS
-        ]
+        columns = [c for c in replicate(state, rows, chains) if len(c.observed) >= _FEWEST_ROWS]
     except (NotImplementedError, RuntimeError):  # Not every distribution can be sampled.
         return Checks()
     with np.errstate(all="ignore"):

@@ -23,11 +23,9 @@ def likeliest_cause(cause: Cause, column: Column, state: FitState) -> tuple[str,
     y, network = column.observed, state.program.network
     own = None if network is None else network.resolved.likelihood.of_column(column.position)
     match cause:
-        case "repeats" if (
-            state.data.weight is None or state.encoding.rows.weight_type != "frequency"
-        ):
-            return "duplicates", {}
         case "repeats":
+            if state.data.weight is None or state.encoding.rows.weight_type != "frequency":
+                return "duplicates", {}
             are_shares = column.kind == "number" and y.min() >= 0 and y.max() <= 1
             return "weights_are_trials" if are_shares else "weights_repeat", {}
         case "likelihood":

@@ -157,10 +157,8 @@ def _columns(state: FitState, values: Floats, rows: CheckedRows, left_out: bool)
     """Split ``(1 + replicates, rows, columns)`` by target, and decode each."""
     targets = state.encoding.targets
     if targets.is_soft and values.shape[2] > 1:
-        likeliest = values[1:].mean(0).argmax(1)
-        return [
-            Column(None, "share", values[:, np.arange(len(likeliest)), likeliest], rows, left_out)
-        ]
+        shares = values[:, np.arange(values.shape[1]), values[1:].mean(0).argmax(1)]
+        return [Column(None, "share", shares, rows, left_out)]  # Those of the likeliest class.
     found, span = [], (state.extent and state.extent.targets) or (-np.inf, np.inf)
     for i, (part, j) in enumerate(targets.by_column):
         present = ~np.isnan(values[0, :, i])

@@ -73,9 +73,8 @@ class CheckedRows:
         return np.zeros(len(self.places)) if side is None else side.double().numpy()
 
     def take(self, kept: Mask) -> Self:
-        fields = {
-            name: getattr(self, name)[kept] for name in ("places", "weight", "inputs", "agreement")
-        }
+        by_row = "places", "weight", "inputs", "agreement"
+        fields = {name: getattr(self, name)[kept] for name in by_row}
         return replace(self, batch=self.batch.take(torch.from_numpy(kept)), **fields)
 
 

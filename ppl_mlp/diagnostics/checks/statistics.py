@@ -29,7 +29,7 @@ class Statistic(NamedTuple):
     values: Floats
     """The statistic of the observed rows, and then that of each replicate."""
     cause: Cause
-    """This is the likeliest cause of a gap."""
+    """The likeliest cause of a gap."""
     below: float
     above: float
     """The observed value may lie this far below or above the expected one without mattering."""
@@ -113,9 +113,8 @@ def survival(column: Column) -> Iterator[Statistic]:
         curves = np.pad(curves, ((0, 0), (1, 0)), constant_values=1.0)
         for time in np.unique(np.quantile(events, [0.1, 0.35, 0.65, 0.9])):
             found = curves[np.arange(len(curves)), (times <= time).sum(1)]
-            yield Statistic(
-                f"share that outlast {float(f'{time:.3g}'):,g}", found, "likelihood", 0.04, 0.04
-            )
+            name = f"share that outlast {float(f'{time:.3g}'):,g}"
+            yield Statistic(name, found, "likelihood", 0.04, 0.04)
 
 
 def totals(column: Column) -> Iterator[Statistic]:
@@ -149,9 +148,8 @@ def coverage(column: Column) -> Iterator[Statistic]:
     if column.kind != "number":
         return
     miss, surplus = np.abs(2 * column.pit - 1), 0.1 if column.left_out else math.inf
-    yield Statistic(
-        "coverage of 50% intervals", column.mean(miss < 0.5), "likelihood", 0.1, surplus
-    )
+    share = column.mean(miss < 0.5)
+    yield Statistic("coverage of 50% intervals", share, "likelihood", 0.1, surplus)
     for where, rows in [_ALL, *_by_prediction(column)]:
         share = column.mean(miss < 0.9, rows)
         name = f"coverage of 90% intervals{where}"
