@@ -27,14 +27,12 @@ UNSEEN_OUTPUT = "unseen"
 class _Nodes(list[onnx.NodeProto]):
     def add(self, kind: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
         """Append a node, and return the name of its output. Arrays become constants."""
-        names = [
-            each
-            if isinstance(each, str)
-            else self.add("Constant", value=numpy_helper.from_array(each))
-            for each in inputs
-        ]
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         self.append(helper.make_node(kind, names, [f"{_INNER}{len(self)}"], **attributes))
         return self[-1].output[0]
+
+    def _constant(self, value: NDArray[Any]) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(value))
 
 
 def assembled(
@@ -53,36 +51,31 @@ def assembled(
     del body.initializer[:], body.value_info[:]
     # A scan needs a row, so an empty table gets one, whose results are cut off again.
     zero, count = np.zeros(1, np.int64), nodes.add("Shape", cells[0])
-    pads = nodes.add(
-        "Concat", zero, nodes.add("Max", nodes.add("Sub", zero + 1, count), zero), axis=0
-    )
+    lacking = nodes.add("Max", nodes.add("Sub", zero + 1, count), zero)
+    pads = nodes.add("Concat", zero, lacking, axis=0)
     padded = [
         nodes.add("Pad", cell, pads, each.example().numpy())
         for cell, each in zip(cells, columns, strict=True)
     ]
     nodes.append(helper.make_node("Scan", padded, found, body=body, num_scan_inputs=len(cells)))
     results = []
+
+    def add_output(name: str, source: str, kind: int) -> None:
+        nodes.append(helper.make_node("Identity", [source], [name]))
+        results.append(helper.make_tensor_value_info(name, kind, ["rows"]))
+
     for (name, labels), source in zip(outputs.items(), found, strict=True):
         source, kind = nodes.add("Slice", source, zero, count), TensorProto.DOUBLE
         if labels is not None:
             table = _as_tensor(labels)
-            source, kind = (
-                nodes.add("Gather", table, source),
-                helper.np_dtype_to_tensor_dtype(table.dtype),
-            )
-        nodes.append(helper.make_node("Identity", [source], [name]))
-        results.append(helper.make_tensor_value_info(name, kind, ["rows"]))
+            source = nodes.add("Gather", table, source)
+            kind = helper.np_dtype_to_tensor_dtype(table.dtype)
+        add_output(name, source, kind)
     codes = (cell for cell, each in zip(cells, columns, strict=True) if each.labels)
     if unseen := [nodes.add("Equal", cell, zero) for cell in codes]:
-        source = reduce(partial(nodes.add, "Or"), unseen)
-        nodes.append(helper.make_node("Identity", [source], [UNSEEN_OUTPUT]))
-        results.append(helper.make_tensor_value_info(UNSEEN_OUTPUT, TensorProto.BOOL, ["rows"]))
-    given = [
-        helper.make_tensor_value_info(
-            each.name, TensorProto.STRING if each.labels else TensorProto.DOUBLE, ["rows"]
-        )
-        for each in columns
-    ]
+        add_output(UNSEEN_OUTPUT, reduce(partial(nodes.add, "Or"), unseen), TensorProto.BOOL)
+    kinds = {c.name: TensorProto.STRING if c.labels else TensorProto.DOUBLE for c in columns}
+    given = [helper.make_tensor_value_info(name, kind, ["rows"]) for name, kind in kinds.items()]
     model = helper.make_model(
         helper.make_graph(nodes, "ppl_mlp", given, results, constants),
         opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(_ML, _ML_OPSET)],
@@ -118,9 +111,7 @@ def _codes(nodes: _Nodes, column: Input) -> str:
     code = nodes.add("Identity", zero)
     for digit in (1 << power for power in range(len(levels).bit_length())):
         is_set = matches([own for place, own in enumerate(levels, 1) if place & digit])
-        code = nodes.add(
-            "Add", code, nodes.add("Where", is_set, zero + np.array(digit, ndmin=1), zero)
-        )
+        code = nodes.add("Add", code, nodes.add("Where", is_set, np.array([digit], np.int64), zero))
     other = nodes.add("Where", matches([missing]), np.array([len(levels) + 1], np.int64), zero)
     return nodes.add("Where", nodes.add("Equal", code, zero), other, code)
 
@@ -130,11 +121,9 @@ def _checked(nodes: _Nodes, column: Input) -> str:
     value, zero = column.name, np.zeros(1)
     wrong, expected = nodes.add("IsInf", value), "a finite number, or NaN if it is missing"
     if option := column.option:
-        faults = [
-            nodes.add("IsNaN", value),
-            nodes.add("Less", value, np.array(option.least, float)),
-        ]
-        faults.append(nodes.add("Greater", value, np.array(option.most, float)))
+        faults = [nodes.add("IsNaN", value)]
+        for beyond, bound in (("Less", option.least), ("Greater", option.most)):
+            faults.append(nodes.add(beyond, value, np.array(bound, float)))
         if option.is_whole:
             faults.append(nodes.add("Less", nodes.add("Floor", value), value))
         wrong, expected = reduce(partial(nodes.add, "Or"), faults, wrong), option.expected
@@ -158,9 +147,8 @@ def _close_loops(graph: onnx.GraphProto) -> None:
             varying.update(node.output)
         else:
             nodes.append(node)
-    graph.CopyFrom(
-        helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
-    )
+    closed = helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
+    graph.CopyFrom(closed)
 
 
 def _loop(
@@ -181,13 +169,10 @@ def _loop(
         for source, result in zip(after, results, strict=True)
     ]
     body = helper.make_graph([*inside, *copies], stem, given, results)
-    limits = {
-        "most": np.array(helper.get_node_attr_value(enter, "most"), np.int64),
-        "true": np.array(True),
-    }
+    most = np.array(helper.get_node_attr_value(enter, "most"), np.int64)
     constants = [
         helper.make_node("Constant", [], [f"{stem}/{name}"], value=numpy_helper.from_array(value))
-        for name, value in limits.items()
+        for name, value in (("most", most), ("true", np.array(True)))
     ]
     inputs = [*(each.output[0] for each in constants), *enter.input]
     return [*constants, helper.make_node("Loop", inputs, leave.output[:-1], body=body)]

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_mlp.encoding.columns import Number
-from ppl_mlp.export.onnx.inputs import Input
+from ppl_mlp.export.onnx.inputs import UNSEEN, Input
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import Rows
 
@@ -24,19 +24,13 @@ def probe_rows(state: FitState, columns: Sequence[Input]) -> Cells:
     """Draw rows from the training ranges and a little beyond, with missing and unseen cells."""
     random, inputs, rows = np.random.default_rng(0), state.encoding.inputs, state.encoding.rows
     spans, found = inputs.spans, {}
-    loc, scale = inputs.scaling.loc, inputs.scaling.scale
-    low, high = (
-        (state.extent.low, state.extent.high) if state.extent else (loc - scale, loc + scale)
-    )
+    extent, loc, scale = state.extent, inputs.scaling.loc, inputs.scaling.scale
+    low, high = (extent.low, extent.high) if extent else (loc - scale, loc + scale)
     for column in columns:
         values: Any = random.uniform(-0.1, 1.1, _ROWS)
         if column.labels:
-            labels = [
-                column.labels[0],
-                "",
-                *random.permutation(np.array(column.labels[1:-1], object)),
-            ]
-            values = random.permutation(np.resize(np.array(labels, object), _ROWS))
+            levels = random.permutation(np.array(column.labels[1:-1], object))
+            values = random.permutation(np.resize(np.array([UNSEEN, "", *levels], object), _ROWS))
         elif option := column.option:
             values = (0.5 + values) * (option.neutral or rows.unit)
             values = np.ceil(10 * values**2) if option.is_whole else values
@@ -83,11 +77,8 @@ def _differences(column: pd.Series, found: NDArray[Any]) -> NDArray[np.bool_]:
     expected = column.to_numpy()
     finite = np.nan_to_num(expected, nan=0.0, posinf=0.0, neginf=0.0)
     distances = np.abs(finite - np.median(finite))
-    allowed = (
-        _TOLERANCE * (distances + np.median(distances))
-        + 1e-5 * np.abs(finite)
-        + 1e-9 * distances.max()
-    )
+    allowed = _TOLERANCE * (distances + np.median(distances))
+    allowed = allowed + 1e-5 * np.abs(finite) + 1e-9 * distances.max()
     wrong = ~np.isclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
     if (expected == expected.round()).all() and wrong.sum() <= _MOST_TIES:
         return ~np.isclose(found, expected, rtol=0, atol=allowed + 1)

@@ -52,9 +52,8 @@ def export(state: FitState, path: Path, level: float) -> None:
     single = _in_single_precision(state)
 
     # The likelihood's parameters are the same in every row, so what follows from them is constant.
-    logs = single.outputs_in_torch(state.program.example[:1].float(), [])[
-        :, 0, network.heads :
-    ].double()
+    any_row = single.outputs_in_torch(state.program.example[:1].float(), [])
+    logs = any_row[:, 0, network.heads :].double()
     labels: list[NDArray[Any] | None] = []
 
     def one_row(*cells: Tensor) -> list[Tensor]:
