@@ -15,7 +15,7 @@ from ppl_mlp import MCLMC, MLP, NUTS, DataWarning, Laplace, PriorPredictive, loa
 from ppl_mlp.diagnostics.diagnosis import diagnose
 from ppl_mlp.diagnostics.mixing import SeedEffect, check_divergences, check_modes, check_stuck
 from ppl_mlp.diagnostics.probes import AT_DATA, AWAY, NOISE, Probes, probe
-from ppl_mlp.diagnostics.residuals import residual_structure
+from ppl_mlp.diagnostics.residuals import distinct_residuals, residual_structure
 from ppl_mlp.encoding.outliers import wild_cells
 from ppl_mlp.inference import Draws
 from ppl_mlp.inference.method import Remedies
@@ -47,8 +47,8 @@ def test_residuals_that_are_noise_are_seldom_significant(kind):
         noise = torch.tensor(rng.normal(size=150)) * components.stddev.mean(0)
         noise *= state.data.x[:, 0].abs() if kind == "heteroscedastic" else 1
         y = (torch.tensor(rng.random(150)) < mean) if kind == "classes" else mean + noise
-        found = residual_structure(replace(state, data=state.data._replace(y=y.float())))
-        least.append(min(found).p)
+        residuals = distinct_residuals(replace(state, data=state.data._replace(y=y.float())))
+        least.append(min(residual_structure(*residuals)).p)
     assert np.mean(np.array(least) < 0.05) <= 0.1
 
 

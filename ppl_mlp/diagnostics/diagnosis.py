@@ -15,7 +15,7 @@ from ppl_mlp.diagnostics import mixing
 from ppl_mlp.diagnostics.checks import Checks, no_checks, run_checks
 from ppl_mlp.diagnostics.health import Health, bullet, training_health
 from ppl_mlp.diagnostics.probes import Probes, probe
-from ppl_mlp.diagnostics.residuals import check_monotone, check_residuals
+from ppl_mlp.diagnostics.residuals import check_monotone, check_residuals, distinct_residuals
 from ppl_mlp.findings import Affects, Finding, Verdict, show
 from ppl_mlp.inference.method import BuiltIn, Method, Remedies
 from ppl_mlp.inference.results import Approximation, Draws
@@ -235,9 +235,10 @@ def diagnose(state: FitState, method: Method | None = None) -> Diagnosis:
     if approximation.kind != "prior":
         found += [*_check_predictions(probes, chains), *_check_support(state)]
         if probes.finite:
-            checks = run_checks(state)
-            of_model = _likeliest(checks, list(check_residuals(state)))
-            if against := list(check_monotone(state)):  # It upsets every other check.
+            checks, residuals = run_checks(state), distinct_residuals(state)
+            of_model = _likeliest(checks, [*check_residuals(state, residuals)] if residuals else [])
+            # A wrong constraint upsets every other check.
+            if residuals and (against := list(check_monotone(state, residuals))):
                 grave = any(each.is_grave for each in of_model)
                 of_model = [replace(f, severity="unreliable") if grave else f for f in against]
     if of_model and (tempering := approximation.tempering):

@@ -41,6 +41,9 @@ _AGAINST = 3.5
 _GOOD_RATIO, _USABLE_RATIO = 1.25, 1.8
 """With errors of 1.25 and 1.8 epistemic sds, a 90% band covers about 80% and 60% of rows."""
 
+Residuals = tuple[Rows, Floats, Floats]
+"""Some distinct rows, their weighted residuals, and each column's typical epistemic variance."""
+
 
 class Structure(NamedTuple):
     """What one test finds in one column of residuals."""
@@ -55,11 +58,11 @@ class Structure(NamedTuple):
     """The encoded input along which it lies, or None for all together."""
 
 
-def check_residuals(state: FitState) -> Iterator[Finding]:
+def check_residuals(state: FitState, residuals: Residuals) -> Iterator[Finding]:
     """Find structure that the fit calls noise, and that its bands are too narrow to cover."""
     found = [
         each
-        for each in residual_structure(state)
+        for each in residual_structure(*residuals)
         if each.p < _SUSPECT_P and each.share > _LEAST_SHARE and each.ratio > _GOOD_RATIO
     ]
     if not found:
@@ -81,11 +84,11 @@ def check_residuals(state: FitState) -> Iterator[Finding]:
     )
 
 
-def check_monotone(state: FitState) -> Iterator[Finding]:
+def check_monotone(state: FitState, found: Residuals) -> Iterator[Finding]:
     """Find a monotone input along which the residuals slope the other way, by a sandwich test."""
     model = state.program.model
     roles = model._inputs.roles if isinstance(model, MLP) and model.monotone else ()
-    if not roles or not (found := _distinct_residuals(state)) or found[1].shape[1] != 1:
+    if not roles or found[1].shape[1] != 1:
         return
     x, residuals = found[0].x.double().numpy(), found[1][:, 0]
     if len(x) < 2 * x.shape[1] + _FEWEST_ROWS:
@@ -99,8 +102,7 @@ def check_monotone(state: FitState) -> Iterator[Finding]:
             yield Finding.fault("against_monotone", column=column, trend=trend, z=float(z))
 
 
-def _distinct_residuals(state: FitState) -> tuple[Rows, Floats, Floats] | None:
-    """Return some distinct rows, their weighted residuals, and the typical epistemic variances."""
+def distinct_residuals(state: FitState) -> Residuals | None:
     batch = state.unmasked(_MOST_ROWS)
     # A row that appears twice would predict itself.
     codes = row_codes(batch.x.numpy(), batch.y.numpy())
@@ -120,11 +122,8 @@ def _distinct_residuals(state: FitState) -> tuple[Rows, Floats, Floats] | None:
     return batch, shares * (residuals - (shares * residuals).mean(0)), epistemic
 
 
-def residual_structure(state: FitState) -> list[Structure]:
+def residual_structure(batch: Rows, residuals: Floats, epistemic: Floats) -> list[Structure]:
     """Test every target column along every input, and in all of them together."""
-    if not (found := _distinct_residuals(state)):
-        return []
-    batch, residuals, epistemic = found
     variance = np.square(residuals).mean(0) + 1e-300
     x, inputs = batch.x.float(), _varied(batch.x)
     tests = [(along, *_moran(residuals, near)) for along, near in _neighbourhoods(x, inputs)]
