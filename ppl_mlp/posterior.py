@@ -14,7 +14,6 @@ from ppl_mlp._internal.pages import fragment
 from ppl_mlp._internal.warning import public
 from ppl_mlp.adapters.saving import read_fit, write_fit
 from ppl_mlp.conclusions import coefficients, contributions, effects, suggestions, weights
-from ppl_mlp.conclusions.forecasts import warn_if_forecast
 from ppl_mlp.conclusions.quantities import Quantity
 from ppl_mlp.density.functions.joint import NO_PREDICTIONS
 from ppl_mlp.density.program import Model
@@ -120,7 +119,7 @@ class Posterior:
                 'Only a fit with weight_type="precision" predicts by weights; leave them out.'
             )
         prediction = state.predict(X, **rows)
-        warn_if_forecast(state, self._diagnosis.time, X)
+        state.warn_if_forecast(X, self._diagnosis.time)
         return prediction
 
     def predictive(self, data: Mapping[str, Any], *, seed: int = 0) -> dict[str, Tensor]:

@@ -14,11 +14,13 @@ from torch.distributions import Distribution
 from ppl_mlp._internal import limits
 from ppl_mlp._internal.batching import CHUNK, chunks
 from ppl_mlp._internal.handlers import unvalidated
+from ppl_mlp._internal.warning import silenced
 from ppl_mlp.backends.fused.prediction import FusedPredictor
 from ppl_mlp.density import MLPProgram, Program
 from ppl_mlp.density.networks.new_levels import NewLevels, outputs_with
 from ppl_mlp.encoding.extent import Extent
 from ppl_mlp.encoding.inputs import Encoding
+from ppl_mlp.findings import Finding, show
 from ppl_mlp.inference.results import Approximation, Linearized
 from ppl_mlp.likelihoods.observation import ObservationModel
 from ppl_mlp.prediction import Prediction, prediction_of
@@ -146,6 +148,17 @@ class FitState:
         table, rows = self.encoding.inputs.table(X), self.encoding.rows
         lacking = {k: v for k, v in rows.neutral.items() if rows.columns[k] not in table.columns}
         return self.predict(table, **lacking)
+
+    def warn_if_forecast(self, X: Any, time: int | None) -> None:
+        """Warn if errors persist along the encoded input `time`, and `X` has later rows."""
+        if time is None or self.extent is None:
+            return
+        inputs = self.encoding.inputs
+        with silenced():  # Predicting has raised their warnings.
+            later = inputs.unscaled(inputs.table(X))[:, time] > self.extent.high[time]
+        if later.any():
+            column = inputs.names[time]
+            show(Finding.fault("forecast", later=later.sum(), rows=len(later), column=column))
 
     def best_row(self, X: Any, seed: int) -> int:
         targets, draw = self.encoding.targets, np.random.default_rng(seed).integers(self.draws)
