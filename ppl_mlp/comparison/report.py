@@ -29,7 +29,7 @@ from ppl_mlp.plots.model_checks import height_for
 from ppl_mlp.plots.parameters import marginals
 from ppl_mlp.plots.predictive import varying
 from ppl_mlp.plots.quality import fidelity, mean_ranks
-from ppl_mlp.plots.style import encoding_of, literal
+from ppl_mlp.plots.style import literal
 from ppl_mlp.posterior import Posterior
 from ppl_mlp.rows import FOR_SCORES
 
@@ -132,7 +132,8 @@ def _pictures(study: Comparison, fits: Mapping[str, Posterior]) -> Iterator[Pict
     yield caption, partial(plots.calibration, fits, *split.testing[:2]), None
 
     best = fits[label := chosen if chosen and chosen in fits else next(iter(fits))]
-    if not encoding_of(best).inputs.used:  # Images and sequences have no columns to picture.
+    inputs = best._of_table.encoding.inputs
+    if not inputs.used:  # Images and sequences have no columns to picture.
         return
     test, some = thinned(split.testing, _IMPORTANCE_ROWS), thinned(split.training, _EFFECT_ROWS)
     with silenced():
@@ -145,7 +146,7 @@ def _pictures(study: Comparison, fits: Mapping[str, Posterior]) -> Iterator[Pict
             draw = partial(plots.effect, best, column, some.x, weights=some.weight)
             yield f"{mean}, with {column} set to each value.", draw, label
 
-    along = [name for name in ranking.index if name in varying(encoding_of(best).inputs)]
+    along = [name for name in ranking.index if name in varying(inputs)]
     marks = split.training.options(("censored", "offset", "exposure", "trials"))
     pictured = list(fits.items())[:_MOST_FITS_PICTURED]
     for label, fit in pictured:

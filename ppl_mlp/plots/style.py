@@ -8,7 +8,6 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from ppl_mlp.encoding.inputs import Encoding
 from ppl_mlp.inference.names import METHODS
 from ppl_mlp.posterior import Posterior
 
@@ -40,10 +39,6 @@ class Styled(NamedTuple):
 
 def name_of(posterior: Posterior) -> str:
     return METHODS.name_of(posterior.method)
-
-
-def encoding_of(posterior: Posterior) -> Encoding:
-    return posterior._of_table.encoding
 
 
 def colour_of(posterior: Posterior) -> str:
