@@ -78,6 +78,8 @@ class Program(ABC):
     """About this many numbers describe one row's distribution."""
     linear: Tensor
     """These are the coordinates that `factors` cover, and that a Laplace approximation varies."""
+    prior_rows: Rows
+    """The rows to run the prior on: all if it `needs_all_rows`, and else `example`."""
 
     predicts: bool = True
     """Whether it has targets, and so `outputs`. A model of any signature has only a density."""
@@ -101,7 +103,7 @@ class Program(ABC):
         self.dtype = self.output_dtype = self.y_dtype = x.dtype
         x = x[torch.arange(TRACED_ROWS) % len(x)]
         self.example = x[:2].clone()
-        self._prior_rows = Rows(self.example)
+        self.prior_rows = Rows(self.example)
         trace = self._trace(x)
         self.sites = lay_out(trace.nodes, [self.observed])
         longer = lay_out(self._trace(torch.cat([x, x[:1]])).nodes, [self.observed])
@@ -140,16 +142,11 @@ class Program(ABC):
 
     def on(self, data: Rows) -> Self:
         """Return this program with the prior that the model has when it is given `data`."""
-        if not self.needs_all_rows or not data.rows or data is self._prior_rows:
+        if not self.needs_all_rows or not data.rows or data is self.prior_rows:
             return self
         program = copy.copy(self)
-        program._prior_rows = data
+        program.prior_rows = data
         return program
-
-    @property
-    def prior_rows(self) -> Rows:
-        """Return the rows to run the prior on: all if it `needs_all_rows`, and else `example`."""
-        return self._prior_rows
 
     def _note_weights(self, data: Rows) -> None:
         """A model may mask its targets only when it is given them, so this takes some rows."""

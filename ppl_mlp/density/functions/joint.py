@@ -139,8 +139,8 @@ class JointProgram(Program):
     def _bind(self, arguments: Arguments, dtype: torch.dtype) -> None:
         x = arguments.table(dtype)
         self._arguments, self.dtype, self.data = arguments, dtype, Rows(x, x.new_ones(len(x)))
-        self._prior_rows = self.data.take(slice(2))
-        self.example = self._prior_rows.x
+        self.prior_rows = self.data.take(slice(2))
+        self.example = self.prior_rows.x
         self.function, with_priors = callable_of(self.model, arguments, self.example)
         self._starts = with_priors.starts
         self.notes = (with_priors.note,) if self._starts else ()

@@ -99,7 +99,7 @@ class FunctionProgram(Program):
         self._note_weights(data)
         check_fixed_function(self, data)
         self.needs_all_rows = needs_all_rows(self, data)
-        self._prior_rows = data if self.needs_all_rows else Rows(self.example)
+        self.prior_rows = data if self.needs_all_rows else Rows(self.example)
 
     @cached_property
     def unmet(self) -> Unmet:
