@@ -52,42 +52,33 @@ class BoundDensity(NamedTuple):
 
 
 @intrinsic
-def log_density(
-    _: Any, density: Any, position: Any, gradient: Any, prior_weight: Any, weight: Any
-) -> Any:
-    """Call the kernel on contiguous arrays."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        function, *leading, own = (builder.extract_value(args[0], i) for i in range(5))
-        arrays = [context.make_array(signature.args[i])(context, builder, args[i]) for i in (1, 2)]
-        pointers = [builder.inttoptr(each, cgutils.voidptr_t) for each in leading[:2]]
-        vectors = [builder.bitcast(each.data, cgutils.voidptr_t) for each in arrays]
-        values = [*pointers, leading[2], *vectors, args[3], builder.fmul(own, args[4])]
-        pointer, real = types.voidptr, types.float64
-        kinds = (pointer, pointer, types.int64, pointer, pointer, real, real)
-        return _emit_call(context, builder, function, kinds, values)
-
-    return types.float64(density, position, gradient, types.float64, types.float64), emit
-
-
-@intrinsic
 def call_at(_: Any, address: Any, arguments: Any) -> Any:
-    """Call a function that returns a float, and was compiled for just these types of arguments."""
+    """Call a function that returns a float, and was compiled for just these types of arguments.
+
+    An integer address may stand for a pointer.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        real, convention, kinds = types.float64, context.call_conv, tuple(signature.args[1])
+        callee = builder.inttoptr(args[0], convention.get_function_type(real, kinds).as_pointer())
         values = cgutils.unpack_tuple(builder, args[1])
-        return _emit_call(context, builder, args[0], tuple(signature.args[1]), values)
+        status, value = convention.call_function(builder, callee, real, kinds, values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+        return value
 
     return types.float64(types.int64, arguments), emit
 
 
-def _emit_call(context: Any, builder: Any, address: Any, kinds: Any, values: Any) -> Any:
-    real, convention = types.float64, context.call_conv
-    callee = builder.inttoptr(address, convention.get_function_type(real, kinds).as_pointer())
-    status, value = convention.call_function(builder, callee, real, kinds, values)
-    with cgutils.if_unlikely(builder, status.is_error):
-        convention.return_status_propagate(builder, status)
-    return value
+@inline
+def log_density(
+    density: BoundDensity, position: Reals, gradient: Reals, prior_weight: float, weight: float
+) -> float:
+    """Call the kernel on contiguous arrays."""
+    function, context, data, tiles, own_weight = density
+    at, out = position.ctypes.data, gradient.ctypes.data
+    weights = np.float64(prior_weight), own_weight * weight
+    return call_at(function, (context, data, tiles, at, out, *weights))
 
 
 @intrinsic
