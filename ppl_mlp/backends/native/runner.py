@@ -13,9 +13,9 @@ import torch
 from numba.core import event
 
 from ppl_mlp._internal.progress import Progress
+from ppl_mlp.backends.native import calls
 from ppl_mlp.backends.native.arrays import Reals
-from ppl_mlp.backends.native.calls import BoundDensity, Kernel, Pinned, compile_density
-from ppl_mlp.backends.native.quadratic import compile_quadratic
+from ppl_mlp.backends.native.calls import BoundDensity, Pinned
 
 _WORTH_A_THREAD = 2e6
 """The least work, in rows times weights, that repays waking a thread: about 0.1 ms."""
@@ -50,7 +50,7 @@ class Compiler:
 class KernelRunner(Compiler):
     """Each task runs on one thread from start to end, so results do not depend on their number."""
 
-    def __init__(self, kernel: Kernel, dtype: torch.dtype, progress: Progress) -> None:
+    def __init__(self, kernel: calls.Kernel, dtype: torch.dtype, progress: Progress) -> None:
         super().__init__(progress)
         self.kernel, self._dtype = kernel, torch.empty(0, dtype=dtype).numpy().dtype
         self._helpers = torch.get_num_threads() - 1
@@ -95,21 +95,20 @@ class KernelRunner(Compiler):
     def _address(self) -> int:
         with self._compiling():
             self._local.pinned = Pinned(self.kernel.context())
-            return compile_density(self.kernel, self._local.pinned.context, self._dtype)
+            return calls.compile_density(self.kernel, self._local.pinned.context, self._dtype)
 
     def _quadratic_address(self, pinned: Pinned) -> int:
         if not self._quadratic:
             with self._compiling():
-                self._quadratic = compile_quadratic(pinned.context)
+                self._quadratic = calls.compile_quadratic(pinned.context)
         return self._quadratic
 
     def _bound(self, data: Reals, weight: float) -> BoundDensity:
         address = self._address
         if not hasattr(self._local, "pinned"):
             self._local.pinned = Pinned(self.kernel.context())
-        return BoundDensity(
-            address, self._local.pinned.address, data.ctypes.data, len(data), weight
-        )
+        context = self._local.pinned.address
+        return BoundDensity(address, context, data.ctypes.data, len(data), weight)
 
 
 class _Notice(event.Listener):
