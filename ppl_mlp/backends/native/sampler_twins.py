@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ppl_mlp.backends.native import hamiltonian_loops, langevin_loops
+from ppl_mlp.backends.native import sampler_loops
 from ppl_mlp.backends.native.simd import TILE
 from ppl_mlp.density import State
 from ppl_mlp.inference.hmc import HMCInfo
@@ -34,7 +34,7 @@ def leapfrog(
     target: NativeTarget, state: State, momentum: Tensor, stride: Tensor, steps: int
 ) -> tuple[State, Tensor]:
     point, value = _point(state, momentum)
-    target.each_chain(hamiltonian_loops.leapfrog, (point, value, stride), (steps,), steps)
+    target.each_chain(sampler_loops.leapfrog, (point, value, stride), (steps,), steps)
     target.work.add(len(point) * steps, target.rows)
     return _state(point, value), point[:, 2]
 
@@ -67,7 +67,7 @@ def hmc_transitions(
     visited, records, stride = _block(state, count, len(HMCInfo._fields))
     own = (visited, records, stride, scale, planned, momenta, uniforms)
     point, shared = visited.new_empty(chains, 3, dim), (gains, goal, steps, divergence)
-    target.each_chain(hamiltonian_loops.hmc_transitions, (*own, point), shared, count * steps)
+    target.each_chain(sampler_loops.hmc_transitions, (*own, point), shared, count * steps)
     target.work.add(chains * count * steps, target.rows)
     acceptance, diverged, energy = records[:, 1:, 1:].unbind(2)
     return _visited(visited, records), HMCInfo(acceptance, diverged > 0, energy)
@@ -85,11 +85,11 @@ def nuts_transitions(
     (planned, gains, goal), (chains, count, dim) = step_sizes, momenta.shape
     visited, records, stride = _block(state, count, len(NUTSInfo._fields))
     ends, stack = visited.new_empty(chains, 2, 3, dim), uniforms.shape[2] + 1
-    trees = visited.new_empty(chains, stack, hamiltonian_loops.SUBTREE_VECTORS, dim)
-    numbers = records.new_empty(chains, stack, hamiltonian_loops.SUBTREE_NUMBERS)
+    trees = visited.new_empty(chains, stack, sampler_loops.SUBTREE_VECTORS, dim)
+    numbers = records.new_empty(chains, stack, sampler_loops.SUBTREE_NUMBERS)
     own = (visited, records, stride, scale, planned, momenta, uniforms, ends, trees, numbers)
     shared, gradients = (gains, goal, divergence), count * target.tree_size
-    target.each_chain(hamiltonian_loops.nuts_transitions, own, shared, gradients)
+    target.each_chain(sampler_loops.nuts_transitions, own, shared, gradients)
     acceptance, diverged, energy, steps, depth, unfinished = records[:, 1:, 1:].unbind(2)
     target.work.add(taken := int(steps.sum()), target.rows)
     target.tree_size = taken / steps.numel()
@@ -111,7 +111,7 @@ def isokinetic_steps(
     point, value = _point(state, velocity)
     errors = value.new_empty(len(point), steps)
     own = (point, torch.empty_like(point), value, errors, scale, step_size, kicks)
-    target.each_chain(langevin_loops.isokinetic_steps, own, (period, divergence), steps)
+    target.each_chain(sampler_loops.isokinetic_steps, own, (period, divergence), steps)
     target.work.add(errors.numel(), target.rows)
     return _state(point, value), point[:, 2], errors
 
@@ -132,7 +132,7 @@ def langevin_steps(
     work = packed.new_zeros(len(packed), target.dim + TILE - 1)
     own = (packed, stride, extra_variance, work, values, temperatures, noises.seeds.T[..., None])
     shared = (sizes, damping.kept(stride), float(damping.lookahead))
-    target.each_chain_on(stream, len(sizes), langevin_loops.langevin_steps, own, shared)
+    target.each_chain_on(stream, len(sizes), sampler_loops.langevin_steps, own, shared)
     target.work.add(values.numel(), stream.size or target.rows)
     return packed, values[:, -1], temperatures.amax(1)
 
