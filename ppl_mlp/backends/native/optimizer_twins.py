@@ -30,7 +30,6 @@ def adam_steps(
     own = (state, state.new_empty(len(state), target.dim), values)
     shared = (moving, rates, decays)
     target.each_chain_on(stream, len(rates), optimizer_loops.adam_steps, own, shared)
-    target.work.add(values.numel(), stream.size or target.rows)
     return state, values
 
 
@@ -47,9 +46,8 @@ def elbo_steps(
         return NotImplemented
     state, values = state.clone(), rates.new_empty(1, len(rates))
     own = (state, state.new_zeros(1, 7, 2 * target.dim + TILE), values)
-    shared = (noise.seeds, rates, kl_weights, decays)
-    target.each_chain_on(stream, len(rates), optimizer_loops.elbo_steps, own, shared)
-    target.work.add(noise.seeds.numel(), stream.size or target.rows)
+    shared, samples = (noise.seeds, rates, kl_weights, decays), noise.seeds.shape[1]
+    target.each_chain_on(stream, len(rates), optimizer_loops.elbo_steps, own, shared, samples)
     return state, values[0]
 
 
@@ -68,8 +66,7 @@ def dropout_steps(
     own = (state, state.new_zeros(1, 5, max(target.dim, len(masks.rates) + TILE)), values)
     shared = (masks.seeds, masks.sources, masks.rates, masks.gaussian, moving, rates, decays)
     target.each_chain_on(stream, len(rates), optimizer_loops.dropout_steps, own, shared)
-    target.work.add(len(rates), stream.size or target.rows)
-    target.work.add(len(rates), 0)
+    target.work.add(len(rates), 0)  # Each step also takes the prior's gradient alone.
     return state, values[0]
 
 
@@ -88,7 +85,6 @@ def ivon_steps(
     own = (state, state.new_zeros(1, 3, target.dim + TILE), values)
     shared = (noise.seeds, schedule, widest[0], float(weight))
     target.each_chain_on(stream, len(schedule), optimizer_loops.ivon_steps, own, shared)
-    target.work.add(len(schedule), stream.size or target.rows)
     return state, values[0]
 
 
@@ -100,7 +96,6 @@ def sgd_steps(
     iterates = position.new_empty(1, count, target.dim)
     own = (position[None].clone(), position.new_empty(1, target.dim), iterates)
     target.each_chain_on(stream, count * gap, optimizer_loops.sgd_steps, own, (rates, gap))
-    target.work.add(count * gap, stream.size or target.rows)
     return iterates[0]
 
 

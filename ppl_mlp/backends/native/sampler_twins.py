@@ -133,7 +133,6 @@ def langevin_steps(
     own = (packed, stride, extra_variance, work, values, temperatures, noises.seeds.T[..., None])
     shared = (sizes, damping.kept(stride), float(damping.lookahead))
     target.each_chain_on(stream, len(sizes), sampler_loops.langevin_steps, own, shared)
-    target.work.add(values.numel(), stream.size or target.rows)
     return packed, values[:, -1], temperatures.amax(1)
 
 

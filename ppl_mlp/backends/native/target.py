@@ -68,15 +68,15 @@ class NativeTarget(Target):
             for chain, at in enumerate(positions)
             for i, shard in enumerate(shards)
         ]
-        values = runner.run(evaluate, tasks, len(positions) * self._work(batch))
+        values = runner.run(evaluate, tasks, len(positions) * self._work(batch.rows))
         value = np.array(values).reshape(len(positions), -1).sum(1)
         return torch.from_numpy(value), torch.from_numpy(gradients.sum(1)).to(position.dtype)
 
     def _loop(self, function: Any, tasks: list[Any], work: float, weight: float) -> None:
         self._runner.run(function, tasks, work, weight, [*map(_array, self.prior or ())])
 
-    def _work(self, batch: Rows) -> int:
-        return batch.rows * self._runner.kernel.row_cost + _FIXED_WORK
+    def _work(self, rows: int) -> int:
+        return rows * self._runner.kernel.row_cost + _FIXED_WORK
 
     def each_chain(
         self, function: Any, own: Iterable[Tensor], shared: Iterable[object], gradients: float
@@ -85,9 +85,8 @@ class NativeTarget(Target):
 
         `gradients` is about how many each chain will take.
         """
-        common = [_array(value) if isinstance(value, Tensor) else value for value in shared]
-        tasks = [(self._data, *rows, *common) for rows in zip(*map(_array, own), strict=True)]
-        work = len(tasks) * gradients * self._work(self.data)
+        tasks = [(self._data, *arguments) for arguments in _by_chain(own, shared)]
+        work = len(tasks) * gradients * self._work(self.rows)
         self._loop(function, tasks, work, 1 / self.temperature)
 
     def compiles(self, stream: Batches, noise: object = None) -> bool:
@@ -102,15 +101,18 @@ class NativeTarget(Target):
         function: Any,
         own: Iterable[Tensor],
         shared: Iterable[object],
+        samples: int = 1,
     ) -> None:
-        """As `each_chain`, for a loop that first takes `Steps`, and reads a minibatch in each."""
-        common = [_array(value) if isinstance(value, Tensor) else value for value in shared]
-        chains, size = list(zip(*map(_array, own), strict=True)), stream.size or self.rows
-        work = len(chains) * (size * self._runner.kernel.row_cost + _FIXED_WORK)
-        weight = self.rows / size / self.temperature
+        """As `each_chain`, for a loop that first takes `Steps`, and reads a minibatch in each.
+
+        It counts `samples` gradients for each chain and step.
+        """
+        chains, size = _by_chain(own, shared), stream.size or self.rows
+        work, weight = len(chains) * self._work(size), self.rows / size / self.temperature
         for data, part in self._minibatches(stream, steps):
-            tasks = [(data, part, *arrays, *common) for arrays in chains]
+            tasks = [(data, part, *arguments) for arguments in chains]
             self._loop(function, tasks, work * (part.stop - part.start), weight)
+        self.work.add(len(chains) * steps * samples, size)
 
     def _minibatches(self, stream: Batches, steps: int) -> Iterator[tuple[Reals, Steps]]:
         """Yield the first minibatch of each stretch of steps. The rest follow it in memory."""
@@ -133,3 +135,8 @@ class NativeTarget(Target):
 
 def _array(tensor: Tensor) -> Reals:
     return tensor.detach().contiguous().numpy()
+
+
+def _by_chain(own: Iterable[Tensor], shared: Iterable[object]) -> list[tuple[Any, ...]]:
+    common = [_array(value) if isinstance(value, Tensor) else value for value in shared]
+    return [(*rows, *common) for rows in zip(*map(_array, own), strict=True)]
