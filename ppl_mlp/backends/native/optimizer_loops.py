@@ -65,10 +65,9 @@ def elbo_steps(
     position, gradient, slopes = work[3][:dim], work[4][:dim], work[5][: 2 * dim]
     by_mu, by_rho = slopes[:dim], slopes[dim:]
     for step in range(steps.start, steps.stop):
-        for i in range(dim):
-            sd[i] = rho[i]
+        copy(sd[:dim], rho)
         _softplus(sd, log_sd, rising, dim)
-        kl_weight = kl_weights[step]
+        minibatch, kl_weight = at_step(density, steps, step), kl_weights[step]
         value = kl_weight * (summed(log_sd[:dim]) + 0.5 * dim * math.log(2 * math.pi * math.e))
         for i in range(dim):
             by_mu[i], by_rho[i] = 0.0, np.float32(kl_weight) * rising[i] / sd[i]
@@ -76,10 +75,7 @@ def elbo_steps(
             fill_normal(eps, seeds[step, sample])
             for i in range(dim):
                 position[i] = mu[i] + sd[i] * eps[i]
-            value += (
-                log_density(at_step(density, steps, step), position, gradient, kl_weight, 1.0)
-                / samples
-            )
+            value += log_density(minibatch, position, gradient, kl_weight, 1.0) / samples
             for i in range(dim):
                 by_mu[i] += share * gradient[i]
                 by_rho[i] += share * gradient[i] * eps[i] * rising[i]
@@ -226,9 +222,7 @@ def lbfgs_steps(
         for number in range(oldest, stored):
             at = number % MEMORY
             add_scaled(step, shares[at] - _dot(pairs[at, 1], step) / curvatures[at], pairs[at, 0])
-        for tries in range(TRIES + 1):
-            if tries == TRIES:
-                return
+        for _ in range(TRIES):
             for i in range(len(trial)):
                 trial[i] = position[i] + step[i]
             reached = log_density(density, trial, slope, 1.0, 1.0)
@@ -237,6 +231,8 @@ def lbfgs_steps(
                 value = reached
                 break
             rescale(step, SHRINKAGE)
+        else:
+            return
         copy(position, trial)
         change = trial
         for i in range(len(gradient)):
