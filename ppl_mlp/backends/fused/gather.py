@@ -5,17 +5,13 @@ The scratch's table has a row for each level, with its term in every unit that t
 0 is for no level. Each row also holds an equal share of what the columns add at their low values.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types, uint64
-from numba.extending import intrinsic
+from numba import uint64
 
 from ppl_mlp.backends.fused.plan import Plan, Scratch
 from ppl_mlp.backends.native.arrays import Floats
 from ppl_mlp.backends.native.jit import inline, kernel
-from ppl_mlp.backends.native.simd import LANES, TILE, add_register, fill, load, store
+from ppl_mlp.backends.native.simd import LANES, TILE, add_register, fill, load, store, transpose
 
 
 @inline
@@ -89,30 +85,6 @@ def add_table_gradients(plan: Plan, scratch: Scratch) -> None:
         for k in range(len(plan.levels)):
             level, own = plan.levels[k], by_level[uint64((k + 1) * width + u)]
             gradients[uint64(level.input)] += level.height * own + level.low * whole
-
-
-@intrinsic
-def transpose(_: Any, into: Any, at: Any, step: Any, values: Any, start: Any, stride: Any) -> Any:
-    """Copy ``values[start + i * stride + j]`` to ``into[at + j * step + i]``, up to `LANES`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def register(first: int, line: int) -> Any:
-            array, offset, gap = args[first : first + 3]
-            data = context.make_array(signature.args[first])(context, builder, array).data
-            place = builder.gep(data, [builder.add(offset, builder.mul(gap, gap.type(line)))])
-            return builder.bitcast(place, ir.VectorType(ir.FloatType(), LANES).as_pointer())
-
-        lines, half = [builder.load(register(3, i), align=4) for i in range(LANES)], LANES // 2
-        orders = [[first + i // 2 + i % 2 * LANES for i in range(LANES)] for first in (0, half)]
-        masks = [ir.Constant(ir.VectorType(ir.IntType(32), LANES), order) for order in orders]
-        for _ in range(LANES.bit_length() - 1):  # Each round interleaves the two halves.
-            pairs = zip(lines[:half], lines[half:], strict=True)
-            lines = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in masks]
-        for i, line in enumerate(lines):
-            builder.store(line, register(0, i), align=4)
-        return context.get_dummy_value()
-
-    return types.none(into, types.intp, types.intp, values, types.intp, types.intp), emit
 
 
 @inline

@@ -111,10 +111,9 @@ def _operation(
             key = staticmethod(symbol or emit)
 
             def generic(self, args: Any, options: Any) -> Any:
+                result = _precision(args) if returns is None else returns
                 applies = symbol is None or _SINGLE in args or _DOUBLE in args
-                return (
-                    (_precision(args) if returns is None else returns)(*args) if applies else None
-                )
+                return result(*args) if applies else None
 
         def lower(context: Any, builder: Builder, signature: Any, args: Any) -> Value:
             tile = returns if isinstance(returns, _TileType) else _precision(signature.args)
@@ -147,6 +146,12 @@ _arithmetic("fdiv", operator.truediv)
 def _address(builder: Builder, array: Value, index: Value, width: int) -> Value:
     vector = ir.VectorType(array.type.pointee, width)
     return builder.bitcast(builder.gep(array, [index]), vector.as_pointer())
+
+
+def _registers(builder: Builder, array: Value, at: Value, step: Value, count: int) -> list[Value]:
+    """Return the addresses of `count` runs of `LANES` numbers, which begin `step` apart."""
+    starts = [builder.add(at, builder.mul(step, step.type(i))) for i in range(count)]
+    return [_address(builder, array, start, LANES) for start in starts]
 
 
 @_operation("tile", returns=_SINGLE)
@@ -207,12 +212,26 @@ def add_register(builder: Builder, into: Value, at: Value, values: Value, index:
 @_operation("array index index")
 def load_parts(builder: Builder, array: Value, index: Value, stride: Value) -> Value:
     """Return a tile whose register p holds the `LANES` numbers at ``index + p * stride``."""
-    starts = [builder.add(index, builder.mul(stride, stride.type(p))) for p in range(PARTS)]
-    parts = [builder.load(_address(builder, array, start, LANES), align=4) for start in starts]
+    parts = [builder.load(p, align=4) for p in _registers(builder, array, index, stride, PARTS)]
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [_pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
     return parts[0]
+
+
+@_operation("array index index array index index", returns=types.none)
+def transpose(
+    builder: Builder, into: Value, at: Value, step: Value, values: Value, start: Value, gap: Value
+) -> None:
+    """Copy ``values[start + i * gap + j]`` to ``into[at + j * step + i]``, up to `LANES`."""
+    lines = [builder.load(p, align=4) for p in _registers(builder, values, start, gap, LANES)]
+    half = LANES // 2
+    orders = [[first + i // 2 + i % 2 * LANES for i in range(LANES)] for first in (0, half)]
+    for _ in range(LANES.bit_length() - 1):  # Each round interleaves the two halves.
+        pairs = zip(lines[:half], lines[half:], strict=True)
+        lines = [_pick(builder, a, b, order) for a, b in pairs for order in orders]
+    for line, place in zip(lines, _registers(builder, into, at, step, LANES), strict=True):
+        builder.store(line, place, align=4)
 
 
 def _fold(builder: Builder, tile: Value, groups: int) -> Value:
@@ -252,17 +271,14 @@ def if_equal(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value
 @_operation("tile", returns=types.boolean)
 def all_zero(builder: Builder, tile: Value) -> Value:
     others = builder.fcmp_unordered("!=", tile, tile.type(None))
-    return builder.icmp_unsigned(
-        "==", builder.bitcast(others, ir.IntType(TILE)), ir.IntType(TILE)(0)
-    )
+    mask = builder.bitcast(others, ir.IntType(TILE))
+    return builder.icmp_unsigned("==", mask, mask.type(0))
 
 
 def _llvm_function(name: str) -> Any:
     def emit(builder: Builder, tile: Value) -> Value:
-        kind, full_name = (
-            ir.FunctionType(tile.type, [tile.type]),
-            f"llvm.{name}.v{TILE}f{_bits(tile)}",
-        )
+        kind = ir.FunctionType(tile.type, [tile.type])
+        full_name = f"llvm.{name}.v{TILE}f{_bits(tile)}"
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), [tile])
 
     return _operation("tile")(emit)
