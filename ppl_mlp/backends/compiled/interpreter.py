@@ -115,11 +115,9 @@ def _add_sums(tape: Tape, scalars: Doubles, stack: Reals) -> None:
         if each.op == Op.SUM:
             _sum(stack, tape.stride, each, scalars)
         elif each.op == Op.OUTER:
-            few, many = (each.a, each.count, each.a_step), (each.b, each.c, 1)
-            if each.count > each.c:
-                few, many = many, few
+            left, right = (each.a, each.count, each.a_step), (each.b, each.c, 1)
             tiles = len(stack) // tape.stride
-            inner_products(stack, tiles, tape.stride, scalars, each.out, few, many)
+            inner_products(stack, tiles, tape.stride, scalars, each.out, left, right)
         else:
             sums = scalars[each.out : each.out + each.count]
             for tile in range(0, len(stack), tape.stride):

@@ -121,12 +121,13 @@ def _add_sums(gradients: Reals, at: int, step: int, count: int, products: Tile) 
 
 @kernel
 def inner_products(
-    stack: Reals, tiles: int, stride: int, gradients: Reals, offset: int, few: Units, many: Units
+    stack: Reals, tiles: int, stride: int, gradients: Reals, offset: int, left: Units, right: Units
 ) -> None:
-    """Add the inner product of each unit of `few` with each of `many` to `gradients`.
+    """Add the inner product of each unit of `left` with each of `right` to `gradients`.
 
-    The units of `many` go `PARTS` at a time, one to a register; any read past the end is dropped.
+    The longer run goes `PARTS` units at a time, one to a register; a read past its end is dropped.
     """
+    few, many = (right, left) if left[1] > right[1] else (left, right)
     first, units, step = few
     for j in range(0, many[1], simd.PARTS):
         across, count = (many[0] + j) * TILE, many[1] - j
@@ -176,7 +177,6 @@ def _with_one_unit(
 @inline
 def add_weight_gradients(plan: Plan, stack: Reals, tiles: int, gradients: Floats) -> None:
     for panel in plan.panels:
-        few, many = (panel.source, panel.columns, 1), (panel.delta, panel.units, panel.per_unit)
-        if panel.columns > panel.units:
-            few, many = many, few
-        inner_products(stack, tiles, plan.stride, gradients, panel.offset, few, many)
+        inputs = (panel.source, panel.columns, 1)
+        deltas = (panel.delta, panel.units, panel.per_unit)
+        inner_products(stack, tiles, plan.stride, gradients, panel.offset, inputs, deltas)

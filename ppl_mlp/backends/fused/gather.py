@@ -88,7 +88,8 @@ def add_table_gradients(plan: Plan, scratch: Scratch) -> None:
 
 
 @inline
-def _exchange(plan: Plan, stack: Floats, tiles: int, table: Floats, backward: bool) -> None:
+def look_up(plan: Plan, stack: Floats, tiles: int, table: Floats, backward: bool) -> None:
+    """Add each row's effect in `table` to its head or, going `backward`, its delta to `table`."""
     for block in plan.lookups:
         first = block.delta if backward else block.delta - plan.deltas
         for tile in range(0, tiles * plan.stride, plan.stride):
@@ -101,13 +102,3 @@ def _exchange(plan: Plan, stack: Floats, tiles: int, table: Floats, backward: bo
                         effects[uint64(indices[lane])] += head[lane]
                     elif indices[lane] >= 0:
                         head[lane] += effects[uint64(indices[lane])]
-
-
-@inline
-def add_effects(plan: Plan, stack: Floats, tiles: int, weights: Floats) -> None:
-    _exchange(plan, stack, tiles, weights, False)
-
-
-@inline
-def add_effect_gradients(plan: Plan, stack: Floats, tiles: int, gradients: Floats) -> None:
-    _exchange(plan, stack, tiles, gradients, True)

@@ -10,14 +10,7 @@ from numba import types
 from ppl_mlp.backends.fused.backprop import add_weight_gradients, backward, forward
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.embedding import add_embedding_gradients, embed, prepare_embeddings
-from ppl_mlp.backends.fused.gather import (
-    add_effect_gradients,
-    add_effects,
-    add_table_gradients,
-    fill_table,
-    gather,
-    scatter,
-)
+from ppl_mlp.backends.fused.gather import add_table_gradients, fill_table, gather, look_up, scatter
 from ppl_mlp.backends.fused.plan import Plan, Scratch, make_scratch
 from ppl_mlp.backends.fused.planner import make_plan
 from ppl_mlp.backends.fused.priors import log_prior
@@ -82,9 +75,9 @@ def log_density(
         tiles = min(plan.tiles, count - start)
         for t in range(tiles):
             forward_tile(plan, scratch, t * plan.stride, rows, (start + t) * size)
-        add_effects(plan, stack, tiles, weights)
+        look_up(plan, stack, tiles, weights, backward=False)
         value += call_at(step, (step_context, plan, scratch, tiles))
-        add_effect_gradients(plan, stack, tiles, scratch.gradients)
+        look_up(plan, stack, tiles, scratch.gradients, backward=True)
         for t in range(tiles):
             backward(plan.layers, plan.products, stack, t * plan.stride, weights, plan.deltas)
             if len(plan.gathered):
@@ -107,10 +100,8 @@ class FusedKernel:
         self._columns, self._step = Columns(program, data.x, gather=True), step
         self._plan = plan = make_plan(program, self._columns, step.columns)
         self._step_contexts: list[Pinned] = []
-        self.row_cost = step.row_cost + int(plan.panels["units"] @ plan.panels["columns"])
-        self.row_cost += int(plan.embedded["frequencies"].sum()) + len(plan.gathered) * len(
-            plan.fed
-        )
+        dense = plan.panels["units"] @ plan.panels["columns"] + plan.embedded["frequencies"].sum()
+        self.row_cost = step.row_cost + int(dense) + len(plan.gathered) * len(plan.fed)
 
     def context(self) -> Any:
         self._step_contexts.append(own := Pinned(self._step.context(self._plan)))

@@ -18,7 +18,7 @@ from ppl_mlp._internal.warning import warn
 from ppl_mlp.backends.fused import amounts, counts
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.embedding import prepare_embeddings
-from ppl_mlp.backends.fused.gather import add_effects
+from ppl_mlp.backends.fused.gather import look_up
 from ppl_mlp.backends.fused.kernel import forward_tile
 from ppl_mlp.backends.fused.mixtures import NORMAL, STUDENT_T, Noise, packed_goals, summarise
 from ppl_mlp.backends.fused.plan import Plan, Scratch, make_scratch
@@ -56,7 +56,7 @@ def _heads(
     for i in range(len(draws)):
         scratch = Scratch(own[0], weights[draws[i]], own[2], own[3], own[4], own[5])
         forward_tile(plan, scratch, 0, rows, 0)
-        add_effects(plan, scratch.stack, 1, scratch.weights)
+        look_up(plan, scratch.stack, 1, scratch.weights, backward=False)
         for at in range(0, count * TILE, TILE):
             store(out[i], at, load(scratch.stack, first + at))
 
