@@ -12,6 +12,7 @@ from ppl_mlp.backends.compiled.graph import Codes, Graph, Node, Stage
 from ppl_mlp.backends.compiled.operations import Op
 from ppl_mlp.backends.compiled.tape import INSTRUCTION, Compiled, Tape
 from ppl_mlp.backends.fused.plan import ABSENT, LAYER, LINEAR, PRODUCT, TANH
+from ppl_mlp.backends.native.arrays import runs
 from ppl_mlp.backends.native.simd import PARTS, TILE
 
 Instruction = tuple[int, ...]
@@ -119,24 +120,17 @@ def _cut(op: Op, out: Codes, inputs: list[Codes], single: bool = False) -> Itera
 
     One instruction covers a run of consecutive outputs whose inputs are evenly spaced.
     """
-    places = list(
-        zip(*(each.tolist() for each in (out, *inputs, *inputs[:1] * 2)[:4]), strict=True)
-    )
+    a, b, c = [*inputs, inputs[0], inputs[0]][:3]  # An unused operand repeats the first.
+    places = list(zip(out.tolist(), a.tolist(), b.tolist(), c.tolist(), strict=True))
     steps = [tuple(map(operator.sub, after, before)) for before, after in pairwise(places)]
     start, steps = 0, [*steps, (0, 0, 0, 0)]
     while start < len(places):
         step, count = steps[start], 1
         while step[0] == 1 and steps[start + count - 1] == step:
             count += 1
-        first, a, b, c = places[start]
-        yield op, single, count, first, a, step[1], b, step[2], c, step[3]
+        at = places[start]
+        yield op, single, count, at[0], at[1], step[1], at[2], step[2], at[3], step[3]
         start += count
-
-
-def _runs(places: Codes) -> Iterator[tuple[int, int, int]]:
-    """Yield the index, the first place and the length of each run of consecutive `places`."""
-    starts = np.flatnonzero(np.diff(places, prepend=-2) != 1)
-    return zip(starts, places[starts], np.diff(starts, append=len(places)), strict=True)
 
 
 class _Places:
@@ -206,7 +200,7 @@ class _Stack(_Places):
         first = len(self.products)
         self.products += [
             (offset + k * per_term, per_unit, per_term, slot, terms)
-            for k, slot, terms in _runs(sources)
+            for k, slot, terms in runs(sources)
         ]
         activation, end = TANH if node.tanh else LINEAR, len(self.products)
         self.layers.append((out, units, activation, ABSENT, first, end, end, False))
@@ -221,8 +215,8 @@ class _Stack(_Places):
             return [_instruction(node.op, len(out), out[0], a[0], b=b[0])]
         return [
             _instruction(node.op, lines, out[0] + i * len(b) + j, first, len(b), second, width)
-            for i, first, lines in _runs(a)
-            for j, second, width in _runs(b)
+            for i, first, lines in runs(a)
+            for j, second, width in runs(b)
         ]
 
 
@@ -235,7 +229,7 @@ def _instruction(
 def _fuse_layers(graph: Graph, nodes: Sequence[Node], *, activations: bool) -> list[Node]:
     """Fold a layer's bias and its tanh into its product, if nothing else reads the product."""
     stages, fused = np.array(graph.stages), list(nodes)
-    read = np.concatenate([ids.ravel() for node in nodes for ids in node.inputs])
+    read = _joined(ids for node in nodes for ids in node.inputs)
     readers, layers = np.bincount(read, minlength=len(stages)), dict[bytes, int]()
     merged = set()
     for index, node in enumerate(nodes):

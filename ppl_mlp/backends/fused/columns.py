@@ -54,12 +54,6 @@ class Columns:
         low, height = self._low.tolist(), (self._high - self._low).tolist()
         return np.array([(i, low[i], height[i]) for span in self.spans for i in span], LEVEL)
 
-    def runs(self) -> list[tuple[int, int, int]]:
-        """Return each stretch of dense inputs as its first input, its length and its first unit."""
-        starts = [j for j, i in enumerate(self.dense) if j == 0 or self.dense[j - 1] != i - 1]
-        ends = [*starts[1:], len(self.dense)]
-        return [(self.dense[a], b - a, 1 + a) for a, b in zip(starts, ends, strict=False)]
-
     def pack(self, x: Tensor, observed: Sequence[Reals] = ()) -> Floats:
         layers = self._layers
         dense = layers.embedding.extended(layers.dense(x), x)

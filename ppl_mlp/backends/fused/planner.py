@@ -4,23 +4,12 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from ppl_mlp.backends.fused import plan
 from ppl_mlp.backends.fused.activations import ACTIVATIONS, IN_REGISTERS
 from ppl_mlp.backends.fused.columns import Columns
-from ppl_mlp.backends.fused.plan import (
-    ABSENT,
-    EMBEDDED,
-    FED,
-    LAYER,
-    LINEAR,
-    OWN_PASS,
-    PANEL,
-    PRIOR,
-    PRODUCT,
-    WEIGHT_BLOCK,
-    Plan,
-)
+from ppl_mlp.backends.fused.plan import ABSENT, Plan
 from ppl_mlp.backends.fused.priors import PRIORS
-from ppl_mlp.backends.native.arrays import Floats, Table
+from ppl_mlp.backends.native.arrays import Floats, Table, runs
 from ppl_mlp.backends.native.simd import PARTS, TILE
 from ppl_mlp.density import MLPProgram, Program
 from ppl_mlp.models.layers import EMBEDDING, INPUT, WeightBlock
@@ -73,15 +62,15 @@ def make_plan(program: MLPProgram, columns: Columns, observed: int = 0) -> Plan:
     ]
     return Plan(
         passes,
-        np.array(products, PRODUCT),
+        np.array(products, plan.PRODUCT),
         np.concatenate(list(panels.values())),
         blocks,
         _priors(program),
         blocks[blocks["is_lookup"] == 1],
         scale_of,
         _signs(program),
-        np.array(embedded, EMBEDDED),
-        np.array(fed, FED),
+        np.array(embedded, plan.EMBEDDED),
+        np.array(fed, plan.FED),
         columns.levels,
         first["gathered"] + np.arange(len(columns.spans)),
         program.dim,
@@ -108,12 +97,12 @@ def _panels(program: MLPProgram, columns: Columns, first: Places, deltas: int) -
     for block in program.network.layers.blocks:
         if not block.is_lookup and block.layer != EMBEDDING:
             offset, delta = program.network.span(block).start, first[block.layer] + deltas
-            whole = [(0, block.fan_in, first[block.source])]
+            held = np.array(columns.dense if block.source == INPUT else range(block.fan_in))
             rows.setdefault(block.layer, []).extend(
-                (offset + start, block.fan_in, delta, block.units, place, count)
-                for start, count, place in (columns.runs() if block.source == INPUT else whole)
+                (offset + start, block.fan_in, delta, block.units, first[block.source] + i, count)
+                for i, start, count in runs(held)
             )
-    return {layer: np.array(each, PANEL) for layer, each in rows.items()}
+    return {layer: np.array(each, plan.PANEL) for layer, each in rows.items()}
 
 
 def _backward(
@@ -139,16 +128,18 @@ def _passes(
         products += [
             _backward(program, b, first, deltas) for b in layers.blocks if b.source == layer
         ]
-        activation = (LINEAR, ABSENT) if layer in layers.heads else _activation(layers.activation)
+        activation = (
+            (plan.LINEAR, ABSENT) if layer in layers.heads else _activation(layers.activation)
+        )
         fed = seeded and any(b.layer == layer and b.source == INPUT for b in layers.blocks)
         rows.append((first[layer], units, *activation, incoming, outgoing, len(products), fed))
-    return np.array(rows, LAYER), products
+    return np.array(rows, plan.LAYER), products
 
 
 def _activation(name: str) -> tuple[int, int]:
     if name in IN_REGISTERS:
         return IN_REGISTERS[name], ABSENT
-    return OWN_PASS, ACTIVATIONS.rows[name].index
+    return plan.OWN_PASS, ACTIVATIONS.rows[name].index
 
 
 def _start(program: MLPProgram, site: str) -> int:
@@ -169,11 +160,11 @@ def _blocks(program: MLPProgram, first: Places, deltas: int) -> tuple[Table, Tab
         source = first.get(block.source, ABSENT)
         rows.append((*place, source, block.fan_in, *scaling[:2], *flags, *scaling[2:]))
         scale_of += block.scale_of or ()
-    return np.array(rows, WEIGHT_BLOCK), np.array(scale_of, np.int64)
+    return np.array(rows, plan.WEIGHT_BLOCK), np.array(scale_of, np.int64)
 
 
 def _priors(program: MLPProgram) -> Table:
-    network, table = program.network.resolved, np.zeros(len(program.sites), PRIOR)
+    network, table = program.network.resolved, np.zeros(len(program.sites), plan.PRIOR)
     priors: dict[str, Any] = {site: (p, None) for site, p in network.likelihood.priors().items()}
     for block in program.network.layers.blocks:
         prior = network.prior_of(block)

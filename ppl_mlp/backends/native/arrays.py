@@ -1,7 +1,7 @@
 """The arrays that kernels read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,12 @@ def aligned_zeros(*shape: int, dtype: type = np.float32) -> Reals:
     zeros = torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name)).numpy()
     zeros.fill(0)
     return zeros
+
+
+def runs(places: NDArray[np.int64]) -> Iterator[tuple[int, int, int]]:
+    """Yield the index, the first place and the length of each run of consecutive `places`."""
+    starts = np.flatnonzero(np.diff(places, prepend=-2) != 1)
+    return zip(starts, places[starts], np.diff(starts, append=len(places)), strict=True)
 
 
 def observed(batch: Rows) -> dict[str, Tensor]:
