@@ -6,27 +6,31 @@ overwritten with its scale. Every row is solved on its own, so it does not depen
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.special
 from numpy.typing import ArrayLike
 
-from ppl_mlp.backends.native.arrays import Floats, aligned_zeros
-from ppl_mlp.backends.native.elementary import (
-    absolute,
-    exp,
-    expm1_near_zero,
-    maximum,
-    normal_cdf,
-    normal_density,
-    one_less_exp,
-    tanh,
-)
+from ppl_mlp import likelihoods
+from ppl_mlp.backends.native import elementary
+from ppl_mlp.backends.native.arrays import Doubles, Floats, aligned_zeros
+from ppl_mlp.backends.native.elementary import absolute, exp, maximum
 from ppl_mlp.backends.native.jit import entry, inline
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_less, load, sqrt, store, total
 
 NORMAL, STUDENT_T, GUMBEL, LOG_GAMMA = range(4)
 """The last two are the logarithms of a Weibull variable, and of a gamma variable of mean 1."""
+
+AMOUNTS: dict[type, Any] = {
+    likelihoods.Gamma: lambda own: (LOG_GAMMA, own.mean.log(), own.concentration.rsqrt()),
+    likelihoods.LogNormal: lambda own: (NORMAL, own.loc, own.scale),
+    likelihoods.Weibull: lambda own: (GUMBEL, own.log_scale, own.noise),
+}
+"""Each maps a distribution to the family, the location and the scale of its logarithm."""
+
+SMALLEST_AMOUNT_TAIL, SMALLEST_AMOUNT_NOISE = 4e-3, 0.05
+"""Below these, an amount's distribution function in single precision has too few digits."""
 
 _NONE = np.zeros(0, np.float32)
 _MOST_TERMS = 400
@@ -102,7 +106,7 @@ def _log_gamma(z: Tile, scale: float, log_height: float, most: float) -> tuple[T
     shape = fill(1 / (scale * scale))
     r = if_less(most, z * scale, most, z * scale)
     ratio, near = exp(r), if_less(absolute(r), 0.3, r, 0.0)
-    growth = if_less(absolute(r), 0.3, expm1_near_zero(near), ratio - 1.0)
+    growth = if_less(absolute(r), 0.3, elementary.expm1_near_zero(near), ratio - 1.0)
     density, term, series = exp((r - growth) * shape + log_height), fill(1.0), fill(1.0)
     x = if_less(ratio, 1e-8, 1e-8, ratio) * shape
     square = x * x
@@ -134,13 +138,13 @@ def _student_t(z: Tile, df: int, height: float) -> tuple[Tile, Tile]:
 def _standard(noise: Noise, draw: int, z: Tile, height: float) -> tuple[Tile, Tile]:
     """Return the CDF and the density of the standard noise."""
     if noise.family == NORMAL:
-        return normal_cdf(z), normal_density(z)
+        return elementary.normal_cdf(z), elementary.normal_density(z)
     if noise.family == STUDENT_T:
         return _student_t(z, noise.df, height)
     if noise.family == LOG_GAMMA:
         return _log_gamma(z, noise.scales[draw], noise.gamma[2 * draw], noise.gamma[2 * draw + 1])
     hazard = exp(if_less(z, 3.5, z, 3.5))
-    return one_less_exp(hazard), hazard * exp(0.0 - hazard)
+    return elementary.one_less_exp(hazard), hazard * exp(0.0 - hazard)
 
 
 @inline
@@ -190,7 +194,8 @@ def summarise(noise: Noise, heads: Floats, goals: Floats, moments: bool, out: Fl
     for draw in range(draws):
         at, scale = (2 * draw + 1) * TILE, fill(noise.scales[draw])
         if noise.bound:
-            scale *= exp(tanh(load(heads, at) * (noise.gain / noise.bound)) * noise.bound)
+            bent = elementary.tanh(load(heads, at) * (noise.gain / noise.bound))
+            scale *= exp(bent * noise.bound)
             scale = if_less(noise.ceiling, scale, noise.ceiling, scale)
         store(heads, at, scale)
     shift = slope = fill(0.0)  # Each search starts on the line through the last two results.
@@ -213,3 +218,32 @@ def summarise(noise: Noise, heads: Floats, goals: Floats, moments: bool, out: Fl
     store(out, 0, centre)
     store(out, TILE, squares[0] * (1 / draws))
     store(out, 2 * TILE, variances[0] * (1 / draws))
+
+
+def amount_quantiles(kind: type, components: Any, levels: Any) -> Doubles:
+    """Return ``(levels, rows)`` for `components` of shape ``(draws, rows)``, up to a tile.
+
+    They are amounts, perhaps under a hurdle, and are solved through their logarithms.
+    """
+    base = getattr(components, "base", components)
+    family, loc, scales = AMOUNTS[kind](base)
+    (draws, rows), scales = loc.shape, scales[:, 0].numpy()
+    padded, heads = np.arange(TILE) % rows, aligned_zeros(draws, 2, TILE)
+    heads[:, 0], noise = loc.numpy()[:, padded], Noise(family, scales.astype(np.float32))
+    within = np.asarray(levels)[:, None] * np.ones(TILE)  # These are levels among the amounts.
+    if base is not components:
+        kept = 1 / (1 + np.exp(components.logits.numpy()[:, padded])) + 1e-30
+        noise = noise._replace(shares=(kept / kept.mean(0)).astype(np.float32).ravel())
+        within = 1 - (1 - within) / kept.mean(0)
+    goal = np.where(within > 0, within, 0.5)
+    low = high = scipy.special.ndtri(goal) if family == NORMAL else np.log(-np.log1p(-goal))
+    if family == LOG_GAMMA:  # Its standard quantiles depend on the draw, so they are bounded.
+        shape, ends = scales**-2, np.array([scales.min(), scales.max()])[:, None, None]
+        ends = np.log((scipy.special.gammaincinv(ends**-2, goal) * ends**2).clip(min=1e-300)) / ends
+        low, high = ends.min(0) - 1, ends.max(0) + 1
+        log_height = shape * (np.log(shape) - 1) - scipy.special.gammaln(shape)
+        constants = np.column_stack([log_height, np.log1p(7 * scales + 17 / shape)])
+        noise = noise._replace(gamma=constants.astype(np.float32).ravel())
+    found, goals = aligned_zeros(3 + len(goal), TILE), packed_goals(goal, low, high)
+    summarise(noise, heads.ravel(), goals, False, found.ravel())
+    return (np.exp(found[3:], dtype=float) * (within > 0))[:, :rows]

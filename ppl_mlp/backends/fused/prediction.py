@@ -15,7 +15,7 @@ from torch import Tensor
 from ppl_mlp import likelihoods
 from ppl_mlp._internal.handlers import unvalidated
 from ppl_mlp._internal.warning import warn
-from ppl_mlp.backends.fused import amounts, counts
+from ppl_mlp.backends.fused import counts, mixtures
 from ppl_mlp.backends.fused.columns import Columns
 from ppl_mlp.backends.fused.embedding import prepare_embeddings
 from ppl_mlp.backends.fused.gather import look_up
@@ -199,18 +199,15 @@ class FusedPredictor:
         """Return what finds quantiles of one amount or count, and the smallest tail it serves."""
         program, whole = self._program, self._program.likelihood
         base: Any = whole.base if type(whole) is likelihoods.Hurdle else whole
-        if type(base) in counts.FAMILIES and not program.row_shape:
-            return counts.quantiles, counts.SMALLEST_TAIL
-        if type(base) not in amounts.FAMILIES or program.row_shape:
+        if program.row_shape or type(base) not in (*counts.FAMILIES, *mixtures.AMOUNTS):
             return None
-        noise = (
-            np.min(base.noise)
-            if not base.priors()
-            else base.output_unit(None)
-            * float(self._positions[:, program.network.likelihood_coordinates].min().exp())
-        )
-        solver = partial(amounts.quantiles, type(base))
-        return (solver, amounts.SMALLEST_TAIL) if noise >= amounts.SMALLEST_NOISE else None
+        if type(base) in counts.FAMILIES:
+            return counts.quantiles, counts.SMALLEST_TAIL
+        logs = self._positions[:, program.network.likelihood_coordinates]
+        noise = base.output_unit(None) * float(logs.min().exp()) if base.priors() else base.noise
+        if np.min(noise) >= mixtures.SMALLEST_AMOUNT_NOISE:
+            return partial(mixtures.amount_quantiles, type(base)), mixtures.SMALLEST_AMOUNT_TAIL
+        return None
 
     def _solved(
         self, solver: Solver, x: Tensor, levels: Any, moments: bool, draws: Any, given: Any
