@@ -8,8 +8,8 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
-import scipy.special
 import torch
+from scipy import special
 from torch import Tensor
 
 from ppl_mlp import likelihoods
@@ -69,10 +69,7 @@ class FusedPredictor:
         self._columns = Columns(program, program.example, gather=False)
         self._plan = make_plan(program, self._columns)._replace(tiles=1)
         self._weights = aligned_zeros(*positions.shape)
-        _scale(self._plan, self._scratch(), self._positions.numpy(), self._weights)
-
-    def _scratch(self) -> Scratch:
-        return make_scratch(self._plan)
+        _scale(self._plan, make_scratch(self._plan), self._positions.numpy(), self._weights)
 
     def agrees_with_pyro(self, x: Tensor) -> bool:
         """Check outputs, moments and quantiles on the rows `x` and around them. A fault warns."""
@@ -94,8 +91,7 @@ class FusedPredictor:
                     fault = "their outputs disagree with Pyro's"
         except Exception as error:
             fault = f"they failed with {error!r}"
-        message = f"Fused predictions are not used, since {fault}. Using Pyro's, which are slower."
-        warn(message)
+        warn(f"Fused predictions are not used, since {fault}. Using Pyro's, which are slower.")
         return False
 
     def _around(self, x: Tensor) -> Tensor:
@@ -137,17 +133,17 @@ class FusedPredictor:
         threads = max(1, min(torch.get_num_threads(), len(tiles) // 2))
 
         def work(first: int) -> None:
-            scratch, heads = self._scratch(), aligned_zeros(len(draws), units * TILE)
+            scratch, heads = make_scratch(self._plan), aligned_zeros(len(draws), units * TILE)
             for i in range(first, len(tiles), threads):
                 count = self._program.network.heads
                 _heads(self._plan, scratch, self._weights, draws, tiles[i], count, heads)
                 finish(slice(i * TILE, min((i + 1) * TILE, len(x))), heads)
 
         if threads == 1:
-            return work(0)
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(work, range(threads)))
-        return None
+            work(0)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(work, range(threads)))
 
     def outputs(self, draws: Tensor, x: Tensor) -> Tensor:
         """Return `Program.outputs` under the listed draws."""
@@ -168,26 +164,17 @@ class FusedPredictor:
         program, whole = self._program, cast(Any, self._program.likelihood)
         base = whole.base if type(whole) is likelihoods.Warped else whole
         known = likelihoods.Gaussian, likelihoods.StudentT, likelihoods.Heteroscedastic
-        if (
-            type(base) not in known
-            or program.row_shape
-            or base.tails not in (None, *range(4, 31, 2))
-        ):
+        degrees = None, *range(4, 31, 2)
+        if type(base) not in known or program.row_shape or base.tails not in degrees:
             return None
         own = self._positions[:, None, program.network.likelihood_coordinates].double().exp()
         learned = dict.fromkeys(base.priors(), own)
         ceiling = float(np.ravel(getattr(base, "ceiling", None) or math.inf)[0])
         base = replace(base, ceiling=None) if ceiling < math.inf else base
         scales = base.given(own.new_zeros(len(own), 1, program.network.heads), learned).scale[:, 0]
-        df, bound = int(base.tails or 0), float(getattr(base, "bound", 0))
-        noise = Noise(
-            STUDENT_T if df else NORMAL,
-            scales.float().numpy(),
-            df,
-            bound,
-            float(getattr(base, "gain", 1)),
-            ceiling,
-        )
+        df, family = int(base.tails or 0), STUDENT_T if base.tails else NORMAL
+        bound, gain = float(getattr(base, "bound", 0)), float(getattr(base, "gain", 1))
+        noise = Noise(family, scales.float().numpy(), df, bound, gain, ceiling)
         if whole.inner is whole:
             return noise
         nodes, weights = (each.astype(np.float32) for each in standard_nodes(base.tails))
@@ -213,13 +200,11 @@ class FusedPredictor:
         self, solver: Solver, x: Tensor, levels: Any, moments: bool, draws: Any, given: Any
     ) -> Any:
         """Return what `summaries` does, or None where a value is too large for the `solver`."""
-        found = np.zeros((3 + len(levels), len(x)))
+        found, listed = np.zeros((3 + len(levels), len(x))), torch.tensor(draws)
         for start in range(0, len(x), TILE):
             rows = slice(start, start + TILE)
             with torch.no_grad(), unvalidated(), np.errstate(all="ignore"):
-                own = (
-                    self.outputs(torch.tensor(draws), x[rows]) if given is None else given[:, rows]
-                )
+                own = given[:, rows] if given is not None else self.outputs(listed, x[rows])
                 components = self._program.distribution(own)
                 if moments:
                     means, variances = components.mean.numpy(), components.variance.numpy()
@@ -245,9 +230,7 @@ class FusedPredictor:
         if noise is None or tail < _SMALLEST_TAIL:
             return None
         noise = noise._replace(scales=noise.scales[draws])
-        standard = (
-            scipy.special.stdtrit(noise.df, levels) if noise.df else scipy.special.ndtri(levels)
-        )
+        standard = special.stdtrit(noise.df, levels) if noise.df else special.ndtri(levels)
         goals, found = packed_goals(levels, standard, standard), np.zeros((3 + len(levels), len(x)))
 
         def finish(rows: slice, heads: Floats) -> None:
