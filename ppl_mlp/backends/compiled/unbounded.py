@@ -7,18 +7,10 @@ need a tile in double precision.
 
 import math
 
-from ppl_mlp.backends.native import elementary
+from ppl_mlp.backends.native import elementary, simd
 from ppl_mlp.backends.native.elementary import absolute, clamp, expm1_near_zero
 from ppl_mlp.backends.native.jit import inline
-from ppl_mlp.backends.native.simd import (
-    Tile,
-    all_zero,
-    floor,
-    if_equal,
-    if_less,
-    is_double,
-    power_of_two,
-)
+from ppl_mlp.backends.native.simd import Tile, floor, if_equal, if_less, is_double, power_of_two
 
 # Each constant is split in parts whose products with a whole number are exact (Cody and Waite).
 _LOG_2 = (0.693359375, math.log(2) - 0.693359375)
@@ -52,7 +44,7 @@ def log(x: Tile) -> Tile:
 @inline
 def log1p(x: Tile) -> Tile:
     """The second term restores what rounding ``1 + x`` lost. A clamp often leaves only zeros."""
-    if all_zero(x):
+    if simd.all_zero(x):
         return x
     rounded = 1.0 + x
     return log(rounded) + if_less(absolute(x), 0.5, (x - (rounded - 1.0)) * (1.0 - x), 0.0)
@@ -80,9 +72,8 @@ def lgamma(x: Tile) -> Tile:
     w = 1.0 / z
     s = w * w
     series = (((s * (-691 / 360360) + 1 / 1188) * s - 1 / 1680) * s + 1 / 1260) * s - 1 / 360
-    at_z = (
-        (z - 0.5) * elementary.log(z) - z + (series * s + 1 / 12) * w + 0.5 * math.log(2 * math.pi)
-    )
+    leading = (z - 0.5) * elementary.log(z) - z
+    at_z = leading + (series * s + 1 / 12) * w + 0.5 * math.log(2 * math.pi)
     return at_z - elementary.log(u * (u + 6.0) * (u + 10.0) * (u + 12.0))  # x (x + 1) ... (x + 7)
 
 

@@ -45,7 +45,7 @@ def misfit(
 
     Returns minus the slope by `r`, minus the score, and the slope by the log noise. A density
     leaves out its log `height` at 0, whose slope is `rise`. A tail is integrated downhill from `r`,
-    by the rule of `models.tails`.
+    by the rule of `likelihoods.tails`.
     """
     excess = _excess(r)
     pull, drop = if_less(r, -20.0, -1.0, excess + r) * shape, excess * shape

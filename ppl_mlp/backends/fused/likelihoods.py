@@ -16,17 +16,7 @@ from ppl_mlp.backends.fused.links import target
 from ppl_mlp.backends.fused.plan import ABSENT, Scratch
 from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.arrays import Floats, Record, record
-from ppl_mlp.backends.native.elementary import (
-    absolute,
-    digamma,
-    exp,
-    log,
-    log_t_centre,
-    maximum,
-    one_less_exp,
-    sigmoid,
-    softplus,
-)
+from ppl_mlp.backends.native.elementary import absolute, digamma, exp, log, sigmoid, softplus
 from ppl_mlp.backends.native.jit import inline
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, load, store, total
 from ppl_mlp.backends.native.table import KernelTable
@@ -77,7 +67,7 @@ def _categorical(term: Record, scratch: Scratch, starts: range, present: int, de
         head, (y, mask) = tile + term.head * TILE, target(term, stack, tile, present)
         top = load(stack, head)
         for k in range(1, classes):
-            top = maximum(top, load(stack, head + k * TILE))
+            top = elementary.maximum(top, load(stack, head + k * TILE))
         mass = observed = fill(0.0)
         for k in range(classes):
             logit = load(stack, head + k * TILE) - top
@@ -123,7 +113,7 @@ def _gumbel(z: Tile, side: Tile) -> tuple[Tile, Tile]:
     hazard, exact = exp(z), if_equal(side, 0.0, 1.0, 0.0)
     pull, misfit = hazard - exact, absolute(hazard - exact * z)  # Positive where `exp` clamps z.
     if total(if_less(side, 0.0, 1.0, 0.0)):
-        below = one_less_exp(hazard)
+        below = elementary.one_less_exp(hazard)
         slope = if_less(hazard, 50.0, hazard * exp(0.0 - hazard) / below, 0.0)
         pull = if_less(side, 0.0, 0.0 - slope, pull)
         misfit = if_less(side, 0.0, 0.0 - if_less(z, -20.0, z, log(below)), misfit)
@@ -249,9 +239,8 @@ def _location_scale(
         by_log_scale = (pull * z - exact) * free
         store(stack, head + deltas, pull * inverse_scale)
         if varying:
-            store(
-                stack, scale_head + deltas, by_log_scale * term.gain * elementary.tanh_slope(bent)
-            )
+            by_head = by_log_scale * term.gain * elementary.tanh_slope(bent)
+            store(stack, scale_head + deltas, by_head)
             misfit += exact * bent * bound
         value -= total(misfit)
         by_noise += by_log_scale
@@ -262,7 +251,7 @@ def _location_scale(
         return value - count * (log_noise + 0.5 * math.log(2 * math.pi))
     slope = 0.5 * (digamma((df + 1) / 2) - digamma(df / 2) - 1 / df)
     scratch.gradients[term.excess_df] += excess * (total(by_df) + count * slope)
-    return value + count * (log_t_centre(df) - log_noise)
+    return value + count * (elementary.log_t_centre(df) - log_noise)
 
 
 @LIKELIHOODS.fuses(likelihoods.NegativeBinomial, constants=_log_link)
@@ -293,7 +282,7 @@ def _counts(term: Record, scratch: Scratch, starts: range, present: int, deltas:
             pull, ratio = mean * (r / (mean + r)), mean * (1 / r)
             # This is minus the log probability of 0, and `pull` is its slope.
             hazard = if_less(ratio, 1e-7, mean, elementary.log1p(ratio) * r)
-            above = one_less_exp(hazard)
+            above = elementary.one_less_exp(hazard)
             odds = if_less(hazard, 50.0, exp(0.0 - hazard) / above, 0.0)
             log_prob -= log(above)
             by_mean, by_r = by_mean - odds * pull, by_r + odds * (pull - hazard)

@@ -7,17 +7,9 @@ delta that the function stored into the deltas of the network's own heads.
 import math
 
 from ppl_mlp.backends.fused.plan import ABSENT
+from ppl_mlp.backends.native import elementary
 from ppl_mlp.backends.native.arrays import Floats, Record
-from ppl_mlp.backends.native.elementary import (
-    absolute,
-    clamp,
-    exp,
-    log,
-    log1p,
-    one_less_exp,
-    sigmoid,
-    softplus,
-)
+from ppl_mlp.backends.native.elementary import absolute, exp, log, sigmoid, softplus
 from ppl_mlp.backends.native.jit import inline, kernel
 from ppl_mlp.backends.native.simd import TILE, Tile, fill, if_equal, if_less, load, store, total
 from ppl_mlp.likelihoods.hurdle import LARGEST_LOG_EVENTS
@@ -40,11 +32,11 @@ def _excess(term: Record, head: Tile) -> Tile:
 
 @kernel
 def limit(term: Record, stack: Floats, starts: range) -> None:
-    """Apply `models.likelihoods.links.limited` to the head."""
+    """Apply `likelihoods.links.limited` to the head."""
     for tile in starts:
         head = load(stack, tile + term.head * TILE)
         excess = _excess(term, head)
-        kept = log1p(absolute(excess))
+        kept = elementary.log1p(absolute(excess))
         edge = if_less(0.0, excess, term.high + kept, term.low - kept)
         limited = if_equal(excess, 0.0, head, (edge - term.log_baseline) * (1 / term.spread))
         store(stack, tile + term.head * TILE, limited)
@@ -88,9 +80,9 @@ def _events(term: Record, head: Tile) -> tuple[Tile, Tile, Tile, Tile, Tile]:
     Then come that log probability's slope by the logarithm, and the logarithm's by the `head`.
     """
     free = head + term.log_rate
-    log_count = clamp(free, LARGEST_LOG_EVENTS)
+    log_count = elementary.clamp(free, LARGEST_LOG_EVENTS)
     count = exp(log_count)
-    some = one_less_exp(count)
+    some = elementary.one_less_exp(count)
     slope = if_less(count, 50.0, count * exp(0.0 - count) / some, 0.0)
     return count, log_count, log(some), slope, if_equal(free, log_count, 1.0, 0.0)
 

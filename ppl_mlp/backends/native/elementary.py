@@ -8,16 +8,9 @@ import math
 
 import numpy as np
 
+from ppl_mlp.backends.native import simd
 from ppl_mlp.backends.native.jit import inline, kernel
-from ppl_mlp.backends.native.simd import (
-    Tile,
-    absolute,
-    exponent,
-    if_less,
-    is_double,
-    power_of_two,
-    truncate,
-)
+from ppl_mlp.backends.native.simd import Tile, absolute, if_less, is_double, power_of_two
 
 _LOG_2 = math.log(2)
 
@@ -68,7 +61,7 @@ def exp(x: Tile) -> Tile:
     """Clamp x to [-60, 60] first, which keeps later products clear of slow subnormal numbers."""
     x = clamp(x, 60.0)
     known = if_less(x, 61.0, x, 0.0)  # A NaN cannot be made a whole number.
-    whole = truncate(known * (1 / _LOG_2) + 128.5) - 128.0
+    whole = simd.truncate(known * (1 / _LOG_2) + 128.5) - 128.0
     r = x - whole * _LOG_2
     return (expm1_near_zero(r) + 1.0) * power_of_two(whole)
 
@@ -83,7 +76,7 @@ def one_less_exp(x: Tile) -> Tile:
 @inline
 def log(x: Tile) -> Tile:
     """For positive x, sum ``2 atanh((m - 1) / (m + 1))`` for a mantissa m near 1."""
-    whole = clamp(exponent(x * math.sqrt(2)), 1022.0 if is_double(x) else 126.0)
+    whole = clamp(simd.exponent(x * math.sqrt(2)), 1022.0 if is_double(x) else 126.0)
     mantissa = x * power_of_two(0.0 - whole)
     t = (mantissa - 1.0) / (mantissa + 1.0)
     s = t * t
