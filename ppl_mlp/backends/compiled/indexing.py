@@ -76,9 +76,8 @@ def put(
     result, terms = trace.read(into).ravel(), trace.read(values)
     if not base.size:
         return result
-    terms = np.broadcast_to(
-        terms.reshape(terms.shape[max(0, terms.ndim - base.ndim) :]), base.shape
-    )
+    trailing = terms.shape[max(0, terms.ndim - base.ndim) :]
+    terms = np.broadcast_to(terms.reshape(trailing), base.shape)
     if not accumulate and len(offsets) == 1:
         result[base.ravel()] = terms.ravel()
         return result

@@ -45,9 +45,8 @@ class CompiledKernel:
 def prepared(compiled: Compiled, batch: Rows, call: Callable[..., object]) -> Doubles:
     """Return the ``(rows, columns)`` that a tape reads, which depend on the data alone."""
     table = np.empty((compiled.table_size, batch.rows))
-    fields = [
-        each.numpy().reshape(batch.rows, -1).T for each in (batch.x, *observed(batch).values())
-    ]
+    given = (batch.x, *observed(batch).values())
+    fields = [each.numpy().reshape(batch.rows, -1).T for each in given]
     filled = sum(map(len, fields))
     np.concatenate(fields, out=table[:filled])
     table[filled : filled + len(compiled.constants)] = compiled.constants[:, None]

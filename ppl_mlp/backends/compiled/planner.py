@@ -55,9 +55,8 @@ def plan(
     table = _Places(len(stages), data, fixed, nodes=prepared)
     read = np.setdiff1d(_joined(i for node in rows + sums for i in _slots_read(node)), data[-1])
     columns = np.append(read[stages[read] == Stage.DATA], data[-1])
-    stack = _Stack(
-        shared, np.append(columns, data[: len(deltas)]), read[stages[read] <= Stage.SHARED]
-    )
+    broadcast = read[stages[read] <= Stage.SHARED]
+    stack = _Stack(shared, np.append(columns, data[: len(deltas)]), broadcast)
     by_row, over_rows = stack.run(rows, keep=sums), [i for node in sums for i in stack.sum(node)]
     stride = (stack.size + PARTS) * TILE
     block = np.clip(_BLOCK_BYTES * TILE // (stride * np.dtype(dtype).itemsize), *_BLOCK_ROWS)

@@ -104,8 +104,9 @@ def _bmm(trace: Trace, a: Tensor, b: Tensor) -> Codes:
 
 
 _NAMED_ALIKE = (
-    "abs asinh atan cos digamma erf erfc exp expm1 floor lgamma log log1p maximum minimum mul fmod "
-    "sigmoid sigmoid_backward sin sqrt tanh tanh_backward where add sub div gelu gelu_backward"
+    "abs add asinh atan cos digamma div erf erfc exp expm1 floor fmod gelu gelu_backward lgamma "
+    "log log1p maximum minimum mul sigmoid sigmoid_backward sin sqrt sub tanh tanh_backward "
+    "threshold_backward where"
 )
 
 RULES: dict[str, Rule] = {
@@ -117,7 +118,6 @@ RULES: dict[str, Rule] = {
     "pow": _pow,
     "floor_divide": lambda *args: _divmod(*args)[0],
     "remainder": lambda *args: _divmod(*args)[1],
-    "threshold_backward": _elementwise(Op.THRESHOLD_BACKWARD),
     "eq": _elementwise(Op.EQUAL),
     "_to_copy": _convert,
     "constant_pad_nd": _pad,

@@ -111,9 +111,8 @@ class Tracer(Trace):
         if name in _SELECTING or name in _COMPARISONS:
             return dtypes.EXACT_IN_SINGLE < self.graph.bound(codes) < np.inf
         operands = inputs[:1] + inputs[-1:] if name == "index_put" else inputs
-        return (
-            max(map(self.graph.bound, (codes, *map(self.read, operands)))) > dtypes.EXACT_IN_SINGLE
-        )
+        largest = max(map(self.graph.bound, (codes, *map(self.read, operands))))
+        return largest > dtypes.EXACT_IN_SINGLE
 
     def _again(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Trace a function of simpler operations."""
