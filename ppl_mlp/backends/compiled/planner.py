@@ -119,16 +119,16 @@ def _cut(op: Op, out: Codes, inputs: list[Codes], single: bool = False) -> Itera
 
     One instruction covers a run of consecutive outputs whose inputs are evenly spaced.
     """
-    a, b, c = [*inputs, inputs[0], inputs[0]][:3]  # An unused operand repeats the first.
-    places = list(zip(out.tolist(), a.tolist(), b.tolist(), c.tolist(), strict=True))
+    operands = [*inputs, inputs[0], inputs[0]][:3]  # An unused operand repeats the first.
+    places = list(zip(*(each.tolist() for each in (out, *operands)), strict=True))
     steps = [tuple(map(operator.sub, after, before)) for before, after in pairwise(places)]
     start, steps = 0, [*steps, (0, 0, 0, 0)]
     while start < len(places):
         step, count = steps[start], 1
         while step[0] == 1 and steps[start + count - 1] == step:
             count += 1
-        at = places[start]
-        yield op, single, count, at[0], at[1], step[1], at[2], step[2], at[3], step[3]
+        first, a, b, c = places[start]
+        yield op, single, count, first, a, step[1], b, step[2], c, step[3]
         start += count
 
 

@@ -100,8 +100,8 @@ class FusedKernel:
         self._columns, self._step = Columns(program, data.x, gather=True), step
         self._plan = plan = make_plan(program, self._columns, step.columns)
         self._step_contexts: list[Pinned] = []
-        dense = plan.panels["units"] @ plan.panels["columns"] + plan.embedded["frequencies"].sum()
-        self.row_cost = step.row_cost + int(dense) + len(plan.gathered) * len(plan.fed)
+        terms = plan.panels["units"] @ plan.panels["columns"] + plan.embedded["frequencies"].sum()
+        self.row_cost = step.row_cost + int(terms) + len(plan.gathered) * len(plan.fed)
 
     def context(self) -> Any:
         self._step_contexts.append(own := Pinned(self._step.context(self._plan)))

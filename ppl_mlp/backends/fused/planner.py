@@ -97,10 +97,10 @@ def _panels(program: MLPProgram, columns: Columns, first: Places, deltas: int) -
     for block in program.network.layers.blocks:
         if not block.is_lookup and block.layer != EMBEDDING:
             offset, delta = program.network.span(block).start, first[block.layer] + deltas
-            held = np.array(columns.dense if block.source == INPUT else range(block.fan_in))
+            dense = np.array(columns.dense if block.source == INPUT else range(block.fan_in))
             rows.setdefault(block.layer, []).extend(
                 (offset + start, block.fan_in, delta, block.units, first[block.source] + i, count)
-                for i, start, count in runs(held)
+                for i, start, count in runs(dense)
             )
     return {layer: np.array(each, plan.PANEL) for layer, each in rows.items()}
 
@@ -117,7 +117,7 @@ def _passes(
     program: MLPProgram, panels: dict[str, Table], first: Places, deltas: int, *, seeded: bool
 ) -> tuple[Table, list[tuple[int, ...]]]:
     layers = program.network.layers
-    rows = []
+    rows, hidden = [], _activation(layers.activation)
     products: list[tuple[int, ...]] = []
     for layer, units in list(layers.units.items())[1:]:
         incoming = len(products)
@@ -128,9 +128,7 @@ def _passes(
         products += [
             _backward(program, b, first, deltas) for b in layers.blocks if b.source == layer
         ]
-        activation = (
-            (plan.LINEAR, ABSENT) if layer in layers.heads else _activation(layers.activation)
-        )
+        activation = (plan.LINEAR, ABSENT) if layer in layers.heads else hidden
         fed = seeded and any(b.layer == layer and b.source == INPUT for b in layers.blocks)
         rows.append((first[layer], units, *activation, incoming, outgoing, len(products), fed))
     return np.array(rows, plan.LAYER), products
