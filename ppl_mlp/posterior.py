@@ -1,6 +1,6 @@
 """The result of a fit."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from ppl_mlp.density.program import Model
 from ppl_mlp.diagnostics.diagnosis import Diagnosis, diagnose
 from ppl_mlp.diagnostics.known_truth import Check
 from ppl_mlp.export import arviz
+from ppl_mlp.export.arrays import SiteDraws
 from ppl_mlp.export.onnx import write_onnx
 from ppl_mlp.inference.method import Method
 from ppl_mlp.prediction import Prediction, thinning
@@ -27,30 +28,6 @@ from ppl_mlp.prediction.joint import predictive
 from ppl_mlp.prediction.state import FitState
 from ppl_mlp.rows import FOR_PREDICTIONS, FOR_SCORES, with_row_options
 from ppl_mlp.rows.alignment import refuse_reordered
-
-
-class _Draws(Mapping[str, NDArray[Any]]):
-    """A read-only mapping that shows its sites and their shapes."""
-
-    def __init__(self, state: FitState) -> None:
-        shape = state.approximation.shape
-        self._sites = {name: v.unflatten(0, shape).numpy() for name, v in state.named.items()}
-        for values in self._sites.values():
-            values.flags.writeable = False
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._sites[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._sites)
-
-    def __len__(self) -> int:
-        return len(self._sites)
-
-    def __repr__(self) -> str:
-        shapes = pd.Series({name: str(values.shape) for name, values in self.items()})
-        listing = shapes.to_string(max_rows=60)
-        return f"Draws of {len(self)} sites, as (chain, draw, ...):\n{listing}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -289,7 +266,7 @@ class Posterior:
     @cached_property
     def draws(self) -> Mapping[str, NDArray[Any]]:
         """Map each site to its ``(chain, draw, ...)`` values, on any standardised data's scale."""
-        return _Draws(self._state)
+        return SiteDraws(self._state)
 
     def save(self, path: str | Path) -> None:
         """Write this fit, without its training rows, to one file that `load` reads."""
