@@ -203,6 +203,8 @@ class LearnedScales(Prior):
     """
 
     unit_prior: ClassVar[ScalePrior]
+    slab: float = math.inf
+    """The slab's width, which no weight's sd exceeds."""
 
     @abstractmethod
     def layer_prior(self, block: WeightBlock) -> ScalePrior | None:
@@ -210,11 +212,6 @@ class LearnedScales(Prior):
 
     def has_unit_scales(self, source: str) -> bool:
         return True
-
-    @property
-    def widest(self) -> float:
-        """Return the slab's width, which no weight's sd exceeds."""
-        return math.inf
 
     def site(self, block: WeightBlock) -> str:
         return f"{block.name}_z"
@@ -239,8 +236,8 @@ class LearnedScales(Prior):
             if block.source in units:
                 own = units[block.source]
                 sd = sd * (own[..., list(block.scale_of)] if block.scale_of else own).unsqueeze(-2)
-                if self.widest < math.inf:
-                    sd = sd * (1 + (sd / self.widest) ** 2).rsqrt()
+                if self.slab < math.inf:
+                    sd = sd * (1 + (sd / self.slab) ** 2).rsqrt()
             z = latent(self.site(block), dist.Normal(like.new_zeros(block.shape), 1.0))
             weights[block.name] = sd * z
         return weights
@@ -287,10 +284,6 @@ class Horseshoe(LearnedScales):
 
     def layer_prior(self, block: WeightBlock) -> ScalePrior | None:
         return None if block.source is None else HalfCauchy(self.scale)
-
-    @property
-    def widest(self) -> float:
-        return self.slab
 
 
 PRIORS: Registry[Prior] = Registry(

@@ -152,7 +152,7 @@ def _blocks(program: MLPProgram, first: Places, deltas: int) -> tuple[Table, Tab
         if isinstance(prior := program.network.resolved.prior_of(block), LearnedScales):
             units = _start(program, scale_site(block.source)) if block.source else ABSENT
             layer = _start(program, scale_site(block.name))
-            scaling = (layer, units, block.gain, prior.widest**-2)
+            scaling = (layer, units, block.gain, prior.slab**-2)
         place = (program.network.span(block).start, first.get(block.layer, 0) + deltas, block.units)
         flags = len(scale_of) if block.scale_of else ABSENT, block.is_lookup
         source = first.get(block.source, ABSENT)
