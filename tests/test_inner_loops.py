@@ -21,12 +21,12 @@ from ppl_mlp.backends.native import cache, jit, optimizer_loops, optimizer_twins
 from ppl_mlp.backends.native import target as native
 from ppl_mlp.backends.selection import select_backend
 from ppl_mlp.inference import noise as random
+from ppl_mlp.inference.ivon import ivon_steps
 from ppl_mlp.inference.optim import adam
 from ppl_mlp.inference.optim.batches import Batches, IndependentBatches
 from ppl_mlp.inference.optim.descent import sgd_steps
 from ppl_mlp.inference.optim.lbfgs import lbfgs_steps
 from ppl_mlp.inference.variational.elbo import elbo_steps
-from ppl_mlp.inference.variational.natural import ivon_steps
 from ppl_mlp.likelihoods import Gaussian
 
 __all__ = ["fused", "state", "target"]

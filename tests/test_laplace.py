@@ -29,7 +29,7 @@ from ppl_mlp.inference import defaults
 from ppl_mlp.inference.curvature import fisher, gauss_newton
 from ppl_mlp.inference.curvature.determinant import Determinant, determinant
 from ppl_mlp.inference.curvature.gauss_newton import Curvature, negative_hessian
-from ppl_mlp.inference.optim.scales import ScaleUpdate
+from ppl_mlp.inference.optim.evidence import ScaleUpdate
 from ppl_mlp.rows import Rows
 
 

@@ -12,8 +12,8 @@ from ppl_mlp.backends.native.jit import entry, vectorised
 from ppl_mlp.backends.native.noise import fill_normal, fill_uniform
 from ppl_mlp.backends.native.simd import TILE, load, store
 from ppl_mlp.backends.native.vectors import add_product, add_scaled, copy, rescale, summed
+from ppl_mlp.inference.ivon import LONGEST_STEP, MOMENTUM
 from ppl_mlp.inference.optim.lbfgs import LEAST_GAIN, MEMORY, SHRINKAGE, TRIES
-from ppl_mlp.inference.variational.natural import LONGEST_STEP, MOMENTUM
 
 
 @vectorised
