@@ -11,7 +11,7 @@ from torch import Tensor
 from ppl_mlp._internal.settings import Positive, settings
 from ppl_mlp.encoding.targets import Counts
 from ppl_mlp.likelihoods.base import FixedOrLearned, Likelihood, Parameter, Parameters, PerOutput
-from ppl_mlp.likelihoods.links import limited
+from ppl_mlp.likelihoods.positive import limited
 from ppl_mlp.likelihoods.scale_priors import LogNormal
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats

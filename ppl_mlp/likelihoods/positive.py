@@ -1,6 +1,7 @@
-"""Likelihoods of positive amounts, such as wages, claims and durations."""
+"""Likelihoods of positive amounts, such as wages, claims and durations, and their log link."""
 
 # mypy: disable-error-code="override"
+import math
 from dataclasses import field, replace
 from typing import ClassVar
 
@@ -23,13 +24,27 @@ from ppl_mlp.likelihoods.base import (
     Reported,
 )
 from ppl_mlp.likelihoods.distributions import Shape, Unchecked
-from ppl_mlp.likelihoods.links import limited
 from ppl_mlp.likelihoods.tails import log1mexp
 from ppl_mlp.rows import Rows
 from ppl_mlp.rows.frames import Floats
 from ppl_mlp.rows.weighted import mean_and_sd
 
 _INVERSE_SHAPE = "inverse_shape"
+_LOG_SPAN = 40.0
+"""The link is exact over this range of logarithms, which is a factor of 2e17."""
+
+
+def log_range(high: float | None) -> tuple[float, float]:
+    """Return the logarithms between which the link is exact."""
+    return (-math.inf, math.inf) if high is None else (math.log(high) - _LOG_SPAN, math.log(high))
+
+
+def limited(log_mean: Tensor, high: float | None) -> Tensor:
+    """Make a mean linear above `high`, and a reciprocal far below, so that none overflows."""
+    if high is None:
+        return log_mean
+    inside = log_mean.clamp(*log_range(high))
+    return inside + (log_mean - inside).relu().log1p() - (inside - log_mean).relu().log1p()
 
 
 @settings

@@ -21,7 +21,7 @@ from ppl_mlp.backends.native.simd import TILE, load, store, total
 from ppl_mlp.density import MLPProgram
 from ppl_mlp.likelihoods import NOISE_HEAD, OUTPUT, Hurdle, Task, Warped
 from ppl_mlp.likelihoods.hurdle import SIZE_HEAD, ZERO_HEAD
-from ppl_mlp.likelihoods.links import log_range
+from ppl_mlp.likelihoods.positive import log_range
 from ppl_mlp.rows import Rows
 
 

@@ -32,7 +32,7 @@ def _excess(term: Record, head: Tile) -> Tile:
 
 @kernel
 def limit(term: Record, stack: Floats, starts: range) -> None:
-    """Apply `likelihoods.links.limited` to the head."""
+    """Apply `likelihoods.positive.limited` to the head."""
     for tile in starts:
         head = load(stack, tile + term.head * TILE)
         excess = _excess(term, head)
