@@ -16,7 +16,7 @@ from ppl_mlp.inference.mcmc.adaptation import DualAveraging
 from ppl_mlp.inference.mcmc.isokinetic import isokinetic_steps, turn
 from ppl_mlp.inference.mcmc.leapfrog import energy, leapfrog
 from ppl_mlp.inference.mcmc.nuts_tree import nuts_transitions
-from ppl_mlp.inference.mcmc.transitions import StepSizes
+from ppl_mlp.inference.mcmc.transitions import Block, StepSizes
 from ppl_mlp.inference.optim.starts import warm_starts
 
 __all__ = ["fused", "momentum", "state", "target"]
@@ -52,7 +52,8 @@ def block_of_three(target, fused, seed):
     planned = torch.tensor([1e-3, 0.02, 0.025, 0.03, 0.035, 5.0]).double()[:, None].expand(-1, 3)
     step_sizes = StepSizes(planned, torch.tensor([0.0, 0.5, 0.3]).double(), 0.9)
     scale = 0.5 + 0.5 * torch.rand(CHAINS, target.dim, generator=seeded(2))
-    return state, scale, step_sizes, torch.randn(CHAINS, 3, target.dim, generator=seeded(seed))
+    momenta = torch.randn(CHAINS, 3, target.dim, generator=seeded(seed))
+    return state, Block(scale, step_sizes, momenta)
 
 
 @pytest.mark.parametrize("seed", range(4))

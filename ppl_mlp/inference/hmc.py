@@ -9,7 +9,7 @@ from ppl_mlp._internal.settings import Count, settings
 from ppl_mlp.density import State, Target, inner_loop
 from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
 from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE, energy, leapfrog
-from ppl_mlp.inference.mcmc.transitions import StepSizes, in_turn
+from ppl_mlp.inference.mcmc.transitions import Block, in_turn
 from ppl_mlp.inference.traits import Traits
 
 _JITTER = 0.3
@@ -42,32 +42,18 @@ class HMC(Hamiltonian):
         return self.steps
 
     def _transitions(
-        self,
-        target: Target,
-        state: State,
-        scale: Tensor,
-        step_sizes: StepSizes,
-        momenta: Tensor,
-        generator: torch.Generator,
+        self, target: Target, state: State, block: Block, generator: torch.Generator
     ) -> tuple[State, HMCInfo]:
-        jitter, chances = torch.rand(2, *step_sizes.planned.shape, generator=generator).double()
-        planned = step_sizes.planned * (1 + _JITTER * (2 * jitter - 1))
-        jittered = step_sizes._replace(planned=planned)
-        return hmc_transitions(
-            target, state, scale, jittered, momenta, chances, self.steps, DIVERGENCE
-        )
+        planned = block.step_sizes.planned
+        jitter, chances = torch.rand(2, *planned.shape, generator=generator).double()
+        jittered = block.step_sizes._replace(planned=planned * (1 + _JITTER * (2 * jitter - 1)))
+        block = block._replace(step_sizes=jittered)
+        return hmc_transitions(target, state, block, chances, self.steps, DIVERGENCE)
 
 
 @inner_loop
 def hmc_transitions(
-    target: Target,
-    state: State,
-    scale: Tensor,
-    step_sizes: StepSizes,
-    momenta: Tensor,
-    uniforms: Tensor,
-    steps: int,
-    divergence: float,
+    target: Target, state: State, block: Block, uniforms: Tensor, steps: int, divergence: float
 ) -> tuple[State, HMCInfo]:
     """Make a block of transitions, as `in_turn` does. Each has one uniform, for its acceptance."""
 
@@ -81,4 +67,4 @@ def hmc_transitions(
         info = HMCInfo(acceptance, after - before > divergence, after.where(accepted, before))
         return proposal.where(accepted, state), info
 
-    return in_turn(transition, state, scale, step_sizes, momenta, uniforms)
+    return in_turn(transition, state, block, uniforms)

@@ -4,14 +4,13 @@ from typing import Annotated
 
 import pydantic
 import torch
-from torch import Tensor
 
 from ppl_mlp._internal.settings import Auto, Fraction, settings
 from ppl_mlp.density import State, Target
 from ppl_mlp.inference.mcmc.hamiltonian import Hamiltonian
 from ppl_mlp.inference.mcmc.leapfrog import DIVERGENCE
 from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo, nuts_transitions
-from ppl_mlp.inference.mcmc.transitions import StepSizes
+from ppl_mlp.inference.mcmc.transitions import Block
 from ppl_mlp.inference.traits import Traits
 
 
@@ -40,14 +39,8 @@ class NUTS(Hamiltonian):
         return 2 ** (self.max_depth if traits.depth else min(self.max_depth, 6))
 
     def _transitions(
-        self,
-        target: Target,
-        state: State,
-        scale: Tensor,
-        step_sizes: StepSizes,
-        momenta: Tensor,
-        generator: torch.Generator,
+        self, target: Target, state: State, block: Block, generator: torch.Generator
     ) -> tuple[State, NUTSInfo]:
-        shape = (*step_sizes.planned.shape, self.max_depth, 3)
+        shape = (*block.step_sizes.planned.shape, self.max_depth, 3)
         uniforms = torch.rand(shape, generator=generator).double()
-        return nuts_transitions(target, state, scale, step_sizes, momenta, uniforms, DIVERGENCE)
+        return nuts_transitions(target, state, block, uniforms, DIVERGENCE)

@@ -13,7 +13,7 @@ from ppl_mlp.density import State
 from ppl_mlp.inference.hmc import HMCInfo
 from ppl_mlp.inference.mcmc.nuts_tree import NUTSInfo
 from ppl_mlp.inference.mcmc.sghmc_cycle import Damping
-from ppl_mlp.inference.mcmc.transitions import StepSizes
+from ppl_mlp.inference.mcmc.transitions import Block
 from ppl_mlp.inference.noise import Normals
 from ppl_mlp.inference.optim.batches import Batches
 
@@ -56,14 +56,13 @@ def _visited(visited: Tensor, records: Tensor) -> State:
 def hmc_transitions(
     target: NativeTarget,
     state: State,
-    scale: Tensor,
-    step_sizes: StepSizes,
-    momenta: Tensor,
+    block: Block,
     uniforms: Tensor,
     steps: int,
     divergence: float,
 ) -> tuple[State, HMCInfo]:
-    (planned, gains, goal), (chains, count, dim) = step_sizes, momenta.shape
+    scale, (planned, gains, goal), momenta = block
+    chains, count, dim = momenta.shape
     visited, records, stride = _block(state, count, len(HMCInfo._fields))
     own = (visited, records, stride, scale, planned, momenta, uniforms)
     point, shared = visited.new_empty(chains, 3, dim), (gains, goal, steps, divergence)
@@ -74,15 +73,10 @@ def hmc_transitions(
 
 
 def nuts_transitions(
-    target: NativeTarget,
-    state: State,
-    scale: Tensor,
-    step_sizes: StepSizes,
-    momenta: Tensor,
-    uniforms: Tensor,
-    divergence: float,
+    target: NativeTarget, state: State, block: Block, uniforms: Tensor, divergence: float
 ) -> tuple[State, NUTSInfo]:
-    (planned, gains, goal), (chains, count, dim) = step_sizes, momenta.shape
+    scale, (planned, gains, goal), momenta = block
+    chains, count, dim = momenta.shape
     visited, records, stride = _block(state, count, len(NUTSInfo._fields))
     ends, stack = visited.new_empty(chains, 2, 3, dim), uniforms.shape[2] + 1
     trees = visited.new_empty(chains, stack, sampler_loops.SUBTREE_VECTORS, dim)

@@ -15,7 +15,7 @@ from ppl_mlp.inference import defaults
 from ppl_mlp.inference.mcmc.adaptation import DualAveraging, RunningVariance, windows
 from ppl_mlp.inference.mcmc.leapfrog import draw_momentum, energy, leapfrog
 from ppl_mlp.inference.mcmc.sampler import Sampler
-from ppl_mlp.inference.mcmc.transitions import StepSizes
+from ppl_mlp.inference.mcmc.transitions import Block, StepSizes
 from ppl_mlp.inference.method import Remedies
 from ppl_mlp.inference.results import Draws
 
@@ -34,13 +34,7 @@ class Hamiltonian(Sampler):
 
     @abstractmethod
     def _transitions(
-        self,
-        target: Target,
-        state: State,
-        scale: Tensor,
-        step_sizes: StepSizes,
-        momenta: Tensor,
-        generator: torch.Generator,
+        self, target: Target, state: State, block: Block, generator: torch.Generator
     ) -> tuple[State, Any]:
         """Return a block's states, and a named tuple of their statistics under ArviZ's names."""
 
@@ -73,7 +67,8 @@ class Hamiltonian(Sampler):
         """Run one block. Return its last state, all its states, and their statistics."""
         shape = (*step_sizes.planned.shape, target.dim)
         momenta = torch.randn(shape, generator=generator, dtype=scale.dtype)
-        visited, info = self._transitions(target, state, scale, step_sizes, momenta, generator)
+        block = Block(scale, step_sizes, momenta)
+        visited, info = self._transitions(target, state, block, generator)
         return State._make(field[:, -1] for field in visited), visited, info
 
     def _warm_up(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl_mlp.density import State, Target, inner_loop
 from ppl_mlp.inference.mcmc.leapfrog import energy, leapfrog
-from ppl_mlp.inference.mcmc.transitions import StepSizes, in_turn
+from ppl_mlp.inference.mcmc.transitions import Block, in_turn
 
 
 class NUTSInfo(NamedTuple):
@@ -127,14 +127,8 @@ def nuts_tree(
 
 @inner_loop
 def nuts_transitions(
-    target: Target,
-    state: State,
-    scale: Tensor,
-    step_sizes: StepSizes,
-    momenta: Tensor,
-    uniforms: Tensor,
-    divergence: float,
+    target: Target, state: State, block: Block, uniforms: Tensor, divergence: float
 ) -> tuple[State, NUTSInfo]:
     """Make a block of `nuts_tree`'s transitions, as `in_turn` does."""
     transition = partial(nuts_tree, target, divergence=divergence)
-    return in_turn(transition, state, scale, step_sizes, momenta, uniforms)
+    return in_turn(transition, state, block, uniforms)

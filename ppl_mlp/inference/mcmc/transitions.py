@@ -28,19 +28,24 @@ class StepSizes(NamedTuple):
         return cls(step_size[:, None].expand(-1, count), step_size.new_zeros(count), 0.0)
 
 
+class Block(NamedTuple):
+    """The inputs of some consecutive transitions."""
+
+    scale: Tensor
+    step_sizes: StepSizes
+    momenta: Tensor
+    """The shape is ``(chains, transitions, dim)``."""
+
+
 def in_turn(
-    transition: Transition,
-    state: State,
-    scale: Tensor,
-    step_sizes: StepSizes,
-    momenta: Tensor,
-    uniforms: Tensor,
+    transition: Transition, state: State, block: Block, uniforms: Tensor
 ) -> tuple[State, Any]:
-    """Make a transition for each of `momenta` and `uniforms`, which are ``(chains, count, ...)``.
+    """Make the transitions of a `block`, whose `uniforms` are ``(chains, transitions, ...)``.
 
     Returns every state and its statistics, with the same two leading axes.
     """
-    (planned, gains, goal), states, infos = step_sizes, [], []
+    scale, (planned, gains, goal), momenta = block
+    states, infos = [], []
     surplus = torch.zeros_like(state.log_density)
     for t, gain in enumerate(gains):
         stride = (planned[:, t] * (gain * surplus).exp())[:, None].to(scale) * scale
