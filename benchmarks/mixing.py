@@ -2,13 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from harness import publish, recipe, stored
 from small_tables import FOLDS, ionosphere
 
 from ppl_mlp import MCLMC, NUTS, Method, Posterior, fit
 from ppl_mlp.datasets import load_uci
-from ppl_mlp.prediction.scores import distances
 
 FIGURES = ("r_hat", "r_hat_worst")
 
@@ -34,7 +34,8 @@ def summary(name: str, posterior: Posterior) -> dict[str, float]:
 def against_long_nuts(name: str) -> dict[str, str]:
     ours, nuts = fitted(name, MCLMC()), fitted(name, NUTS(draws=1250))
     a, b = summary(name, ours), summary(name, nuts)
-    spread = distances(*(posterior.predict(data(name)[2]) for posterior in (ours, nuts)))["spread"]
+    sds = [posterior.predict(data(name)[2]).function_draws.std(0) for posterior in (ours, nuts)]
+    spread = np.median(sds[0] / sds[1])
     return {
         "Ratio of epistemic sd": f"{spread:.2f}",
         "Log density, MCLMC / NUTS": f"{a['lpd']:.2f} / {b['lpd']:.2f}",
