@@ -1,9 +1,5 @@
-"""The CPU time and score of each approximate method, beside MCLMC's. Resumable.
+"""The CPU time and score of each approximate method, beside MCLMC's. Resumable."""
 
-Usage: cheap_methods.py [tables] [many_rows]
-"""
-
-import itertools
 import time
 import warnings
 from functools import cache
@@ -13,8 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy.stats
 import torch
-from harness import data_file, main, publish, stored
-from sklearn.datasets import make_friedman1
+from harness import data_file, publish, stored
 
 from ppl_mlp import MLP, DataWarning, fit
 
@@ -88,24 +83,5 @@ def tables() -> None:
     publish("cheap-times", pd.DataFrame(columns))
 
 
-def _known_function(rows: int, method: str) -> dict[str, float]:
-    """Friedman's first function, with five idle inputs and noise of sd 1."""
-    X, truth = make_friedman1(rows + HELD_OUT, random_state=0)
-    y = truth + np.random.default_rng(0).normal(size=len(truth))
-    _warm_up(method)
-    started = time.process_time()
-    posterior = fit(REGRESSION, X[:rows], y[:rows], method=method, progress=False)
-    seconds, errors = time.process_time() - started, posterior.predict(X[rows:]).mean - truth[rows:]
-    return {"cpu": seconds, "rmse": np.sqrt(np.mean(errors**2))}
-
-
-def many_rows() -> None:
-    table: dict[str, dict[str, str]] = {name: {} for name in ("map", "svi", "ivon", "dropout")}
-    for rows, method in itertools.product((100_000, 1_000_000), table):
-        run = stored(f"cheap/{rows}-friedman-{method}", _known_function, rows, method)
-        table[method][f"{rows:,} rows"] = f"{run['cpu']:.0f} s, {run['rmse']:.3f}"
-    publish("cheap-many-rows", pd.DataFrame(table).T)
-
-
 if __name__ == "__main__":
-    main(tables, many_rows)
+    tables()

@@ -1,11 +1,8 @@
 """MCLMC beside a long run of NUTS, on the default model. Resumable."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from harness import publish, recipe, stored
-from small_tables import FOLDS, ionosphere
 
 from ppl_mlp import MCLMC, NUTS, Method, Posterior, fit
 from ppl_mlp.datasets import load_uci
@@ -13,20 +10,12 @@ from ppl_mlp.datasets import load_uci
 FIGURES = ("r_hat", "r_hat_worst")
 
 
-def data(name: str) -> tuple[Any, ...]:
-    if name != "ionosphere":
-        return load_uci(name)
-    X, y = ionosphere()
-    train, test = next(FOLDS.split(X))
-    return X[train], y[train], X[test], y[test]
-
-
 def fitted(name: str, method: Method) -> Posterior:
-    return fit(recipe("default"), *data(name)[:2], method=method, progress=False)
+    return fit(recipe("default"), *load_uci(name)[:2], method=method, progress=False)
 
 
 def summary(name: str, posterior: Posterior) -> dict[str, float]:
-    X, y = data(name)[2:]
+    X, y = load_uci(name)[2:]
     figures = {figure: getattr(posterior.diagnose(), figure) for figure in FIGURES}
     return {"lpd": posterior.predict(X).log_prob(y).mean(), **figures}
 
@@ -34,7 +23,7 @@ def summary(name: str, posterior: Posterior) -> dict[str, float]:
 def against_long_nuts(name: str) -> dict[str, str]:
     ours, nuts = fitted(name, MCLMC()), fitted(name, NUTS(draws=1250))
     a, b = summary(name, ours), summary(name, nuts)
-    sds = [posterior.predict(data(name)[2]).function_draws.std(0) for posterior in (ours, nuts)]
+    sds = [posterior.predict(load_uci(name)[2]).function_draws.std(0) for posterior in (ours, nuts)]
     spread = np.median(sds[0] / sds[1])
     return {
         "Ratio of epistemic sd": f"{spread:.2f}",
@@ -45,7 +34,7 @@ def against_long_nuts(name: str) -> dict[str, str]:
 
 
 def agreement() -> None:
-    names = ("concrete", "ionosphere", "yacht")
+    names = ("boston", "yacht")
     rows = {name: stored(f"agreement/{name}", against_long_nuts, name) for name in names}
     publish("agreement", pd.DataFrame(rows).T)
 

@@ -1,17 +1,16 @@
 """Users' own Pyro models, beside NumPyro. Needs an idle machine."""
 
-import time
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from harness import ROOT, Peer, main, peer, publish
+from harness import ROOT, Peer, peer, publish
 from plain_models import MODELS, SMALL, table
 from speed import Timing, alternate
 
-from ppl_mlp import HMC, MLP, NUTS, fit
+from ppl_mlp import HMC, NUTS, fit
 from ppl_mlp.fitting.problem import prepare
 
 
@@ -64,28 +63,5 @@ def gradients() -> None:
     publish("own-gradients", found.map("{:.1f}".format).rename_axis("Model"))
 
 
-def whole_fits() -> None:
-    """Default NUTS, from the call to the diagnosis. Each library has made one fit already."""
-    rows = {}
-    with _numpyro() as numpyro:
-        for name in ["linear", *SMALL]:
-            (x, y), started = table(name), time.perf_counter()
-            _ours(MODELS[name], name, NUTS())
-            ours = time.perf_counter() - started
-            theirs = numpyro("whole_fit", name=name, x=x, y=y)
-            rows[name] = {"Ours, s": ours, "NumPyro, s": theirs, "Times faster": theirs / ours}
-    publish(
-        "own-fits", pd.DataFrame(rows).T.loc[list(SMALL)].map("{:.1f}".format).rename_axis("Model")
-    )
-
-
-def against_fused() -> None:
-    method = HMC(warmup=30, draws=30, warm_start=0)
-    models = {"Written in Pyro, µs": MODELS["tanh"], "MLP, µs": MLP((16, 16), prior="normal")}
-    times = alternate({k: partial(_ours, model, "tanh", method) for k, model in models.items()})
-    times["Ratio"] = times.iloc[0] / times.iloc[1]
-    publish("own-fused", times.map("{:.2f}".format).to_frame("16-16 tanh").T)
-
-
 if __name__ == "__main__":
-    main(gradients, whole_fits, against_fused)
+    gradients()

@@ -2,8 +2,6 @@
 
 Problem `number` is the same in every run. The kinds take turns, so both halves hold all of them.
 The checks' tolerances were set on the first half.
-
-Usage: wrong_models.py [simulated] [ordinary_tables]
 """
 
 import time
@@ -15,9 +13,8 @@ import numpy as np
 import pandas as pd
 import scipy.signal
 import scipy.special
-from harness import main, publish, stored
+from harness import publish, stored
 from known_truths import FAMILIES
-from ordinary_tables import TABLES, load_table
 
 from ppl_mlp import MLP, DataWarning, fit
 from ppl_mlp.diagnostics.checks import run_checks
@@ -191,24 +188,5 @@ def simulated() -> None:
     publish("checks", pd.DataFrame(cells, runs.columns).T)
 
 
-def _table(name: str, split: int) -> dict[str, Any]:
-    return _judged(Case(MLP(), *load_table(name, split)[:2]))
-
-
-def ordinary_tables() -> None:
-    runs = {
-        (n, s): stored(f"checks/tables/{n}-{s}", _table, n, s) for s in range(3) for n in TABLES
-    }
-    kinds = {
-        "Warn": [name for (name, _), run in runs.items() if run["findings"]],
-        "Fail a predictive check": [name for (name, _), run in runs.items() if run["failed"]],
-    }
-    cells = {
-        kind: [f"{len(names)} of {len(runs)}", ", ".join(dict.fromkeys(names))]
-        for kind, names in kinds.items()
-    }
-    publish("checks-tables", pd.DataFrame(cells, ["Fits", "Tables"]).T)
-
-
 if __name__ == "__main__":
-    main(simulated, ordinary_tables)
+    simulated()

@@ -123,17 +123,6 @@ def _keys() -> Any:
     return jax.device_get(jax.random.split(jax.random.PRNGKey(0), 4))
 
 
-def whole_fit(name: str, x: list, y: list) -> float:
-    """Time NUTS as a user runs it, compilation included."""
-    jax.clear_caches()
-    started = time.perf_counter()
-    kernel = NUTS(MODELS[name], target_accept_prob=0.9)
-    mcmc = MCMC(kernel, num_warmup=500, num_samples=500, num_chains=4, progress_bar=False)
-    mcmc.run(jax.random.PRNGKey(0), jnp.asarray(x), jnp.asarray(y))
-    jax.block_until_ready(mcmc.get_samples())
-    return time.perf_counter() - started
-
-
 def _scan(step: Any, state: Any, ys: Any) -> Any:
     return jax.lax.scan(lambda before, y: (step(before, y),) * 2, state, ys)[1]
 
@@ -150,4 +139,4 @@ def posteriordb(name: str, data: dict) -> float:
 
 
 if __name__ == "__main__":
-    serve(log_density, gradients, whole_fit, posteriordb)
+    serve(log_density, gradients, posteriordb)
