@@ -107,7 +107,10 @@ def distinct_residuals(state: FitState) -> Residuals | None:
     # A row that appears twice would predict itself.
     codes = row_codes(batch.x.numpy(), batch.y.numpy())
     first, weight = merged(codes, None if batch.weight is None else batch.weight.numpy())
-    batch, shares = batch.take(torch.from_numpy(first)), (weight / weight.mean())[:, None]
+    # Rows that tie in an input are neighbours in this order, which must not follow their targets.
+    order = np.random.RandomState(0).permutation(len(first))
+    batch = batch.take(torch.from_numpy(first[order]))
+    shares = (weight[order] / weight.mean())[:, None]
     if batch.rows < _FEWEST_ROWS:
         return None
     draws = spaced(state.draws, _DRAWS)
