@@ -242,3 +242,14 @@ def test_a_frequency_table_is_scored_as_its_rows_are():
     cells = compare(MLP(()), x, y, weights=counts, **options).table["lpd"]
     rows = compare(MLP(()), x.repeat(counts), y.repeat(counts), **options).table["lpd"]
     np.testing.assert_allclose(cells, rows[cells.index], atol=0.01)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_frequency_tables_scores_have_the_standard_errors_of_its_rows(is_given):
+    cells = pd.DataFrame({"x": np.repeat(np.arange(4.0), 2), "y": np.tile([0, 1], 4)})
+    cells["n"] = [900, 100, 700, 300, 300, 700, 100, 900]
+    rows, tables = cells.loc[cells.index.repeat(cells["n"])], []
+    for X, y, weights in ((cells[["x", "n"]], cells["y"], "n"), (rows[["x"]], rows["y"], None)):
+        options = {"weights": weights, "test": (X, y) if is_given else 0.5, "progress": False}
+        tables.append(compare(MLP(()), X, y, methods=[EXACT], **options).table["lpd_se"])
+    np.testing.assert_allclose(*tables, rtol=0.01 if is_given else 0.2)

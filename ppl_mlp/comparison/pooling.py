@@ -16,6 +16,7 @@ from ppl_mlp.comparison.scoring import Entry
 from ppl_mlp.diagnostics.equivalence import Discrepancy
 from ppl_mlp.prediction.scores import standard_error
 from ppl_mlp.rows.frames import Floats
+from ppl_mlp.rows.weighted import mean_and_sd
 
 F = TypeVar("F", Figures, Scores, Distances)
 
@@ -34,6 +35,8 @@ class Design:
     """Whether the rows are the same every time, and only the seed differs."""
     weights: Sequence[Floats | None]
     """The weights of each split's test rows, or None."""
+    of_counts: bool = False
+    """Whether a weight counts independent observations. Otherwise a row was held out whole."""
 
     def error(self, by_split: Sequence[float] | pd.Series) -> float:
         """Return the standard error of a mean over splits, corrected for their overlap.
@@ -50,13 +53,20 @@ class Design:
             means = [np.average(v, weights=w) for v, w in zip(by_row, self.weights, strict=True)]
             sources = [(self.error(means), self.splits - 1)] if self.splits > 1 else []
             if self.one_split or self.splits == 1:
-                rows = np.mean(by_row, axis=0)
-                sources.append((standard_error(rows, self.weights[0]), max(1, len(rows) - 1)))
+                sources.append(self._within_split(np.mean(by_row, axis=0)))
             errors, each = np.transpose(sources)
             variances = np.square(errors) + 1e-100
             # This is Satterthwaite's formula, for an error that has two sources.
             freedom = variances.sum() ** 2 / (variances**2 / each).sum()
             return Gap(float(np.mean(means)), float(np.hypot.reduce(errors)), freedom)
+
+    def _within_split(self, values: Floats) -> tuple[float, int]:
+        """Return the standard error of one split's mean, and its degrees of freedom."""
+        weight = self.weights[0]
+        if weight is None or not self.of_counts:
+            return standard_error(values, weight), max(1, len(values) - 1)
+        freedom = max(1, round(weight.sum()) - 1)
+        return mean_and_sd(values, weight)[1] / freedom**0.5, freedom
 
 
 class Gap(NamedTuple):

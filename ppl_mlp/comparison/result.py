@@ -111,7 +111,7 @@ def comparison_of(
     sizes = [split.sizes if has_test else (1, 0) for split in splits]
     train_rows, test_rows = np.mean(sizes, axis=0)
     weights = [split.testing.weight for split in splits]
-    design = Design(len(splits), test_rows / train_rows, one_split, weights)
+    design = Design(len(splits), test_rows / train_rows, one_split, weights, splits[0].of_counts)
     pool = Pool(entries, design, "lpd" if has_test else "loo")
     ranked = pool.ranked()
     about = []

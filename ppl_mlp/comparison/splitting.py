@@ -28,7 +28,7 @@ class Split:
     """Indices too, or separate test rows."""
     seed: int
     of_counts: bool = False
-    """Whether the two sides share the cells of a frequency table, and divide their counts."""
+    """Whether the weights on both sides count the observations of a frequency table."""
 
     @property
     def training(self) -> Rows:
@@ -79,7 +79,8 @@ class Splitting:
             if self.folds is not None:
                 raise ValueError("Got test rows, so `folds` has nothing to split.")
             testing = held_out(whole.adapter, whole.encoding, self.test, "test")
-            return [Split(rows, None, testing, each) for each in seeds]
+            of_counts = is_frequency_table(whole) and testing.weight is not None
+            return [Split(rows, None, testing, each, of_counts) for each in seeds]
         if not (isinstance(self.test, float) and 0 < self.test < 1):
             raise ValueError(
                 f"Got test={self.test!r}; expected a fraction such as 0.2, or (X_test, y_test)."
