@@ -322,3 +322,18 @@ def test_a_scale_counts_rows_in_an_ensemble_and_is_named_in_an_export(as_data):
 def test_masked_observations_are_not_exported():
     terms = fitted(with_gaps, y=Y, seen=Y > 0).to_arviz().log_likelihood["y_observed"]
     assert terms["y_observed_observation"].values.tolist() == np.flatnonzero(Y > 0).tolist()
+
+
+def test_loo_omits_a_masked_observation_whose_discrete_site_is_not_masked():
+    def model(y, seen):
+        share = pyro.sample("share", dist.Beta(5.0, 5.0))
+        with pyro.plate("rows", len(y)):
+            z = pyro.sample("z", dist.Bernoulli(share), infer=PARALLEL)
+            with poutine.mask(mask=seen):
+                pyro.sample("y", dist.Normal(z, 1.0), obs=y)
+
+    seen = torch.arange(12) % 3 > 0
+    masked, cut = (fitted(model, y=Y[rows], seen=seen[rows]) for rows in (slice(None), seen))
+    found = [joint_loo.psis_loo(each._state).by_row for each in (masked, cut)]
+    np.testing.assert_allclose(*found, atol=0.01)
+    assert masked.to_arviz().log_likelihood["y"].shape[-1] == 8

@@ -16,6 +16,7 @@ MOST_VALUES = 20_000_000
 It is a heuristic that keeps each array within 160 MB in float64.
 """
 _FEWEST_POINTS = 3
+_ROUNDING = 1e-5
 
 
 def exported_rows(state: FitState) -> Tensor:
@@ -29,9 +30,11 @@ def log_likelihoods(state: FitState) -> dict[str, Tensor]:
     x = program.data.x[exported_rows(state)]
     if not program.terms(state.positions[0], x).likelihood:
         return {}
-    return program.over_data(
-        lambda position: program.terms(position, x).likelihood, state.positions
-    )
+    found = program.over_data(lambda at: program.terms(at, x).likelihood, state.positions)
+    if not program.discrete:
+        return found
+    # Summing out a masked row's discrete value leaves log 1, but for rounding.
+    return {name: t.where(t.abs().amax(0) > _ROUNDING, 0.0) for name, t in found.items()}
 
 
 def psis_loo(state: FitState) -> loo.Pointwise | None:
