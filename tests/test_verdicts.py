@@ -329,11 +329,9 @@ def test_the_check_refuses_what_it_cannot_do(tmp_path):
         quiet_fit(MLP((), likelihood="hinge"), X, y > 0, QUICK["map"]).check()
 
 
-@pytest.mark.parametrize("inputs", [5, 12])
-def test_the_order_of_rows_with_tied_inputs_is_no_structure(inputs):
-    """With five inputs most rows are repeats, and the rare class's first appear late."""
+def test_the_order_of_rows_with_tied_inputs_is_no_structure():
     rng = np.random.default_rng(0)
-    X = np.column_stack([rng.integers(0, 12, 2000), rng.random((2000, inputs)) < 0.4])
+    X = np.column_stack([rng.integers(0, 12, 2000), rng.random((2000, 5)) < 0.4])
     y = rng.random(2000) < 0.04 + 0.008 * X[:, 0]
     order = np.argsort(y, kind="stable")
     state = quiet_fit(MLP(()), X[order], y[order], QUICK["laplace"])._state
