@@ -187,8 +187,7 @@ _describe(
     "{other_likelihoods}",
     piled_at_bound=_FAILED + "The targets pile up at {bound:g}. If that is the limit of what could "
     "be measured, pass censored={side} * (y == {bound:g}).",
-    percentages=_FAILED
-    + "The targets look like percentages that pile up near 100. Divide them by "
+    percentages=_FAILED + "The targets look like percentages that pile up near 100. Divide them by "
     '100, keep them strictly between 0 and 1, and use likelihood="beta" (likelihoods.Beta).',
     varying_effects=_FAILED + "Rows of one level of {group!r} err together, though it is an input, "
     "so the bands are too narrow. The other inputs' effects most likely differ between its levels: "
