@@ -27,7 +27,8 @@ def supports(program: Program) -> TypeGuard[MLPProgram]:
     if type(program.model) is not MLP or program.network is None:
         return False
     network = program.network.resolved
-    if network.layers.signs and any(getattr(p, "widest", np.inf) < np.inf for p in network.priors):
+    has_slab = any(isinstance(p, LearnedScales) and p.slab < np.inf for p in network.priors)
+    if network.layers.signs and has_slab:
         return False  # The slab's gradient reads multipliers that a sign of 0 would have cleared.
     priors = [*network.priors, *network.likelihood.priors().values()]
     return (
