@@ -8,7 +8,18 @@ import pytest
 import scipy.linalg
 import scipy.stats
 import torch
-from cases import QUICK, ROOT, ROUGH, linear, quiet_fit, seeded, sine, target_of
+from cases import (
+    QUICK,
+    ROOT,
+    ROUGH,
+    exact_linear_posterior,
+    linear,
+    quiet_fit,
+    seeded,
+    sine,
+    target_of,
+    with_ones,
+)
 
 from ppl_mlp import MLP, NUTS, SMC, SWAG, Dropout, Laplace, PriorPredictive, Search, compare
 from ppl_mlp.density import State
@@ -110,6 +121,14 @@ def test_smc_says_when_its_particles_have_collapsed():
     posterior = quiet_fit(MLP((8,)), *sine(200, 0.02), SMC(particles=16, ess=0.2, moves=1, steps=1))
     assert posterior.diagnose().verdict == "unreliable"
     assert any("particles have collapsed" in text for text in posterior.diagnose().findings)
+
+
+def test_smcs_standard_error_holds_when_few_runs_agree_by_chance():
+    exact = exact_linear_posterior(with_ones(X), Y, 0.7, 0.5)[2]
+    for seed in range(15):
+        method = SMC(runs=2, particles=128)
+        posterior = quiet_fit(CONJUGATE, X, Y, method, standardize=False, seed=seed)
+        assert abs(posterior.log_evidence - exact) < 5 * posterior.log_evidence_se < 2
 
 
 def test_search_and_compare_use_smcs_evidence():

@@ -82,9 +82,9 @@ class SMC(BuiltIn):
         positions, log_weights = _from_prior(target, self.runs * count, generator)
         log_weights, shape = log_weights.reshape(self.runs, count), (self.runs, count)
         evidences, exponent, last = torch.zeros_like(log_weights[:, 0]), 0.0, 1 / self.temperature
-        least, stages, bar = 1.0, 0, progress(range(_BAR), "tempering")
-        shown = 0
-        while exponent < last and stages < _MOST_STAGES:
+        shares: list[float] = []
+        bar, shown = progress(range(_BAR), "tempering"), 0
+        while exponent < last and len(shares) < _MOST_STAGES:
             fits = usable_log_density(target, positions, prior_weight=0.0).reshape(shape)
             reached = _next_exponent(fits, exponent, last, self.ess)
             log_weights = log_weights + (reached - exponent) * fits
@@ -93,8 +93,8 @@ class SMC(BuiltIn):
                     "No draw from the prior gives the targets a finite density. Narrow the prior."
                 )
             evidences += log_weights.logsumexp(1) - math.log(count)
-            least, exponent = min(least, _effective_share(log_weights)), reached
-            positions, stages = positions[_resampled(log_weights, generator)], stages + 1
+            shares.append(_effective_share(log_weights))
+            positions, exponent = positions[_resampled(log_weights, generator)], reached
             with target.tempered(1 / exponent):
                 state = mover(target, positions, generator)
             positions, log_weights = state.position, torch.zeros_like(log_weights)
@@ -102,10 +102,10 @@ class SMC(BuiltIn):
                 next(bar, None)
                 shown += 1
         next(bar, None)
-        evidence, error = _pooled(evidences)
+        evidence, error = _pooled(evidences, shares, count)
         distinct = len(positions.unique(dim=0)) / len(positions)
         tempered = self.temperature != 1
-        note = f"SMC took {stages} stages; its runs agree on the evidence to {error:.2f} nats."
+        note = f"SMC took {len(shares)} stages; the evidence's standard error is {error:.2f} nats."
         if target.dim > _TRUSTED_PARAMETERS:
             note += (
                 f" With {target.dim} parameters, its real error may be larger: try another seed."
@@ -116,7 +116,7 @@ class SMC(BuiltIn):
             temperature=self.temperature,
             log_evidence=None if tempered else evidence,
             log_evidence_se=None if tempered else error,
-            problems=self._problems(exponent / last, distinct, least, error),
+            problems=self._problems(exponent / last, distinct, min(shares), error),
             notes=(note,),
         )
 
@@ -206,7 +206,12 @@ def _rank_correlation(a: Tensor, b: Tensor) -> float:
     return float(torch.corrcoef(ranks)[0, 1])
 
 
-def _pooled(evidences: Tensor) -> tuple[float, float]:
-    """Average the runs' unbiased estimates, and give the standard error of their logarithms."""
-    runs = len(evidences)
-    return float(evidences.logsumexp(0)) - math.log(runs), float(evidences.std()) / runs**0.5
+def _pooled(evidences: Tensor, shares: list[float], particles: int) -> tuple[float, float]:
+    """Average the runs' unbiased estimates, and give the standard error of their logarithms.
+
+    A few runs can agree by chance. So their variance counts as at least that of independent
+    particles, which follows from the stages' effective `shares` (Del Moral et al. 2006).
+    """
+    runs, least = len(evidences), sum(1 / share - 1 for share in shares) / particles
+    variance = max(float(evidences.var()), least)
+    return float(evidences.logsumexp(0)) - math.log(runs), math.sqrt(variance / runs)
