@@ -46,7 +46,7 @@ def test_smc_weighs_two_unequal_modes(tilt):
     )
     logs = scipy.stats.norm.logpdf(y, grid[:, None] ** 2 * X[:, 0], 0.3).sum(1)
     masses = np.exp(logs + scipy.stats.norm.logpdf(grid, 0.5) + tilt * grid) * 1e-3
-    posterior = quiet_fit(model, X[:, :1], y, SMC(runs=4, moves=2, steps=4), standardize=False)
+    posterior = quiet_fit(model, X[:, :1], y, SMC(runs=4, particles=2500, moves=2, steps=4))
     assert posterior.log_evidence == pytest.approx(np.log(masses.sum()), abs=0.15)
     share = masses[grid > 0].sum() / masses.sum()
     assert np.mean(posterior.draws["w"] > 0) == pytest.approx(share, abs=0.05)
