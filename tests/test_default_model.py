@@ -18,6 +18,7 @@ from ppl_mlp.density.program import dense
 from ppl_mlp.fitting.problem import prepare
 from ppl_mlp.inference.mcmc.run_length import drift
 from ppl_mlp.likelihoods import Gaussian, Heteroscedastic, StudentT, Warped
+from ppl_mlp.models.embedding import Embedding, knots_of
 
 BRIEF = MCLMC(chains=4, warmup=30, draws=130, steps=4, warm_start=200)
 
@@ -72,6 +73,23 @@ def test_the_jacobian_of_an_embedding_equals_autograds():
     position = torch.randn(target.dim, generator=seeded()).double()
     whole = torch.func.jacrev(lambda at: program.outputs(at[None], x)[0, :, :1])(position)
     torch.testing.assert_close(dense(program.factors(position, x)), whole[..., program.linear])
+
+
+def second_channel(x, at):
+    embedding = Embedding(knots_of(x[:, None], [0]), frequencies=4, channels=2, width=1)
+    return embedding.extended(*[torch.tensor(at)[:, None]] * 2)[:, 1].numpy()
+
+
+def test_a_second_channel_rises_evenly_across_a_gap_and_beyond_the_rows():
+    x, at = np.r_[np.linspace(-2, -1, 200), np.linspace(1, 2, 200)], np.linspace(-3, 3, 25)
+    np.testing.assert_allclose(second_channel(x, at), at * 12**0.5 / 4, atol=1e-9)
+
+
+def test_a_second_channel_is_a_skewed_inputs_rank_and_stays_gentle_beyond_it():
+    ranks = np.linspace(0.001, 0.999, 1000)
+    x = np.exp(2 * scipy.stats.norm.ppf(ranks))
+    np.testing.assert_allclose(second_channel(x, x) / 12**0.5 + 0.5, ranks, atol=0.06)
+    assert abs(second_channel(x, np.array([-x.std(), x.max() + x.std()]))).max() < 2
 
 
 def test_the_default_learns_a_ripple():

@@ -116,6 +116,7 @@ MODELS = {
         MLP((4, 3), activation="gelu", prior="horseshoe"),
         {"whiten": True, "squash": True},
     ),
+    "channels": (MLP((4,), frequencies=4, channels=2), {}),
     "softplus": (MLP((4,), activation="softplus", prior="normal"), {}),
 }
 

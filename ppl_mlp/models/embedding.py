@@ -6,7 +6,8 @@ motion in u, cut off at a frequency. Its terms are nearly orthogonal over the tr
 their weights are nearly independent in the posterior, and it is constant beyond those rows.
 
 Each further channel is one more input of the first layer: the standardised rank, plus a sum of its
-own. It is free of the input's long tails, and lets two inputs interact in fine detail.
+own. It is free of the input's long tails, and lets two inputs interact in fine detail. That rank
+goes on rising where there are no rows.
 """
 
 import math
@@ -51,6 +52,21 @@ def _rank_curve(values: Floats) -> tuple[tuple[float, ...], tuple[float, ...]]:
     return tuple(values[knots].tolist()), tuple(ranks[knots].tolist())
 
 
+def _rising_segments(values: Floats, ranks: Floats) -> tuple[Floats, ...]:
+    """Make a rank curve rise across gaps in the rows, and beyond them.
+
+    A rank is flat there, so a network that leaned on it would be too, with narrow bands. Returns
+    each segment's start, its least and greatest distance from that, and its slope.
+    """
+    widths = np.diff(values)
+    slopes = np.diff(ranks) / widths
+    slopes = np.minimum(np.maximum.accumulate(slopes), np.maximum.accumulate(slopes[::-1])[::-1])
+    slopes /= slopes @ widths
+    before, after = np.minimum(slopes[[0, -1]], 1 / widths.sum())  # A dense end is very steep.
+    low, high = np.r_[-np.inf, np.zeros(len(values))], np.r_[0, widths, np.inf]
+    return np.r_[values[0], values], low, high, np.r_[before, slopes, after]
+
+
 @dataclass(frozen=True)
 class Embedding:
     knots: Knots = ()
@@ -83,6 +99,14 @@ class Embedding:
             table[:, j, : len(values) - 1] = values[:-1], np.diff(values), np.diff(ranks)
         return np.tile(table, (1, self.channels, 1)).tolist()
 
+    @cached_property
+    def _rising(self) -> list[list[list[float]]]:
+        """Return `_rising_segments` for the further channels, as ``(4, channels, segments)``."""
+        table = np.zeros((4, len(self.knots), max(len(values) for _, values, _ in self.knots) + 1))
+        for j, (_, values, ranks) in enumerate(self.knots):
+            table[:, j, : len(values) + 1] = _rising_segments(np.array(values), np.array(ranks))
+        return np.tile(table, (1, self.channels - 1, 1)).tolist()
+
     def angles(self, x: Tensor) -> Tensor:
         """Return ``pi * u``, as ``(rows, channels)``."""
         start, width, rise = x.new_tensor(self._segments)
@@ -93,7 +117,9 @@ class Embedding:
         """Append the further channels of the rows `x`, before their sums, to the `dense` inputs."""
         if not self.further:
             return dense
-        ranks = self.angles(x)[:, len(self.knots) :] / math.pi
+        start, low, high, slope = x.new_tensor(self._rising)
+        own = x[:, x.new_tensor(self.columns[len(self.knots) :]).long()]
+        ranks = ((own[..., None] - start).maximum(low).minimum(high) * slope).sum(-1)
         return torch.cat([dense, (ranks - 0.5) * 12**0.5], dim=-1)
 
     def features(self, x: Tensor) -> Tensor:
