@@ -127,7 +127,7 @@ def _remedy(name: str) -> list[str]:
         posterior = fit(model, case.X, case.y, method=method, start=start, progress=False)
         runs.append(_judged(posterior, case) | {"fit": posterior})
     print(name, *(run["findings"] for run in runs), sep="\n  ")
-    return [f"{run['verdict']}, {run['coverage']:.0%}" for run in runs[-2:]]
+    return [f"{run['verdict']}, {run['coverage']:.0%}" for run in runs]
 
 
 def _remedies() -> dict[str, list[tuple[Problem, MLP, Any]]]:
@@ -141,7 +141,7 @@ def _remedies() -> dict[str, list[tuple[Problem, MLP, Any]]]:
     return {
         "Splines, for structure": [(c, plain, "mclmc") for c in (rippled, _with_splines(rippled))],
         "A hidden layer, for structure": [(problem(40), MLP(h), "mclmc") for h in ((), (8,))],
-        "`start`, for stuck chains": [(_ripple(), plain, m) for m in ("mclmc", "go on", "go on")],
+        "`start`, for stuck chains": [(_ripple(), plain, m) for m in ("mclmc", "go on")],
         "More chains, for too few": [
             (exact, MLP((16, 16)), MCLMC(chains=c, warmup=600, draws=60, steps=8)) for c in (2, 8)
         ],
