@@ -248,3 +248,10 @@ def test_a_target_that_is_linear_down_to_near_zero_keeps_its_link():
     X = rng.uniform(0, 1, (150, 3)) ** [1, 2, 2]
     y = X @ [40, 10, 5] + 0.5 * rng.normal(size=150)
     assert prepare(MLP(), X, y - y.min() + 0.5).model.likelihood.is_symmetric
+
+
+def test_gaussian_noise_that_only_just_reaches_zero_stays_symmetric():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (400, 3))
+    y = X[:, 0] + np.sin(3 * X[:, 1] * X[:, 2]) + 0.5 * rng.normal(size=400)
+    assert MLP().resolve(X[:300], (y - y.min() + 0.05)[:300]).likelihood.is_symmetric

@@ -49,7 +49,7 @@ _MARGIN, _MARGIN_IN_ALL = 0.03, 4.0
 _NEGLIGIBLE_BIAS, _NOTABLE_BIAS, _NOTABLE_NEGATIVES = 0.01, 0.03, 0.01
 _PRESSING = 0.005
 """A target presses against 0 if symmetric noise would put more than this share below it."""
-_GRAVE_LOSS = 0.3
+_GRAVE_LOSS = 0.1
 """A rival that loses so many nats a row has the wrong link. The pilot's noise exceeds a network's,
 so a target that only just presses is then better off without it."""
 
