@@ -36,6 +36,7 @@ def exported(function: Callable[..., list[Tensor]], example: Sequence[Tensor]) -
         graph = record_branch(with_stand_ins, example, special.OPERATORS)
         _hold_numbers_in_tensors(graph)
         _fold_constants(graph)
+        _select_columns(graph)
     with _quiet():
         options: dict[str, Any] = {"opset_version": OPSET, "verbose": False, "optimize": False}
         program: Any = torch.onnx.export(graph.eval(), tuple(example), dynamo=True, **options)
@@ -94,6 +95,20 @@ def _fold_constants(module: fx.GraphModule) -> None:
     for node in reversed(known):
         graph.erase_node(node)
     graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _select_columns(module: fx.GraphModule) -> None:
+    """The exporter writes ``x[:, fixed]`` with transposes.
+
+    onnxruntime 1.22 fuses those into a product, for which it then has no kernel of doubles.
+    """
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor):
+        source, (*whole, index) = node.args
+        if whole == [None] and index.op == "get_attr":
+            fixed = getattr(module, index.target)
+            if fixed.dim() == 1 and fixed.dtype == torch.int64:
+                node.target, node.args = torch.ops.aten.index_select.default, (source, 1, index)
     module.recompile()
 
 
